@@ -1,0 +1,1 @@
+"""Language models on WebGPU, natively and in a browser tab."""

@@ -1,0 +1,40 @@
+"""The only code that knows whether it runs natively or in a browser."""
+
+import sys
+
+from pyweb.host.protocols import Blob, Device, Folder, TokenizerBinding
+
+IN_BROWSER: bool = sys.platform == "emscripten"
+
+
+async def open_device(choice: str, *, features: bool = True) -> Device:
+    """Opens `auto`, `gpu` or `cpu`. Without `features`, a GPU keeps to WebGPU's default limits and features."""
+    if IN_BROWSER:
+        from pyweb.host.browser.device import open_browser_device
+
+        return await open_browser_device(choice, features)
+    from pyweb.host.native.adapters import open_native_device
+
+    return await open_native_device(choice, features)
+
+
+def open_folder(location: str) -> Folder:
+    """A folder's URL or, natively, its path."""
+    if IN_BROWSER:
+        from pyweb.host.browser.files import UrlFolder
+
+        return UrlFolder(location)
+    from pyweb.host.native.files import native_folder
+
+    return native_folder(location)
+
+
+async def open_tokenizer(definition: Blob) -> TokenizerBinding:
+    """Loads a `tokenizer.json`."""
+    if IN_BROWSER:
+        from pyweb.host.browser.tokenizer import open_browser_tokenizer
+
+        return await open_browser_tokenizer(definition)
+    from pyweb.host.native.tokenizer import NativeTokenizer
+
+    return NativeTokenizer(definition)

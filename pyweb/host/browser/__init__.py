@@ -1,0 +1,1 @@
+"""The host in Pyodide: `navigator.gpu`, `fetch`, and the JavaScript tokenizer."""

@@ -1,0 +1,111 @@
+"""What the rest of pyweb may ask of the place where it runs."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+
+class Blob(Protocol):
+    """Bytes that may live outside the Python heap: a mapped file, or a JavaScript array."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def handle(self) -> Any:
+        """What the host's own code reads: a `memoryview` natively, a `Uint8Array` in a browser."""
+
+    def slice(self, start: int, stop: int) -> "Blob":
+        """A view, not a copy."""
+
+    def read(self) -> bytes:
+        """A copy on the Python heap, so for small things only."""
+
+
+class Folder(Protocol):
+    """Named files, on a disk or under a URL."""
+
+    @property
+    def location(self) -> str: ...
+
+    async def fetch(
+        self, name: str, *, sha256: str | None = None, on_bytes: Callable[[int], object] | None = None
+    ) -> Blob:
+        """The whole file, or a `LoadError` that names it. `on_bytes` is told how many bytes have arrived so far.
+
+        What comes over a network is checked against `sha256`.
+        """
+
+
+class TokenizerBinding(Protocol):
+    """Hugging Face's tokenizer library, loaded with one `tokenizer.json`."""
+
+    @property
+    def size(self) -> int:
+        """One more than the largest token id."""
+
+    def encode(self, text: str, *, add_special: bool) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int], *, skip_special: bool) -> str: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a device offers. The defaults are WebGPU's: its default limits and no optional feature."""
+
+    adapter: str
+    kind: Literal["hardware", "software", "cpu"]
+    compiler: Literal["naga", "standard"] = "standard"
+    """wgpu-py's naga departs from standard WGSL in how features are enabled."""
+    subgroup_size: int = 0
+    """The narrowest subgroup that any pipeline may get; 0 without subgroups."""
+    binding_bytes: int = 128 << 20
+    workgroup_bytes: int = 16 << 10
+
+
+STORAGE_BUFFERS = 8
+WORKGROUPS_A_DIMENSION = 65_535
+
+# Opaque outside the device that made them.
+Buffer = Any
+Pipeline = Any
+Program = Any
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    pipeline: Pipeline
+    buffers: Sequence[Buffer]
+    grid: tuple[int, int, int]
+
+
+class Device(Protocol):
+    """A queue of work: writes, copies, programs and reads take effect in the order of the calls."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def allocate(self, size: int) -> Buffer:
+        """A buffer of zeros."""
+
+    def free(self, buffer: Buffer) -> None: ...
+
+    def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
+        """`offset` is a multiple of 4; `data` is padded with zeros to one."""
+
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None: ...
+
+    async def compile(self, name: str, source: str, writable: Sequence[bool]) -> Pipeline:
+        """A compute pipeline whose storage buffer `i` is read-only unless `writable[i]`."""
+
+    def link(self, dispatches: Sequence[Dispatch]) -> Program:
+        """Makes the bind groups now, so that running the program makes nothing."""
+
+    def submit(self, programs: Sequence[Program]) -> None: ...
+
+    def read(self, buffer: Buffer, size: int, after: Sequence[Program] = ()) -> Awaitable[bytes]:
+        """Submits `after` and the copy of a buffer's first bytes at once, without waiting for either."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,55 @@
+"""The values that the public API hands back."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Progress(Protocol):
+    """Told how far a stage of loading has come. Stages count bytes, but for `compile`, which counts programs."""
+
+    def __call__(self, stage: str, done: int, total: int, /) -> object: ...
+
+
+def no_progress(stage: str, done: int, total: int, /) -> None:
+    """The `Progress` of a caller who did not ask for any."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    """How many of the prompt's tokens were still in the cache, and so cost nothing."""
+    completion_tokens: int
+    prefill_seconds: float
+    """From the start of the request's turn to its first token."""
+    decode_seconds: float
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]
+    """What the model generated, without the token that ended its turn."""
+    finish_reason: FinishReason
+    usage: Usage
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message to append to the conversation."""
+        return {"role": "assistant", "content": self.text}
+
+
+@dataclass(frozen=True)
+class Info:
+    name: str
+    family: str
+    parameters: int
+    quantization: str
+    context: int
+    device: str
+    """`gpu` or `cpu`."""
+    adapter: str
+    gpu_bytes: int
+    """Weights, cache and scratch memory, as of now."""

@@ -1,0 +1,1 @@
+"""Weights at rest: checkpoints, packs, and the formats that hold their numbers."""
