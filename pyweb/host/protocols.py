@@ -63,6 +63,8 @@ class Capabilities:
     """The narrowest subgroup that any pipeline may get; 0 without subgroups."""
     binding_bytes: int = 128 << 20
     workgroup_bytes: int = 16 << 10
+    memory_bytes: int | None = None
+    """How much is free, where that can be known. WebGPU does not tell."""
 
 
 STORAGE_BUFFERS = 8

@@ -1,0 +1,3 @@
+from pyweb.cli import main
+
+main()

@@ -1,0 +1,32 @@
+"""The command line: one file a command."""
+
+import io
+import logging
+import sys
+
+import typer
+
+from pyweb.cli import bench, cache, convert, doctor, run, serve
+from pyweb.cli.terminal import notice
+from pyweb.errors import Error
+
+app = typer.Typer(
+    help="Language models on WebGPU, natively and in a browser tab.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, serve.serve, convert.convert, bench.bench, doctor.doctor):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 must not end the answer
+    try:
+        app(prog_name="pyweb")
+    except Error as error:
+        notice(f"error: {error}")
+        sys.exit(1)

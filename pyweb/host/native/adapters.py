@@ -1,0 +1,103 @@
+"""Finds a WebGPU adapter and asks it what it can do, or settles for the CPU."""
+
+import dataclasses
+import logging
+import os
+import sys
+import tempfile
+from typing import Any
+
+import wgpu
+
+from pyweb.errors import DeviceError
+from pyweb.host.native.cpu import CpuDevice
+from pyweb.host.native.device import NativeDevice, device_errors
+from pyweb.host.protocols import STORAGE_BUFFERS, Capabilities, Device, Dispatch
+
+_ADVICE = "install your GPU's Vulkan driver (Debian: mesa-vulkan-drivers)" if sys.platform == "linux" else (
+    "update your GPU's driver"
+)  # fmt: skip
+_DEFAULT_LIMITS = {
+    "max-storage-buffers-per-shader-stage": STORAGE_BUFFERS,
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-buffer-size": 256 << 20,
+    "max-compute-workgroup-storage-size": 16 << 10,
+    "max-compute-invocations-per-workgroup": 256,
+}
+_INTEL = 0x8086
+_SUBGROUP_PROBE = """
+@group(0) @binding(0) var<storage, read_write> size: u32;
+@compute @workgroup_size(256)
+fn main(@builtin(subgroup_size) width: u32, @builtin(local_invocation_index) thread: u32) {
+    if thread == 0u { size = width; }
+}
+"""
+
+
+async def open_native_device(choice: str, features: bool) -> Device:
+    if choice == "cpu":
+        return CpuDevice()
+    adapter = _best_adapter()
+    if choice == "auto" and (adapter is None or _is_software(adapter)):
+        logging.getLogger("pyweb").warning("No GPU found, so the model runs on the CPU; for speed, %s.", _ADVICE)
+        return CpuDevice()
+    if adapter is None:
+        raise DeviceError(f"no WebGPU adapter was found; {_ADVICE}, or use the cpu device")
+    return await _open(adapter, features)
+
+
+def list_adapters() -> list[str]:
+    _quiet_mesa()
+    return [f"{_name(adapter)}, {adapter.info['adapter_type']}" for adapter in wgpu.gpu.enumerate_adapters_sync()]
+
+
+def _quiet_mesa() -> None:
+    # Without it, Mesa prints a complaint about Wayland for each adapter.
+    if sys.platform == "linux":
+        os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
+
+
+def _best_adapter() -> Any:
+    _quiet_mesa()
+    try:
+        return wgpu.gpu.request_adapter_sync(power_preference="high-performance")
+    except RuntimeError:
+        return None
+
+
+def _is_software(adapter: Any) -> bool:
+    return bool(adapter.info["adapter_type"] == "CPU")
+
+
+def _name(adapter: Any) -> str:
+    return f"{adapter.info['device']} ({adapter.info['backend_type']})"
+
+
+async def _open(adapter: Any, features: bool) -> NativeDevice:
+    limits = {name: adapter.limits[name] for name in _DEFAULT_LIMITS} if features else _DEFAULT_LIMITS
+    subgroups = features and "subgroup" in adapter.features
+    capabilities = Capabilities(
+        adapter=_name(adapter),
+        kind="software" if _is_software(adapter) else "hardware",
+        compiler="naga",
+        binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
+        workgroup_bytes=limits["max-compute-workgroup-storage-size"],
+    )
+    with device_errors():
+        handle = adapter.request_device_sync(required_features=["subgroup"] * subgroups, required_limits=limits)
+    device = NativeDevice(handle, capabilities)
+    if subgroups:
+        size = await _probe_subgroup_size(device)
+        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's own width promises nothing there.
+        narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size
+        device.capabilities = dataclasses.replace(capabilities, subgroup_size=narrowest)
+    return device
+
+
+async def _probe_subgroup_size(device: NativeDevice) -> int:
+    """wgpu-py's adapter info misreports the size, so a shader is asked."""
+    result = device.allocate(4)
+    pipeline = await device.compile("subgroup probe", _SUBGROUP_PROBE, [True])
+    size = await device.read(result, 4, [device.link([Dispatch(pipeline, [result], (1, 1, 1))])])
+    device.free(result)
+    return int.from_bytes(size, "little")

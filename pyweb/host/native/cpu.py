@@ -1,0 +1,84 @@
+"""The `cpu` device: buffers are arrays of bytes, and a dispatch's pipeline is a Python function."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from pyweb.errors import DeviceError
+from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
+
+
+class CpuDevice:
+    def __init__(self) -> None:
+        self.capabilities = Capabilities("NumPy", "cpu", binding_bytes=1 << 62, memory_bytes=_available_memory())
+        # One worker keeps the order of a GPU's queue, and leaves the event loop free.
+        self._queue = ThreadPoolExecutor(1, "pyweb-cpu")
+        self._failure: Exception | None = None
+
+    def allocate(self, size: int) -> Buffer:
+        try:
+            return np.zeros(size, np.uint8)
+        except MemoryError as error:
+            raise DeviceError("the machine is out of memory; use a smaller model or context") from error
+
+    def free(self, buffer: Buffer) -> None:
+        """The garbage collector does it."""
+
+    def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
+        source = np.frombuffer(data if isinstance(data, bytes) else data.handle, np.uint8)
+        self._enqueue(lambda: np.copyto(buffer[offset : offset + len(source)], source))
+
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        self._enqueue(lambda: np.copyto(target[:size], source[:size]))
+
+    async def compile(self, name: str, source: str, writable: Sequence[bool]) -> Pipeline:
+        raise DeviceError(f"the cpu device cannot run the shader {name}; use its NumPy twin")
+
+    def link(self, dispatches: Sequence[Dispatch]) -> Program:
+        def run() -> None:
+            for dispatch in dispatches:
+                dispatch.pipeline()
+
+        return run
+
+    def submit(self, programs: Sequence[Program]) -> None:
+        for program in programs:
+            self._enqueue(program)
+
+    def read(self, buffer: Buffer, size: int, after: Sequence[Program] = ()) -> Awaitable[bytes]:
+        def collect() -> bytes:
+            if self._failure:
+                raise DeviceError(f"the cpu device failed ({self._failure!r}); load the model again") from self._failure
+            return bytes(buffer[:size])
+
+        self.submit(after)
+        return asyncio.wrap_future(self._queue.submit(collect))
+
+    def close(self) -> None:
+        self._queue.shutdown(cancel_futures=True)
+
+    def _enqueue(self, job: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                with np.errstate(all="ignore"):  # as on a GPU: whoever reads the logits checks them
+                    job()
+            except Exception as error:
+                self._failure = self._failure or error
+
+        self._queue.submit(guarded)
+
+
+def _available_memory() -> int | None:
+    """Linux's own estimate within a container's limit; elsewhere all physical memory, if the system tells."""
+    try:
+        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    except OSError:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+    available = int(fields["MemAvailable"].split()[0]) * 1024
+    limit = Path("/sys/fs/cgroup/memory.max")
+    cap = limit.read_text().strip() if limit.exists() else "max"
+    return min(available, int(cap)) if cap.isdigit() else available

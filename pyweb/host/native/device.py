@@ -1,0 +1,126 @@
+"""A WebGPU device through wgpu-py."""
+
+import asyncio
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import wgpu
+
+from pyweb.errors import DeviceError
+from pyweb.host.native.encoding import make_encoder
+from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
+
+_SMALL_READ = 4096
+_SMALL_READS_AT_ONCE = 4
+_STAGED_BYTES = 64 << 20
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    try:
+        yield
+    except wgpu.GPUOutOfMemoryError as error:
+        raise DeviceError("the GPU is out of memory; use a smaller model, quantization or context") from error
+    except (wgpu.GPUError, RuntimeError) as error:
+        raise DeviceError(f"the GPU failed ({' '.join(str(error).split())}); load the model again") from error
+
+
+class NativeDevice:
+    def __init__(self, device: Any, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self._device = device
+        self._staged_bytes = 0
+        self._idle_readbacks = [self._readback(_SMALL_READ) for _ in range(_SMALL_READS_AT_ONCE)]
+
+    def allocate(self, size: int) -> Buffer:
+        usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        with device_errors():
+            return self._device.create_buffer(size=size, usage=usage)
+
+    def free(self, buffer: Buffer) -> None:
+        self._flush_writes()  # a staged write to a destroyed buffer would fail the next submit
+        buffer.destroy()
+
+    def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
+        view = data if isinstance(data, bytes) else data.handle
+        if len(view) % 4:
+            view = bytes(view) + bytes(-len(view) % 4)
+        with device_errors():
+            self._device.queue.write_buffer(buffer, offset, view)
+        self._staged_bytes += len(view)
+        if self._staged_bytes > _STAGED_BYTES:  # wgpu keeps a copy of each write until the next submit
+            self._flush_writes()
+
+    def copy(self, source: Buffer, target: Buffer, size: int) -> None:
+        self._run((), (source, 0, target, 0, size))
+
+    async def compile(self, name: str, source: str, writable: Sequence[bool]) -> Pipeline:
+        entries = [
+            {"binding": i, "visibility": "COMPUTE", "buffer": {"type": "storage" if writes else "read-only-storage"}}
+            for i, writes in enumerate(writable)
+        ]
+        with device_errors():
+            layout = self._device.create_bind_group_layout(entries=entries)
+            pipeline = self._device.create_compute_pipeline(
+                label=name,
+                layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": self._device.create_shader_module(label=name, code=source), "entry_point": "main"},
+            )
+        return pipeline, layout
+
+    def link(self, dispatches: Sequence[Dispatch]) -> Program:
+        launches = []
+        with device_errors():
+            for dispatch in dispatches:
+                pipeline, layout = dispatch.pipeline
+                entries = [{"binding": i, "resource": buffer} for i, buffer in enumerate(dispatch.buffers)]
+                group = self._device.create_bind_group(layout=layout, entries=entries)
+                launches.append((pipeline, group, dispatch.grid))
+        return make_encoder(launches)
+
+    def submit(self, programs: Sequence[Program]) -> None:
+        self._run(programs, None)
+
+    def read(self, buffer: Buffer, size: int, after: Sequence[Program] = ()) -> Awaitable[bytes]:
+        reuse = size <= _SMALL_READ and self._idle_readbacks
+        readback = self._idle_readbacks.pop() if reuse else self._readback(max(size, _SMALL_READ))
+        self._run(after, (buffer, 0, readback, 0, size))
+        with device_errors():
+            mapped = readback.map_async("READ_NOSYNC", 0, size)  # plain READ makes an extra, empty submit
+        return asyncio.ensure_future(self._collect(readback, size, mapped))
+
+    def close(self) -> None:
+        self._device.destroy()
+
+    async def _collect(self, readback: Any, size: int, mapped: Awaitable[None]) -> bytes:
+        with device_errors():
+            await mapped
+            data = bytes(readback.read_mapped(0, size, copy=False))
+            readback.unmap()
+        if size <= _SMALL_READ:
+            self._idle_readbacks.append(readback)
+        else:
+            readback.destroy()
+        return data
+
+    def _readback(self, size: int) -> Any:
+        with device_errors():
+            return self._device.create_buffer(size=size, usage=wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST)
+
+    def _flush_writes(self) -> None:
+        if self._staged_bytes:
+            self._run((), None)
+
+    def _run(self, programs: Sequence[Program], then_copy: tuple[Any, int, Any, int, int] | None) -> None:
+        with device_errors():
+            encoder = self._device.create_command_encoder()
+            if programs:
+                compute_pass = encoder.begin_compute_pass()
+                for encode in programs:
+                    encode(compute_pass)
+                compute_pass.end()
+            if then_copy:
+                encoder.copy_buffer_to_buffer(*then_copy)
+            self._device.queue.submit([encoder.finish()])
+        self._staged_bytes = 0
