@@ -1,0 +1,37 @@
+"""Writes the tests' expected values with Transformers, so that the tests themselves need no torch.
+
+    pip install torch transformers
+    python tools/make_fixtures.py [NAME ...]
+
+With no name it writes every fixture. A new family is one more entry in `fixtures/families.py`.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from fixtures.families import FAMILIES
+from fixtures.real import write_greedy_replies
+from fixtures.tiny import write_tiny_checkpoint
+
+DATA = Path(__file__).resolve().parent.parent / "tests" / "data"
+
+WRITERS = {
+    **{name: partial(write_tiny_checkpoint, family, DATA / "tiny" / name) for name, family in FAMILIES.items()},
+    "smollm2_135m": partial(write_greedy_replies, "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2_135m.json"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WRITERS))
+    names = parser.parse_args().names or list(WRITERS)
+    if unknown := [name for name in names if name not in WRITERS]:
+        parser.error(f"no fixture is called {unknown[0]}; choose from {', '.join(WRITERS)}")
+    for name in names:
+        WRITERS[name]()
+        print(f"wrote {name}")
+
+
+if __name__ == "__main__":
+    main()
