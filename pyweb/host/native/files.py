@@ -1,0 +1,135 @@
+"""Folders on a disk or under a URL, and where pyweb keeps what it has converted and fetched."""
+
+import asyncio
+import hashlib
+import http.client
+import mmap
+import os
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from pyweb.errors import LoadError
+from pyweb.host.protocols import Folder
+from pyweb.version import __version__
+
+ATTEMPTS = 3
+TIMEOUT_SECONDS = 20
+LARGEST_DOWNLOAD = 256 << 20
+"""A download is held in memory. No file of a pack comes near this."""
+
+OnBytes = Callable[[int], object] | None
+
+
+class Unreachable(LoadError):
+    """No server answered, so a cached copy is as good as it gets."""
+
+
+def cache_root() -> Path:
+    """Holds `packs/` and `runtime/`. It may not exist yet."""
+    moved = os.environ.get("PYWEB_CACHE")
+    return Path(moved).expanduser().absolute() if moved else platformdirs.user_cache_path("pyweb", appauthor=False)
+
+
+def native_folder(location: str) -> Folder:
+    if location.lower().startswith(("http://", "https://")):
+        return WebFolder(location.rstrip("/") + "/")
+    return DiskFolder(location)
+
+
+@dataclass(frozen=True)
+class MemoryBlob:
+    handle: memoryview
+
+    @property
+    def size(self) -> int:
+        return self.handle.nbytes
+
+    def slice(self, start: int, stop: int) -> "MemoryBlob":
+        return MemoryBlob(self.handle[start:stop])
+
+    def read(self) -> bytes:
+        return self.handle.tobytes()
+
+
+def map_file(path: Path) -> MemoryBlob:
+    """The mapping lasts as long as the blob or any slice of it."""
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:  # An empty file cannot be mapped.
+                return MemoryBlob(memoryview(b""))
+            return MemoryBlob(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+@dataclass(frozen=True)
+class DiskFolder:
+    location: str
+
+    async def fetch(self, name: str, *, sha256: str | None = None, on_bytes: OnBytes = None) -> MemoryBlob:
+        blob = map_file(Path(self.location, name))
+        if on_bytes:
+            on_bytes(blob.size)
+        return blob
+
+
+@dataclass(frozen=True)
+class WebFolder:
+    location: str
+    """Ends in a slash."""
+
+    async def fetch(self, name: str, *, sha256: str | None = None, on_bytes: OnBytes = None) -> MemoryBlob:
+        loop = asyncio.get_running_loop()
+        relay: OnBytes = (lambda done: loop.call_soon_threadsafe(on_bytes, done)) if on_bytes else None
+        return await asyncio.to_thread(self.download, name, sha256=sha256, on_bytes=relay)
+
+    def download(self, name: str, *, sha256: str | None = None, on_bytes: OnBytes = None) -> MemoryBlob:
+        """`fetch`, blocking. A cut transfer resumes, and a corrupt one starts again."""
+        url = self.location + urllib.parse.quote(name)
+        data = bytearray()
+        failures = longest = 0
+        while failures < ATTEMPTS:
+            try:
+                _receive(url, data, on_bytes)
+            except urllib.error.HTTPError as error:
+                kind = Unreachable if error.code >= 500 else LoadError
+                raise kind(f"{url} answered with HTTP status {error.code}. Check the address.") from error
+            except (ValueError, http.client.InvalidURL) as error:
+                raise LoadError(f"{url!r} is not a valid URL. Check the address.") from error
+            except (OSError, http.client.HTTPException) as error:
+                reason = getattr(error, "reason", error)
+                failure: LoadError = Unreachable(f"Cannot fetch {url}: {reason}. Check the address and the network.")
+                if len(data) > longest:  # A transfer that still gains ground is worth pursuing.
+                    longest = len(data)
+                    continue
+            else:
+                if sha256 is None or hashlib.sha256(data).hexdigest() == sha256:
+                    return MemoryBlob(memoryview(data))
+                failure = LoadError(f"{url} does not match its SHA-256 hash. The server's copy must be replaced.")
+                data.clear()
+            failures += 1
+        raise failure
+
+
+def _receive(url: str, data: bytearray, on_bytes: OnBytes) -> None:
+    """Appends the rest of a file to `data`, which keeps what arrived if this raises."""
+    headers = {"User-Agent": f"pyweb/{__version__}"} | ({"Range": f"bytes={len(data)}-"} if data else {})
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=TIMEOUT_SECONDS) as response:
+        if response.status != http.HTTPStatus.PARTIAL_CONTENT:
+            data.clear()
+        while chunk := response.read1(1 << 20):
+            data += chunk
+            if len(data) > LARGEST_DOWNLOAD:
+                raise LoadError(f"{url} is over {LARGEST_DOWNLOAD >> 20} MiB, so no file of a pack. Check the address.")
+            if on_bytes:
+                on_bytes(len(data))
+        if response.length:
+            raise ConnectionError("the connection closed early")
+    if data[:256].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise LoadError(f"{url} is a web page, not a model file. Check the address, or sign in to the network.")

@@ -1,0 +1,137 @@
+"""Reads a pack, natively or in a browser. Of the shards, only the headers ever enter the Python heap."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pyweb.errors import LoadError
+from pyweb.host.protocols import Blob, Folder
+from pyweb.results import Progress, no_progress
+from pyweb.weights.header import read_header
+from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor, parse_manifest
+from pyweb.weights.parsing import damaged, json_object
+
+__all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor"]
+
+TOKENIZER = "tokenizer.json"
+SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+"""The small files that a pack takes from its checkpoint, unchanged. All but the first are optional."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Consecutive rows of one tensor."""
+
+    name: str
+    first_row: int
+    rows: int
+    planes: dict[str, Blob]
+
+
+class Pack:
+    def __init__(self, folder: Folder, manifest: Manifest, settings: Mapping[str, bytes]) -> None:
+        def parsed(name: str) -> dict[str, Any]:
+            return json_object(settings[name], _locate(folder, name)) if name in settings else {}
+
+        self.folder = folder
+        self.manifest = manifest
+        self.name = manifest.name
+        self.quant = manifest.quant
+        self.tensors = manifest.tensors
+        self.size = sum(manifest.files[shard.file].size for shard in manifest.shards)
+        self.config = parsed("config.json")
+        self.generation_config = parsed("generation_config.json")
+        self.tokenizer_config = _with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
+        self.chat_template = _chat_template(
+            settings.get("chat_template.jinja")
+            or self.tokenizer_config.get("chat_template")
+            or parsed("chat_template.json").get("chat_template"),
+            folder.location,
+        )
+
+    @classmethod
+    async def open(cls, folder: Folder) -> "Pack":
+        """Reads the manifest and the settings, and no weights."""
+        manifest = parse_manifest((await folder.fetch(MANIFEST)).read(), _locate(folder, MANIFEST))
+        names = [name for name in SETTINGS if name in manifest.files]
+        blobs = await asyncio.gather(*(_fetch(folder, manifest, name) for name in names))
+        return cls(folder, manifest, {name: blob.read() for name, blob in zip(names, blobs, strict=True)})
+
+    async def tokenizer_definition(self) -> Blob:
+        return await _fetch(self.folder, self.manifest, TOKENIZER)
+
+    async def slices(self, progress: Progress = no_progress) -> AsyncIterator[Slice]:
+        """Every row of every tensor, once. A shard stays in memory only while somebody holds one of its slices."""
+        done = 0
+
+        def on_bytes(arrived: int) -> None:
+            progress("weights", min(done + arrived, self.size), self.size)
+
+        on_bytes(0)
+        for shard in self.manifest.shards:
+            blob = await _fetch(self.folder, self.manifest, shard.file, on_bytes)
+            for piece in self._cut(shard, blob):
+                yield piece
+            done += blob.size
+            on_bytes(0)
+
+    def _cut(self, shard: Shard, blob: Blob) -> list[Slice]:
+        where = _locate(self.folder, shard.file)
+        entries = read_header(blob, where)
+        pieces = []
+        for span in shard.slices:
+            tensor = self.tensors[span.tensor]
+            planes = {}
+            for plane, width in tensor.format.row_bytes(tensor.cols).items():
+                entry = entries.get(span.key(plane))
+                if entry is None or (entry.dtype, entry.shape) != ("U8", (span.rows, width)):
+                    raise damaged(where, f"it does not hold {span.key(plane)!r} as the manifest describes it")
+                planes[plane] = blob.slice(entry.start, entry.stop)
+            pieces.append(Slice(span.tensor, span.first_row, span.rows, planes))
+        return pieces
+
+
+def _locate(folder: Folder, name: str) -> str:
+    return f"{folder.location.rstrip('/')}/{name}"
+
+
+async def _fetch(folder: Folder, manifest: Manifest, name: str, on_bytes: Callable[[int], None] | None = None) -> Blob:
+    file = manifest.files.get(name)
+    if file is None:
+        raise LoadError(f"The pack at {folder.location} has no {name}. Convert the model again.")
+    blob = await folder.fetch(name, sha256=file.sha256, on_bytes=on_bytes)
+    if blob.size != file.size:
+        raise damaged(_locate(folder, name), f"it has {blob.size:,} bytes, not {file.size:,}")
+    return blob
+
+
+def _with_special_tokens(config: dict[str, Any], special: dict[str, Any]) -> dict[str, Any]:
+    # As in Transformers, the map overrules only a config so old that it lists no added tokens.
+    return special | config if "added_tokens_decoder" in config else config | special
+
+
+def _chat_template(stored: object, where: str) -> str | None:
+    match stored:
+        case None | str():
+            return stored
+        case bytes():
+            try:
+                # Transformers reads the file in text mode, which turns Windows' line ends into plain ones.
+                return stored.decode().replace("\r\n", "\n")
+            except UnicodeDecodeError as error:
+                raise damaged(where, "its chat template is not UTF-8") from error
+        case list():
+            for named in stored:
+                match named:
+                    case {"name": "default", "template": str(template)}:
+                        return template
+            return None
+    raise damaged(where, "its chat template is not text")
