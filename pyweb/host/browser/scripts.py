@@ -8,7 +8,7 @@ from pyweb.errors import Unsupported
 
 
 def site() -> Any:
-    """The site's `root` and `runtime` URLs, and `importModule`, since Python cannot say `import()` without eval."""
+    """The URLs `root` and `tokenizers`, and `importModule`, since Python cannot say `import()` without eval."""
     if not hasattr(js, "pywebSite"):
         raise Unsupported("This page was not started by pyweb; open the one that `pyweb serve` prints.")
     return js.pywebSite

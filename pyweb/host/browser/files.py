@@ -1,0 +1,48 @@
+"""Files under a URL. Their bytes stay in JavaScript arrays, off the Python heap."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urljoin, urlsplit
+
+from pyodide.ffi import JsException
+
+from pyweb.errors import LoadError
+from pyweb.host.browser.scripts import import_script, site
+
+
+@dataclass(frozen=True)
+class ArrayBlob:
+    handle: Any
+    """A `Uint8Array`."""
+
+    @property
+    def size(self) -> int:
+        return int(self.handle.byteLength)
+
+    def slice(self, start: int, stop: int) -> "ArrayBlob":
+        return ArrayBlob(self.handle.subarray(start, stop))
+
+    def read(self) -> bytes:
+        return bytes(self.handle.to_bytes())
+
+
+class UrlFolder:
+    def __init__(self, location: str) -> None:
+        """A relative `location` starts from the site's root."""
+        url = urlsplit(urljoin(site().root, location))
+        self._url = url._replace(path=url.path.rstrip("/") + "/")
+
+    @property
+    def location(self) -> str:
+        return self._url.geturl()
+
+    async def fetch(
+        self, name: str, *, sha256: str | None = None, on_bytes: Callable[[int], object] | None = None
+    ) -> ArrayBlob:
+        url = self._url._replace(path=self._url.path + quote(name)).geturl()
+        script = await import_script("download.js")
+        try:
+            return ArrayBlob(await script.download(url, sha256, on_bytes))
+        except JsException as error:
+            raise LoadError(error.message) from None

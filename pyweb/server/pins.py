@@ -1,0 +1,78 @@
+"""Every third-party file that the page runs, by version and hash."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Pin:
+    registry: Literal["npm", "pip"]
+    name: str
+    version: str
+    size: int
+    """The bytes of its files together, for the progress bar."""
+    files: Mapping[str, str]
+    """The SHA-256 of each file that we keep, by its path in the package. A whole wheel goes by its own name."""
+    platform: str = "pyemscripten_2026_0_wasm32"
+    """Which wheel pip picks."""
+
+
+PYODIDE_PYTHON = "3.14"
+
+PYODIDE = Pin(
+    "npm",
+    "pyodide",
+    "314.0.8",
+    13_530_536,
+    {
+        "pyodide.mjs": "1bb8cc14f9405aaa7cd4e00c12edd0a8539de9cc026618d6ee5a9663f367dc70",
+        "pyodide.asm.mjs": "22514b8be6980e28a02c8b1d6387ce8dfe666fc4edf8d547cff5dce29ff4d972",
+        "pyodide.asm.wasm": "e14d49ceca9b4a0e274ea918f3a898de2d3880b6e5573a6cfe1a2267ecc70329",
+        "pyodide-lock.json": "5dc2fc119108bc148c7457dc86e7675b5c87e1cafd420b9c34c1eaef7b36c010",
+        "python_stdlib.zip": "2bd3394a145bfbbe5bbc9d9d6ab9136abbb986c6fef6c142b3a2962227aa5c28",
+    },
+)
+TOKENIZERS = Pin(
+    "npm",
+    "@huggingface/tokenizers",
+    "0.2.0",
+    36_601,
+    {"dist/tokenizers.min.mjs": "258e46332101335ce8d95aed7745b19ac3b46d37f3e159a89cf894c2ea9b1d3a"},
+)
+NUMPY = Pin(
+    "pip",
+    "numpy",
+    "2.6.0rc1",
+    5_271_487,
+    {
+        "numpy-2.6.0rc1-cp314-cp314-pyemscripten_2026_0_wasm32.whl": (
+            "e716de8a724cf127b8a0accf200d13cc1f985021dfa99894085ea60c16755da8"
+        )
+    },
+)
+JINJA = Pin(
+    "pip",
+    "jinja2",
+    "3.1.6",
+    134_899,
+    {"jinja2-3.1.6-py3-none-any.whl": "85ece4451f492d0c13c5dd7c13a64681a86afae63a5f347908daf103ce6d2f67"},
+)
+# It has no wasm wheel, but runs without its C extension. Any platform's wheel holds the Python files, and unlike
+# the source archive, pip fetches it without running a build.
+MARKUPSAFE = Pin(
+    "pip",
+    "markupsafe",
+    "3.0.4",
+    15_481,
+    {
+        "markupsafe/__init__.py": "f16b1936306299dc0ed098d142949dd00c2979dab90125cabeda5e09a5383f33",
+        "markupsafe/_native.py": "da9b64278d3209ca7d92adcbd4daa98237e9641fa86e789828514a50e9078784",
+        "markupsafe-3.0.4.dist-info/licenses/LICENSE.txt": (
+            "4631ec0db5fd90a547e336817264c6798214338146f8ac94b4a57f96ee8c9ec4"
+        ),
+    },
+    platform="win_amd64",
+)
+
+PINS = (PYODIDE, TOKENIZERS, NUMPY, JINJA, MARKUPSAFE)

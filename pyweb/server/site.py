@@ -1,0 +1,61 @@
+"""The site as a table from path to file. Every URL in it is relative, so it works under any prefix."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pyweb.errors import Unsupported
+from pyweb.resources import STATIC
+from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE, TOKENIZERS
+from pyweb.server.wheels import build_wheel, files_under, own_wheel
+from pyweb.weights.manifest import MANIFEST
+from pyweb.weights.pack import Pack
+
+Files = dict[str, Path | bytes]
+
+
+def site_files(packs: Sequence[Pack], runtime: Path, context: int | None = None) -> Files:
+    """Everything a visitor may fetch. `runtime` is the folder from `ensure_runtime`."""
+    files: Files = dict(files_under(STATIC))
+    listing = {
+        "packs": [_add_pack(files, pack) for pack in packs],
+        "context": context,
+        "runtime": _add_runtime(files, runtime),
+    }
+    files["site.json"] = json.dumps(listing, indent=1).encode()
+    return files
+
+
+def _add_pack(files: Files, pack: Pack) -> dict[str, object]:
+    folder = Path(pack.folder.location)
+    if not (folder / MANIFEST).is_file():
+        raise Unsupported(f"The pack at {pack.folder.location} is not on this machine; copy it to a folder first.")
+    url = _unused_url(files, pack.name)
+    # Only what the manifest lists: the folder may hold anything else.
+    files.update({url + name: folder / name for name in (MANIFEST, *pack.manifest.files)})
+    return {"name": pack.name, "url": url, "size": pack.size}
+
+
+def _unused_url(files: Files, name: str) -> str:
+    slug = re.sub(r"[^a-z0-9.]+", "-", name.rsplit("/", 1)[-1].lower()).strip("-.") or "model"
+    url, count = f"packs/{slug}/", 1
+    while url + MANIFEST in files:
+        count += 1
+        url = f"packs/{slug}-{count}/"
+    return url
+
+
+def _add_runtime(files: Files, runtime: Path) -> dict[str, object]:
+    prefix = f"runtime/{runtime.name}/"
+    (tokenizers,) = TOKENIZERS.files
+    files.update({prefix + name: runtime / name for name in (*PYODIDE.files, tokenizers)})
+
+    markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
+    pyweb = own_wheel()
+    wheels: Files = {prefix + name: runtime / name for name in (*NUMPY.files, *JINJA.files)}
+    wheels[prefix + markupsafe.filename] = markupsafe.content
+    # Outside the runtime's folder, whose name stands for its contents.
+    wheels[pyweb.filename] = pyweb.content
+    files.update(wheels)
+    return {"pyodide": prefix + "pyodide.mjs", "tokenizers": prefix + tokenizers, "wheels": list(wheels)}
