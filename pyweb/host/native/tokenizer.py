@@ -1,0 +1,51 @@
+"""The `tokenizers` library, 0.23 or 1.x."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+from pyweb.errors import LoadError
+from pyweb.host.protocols import Blob
+
+
+class NativeTokenizer:
+    """A `TokenizerBinding` for the text of a `tokenizer.json`."""
+
+    def __init__(self, definition: Blob) -> None:
+        try:
+            self._tokenizer = _load(definition.read().decode("utf-8"))
+        except Exception as error:  # 0.23 raises nothing narrower
+            raise LoadError(
+                f"tokenizers {tokenizers.__version__} cannot read tokenizer.json ({str(error)[:200]!r}); "
+                "fetch or convert the model again, or upgrade tokenizers."
+            ) from error
+        # Not the number of tokens: ids may have gaps.
+        self._size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def encode(self, text: str, *, add_special: bool) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special).ids
+        return ids
+
+    def decode(self, ids: Sequence[int], *, skip_special: bool) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special)
+        return text
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._tokenizer.token_to_id(token)
+        return token_id
+
+
+def _load(definition: str) -> Any:
+    """Without the file's truncation and padding, which would silently cut a long prompt or lengthen a short one."""
+    tokenizer: Any = tokenizers.Tokenizer.from_str(definition)
+    if hasattr(tokenizer, "compile"):  # 1.x
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,135 @@
+"""Runs a template that came with a model, and so cannot be trusted.
+
+Jinja's own sandbox keeps Python out of reach, but lets a template run or grow for ever. Pyodide has no thread or
+signal to interrupt one with, so the template is made to check its own limits, at every turn of a loop and every call.
+One built-in step, such as padding a string to a huge width, is checked only once it is done.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from types import GeneratorType
+from typing import Any
+
+from jinja2 import Template, Undefined, nodes, pass_context
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, is_internal_attribute
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+MAX_LENGTH = 1 << 24  # of any string or list: millions of tokens
+MAX_INTEGER_BITS = 1 << 12
+
+_CHECK = "check limits"  # a filter that no template can spell
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """A template made by `load` and run by `run` raises `SecurityError` when it oversteps."""
+
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(optimized=False, **options)  # the optimizer would evaluate expressions unchecked
+        self._deadline = 0.0
+        # Asking for the context keeps Jinja from taking the check for a constant.
+        self.filters[_CHECK] = pass_context(lambda context, value: self._checked(value))
+        self.globals.update(dict=_DictMaker(), namespace=_namespace)
+        del self.globals["lipsum"]  # random filler, from a loop that is not the template's
+
+    def load(self, source: str) -> Template:
+        return self.from_string(_AddChecks().visit(self.parse(source)).set_environment(self))
+
+    def run(self, template: Template, variables: Mapping[str, Any], *, seconds: float) -> str:
+        self._deadline = time.monotonic() + seconds
+        return template.render(variables)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        if is_internal_attribute(obj, attribute):  # Jinja would render it as nothing, and carry on
+            raise SecurityError(f"it reaches for Python's {attribute}")
+        return super().unsafe_undefined(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._checked(super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        # These two can take for ever in one step, so they are judged beforehand.
+        if operator == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1:
+            _check_bits(left.bit_length() * right)
+        if operator == "*":
+            for items, times in ((left, right), (right, left)):
+                if isinstance(items, Sequence) and isinstance(times, int):
+                    _check_length(len(items) * times)
+        return self._checked(super().call_binop(context, operator, left, right))
+
+    def concat(self, pieces: Any) -> str:
+        """Joins the output of the template, and of each of its macros and blocks."""
+        kept, length = [], 0
+        for piece in pieces:
+            length += len(piece)
+            _check_length(length)
+            kept.append(piece)
+        return "".join(kept)
+
+    def _checked(self, value: Any) -> Any:
+        if time.monotonic() > self._deadline:
+            raise SecurityError("it runs for too long")
+        if isinstance(value, str | bytes | list | tuple):
+            _check_length(len(value))
+        elif isinstance(value, int):
+            _check_bits(value.bit_length())
+        elif isinstance(value, GeneratorType):  # some filters do their work lazily
+            return (self._checked(item) for item in value)
+        return value
+
+
+class _AddChecks(NodeTransformer):
+    """Covers what Jinja has no hook for: loops, filters and `~`."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        super().generic_visit(node)
+        match node:
+            case nodes.For():
+                node.body.insert(0, nodes.ExprStmt(_check_of(nodes.Const(None)), lineno=node.lineno))
+                if isinstance(node.test, nodes.Expr):
+                    node.test = _check_of(node.test)
+            case nodes.Filter() | nodes.Concat():
+                return _check_of(node)
+            case nodes.NSRef():
+                _check_name(node.attr)
+        return node
+
+
+class _DictMaker:
+    """Stands in for `dict`, since a class leads to other classes."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+def _namespace(*args: Any, **kwargs: Any) -> Namespace:
+    attributes = dict(*args, **kwargs)
+    for name in attributes:
+        _check_name(str(name))
+    return Namespace(attributes)
+
+
+def _check_of(value: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(value, _CHECK, [], [], None, None, lineno=value.lineno)
+
+
+def _check_name(name: str) -> None:
+    if name.startswith("_"):  # it could pose as one of Python's special methods
+        raise SecurityError(f"it sets the private attribute {name}")
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_LENGTH:
+        raise SecurityError(f"it makes a text or list longer than {MAX_LENGTH:,}")
+
+
+def _check_bits(bits: int) -> None:
+    if bits > MAX_INTEGER_BITS:
+        raise SecurityError(f"it makes a number of more than {MAX_INTEGER_BITS:,} bits")

@@ -1,0 +1,70 @@
+"""Where a reply ends: at one of the model's end tokens, or at one of the caller's stop strings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pyweb.errors import BadArgument, LoadError
+from pyweb.text.special_tokens import named_tokens
+from pyweb.text.tokenizer import Tokenizer
+
+
+class StopStrings:
+    """Passes text on up to the first stop string to be completed, however the text is cut into pieces."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        stops = [stops] if isinstance(stops, str) else stops
+        if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+            raise BadArgument("`stop` must be a string or a list of strings, none of them empty.")
+        self._stops = tuple(stops)
+        self._held = ""
+        self.matched = False
+
+    def push(self, text: str) -> str:
+        """The text that can no longer turn out to be part of a stop string."""
+        if self.matched:
+            return ""
+        text = self._held + text
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.matched, self._held = True, ""
+            _, start = min(matches)
+            return text[:start]
+        safe = next((start for start in range(len(text)) if self._could_become_a_stop(text[start:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """Ends the text, and returns the start of a stop string that was never completed."""
+        held, self._held = self._held, ""
+        return held
+
+    def _could_become_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
+
+
+def end_token_ids(
+    config: Mapping[str, Any],
+    generation_config: Mapping[str, Any],
+    tokenizer_config: Mapping[str, Any],
+    tokenizer: Tokenizer,
+) -> frozenset[int]:
+    """Every token that any of a model's files says ends a turn. Published files often list different ones."""
+    ids: list[int | None] = [
+        *_listed_ids(config, "config.json"),
+        *_listed_ids(config.get("text_config") or {}, "config.json"),
+        *_listed_ids(generation_config, "generation_config.json"),
+    ]
+    named = named_tokens(tokenizer_config)
+    ids += [tokenizer.token_id(named[name]) for name in ("eos_token", "eot_token") if name in named]
+    # A token that the tokenizer lacks is never generated.
+    return frozenset(token_id for token_id in ids if token_id is not None and 0 <= token_id < tokenizer.size)
+
+
+def _listed_ids(config: Mapping[str, Any], file: str) -> list[int]:
+    value = config.get("eos_token_id")
+    if value is None:
+        return []
+    ids = value if isinstance(value, list) else [value]
+    if not all(type(token_id) is int for token_id in ids):
+        raise LoadError(f"eos_token_id in {file} is {value!r:.80}; make it a token id or a list of them.")
+    return ids
