@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyweb.errors import Unsupported
 from pyweb.resources import STATIC
 from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE, TOKENIZERS
 from pyweb.server.wheels import build_wheel, files_under, own_wheel
@@ -29,8 +28,6 @@ def site_files(packs: Sequence[Pack], runtime: Path, context: int | None = None)
 
 def _add_pack(files: Files, pack: Pack) -> dict[str, object]:
     folder = Path(pack.folder.location)
-    if not (folder / MANIFEST).is_file():
-        raise Unsupported(f"The pack at {pack.folder.location} is not on this machine; copy it to a folder first.")
     url = _unused_url(files, pack.name)
     # Only what the manifest lists: the folder may hold anything else.
     files.update({url + name: folder / name for name in (MANIFEST, *pack.manifest.files)})

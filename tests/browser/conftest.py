@@ -1,0 +1,19 @@
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.chromium import CHROMIUM_FLAGS, chromium_path
+
+
+# No wider than a module: while it lives, no other event loop can run on this thread.
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=chromium_path(), args=CHROMIUM_FLAGS)
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        yield context.new_page()

@@ -1,0 +1,138 @@
+"""Real servers on loopback, and a handle on the chat page."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+from playwright.sync_api import expect
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+TINY = DATA / "tiny"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Only a hung test waits this long; a software adapter on a busy machine may need a good part of it.
+PATIENCE_MS = 600_000
+
+RECORD_WORKER_EVENTS = """
+window.workerEvents = [];
+window.Worker = class extends Worker {
+  constructor(...parameters) {
+    super(...parameters);
+    this.addEventListener("message", ({ data }) => window.workerEvents.push(data));
+  }
+};
+"""
+
+
+def finish(coroutine):
+    """`asyncio.run` on another thread, since Playwright keeps a loop running on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
+@contextmanager
+def serving(*arguments, python=sys.executable, cwd=ROOT):
+    """Runs `pyweb serve`, and gives the URL that it prints."""
+    command = [python, "-m", "pyweb", "serve", "--port", "0", *arguments]
+    with (
+        tempfile.TemporaryFile("w+") as notices,
+        subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=notices, text=True) as process,
+    ):
+        try:
+            url = process.stdout.readline().strip()
+            notices.seek(0)
+            assert url, notices.read()
+            yield url
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def hosting(app):
+    """Runs an ASGI app on a thread, and gives its URL."""
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class ChatPage:
+    """The page as a visitor finds their way around it: by roles and labels."""
+
+    def __init__(self, page, url):
+        self.page = page
+        self.requests = []
+        self.box = page.get_by_label("Message")
+        self.send = page.get_by_role("button", name="Send")
+        self.stop = page.get_by_role("button", name="Stop")
+        self.log = page.get_by_role("log")
+        self.alert = page.get_by_role("alert")
+        self.status = page.get_by_role("status")
+        page.context.on("request", lambda request: self.requests.append(request))
+        page.add_init_script(RECORD_WORKER_EVENTS)
+        page.goto(url)
+
+    def wait_until_ready(self):
+        self._wait_for(self.send.and_(self.page.locator(":enabled")))
+        return self
+
+    def wait_for_error(self):
+        expect(self.alert).to_be_visible(timeout=PATIENCE_MS)
+        return self.alert.text_content()
+
+    def submit(self, text):
+        self.box.fill(text)
+        self.send.click()
+
+    def ask(self, text):
+        """The finished reply, as Python reported it to the page."""
+        self.submit(text)
+        self.wait_until_ready()
+        return self.events("reply")[-1]["reply"]
+
+    def new_chat(self):
+        self.page.get_by_role("button", name="New chat").click()
+
+    def turns(self):
+        return self.log.locator("> *").all_text_contents()
+
+    def events(self, kind):
+        return self.page.evaluate("kind => workerEvents.filter((event) => event.type === kind)", kind)
+
+    def in_worker(self, script):
+        return self.page.workers[-1].evaluate(script)
+
+    def _wait_for(self, wanted):
+        expect(wanted.or_(self.alert).first).to_be_visible(timeout=PATIENCE_MS)
+        assert not self.alert.is_visible(), self.alert.text_content()
+
+
+class Python:
+    """The site's Pyodide with no model in it, started in a blank page of that site."""
+
+    def __init__(self, page, url):
+        self.page = page
+        page.goto(url + "site.json")
+        page.evaluate("""async () => {
+            const { readSite, startPython } = await import(new URL("python.js", location).href);
+            window.pyodide = await startPython(await readSite());
+        }""")
+
+    def run(self, code, **values):
+        """Runs `code` with `values` as globals, and returns what it leaves in `result`."""
+        program = f"import json\nglobals().update(json.loads({json.dumps(values)!r}))\n{code}\njson.dumps(result)"
+        return json.loads(self.page.evaluate("program => pyodide.runPythonAsync(program)", program))

@@ -1,0 +1,169 @@
+"""The browser's files and tokenizer, in a real Pyodide, on a site that lives under a sub-path."""
+
+import hashlib
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+from starlette.applications import Starlette
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Mount, Route
+
+from pyweb.host.native.files import map_file
+from pyweb.host.native.tokenizer import NativeTokenizer
+from pyweb.server.app import create_app
+from tests.browser.harness import SMOLLM, TINY, Python, hosting
+
+CONTENT = random.Random(0).randbytes(3 << 20)
+CONTENT_SHA256 = hashlib.sha256(CONTENT).hexdigest()
+FLIPPED = bytes([CONTENT[0] ^ 1]) + CONTENT[1:]
+LARGE = 64 << 20
+
+TEXTS = [
+    "",
+    " ",
+    "Hello , world ! It 's not cleaned up . I'm sure we'll see.",
+    "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n",
+    "你好 🌍 👩‍👩‍👧 𠮷 température e\u0301",
+    "def f(x):\n\treturn  x ** 2\r\n\n\n    # 1234567.89",
+    "a  ٣  ²  １  Ⅷ  7",
+    "a\x85b \x85 c  \x85\x85",
+    "\ufeffa \ufeff b  \ufeff",
+    "a\x04b \x04 !\x04! \x00\x1c\x1f",
+]
+
+
+def awkward_texts():
+    pieces = [*" \n\t\r\x04\x85\xa0\ufeff\u2028\u3000'.!-aZé1٣²Ⅷ你🌍", "  ", "'s", "'LL", "the", "<|im_end|>"]
+    choices = random.Random(1).choices
+    return TEXTS + ["".join(choices(pieces, k=12)) for _ in range(300)]
+
+
+def tokenizer_path(name):
+    return Path(hf_hub_download(SMOLLM, "tokenizer.json")) if name == "smollm" else TINY / name / "tokenizer.json"
+
+
+@pytest.fixture(scope="module")
+def site():
+    asked = Counter()
+
+    async def cut_short():
+        yield CONTENT[: 1 << 20]
+        raise ConnectionAbortedError
+
+    def file(request):
+        name = request.path_params["name"]
+        asked[name] += 1
+        if name == "cut" or (name == "cut-once" and asked[name] == 1):
+            return StreamingResponse(cut_short(), headers={"Content-Length": str(len(CONTENT))})
+        if name == "flipped" or (name == "flipped-once" and asked[name] == 1):
+            return Response(FLIPPED, headers={"Cache-Control": "max-age=3600"})
+        if name == "portal":
+            return Response("\n<!DOCTYPE html><title>Sign in</title>", media_type="text/html")
+        if name == "large":
+            return Response(bytes(LARGE))
+        if name.endswith(".tokenizer"):
+            return Response(tokenizer_path(name.removesuffix(".tokenizer")).read_bytes())
+        return Response(CONTENT) if name in ("whole", "cut-once", "flipped-once", "a b#?%") else Response("", 404)
+
+    app = Starlette(routes=[Route("/sub/path/files/{name}", file), Mount("/sub/path", create_app([]))])
+    with hosting(app) as url:
+        yield url + "sub/path/"
+
+
+@pytest.fixture(scope="module")
+def python(browser, site):
+    python = Python(browser.new_page(), site)
+    python.run("import hashlib\nfrom pyweb import errors, host\nfiles = host.open_folder('files')\nresult = None")
+    return python
+
+
+def test_locations_start_from_the_site_root(python, site):
+    locations = [".", "packs/x", "packs/x/", "/top", "http://127.0.0.1:1/pack?key=1"]
+    found = python.run("result = [host.open_folder(each).location for each in locations]", locations=locations)
+    top = site.removesuffix("sub/path/") + "top/"
+    assert found == [site, site + "packs/x/", site + "packs/x/", top, "http://127.0.0.1:1/pack/?key=1"]
+
+
+def test_a_file_arrives_whole_with_progress_and_can_be_sliced(python):
+    code = """
+arrived = []
+blob = await files.fetch("whole", sha256=sha256, on_bytes=arrived.append)
+piece = blob.slice(1000, 2000).slice(10, 14)
+result = blob.size, arrived, piece.size, piece.read().hex(), piece.handle.buffer == blob.handle.buffer
+"""
+    size, arrived, piece_size, piece, is_view = python.run(code, sha256=CONTENT_SHA256)
+    assert size == arrived[-1] == len(CONTENT)
+    assert len(arrived) > 1 and arrived == sorted(arrived)
+    assert (piece_size, piece, is_view) == (4, CONTENT[1010:1014].hex(), True)
+
+
+@pytest.mark.parametrize("name", ["cut-once", "flipped-once", "a b#?%"])
+def test_a_passing_fault_or_an_odd_name_still_gives_the_file(python, name):
+    code = "result = hashlib.sha256((await files.fetch(name, sha256=sha256)).read()).hexdigest()"
+    assert python.run(code, name=name, sha256=CONTENT_SHA256) == CONTENT_SHA256
+
+
+@pytest.mark.parametrize(
+    ("name", "sha256", "cause"),
+    [
+        ("absent", None, "404"),
+        ("portal", None, "a web page"),
+        ("portal", CONTENT_SHA256, "a web page"),
+        ("flipped", CONTENT_SHA256, "SHA-256"),
+        ("cut", None, "network error"),
+    ],
+)
+def test_a_lasting_fault_is_one_line_that_names_the_url(python, site, name, sha256, cause):
+    code = """
+try:
+    await files.fetch(name, sha256=sha256)
+    result = "no error"
+except errors.LoadError as error:
+    result = str(error)
+"""
+    message = python.run(code, name=name, sha256=sha256)
+    assert f"{site}files/{name}" in message and cause in message and "\n" not in message
+
+
+def test_a_large_file_leaves_the_wasm_heap_alone(python):
+    heap = "pyodide._module.HEAPU8.length"
+    before = python.page.evaluate(heap)
+    assert python.run("result = (await files.fetch('large')).slice(4, stop).size", stop=LARGE) == LARGE - 4
+    assert python.page.evaluate(heap) == before < LARGE
+
+
+@pytest.mark.parametrize("name", ["smollm", "llama", "qwen3"])
+def test_the_tokenizer_agrees_with_the_native_library(python, name):
+    native = NativeTokenizer(map_file(tokenizer_path(name)))
+    texts = awkward_texts()
+    code = """
+tokenizer = await host.open_tokenizer(await files.fetch(name + ".tokenizer"))
+result = {
+    "size": tokenizer.size,
+    "found": [tokenizer.token_id("<|im_end|>"), tokenizer.token_id("no such token")],
+    "ids": [[tokenizer.encode(text, add_special=special) for text in texts] for special in (False, True)],
+    "texts": [[tokenizer.decode(each, skip_special=skip) for each in ids] for skip in (False, True)],
+}
+"""
+    ids = [[native.encode(text, add_special=special) for text in texts] for special in (False, True)]
+    # Cut inside characters too, as a streaming reply is, and with an id past the vocabulary.
+    to_decode = ids[0] + [each[:-1] for each in ids[0]] + [[40, native.size + 5, 41]]
+    got = python.run(code, name=name, texts=texts, ids=to_decode)
+    assert got["ids"] == ids
+    assert got["texts"] == [[native.decode(each, skip_special=skip) for each in to_decode] for skip in (False, True)]
+    assert got["size"] == native.size
+    assert got["found"] == [native.token_id("<|im_end|>"), None]
+
+
+def test_a_file_that_is_no_tokenizer_is_an_error(python):
+    code = """
+try:
+    await host.open_tokenizer(await host.open_folder(".").fetch("site.json"))
+    result = "no error"
+except errors.LoadError as error:
+    result = str(error)
+"""
+    assert "tokenizer.json" in python.run(code)
