@@ -10,6 +10,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from fixtures.chats import write_chats
 from fixtures.families import FAMILIES
 from fixtures.real import write_greedy_replies
 from fixtures.tiny import write_tiny_checkpoint
@@ -18,6 +19,7 @@ DATA = Path(__file__).resolve().parent.parent / "tests" / "data"
 
 WRITERS = {
     **{name: partial(write_tiny_checkpoint, family, DATA / "tiny" / name) for name, family in FAMILIES.items()},
+    "chats": partial(write_chats, DATA / "chats.json"),
     "smollm2_135m": partial(write_greedy_replies, "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2_135m.json"),
 }
 

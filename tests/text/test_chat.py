@@ -1,0 +1,166 @@
+import copy
+import json
+
+import pytest
+
+from pyweb.errors import BadArgument, Unsupported
+from pyweb.text import chat
+from pyweb.text.chat import ChatTemplate, as_messages
+from tests.text.vocabularies import DATA
+
+EXPECTED = json.loads((DATA / "chats.json").read_bytes())
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def template():
+    return ChatTemplate(EXPECTED["template"], EXPECTED["tokenizer_config"])
+
+
+@pytest.mark.parametrize("name", EXPECTED["chats"])
+def test_the_prompt_equals_transformers(template, name):
+    expected = EXPECTED["chats"][name]
+    assert template.render(expected["messages"], **expected["variables"]) == expected["prompt"]
+    assert template.render(as_messages(expected["messages"]), **expected["variables"]) == expected["prompt"]
+
+
+def test_tool_arguments_may_be_json_text(template):
+    expected = copy.deepcopy(EXPECTED["chats"]["tools"])
+    function = expected["messages"][1]["tool_calls"][0]["function"]
+    function["arguments"] = json.dumps(function["arguments"])
+    assert template.render(as_messages(expected["messages"]), **expected["variables"]) == expected["prompt"]
+    assert isinstance(function["arguments"], str), "the caller's messages were changed"
+
+
+def test_the_template_file_wins_over_the_config():
+    assert ChatTemplate("file", {"chat_template": "config"}).render(HELLO) == "file"
+    assert ChatTemplate(None, {"chat_template": "config"}).render(HELLO) == "config"
+
+
+def test_a_named_template_is_chosen_by_the_presence_of_tools():
+    named = [{"name": "tool_use", "template": "with"}, {"name": "default", "template": "without"}]
+    template = ChatTemplate(None, {"chat_template": named})
+    assert (template.render(HELLO), template.render(HELLO, tools=[{}])) == ("without", "with")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (None, "no chat template"),
+        ("", "no chat template"),
+        ("{% for %}", "TemplateSyntaxError"),
+        ("{{ nothing.at.all }}", "'nothing' is undefined"),
+        ("{{ 1 + 'a' }}", "TypeError"),
+        ("{% include 'other' %}", "no loader"),
+        ("{{ ''.__class__ }}", "__class__"),
+        ("{{ raise_exception['__globals__'] }}", "__globals__"),
+        ("{{ messages | attr('__class__') }}", "__class__"),
+        ("{{ '{0.__class__}'.format(messages) }}", "__class__"),
+        ("{{ (messages | map('string')).gi_frame }}", "gi_frame"),
+        ("{{ dict.mro() }}", "mro"),
+        ("{{ namespace(__html__=1) }}", "__html__"),
+        ("{% set n = namespace() %}{% set n.__html__ = 1 %}", "__html__"),
+        ("{{ messages.append(1) }}", "append"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
+        ("{{ range(10 ** 9) }}", "Range too big"),
+        ("{{ 9 ** (9 ** 9) }}", "bits"),
+        ("{{ 'a' * 10 ** 9 }}", "longer than"),
+        ("{% for i in range(99) %}{{ 'a' * 10 ** 6 }}{% endfor %}", "longer than"),
+    ],
+)
+def test_a_missing_broken_or_prying_template_is_an_error_that_names_raw(source, cause):
+    template = ChatTemplate(source, {})  # not yet: the model must load
+    with pytest.raises(Unsupported, match=rf"^.*{cause}.*raw=True.*\Z"):
+        template.render(HELLO)
+
+
+@pytest.mark.parametrize(
+    "double",
+    [
+        "{% set n.text = n.text ~ n.text %}",
+        "{% set n.text = n.text + n.text %}",
+        "{% set n.text = [n.text, n.text] | join %}",
+        "{% set n.text = n.text.join(['', '', '']) %}",
+        "{% set n.text %}{{ n.text }}{{ n.text }}{% endset %}",
+    ],
+)
+def test_text_cannot_grow_without_end(double, monkeypatch):
+    monkeypatch.setattr(chat, "SECONDS", 60)
+    source = "{% set n = namespace(text='a') %}{% for i in range(26) %}" + double + "{% endfor %}"
+    with pytest.raises(Unsupported, match="longer than"):
+        ChatTemplate(source, {}).render(HELLO)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set r = range(99999) %}" + "{% for a in r %}" * 3 + "{% endfor %}" * 3,
+        "{% set r = range(99999) %}{% for a in r if -1.0 in r %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{% for a in [1, 2] recursive %}{{ loop([1, 2]) if loop.depth < 60 }}{% endfor %}",
+        "{{ [] | slice(1000000000000) | select | first }}",
+    ],
+)
+def test_a_template_cannot_run_without_end(source, monkeypatch):
+    monkeypatch.setattr(chat, "SECONDS", 0.02)
+    with pytest.raises(Unsupported, match="too long"):
+        ChatTemplate(source, {}).render(HELLO)
+
+
+def test_a_template_that_refuses_is_quoted_harmlessly_and_stays_usable():
+    template = ChatTemplate("{{ raise_exception(refusal) if refusal else 'fine' }}", {})
+    with pytest.raises(BadArgument, match="Roles must alternate") as error:
+        template.render(HELLO, refusal="Roles must alternate\n\x1b[2J")
+    assert str(error.value).isprintable()
+    assert template.render(HELLO) == "fine"
+
+
+def test_a_template_is_handed_no_object_with_methods(template):
+    with pytest.raises(BadArgument, match="Path"):
+        template.render([{**HELLO[0], "file": DATA}])
+    endless = []
+    endless.append(endless)
+    with pytest.raises(BadArgument, match="contain themselves"):
+        template.render(HELLO, tools=endless)
+
+
+def test_openai_messages_take_the_form_that_templates_read():
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    assert as_messages("Hello") == as_messages([{"role": "user", "content": parts}]) == HELLO
+    assert as_messages([{"role": "developer", "content": "a"}]) == [{"role": "system", "content": "a"}]
+    reply = {"role": "assistant", "content": "", "name": "b"}
+    assert as_messages([{**reply, "tool_calls": []}]) == [reply]
+
+
+def calling(arguments, role="assistant"):
+    return [{"role": role, "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        (None, "not NoneType"),
+        (b"Hello", "not bytes"),
+        (HELLO[0], "not dict"),
+        ([], "empty"),
+        ([*HELLO, "Hello"], r"messages\[1\] must be a dict"),
+        ([{"content": "a"}], "role None"),
+        ([{"role": "human", "content": "a"}], "'human'; use one of system"),
+        ([{"role": "user"}], r"messages\[0\].content must be a string"),
+        ([{"role": "user", "content": 1}], "not int"),
+        ([{"role": "user", "content": [{"type": "text"}]}], r"content\[0\] must look like"),
+        ([{"role": "assistant", "tool_calls": "f()"}], "tool_calls must be a list"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], r"tool_calls\[0\] must look like"),
+        (calling("{"), "JSON object"),
+        (calling("[1]"), "not list"),
+        (calling({}, role="user"), "must be assistant"),
+    ],
+)
+def test_bad_messages_are_named(prompt, cause):
+    with pytest.raises(BadArgument, match=cause):
+        as_messages(prompt)
+
+
+def test_an_image_is_refused_rather_than_dropped():
+    with pytest.raises(Unsupported, match="image_url"):
+        as_messages([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}])
