@@ -117,6 +117,11 @@ class WebFolder:
         raise failure
 
 
+def is_web_page(beginning: bytes) -> bool:
+    """Captive portals and single-page sites answer any address with HTML and status 200."""
+    return beginning.lstrip().lower().startswith((b"<!doctype html", b"<html"))
+
+
 def _receive(url: str, data: bytearray, on_bytes: OnBytes) -> None:
     """Appends the rest of a file to `data`, which keeps what arrived if this raises."""
     headers = {"User-Agent": f"pyweb/{__version__}"} | ({"Range": f"bytes={len(data)}-"} if data else {})
@@ -131,5 +136,5 @@ def _receive(url: str, data: bytearray, on_bytes: OnBytes) -> None:
                 on_bytes(len(data))
         if response.length:
             raise ConnectionError("the connection closed early")
-    if data[:256].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+    if is_web_page(bytes(data[:256])):
         raise LoadError(f"{url} is a web page, not a model file. Check the address, or sign in to the network.")

@@ -1,0 +1,101 @@
+"""What pyweb keeps on disk. A pack's folder name is its whole key, so there is no index to fall out of step."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from pyweb.errors import Error, LoadError
+from pyweb.host.native.files import cache_root
+from pyweb.weights.conversion import CONVERTER_VERSION, automatic_quant
+from pyweb.weights.copying import check_files, read_manifest
+from pyweb.weights.staging import beside, file_names, locked
+
+_KEY = re.compile(r"\.?(?P<key>\w[\w.-]*-[0-9a-f]{12}-[0-9a-f]{12}-\w+-(v\d+|copy))(\.pyweb-(draft|old))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Literal["pack", "unfinished", "runtime"]
+    name: str
+    quant: str | None
+    size: int
+    path: Path
+
+
+def pack_path(source: str, revision: str, quant: str, maker: str) -> Path:
+    quant = re.sub(r"\W", "_", quant, flags=re.ASCII)[:16] or "_"  # A ready pack's label can be anything.
+    return cache_root() / "packs" / f"{_prefix(source)}{_digest(revision)}-{quant}-{maker}"
+
+
+def newest_pack(source: str, quant: str) -> Path | None:
+    """The latest whole pack from `source`, of any revision. A ready pack is offered whatever its quantization."""
+    paths = (cache_root() / "packs").glob(f"{_prefix(source)}*")
+    for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+        try:
+            manifest = read_manifest(path)
+            wanted = automatic_quant(manifest.parameters) if quant == "auto" else quant
+            if path.name.endswith(("-copy", f"-{wanted}-v{CONVERTER_VERSION}")):
+                check_files(path, manifest)
+                return path
+        except Error:
+            continue
+    return None
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        check_files(path, read_manifest(path))
+    except Error:
+        return False
+    return True
+
+
+def entries() -> Iterator[Entry]:
+    for path in sorted((cache_root() / "packs").glob("*")):
+        if match := _KEY.fullmatch(path.name):
+            try:
+                manifest = read_manifest(path)
+            except Error:
+                yield Entry("unfinished", match["key"], None, _size(path), path)
+            else:
+                kind: Literal["pack", "unfinished"] = "pack" if path.name == match["key"] else "unfinished"
+                yield Entry(kind, manifest.name, manifest.quant, _size(path), path)
+    for path in sorted((cache_root() / "runtime").glob("pyodide-*/")):
+        yield Entry("runtime", "runtime", None, _size(path), path)
+
+
+def is_called(entry: Entry, name: str) -> bool:
+    """By the name that is listed, by its folder, or by the source that it was loaded from."""
+    sources = (name.rstrip("/"), str(Path(name).expanduser().resolve()))
+    prefixes = tuple(_prefix(source) for source in sources)
+    return name in (entry.name, entry.path.name, str(entry.path)) or entry.path.name.lstrip(".").startswith(prefixes)
+
+
+def remove(entry: Entry) -> None:
+    def refuse() -> NoReturn:
+        raise LoadError(f"{entry.name} is being written by another process. Try again when that has ended.")
+
+    match = _KEY.fullmatch(entry.path.name)
+    target = entry.path.with_name(match["key"]) if match else entry.path
+    with locked(target, refuse):
+        # Taking the lock may have put an interrupted replacement back in its place.
+        path = target if entry.path == beside(target, "old") else entry.path
+        if path.exists():
+            shutil.rmtree(path)
+
+
+def _prefix(source: str) -> str:
+    readable = re.sub(r"[^\w.-]", "_", re.split(r"[/\\]", source)[-1], flags=re.ASCII)[:48].lstrip(".-")
+    return f"{readable or 'pack'}-{_digest(source)}-"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+
+
+def _size(folder: Path) -> int:
+    return sum((folder / name).lstat().st_size for name in file_names(folder))

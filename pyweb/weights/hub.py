@@ -1,0 +1,137 @@
+"""Models on the Hugging Face Hub. Its own client does the work, so its login, settings and cache all apply."""
+
+import errno
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from pyweb.errors import Error, LoadError
+from pyweb.host.native.files import Unreachable, is_web_page
+from pyweb.results import Progress, no_progress
+from pyweb.weights.repository import LocalRepository
+
+
+class HubRepository:
+    """A repository's newest revision. All its files come from that one commit."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with _explained(name):
+            info = hub.HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        self.revision = info.sha or "main"
+        self.files: Collection[str] = {sibling.rfilename for sibling in info.siblings or ()}
+
+    def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:
+        # Only weights are large enough to be worth a request for their size, and a check of their hash.
+        weights = {name: self._metadata(name) for name in names if name.endswith(".safetensors")}
+        done, total = 0, sum(file.size or 0 for file in weights.values())
+
+        def on_bytes(arrived: int) -> None:
+            progress("download", min(done + arrived, total), total)
+
+        for name in names:
+            if file := weights.get(name):
+                path = self._download(name, file.etag, on_bytes)
+                done += file.size or 0
+            else:
+                path = self._download(name, None, lambda arrived: None)
+        return path.parents[name.count("/")]
+
+    def _url(self, name: str) -> str:
+        return hub.hf_hub_url(self.name, name, revision=self.revision)
+
+    def _metadata(self, name: str) -> hub.HfFileMetadata:
+        with _explained(self.name, self._url(name)):
+            return hub.get_hf_file_metadata(self._url(name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+    def _download(self, name: str, etag: str | None, on_bytes: Callable[[int], None]) -> Path:
+        for again in (False, True):
+            with _explained(self.name, self._url(name)):
+                options: dict[str, Any] = {"force_download": again, "tqdm_class": _silent_bar(on_bytes)}
+                path = Path(hub.hf_hub_download(self.name, name, revision=self.revision, **options))
+            if (problem := _problem(path, etag)) is None:
+                return path
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
+        raise LoadError(f"{self._url(name)} {problem}. Check the network and any proxy, then try again.")
+
+
+def downloaded_copy(name: str) -> LocalRepository | None:
+    """What the Hub's client last stored of a repository, for when there is no network."""
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    complete = [path.parent for path in snapshots.glob("*/tokenizer.json") if any(path.parent.glob("*.safetensors"))]
+    newest = max(complete, key=lambda folder: folder.stat().st_mtime, default=None)
+    return LocalRepository(newest, name, newest.name) if newest else None
+
+
+def _problem(path: Path, etag: str | None) -> str | None:
+    with path.open("rb") as file:
+        if is_web_page(file.read(256)):
+            return "is a web page, not a model file"
+        file.seek(0)
+        # A large file's ETag is its SHA-256. One that is kept in git itself has a shorter one.
+        if etag and len(etag) == 64 and hashlib.file_digest(file, "sha256").hexdigest() != etag:
+            return "does not match its SHA-256 hash"
+    return None
+
+
+def _silent_bar(on_bytes: Callable[[int], None]) -> type[tqdm]:
+    """The client reports progress only to tqdm bars, and may drive two for one file: bytes received and written."""
+    furthest = 0
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+            self.update(0)
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
+            self.n += int(n or 0)
+            furthest = max(furthest, self.n)
+            on_bytes(furthest)
+
+    return Bar
+
+
+@contextmanager
+def _explained(repository: str, url: str | None = None) -> Iterator[None]:
+    """`url` is a file's. Without one, it is not known yet that the caller meant a Hub id rather than a folder."""
+    try:
+        yield
+    except Exception as error:  # The client lets through the errors of its HTTP library, which varies with its version.
+        raise _explain(error, repository, url) from error
+
+
+def _explain(error: BaseException, repository: str, url: str | None) -> Error:
+    if isinstance(error, errors.LocalEntryNotFoundError | ValueError) and error.__cause__:
+        error = error.__cause__
+    page = f"{constants.ENDPOINT}/{repository}"
+    subject = url or f"{repository} is neither a folder here nor cached, and {page}"
+    login = "log in with `hf auth login`"
+    match error:
+        case errors.GatedRepoError():
+            return LoadError(f"{repository} is gated. Accept its terms at {page} and {login}.")
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            # The Hub answers alike for a private and a missing model, so as not to reveal private names.
+            return LoadError(
+                f"{repository} is neither a folder here nor a model on the Hub. "
+                f"Check the spelling; if it is private, {login}."
+            )
+        case errors.HfHubHTTPError() if (status := error.response.status_code) in (401, 403, 404):
+            return LoadError(f"{subject} answered with HTTP status {status}. Check the spelling, or {login}.")
+        case errors.HfHubHTTPError():
+            return Unreachable(f"{subject} answered with HTTP status {error.response.status_code}. Try again later.")
+        case errors.OfflineModeIsEnabled():
+            return Unreachable(f"{subject} is out of reach while HF_HUB_OFFLINE is set. Unset it to download.")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS):
+            return LoadError(f"Cannot write to {constants.HF_HUB_CACHE}: {error.strerror}. HF_HOME moves that folder.")
+        case ValueError() | errors.FileMetadataError():
+            return Unreachable(f"{subject} did not answer as the Hub does. Check any proxy, or sign in to the network.")
+    reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    return Unreachable(f"{subject} cannot be fetched: {reason}. Check the network.")

@@ -1,0 +1,23 @@
+"""What a caller may name: a source, and a quantization."""
+
+import re
+
+from pyweb.errors import BadArgument
+
+QUANTS = ("auto", "q4tp", "q8", "f16")
+
+
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
+def is_hub_id(source: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) is not None
+
+
+def check_quant(asked: str, stored: str, source: str) -> None:
+    if asked not in ("auto", stored):
+        raise BadArgument(
+            f"{source} is a pack in {stored}, which cannot become {asked}. "
+            "Leave quant out, or convert the original checkpoint."
+        )

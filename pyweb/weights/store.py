@@ -1,0 +1,151 @@
+"""Gets a source onto the disk as a pack, in the cache or in a folder of the user's choice. Native, and blocking."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pyweb.errors import BadArgument, Error, LoadError
+from pyweb.host.native.files import Unreachable, map_file
+from pyweb.results import Progress
+from pyweb.weights import cache
+from pyweb.weights.conversion import Conversion, WantedTensors
+from pyweb.weights.copying import Copy, check_files, read_manifest
+from pyweb.weights.manifest import MANIFEST, is_manifest
+from pyweb.weights.naming import check_quant, is_hub_id, is_url
+from pyweb.weights.repository import LocalRepository, Repository
+from pyweb.weights.staging import file_names, locked, replace
+
+Recipe = Conversion | Copy
+
+
+def cached_pack(source: str | Path, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
+    """The folder of a whole pack of `source`."""
+    with _reading():
+        source = _identify(source)
+        found = _find(source, quant, wanted_tensors)
+    if isinstance(found, Path):
+        return found
+    path = cache.pack_path(str(source), found.revision, found.quant, found.maker)
+    if not cache.is_whole(path):
+        with locked(path, lambda: progress("wait", 0, 1)):
+            if not cache.is_whole(path):  # Whoever held the lock may have made it.
+                if isinstance(found, Copy):
+                    found.earlier = path
+                replace(path, lambda draft: found.write(draft, progress), resumable=isinstance(found, Copy))
+    return path
+
+
+def write_pack(source: str | Path, out: Path, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
+    """Makes `out` a pack of `source`, and adds no pack to the cache."""
+    with _reading():
+        out = out.expanduser().resolve()
+        _check_replaceable(out)
+        found = _find(_identify(source), quant, wanted_tensors)
+    recipe = Copy.from_folder(found) if isinstance(found, Path) else found
+
+    def write(draft: Path) -> None:
+        recipe.write(draft, progress)
+        _check_replaceable(out)  # Minutes may have passed.
+
+    with locked(out, lambda: progress("wait", 0, 1)):
+        replace(out, write)
+    return out
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _identify(source: str | Path) -> str | Path:
+    """A folder as its absolute path; a URL or Hub id as text."""
+    if isinstance(source, str) and is_url(source):
+        return source.rstrip("/")
+    try:
+        path = Path(source).expanduser()
+    except RuntimeError:  # `~nobody`
+        path = Path(source)
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise LoadError(f"{source} is a file. Name the folder of a checkpoint or a pack.")
+    if isinstance(source, str) and is_hub_id(source):
+        return source
+    raise LoadError(f"There is no folder {source}. Name a checkpoint's or pack's folder, or a Hub id like owner/model.")
+
+
+def _find(source: str | Path, quant: str, wanted_tensors: WantedTensors) -> Path | Recipe:
+    """A whole pack that is already on the disk, or the way to make one."""
+    found: Path | Recipe
+    if isinstance(source, Path):
+        found = _in_folder(source, quant, wanted_tensors)
+    elif is_url(source):
+        found = _at_url(source, quant)
+    else:
+        found = cache.newest_pack(source, quant) or _on_hub(source, quant, wanted_tensors)
+    check_quant(quant, read_manifest(found).quant if isinstance(found, Path) else found.quant, str(source))
+    return found
+
+
+def _in_folder(folder: Path, quant: str, wanted_tensors: WantedTensors) -> Path | Conversion:
+    repository = LocalRepository(folder)
+    if not _holds_pack(repository):
+        return Conversion(repository, quant, wanted_tensors)
+    check_files(folder, read_manifest(folder))
+    return folder
+
+
+def _at_url(url: str, quant: str) -> Path | Copy:
+    try:
+        return Copy.from_url(url)
+    except Unreachable:
+        if path := cache.newest_pack(url, quant):
+            return path
+        raise
+
+
+def _on_hub(name: str, quant: str, wanted_tensors: WantedTensors) -> Recipe:
+    from pyweb.weights import hub  # Importing the Hub's client takes longer than opening a cached pack.
+
+    def recipe(repository: Repository) -> Recipe:
+        if _holds_pack(repository):
+            return Copy.from_repository(repository)
+        return Conversion(repository, quant, wanted_tensors)
+
+    try:
+        return recipe(hub.HubRepository(name))
+    except Unreachable as unreachable:
+        if (downloaded := hub.downloaded_copy(name)) is None:
+            raise
+        try:
+            return recipe(downloaded)
+        except LoadError:  # An incomplete download: the network is the real trouble.
+            raise unreachable from None
+
+
+def _holds_pack(repository: Repository) -> bool:
+    if MANIFEST not in repository.files:
+        return False
+    # Without a checkpoint's weights beside it, a manifest that is not ours is best reported as a broken pack.
+    if not any(name.startswith("model.safetensors") for name in repository.files):
+        return True
+    return is_manifest(map_file(repository.fetch([MANIFEST]) / MANIFEST).read())
+
+
+def _check_replaceable(out: Path) -> None:
+    """Only an empty folder, or a pack with nothing else in it, may be replaced."""
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise BadArgument(f"{out} is a file. Name a new folder for the pack.")
+    if out == Path.cwd().resolve() or out.is_mount():
+        raise BadArgument(f"{out} is the current folder or a mount point. Name a new folder inside it for the pack.")
+    try:
+        own = {MANIFEST, *read_manifest(out).files}
+    except Error:
+        own = set()
+    if other := next((name for name in file_names(out) if name not in own), None):
+        raise BadArgument(f"{out} holds {other}, which is no part of a pack. Name a new or empty folder.")
