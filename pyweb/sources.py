@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
-from pyweb import host
+import pyweb.host as host
 from pyweb.errors import BadArgument, LoadError
 from pyweb.host.protocols import Folder
 from pyweb.models import wanted_tensors
