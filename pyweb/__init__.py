@@ -1,1 +1,23 @@
-"""Language models on WebGPU, natively and in a browser tab."""
+"""Language models on WebGPU, natively and in a browser tab. The names here and in `pyweb.sync` are the public API."""
+
+from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, LoadError, Unsupported
+from pyweb.model import Model, load
+from pyweb.results import Info, Reply, Usage
+from pyweb.stream import Stream
+from pyweb.version import __version__
+
+__all__ = [
+    "BadArgument",
+    "ContextOverflow",
+    "DeviceError",
+    "Error",
+    "Info",
+    "LoadError",
+    "Model",
+    "Reply",
+    "Stream",
+    "Unsupported",
+    "Usage",
+    "__version__",
+    "load",
+]

@@ -1,0 +1,47 @@
+"""Times a model through its streams, detokenizing included, in whichever host it runs."""
+
+import random
+import statistics
+from typing import Any
+
+from pyweb.model import Model
+from pyweb.results import Usage
+from pyweb.settings import Settings
+
+
+async def measure(
+    model: Model, prompt_tokens: int, tokens: int, depth: int = 0, runs: int = 5, sampling: Settings | None = None
+) -> dict[str, Any]:
+    """Medians and ranges over `runs` runs, after one to warm up. Prefill and decode each begin `depth` tokens in."""
+    engine, draw = model._engine, random.Random(0)
+    vocabulary = range(min(model.tokenizer.size, engine.vocabulary))
+    history = draw.choices(vocabulary, k=depth)
+    first_tokens = iter(draw.sample(vocabulary, 2 * (runs + 1)))  # all different, so that only `history` is reused
+
+    async def run(fed: int, generated: int) -> Usage:
+        prompt = [*history, next(first_tokens), *draw.choices(vocabulary, k=fed - 1)]
+        settings: Settings = {"temperature": 0, **(sampling or {}), "max_tokens": generated}
+        stream = model._stream(prompt, settings, end_tokens=frozenset())
+        async for _ in stream:
+            pass
+        assert stream.reply is not None
+        return stream.reply.usage
+
+    # Decode goes first, while the cache is no larger than it needs. Its first token is the prefill's.
+    decodes = [await run(1, tokens + 1) for _ in range(runs + 1)][1:]
+    prefills = [await run(prompt_tokens, 1) for _ in range(runs + 1)][1:]
+    speeds = {
+        "prefill_tok_s": [prompt_tokens / usage.prefill_seconds for usage in prefills],
+        "decode_tok_s": [(usage.completion_tokens - 1) / usage.decode_seconds for usage in decodes],
+    }
+    async with engine.turns.take():
+        step = await engine.programs.decode(depth + 1 + tokens), await engine.programs.choose(None)
+    info = model.info
+    return {
+        **{name: statistics.median(values) for name, values in speeds.items()},
+        **{f"{name}_range": [min(values), max(values)] for name, values in speeds.items()},
+        "dispatches_per_token": sum(len(recorded.launches) for recorded in step),
+        "gpu_bytes": info.gpu_bytes,
+        "device": info.device,
+        "adapter": info.adapter,
+    }

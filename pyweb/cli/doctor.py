@@ -1,0 +1,52 @@
+"""`pyweb doctor`"""
+
+import asyncio
+import dataclasses
+import platform
+from contextlib import closing
+from typing import Any
+
+import pyweb
+from pyweb import host
+from pyweb.cli import options
+from pyweb.cli.terminal import print_json, printable
+from pyweb.engine.selfcheck import TOLERANCE, compare
+from pyweb.host.native.files import cache_root
+
+
+def doctor(as_json: options.JsonOption = False) -> None:
+    """Show the GPU and the kernels chosen for it, and check them against NumPy."""
+    report = asyncio.run(_examine())
+    if as_json:
+        print_json(report)
+    else:
+        for name, value in report.items():
+            lines = [f"{key}: {each}" for key, each in value.items()] if isinstance(value, dict) else value
+            text = "".join(f"\n  {line}" for line in lines) or " none" if isinstance(lines, list) else f" {value}"
+            print(printable(f"{name.replace('_', ' ')}:{text}"))
+    if not report.get("agrees_with_numpy", True):
+        raise pyweb.DeviceError("the GPU's results differ from NumPy's; update its driver, or use --device cpu")
+
+
+async def _examine() -> dict[str, Any]:
+    from pyweb.host.native.adapters import list_adapters  # importing wgpu would slow every other command
+
+    report: dict[str, Any] = {
+        "pyweb": pyweb.__version__,
+        "python": f"{platform.python_version()} on {platform.platform()}",
+        "cache": str(cache_root()),
+        "adapters": list_adapters(),
+    }
+    try:
+        gpu = await host.open_device("gpu")
+    except pyweb.DeviceError as error:
+        return report | {"auto_device": "cpu", "problem": str(error)}
+    with closing(gpu), closing(await host.open_device("cpu")) as cpu:
+        verdict = await compare(gpu, cpu)
+    return report | {
+        "auto_device": "gpu" if gpu.capabilities.kind == "hardware" else "cpu",
+        "gpu": {name: value for name, value in dataclasses.asdict(gpu.capabilities).items() if value is not None},
+        "kernels": verdict.variants,
+        "relative_error": verdict.error,
+        "agrees_with_numpy": verdict.error <= TOLERANCE,
+    }

@@ -1,0 +1,137 @@
+"""`pyweb run`"""
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import select
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import pyweb
+import pyweb.sync
+from pyweb.cli import options
+from pyweb.cli.terminal import notice, print_json, printable, progress_bars
+from pyweb.model import Prompt
+from pyweb.settings import Settings
+from pyweb.text.files import decode_text
+
+_PIPE_SECONDS = 3
+_SAMPLER = "Sampling (defaults come from the model)"
+
+
+def _sampler_option(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel=_SAMPLER, show_default=False)
+
+
+def run(
+    prompt: Annotated[str | None, typer.Argument(help="Piped input is added to it. With neither, chat.")] = None,
+    model: options.ModelOption = options.DEFAULT_MODEL,
+    quant: options.QuantOption = "auto",
+    device: options.DeviceOption = "auto",
+    context: options.ContextOption = None,
+    attention: options.AttentionOption = "dense",
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End the answer before this text. May repeat.")] = None,
+    temperature: Annotated[float | None, _sampler_option("0 always takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, _sampler_option("Keep this many tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, _sampler_option("Keep this much of the probability.")] = None,
+    min_p: Annotated[float | None, _sampler_option("Keep tokens this likely, next to the best.")] = None,
+    repetition_penalty: Annotated[float | None, _sampler_option("Above 1, avoid repeating tokens.")] = None,
+    seed: Annotated[int | None, _sampler_option("The same seed gives the same answer.")] = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Answer a prompt, or chat."""
+    if raw and system is not None:
+        raise pyweb.BadArgument("--system needs the chat template, which --raw turns off; leave one of them out")
+    text = _gather_prompt(prompt)
+    settings = Settings(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        raw=raw,
+    )
+    with progress_bars() as progress:
+        loaded = pyweb.sync.load(
+            model, quant=quant, device=device, context=context, attention=attention, progress=progress
+        )
+    history = [] if system is None else [{"role": "system", "content": system}]
+    with loaded:
+        if text is None:
+            _chat(loaded, history, settings, as_json)
+        elif _answer(loaded, _ask(history, text, raw), settings, as_json).finish_reason == "cancelled":
+            raise typer.Exit(130)
+
+
+def _gather_prompt(argument: str | None) -> str | None:
+    """The argument and then whatever is piped in, or None for a chat."""
+    if argument is None and sys.stdin and sys.stdin.isatty():
+        return None
+    piped = decode_text(sys.stdin.buffer.read(), "the piped input").strip("\n") if _has_input(argument) else ""
+    text = "\n\n".join(part for part in (argument, piped) if part)
+    if not text.strip():
+        raise pyweb.BadArgument('the prompt is empty; give one, as in: pyweb run "Why is the sky blue?"')
+    return text
+
+
+def _has_input(argument: str | None) -> bool:
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    if argument is None or os.name == "nt":  # Windows cannot poll a pipe
+        return True
+    # A parent may leave a pipe open and never write to it, which must not hang a complete command.
+    if select.select([sys.stdin], [], [], _PIPE_SECONDS)[0]:
+        return True
+    notice(f"Nothing was piped in within {_PIPE_SECONDS} seconds, so only the argument is the prompt.")
+    return False
+
+
+def _ask(history: list[dict[str, Any]], text: str, raw: bool | None) -> Prompt:
+    return text if raw else [*history, {"role": "user", "content": text}]
+
+
+def _answer(model: pyweb.sync.Model, prompt: Prompt, settings: Settings, as_json: bool) -> pyweb.Reply:
+    """Prints the answer. Ctrl-C ends it early."""
+    stream = model.stream(prompt, **settings)
+    with contextlib.suppress(KeyboardInterrupt), stream:
+        for piece in stream:
+            if not as_json:
+                print(printable(piece), end="", flush=True)
+    reply = stream.reply
+    assert reply is not None
+    if as_json:
+        print_json(dataclasses.asdict(reply) | {"device": model.info.device})
+    else:
+        print(flush=True)
+    return reply
+
+
+def _chat(model: pyweb.sync.Model, opening: list[dict[str, Any]], settings: Settings, as_json: bool) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # gives input() line editing and a history, where it exists
+    notice(f"{model.info.name} on {model.info.adapter}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
+    history = opening
+    while True:
+        try:
+            text = input("> ")
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+        if text.strip() == "/clear":
+            history = opening
+        elif text.strip():
+            try:
+                reply = _answer(model, _ask(history, text, settings.get("raw")), settings, as_json)
+            except pyweb.ContextOverflow as error:
+                notice(f"error: {error}; /clear starts afresh")
+            else:
+                history = [*history, {"role": "user", "content": text}, reply.message]

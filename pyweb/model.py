@@ -1,0 +1,149 @@
+"""`load` and `Model`: the public API."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+from pyweb import host, models
+from pyweb.engine.engine import Engine
+from pyweb.errors import BadArgument, ContextOverflow
+from pyweb.host.protocols import Device
+from pyweb.results import Info, Progress, Reply, no_progress
+from pyweb.settings import Settings, check_keywords, default_sampling, resolve_sampling, whole_number
+from pyweb.sources import Source, open_pack
+from pyweb.stream import Request, Stream
+from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.detokenizer import Detokenizer
+from pyweb.text.stops import StopStrings, end_token_ids
+from pyweb.text.tokenizer import Tokenizer
+from pyweb.weights.formats import Floats
+from pyweb.weights.pack import Pack
+
+Prompt = str | Sequence[Mapping[str, Any]]
+"""A user's message, or a conversation of OpenAI-style messages."""
+
+
+async def load(
+    source: Source,
+    *,
+    quant: str = "auto",
+    device: str = "auto",
+    context: int | None = None,
+    attention: str = "dense",
+    progress: Progress | None = None,
+) -> "Model":
+    """Loads a Hub id, a checkpoint folder, or a pack's folder or URL. A checkpoint is converted once, into the cache."""
+    for name, value, choices in (("device", device, ("auto", "gpu", "cpu")), ("attention", attention, ("dense",))):
+        if value not in choices:
+            raise BadArgument(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+    if progress is not None and not callable(progress):
+        raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
+    context = None if context is None else whole_number("context", context, least=2)
+    progress = progress or no_progress
+    # A missing GPU should be heard of before a download, but a misspelt name before any notice about the GPU.
+    opened = await host.open_device(device) if device == "gpu" else None
+    try:
+        pack = await open_pack(source, quant, progress)
+        opened = opened or await host.open_device(device)
+        return await load_pack(pack, opened, context, progress)
+    except BaseException:
+        if opened:
+            opened.close()
+        raise
+
+
+async def load_pack(
+    pack: Pack, device: Device, context: int | None = None, progress: Progress = no_progress
+) -> "Model":
+    network, blueprint = models.build(pack.config, context)
+    tokenizer = Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition()))
+    engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
+    return Model(pack, blueprint, tokenizer, engine)
+
+
+class Model:
+    """A loaded model. `pyweb.load` makes one."""
+
+    def __init__(self, pack: Pack, blueprint: models.Blueprint, tokenizer: Tokenizer, engine: Engine) -> None:
+        self.tokenizer = tokenizer
+        self._engine = engine
+        self._context = blueprint.context
+        self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, blueprint.context)
+        self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config)
+        self._sampling = default_sampling(pack.generation_config)
+        self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
+
+    @property
+    def info(self) -> Info:
+        workspace = self._engine.workspace
+        device = workspace.device.capabilities
+        if device.kind == "cpu":
+            return Info(*self._description, "cpu", device.adapter, 0)
+        return Info(*self._description, "gpu", device.adapter, workspace.allocated_bytes)
+
+    async def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
+        async with self.stream(prompt, **settings) as stream:
+            async for _ in stream:
+                pass
+        assert stream.reply is not None
+        return stream.reply
+
+    def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
+        """Checks the request at once. The work begins when the stream is first read."""
+        check_keywords(settings)
+        return self._stream(self._encode(prompt, settings), settings, self._end_tokens)
+
+    def count_tokens(self, prompt: Prompt, **settings: Unpack[Settings]) -> int:
+        """The `prompt_tokens` that a request with these arguments would have."""
+        check_keywords(settings)
+        return len(self._encode(prompt, settings))
+
+    async def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
+        """`[tokens, vocabulary]`, or only the last few rows."""
+        if not isinstance(token_ids, Iterable):
+            raise BadArgument(f"token_ids must be a list of token ids, not {token_ids!r:.60}")
+        tokens = [whole_number("a token id", token, least=0) for token in token_ids]
+        self._check_tokens(tokens, room=0)
+        rows = len(tokens) if last is None else min(whole_number("last", last, least=1), len(tokens))
+        async with self._engine.turns.take():
+            return await self._engine.logits(tokens, rows)
+
+    async def close(self) -> None:
+        """Frees the device's memory. Requests that are under way end with an error."""
+        await self._engine.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def _encode(self, prompt: Prompt, settings: Settings) -> list[int]:
+        if not settings.get("raw"):
+            return self.tokenizer.encode(self._template.render(as_messages(prompt)), add_special_tokens=False)
+        if not isinstance(prompt, str):
+            raise BadArgument("raw=True takes a text to continue, not messages; leave it out to use the chat template")
+        return self.tokenizer.encode(prompt)
+
+    def _stream(self, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
+        self._engine.turns.check_open()
+        self._check_tokens(tokens, room=1)
+        max_tokens = self._context - len(tokens)
+        if (asked := settings.get("max_tokens")) is not None:
+            max_tokens = min(max_tokens, whole_number("max_tokens", asked, least=1))
+        stop = settings.get("stop")
+        stops = StopStrings(() if stop is None else stop)
+        sampling = resolve_sampling(settings, self._sampling)
+        return Stream(
+            self._engine, Request(tokens, sampling, max_tokens, end_tokens, stops, Detokenizer(self.tokenizer))
+        )
+
+    def _check_tokens(self, tokens: Sequence[int], room: int) -> None:
+        if not tokens:
+            raise BadArgument("the prompt has no tokens; give it at least one")
+        if len(tokens) + room > self._context:
+            raise ContextOverflow(
+                f"the prompt has {len(tokens)} tokens and the context holds {self._context}"
+                f"{', the answer included' if room else ''}; shorten the prompt or load with a larger context"
+            )
+        if max(tokens) >= (vocabulary := self._engine.vocabulary):
+            raise BadArgument(f"there is no token {max(tokens)}: this model's ids are 0 to {vocabulary - 1}")

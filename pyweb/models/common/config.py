@@ -1,0 +1,79 @@
+"""Reads a `config.json`, and says what is wrong with it."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from pyweb.errors import LoadError, Unsupported
+
+T = TypeVar("T")
+
+_LARGEST_SIZE = 1 << 24
+_MOST_LAYERS = 1024
+
+
+class Config:
+    """A setting that is null counts as missing. One that is missing and has no default is an error."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = {name: value for name, value in settings.items() if value is not None}
+
+    def has(self, name: str) -> bool:
+        return name in self._settings
+
+    def get(self, name: str, kind: type[T], default: T | None = None) -> T:
+        value = self._settings.get(name, default)
+        if value is None:
+            raise LoadError(f"config.json has no {name}; use the config that the model was published with")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind:
+            raise self._wrong(name, f"of type {kind.__name__}")
+        return value
+
+    def size(self, name: str, default: int | None = None, most: int = _LARGEST_SIZE) -> int:
+        value = self.get(name, int, default)
+        if not 0 < value <= most:
+            raise self._wrong(name, f"from 1 to {most:,}")
+        return value
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self.get(name, float, default)
+        if not 0 < value < math.inf:
+            raise self._wrong(name, "above zero")
+        return value
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return self.get(name, bool, default)
+
+    def choice(self, name: str, supported: Collection[str], default: str | None = None) -> str:
+        return check_supported(name, self.get(name, str, default), supported)
+
+    def section(self, name: str) -> "Config":
+        return Config(self.get(name, dict, {}))
+
+    def over(self, defaults: "Config") -> "Config":
+        return Config(defaults._settings | self._settings)
+
+    @property
+    def layers(self) -> int:
+        return self.size("num_hidden_layers", most=_MOST_LAYERS)
+
+    @property
+    def hidden(self) -> int:
+        return self.size("hidden_size")
+
+    def layer_types(self, supported: Collection[str], default: list[str]) -> list[str]:
+        kinds = self.get("layer_types", list, default)
+        if len(kinds) != self.layers:
+            raise self._wrong("layer_types", f"a list of {self.layers} names, one a layer")
+        return [check_supported("layer type", str(kind), supported) for kind in kinds]
+
+    def _wrong(self, name: str, wanted: str) -> LoadError:
+        return LoadError(f"{name} in config.json is {self._settings.get(name)!r:.60}; it must be {wanted}")
+
+
+def check_supported(name: str, value: str, supported: Collection[str]) -> str:
+    if value not in supported:
+        raise Unsupported(f"the {name} {value!r:.60} is not supported; pyweb runs {', '.join(supported)}")
+    return value

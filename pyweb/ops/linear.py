@@ -1,0 +1,107 @@
+"""Products with weight matrices, fused with the norm before them and the activation or residual after."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pyweb.graph import Tensor, Value, ceil_div
+from pyweb.host.protocols import STORAGE_BUFFERS
+from pyweb.ops.activations import ACTIVATIONS
+from pyweb.ops.linear_variants import choose_variant
+from pyweb.ops.matrix import Matrix, Source
+from pyweb.ops.norm import Normed
+from pyweb.weights.formats import Floats
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Matrix
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of outputs whose weights lie in one buffer a side. A gated product has two sides."""
+
+    column: int
+    outputs: int
+    first_workgroup: int
+    sources: tuple[tuple[str, Source], ...]
+    """Each side's binding and layout."""
+
+
+def linear(x: Value | Normed, layer: Linear, *, activation: str | None = None, residual: Value | None = None) -> Value:
+    """`activation(x @ weight.T + bias) + residual`"""
+    return _product(x, (layer,), activation, residual)
+
+
+def gated(x: Value | Normed, gate: Linear, up: Linear, activation: str) -> Value:
+    """`activation(gate(x)) * up(x)`"""
+    return _product(x, (gate, up), activation, None)
+
+
+def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str | None, residual: Value | None) -> Value:
+    x, norm = (given.x, given.norm) if isinstance(given, Normed) else (given, None)
+    graph, outputs = x.graph, sides[0].weight.rows
+    assert all((side.weight.rows, side.weight.cols) == (outputs, x.width) for side in sides)
+    assert residual is None or residual.shape == (x.rows, outputs)
+    if isinstance(given, Normed) and (graph.on_cpu or x.rows > 1):  # every tile would repeat a fused norm's work
+        x, norm = given.computed(), None
+    out = graph.value(x.rows, outputs)
+    if graph.on_cpu:
+        operands = [operand for side in sides for operand in (side.weight.expanded, side.bias)]
+        graph.compute(out, product_twin, x, activation, residual, *operands)
+        return out
+
+    variant = choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
+    shared = {"frame": graph.step if x.rows > 1 else None, "x": x, "out": out, "residual": residual}
+    shared |= {"norm_weight": norm and norm.weight} | {f"bias{i}": side.bias for i, side in enumerate(sides)}
+    segments_a_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
+    for runs in _runs_of_outputs(sides, segments_a_dispatch):
+        segments, tensors, workgroups = [], dict(shared), 0
+        for start, stop in runs:
+            parts = {f"w{len(segments)}_{i}": side.weight.part_at(start) for i, side in enumerate(sides)}
+            tensors |= {name: part.tensor for name, part in parts.items()}
+            sources = tuple((name, part.source(start)) for name, part in parts.items())
+            segments.append(Segment(start, stop - start, workgroups, sources))
+            workgroups += ceil_div(stop - start, variant.outputs // len(sides))
+        graph.launch(
+            variant.kernel,
+            (workgroups, ceil_div(x.rows, variant.tokens)),
+            tensors,
+            variant.why,
+            tile=variant,
+            segments=tuple(segments),
+            cols=x.width,
+            outputs=outputs,
+            biases=tuple(side.bias is not None for side in sides),
+            activation=activation,
+            residual=residual is not None,
+            eps=norm and norm.eps,
+            norm_offset=norm and norm.offset,
+        )
+    return out
+
+
+def _runs_of_outputs(sides: tuple[Linear, ...], at_once: int) -> Iterator[list[tuple[int, int]]]:
+    """Cuts the outputs wherever a side changes buffer, and deals the runs out to dispatches."""
+    cuts = sorted({0} | {part.stop for side in sides for part in side.weight.parts})
+    runs = list(itertools.pairwise(cuts))
+    return (runs[i : i + at_once] for i in range(0, len(runs), at_once))
+
+
+def product_twin(
+    x: Floats,
+    activation: str | None,
+    residual: Floats | None,
+    weight: Floats,
+    bias: Floats | None,
+    up_weight: Floats | None = None,
+    up_bias: Floats | None = None,
+) -> Floats:
+    y: Floats = x @ weight.T if bias is None else x @ weight.T + bias
+    if activation:
+        y = ACTIVATIONS[activation](y)
+    if up_weight is not None:
+        y *= product_twin(x, None, None, up_weight, up_bias)
+    return y if residual is None else y + residual

@@ -1,0 +1,134 @@
+"""One request, from its tokens to its text."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from pyweb.engine.engine import Engine
+from pyweb.ops.sample import Sampling
+from pyweb.results import FinishReason, Reply, Usage
+from pyweb.text.detokenizer import Detokenizer
+from pyweb.text.stops import StopStrings
+
+_PATIENCE = 0.25
+"""Seconds that text may lie unread before its stream gives up the turn."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int
+    end_tokens: frozenset[int]
+    stops: StopStrings
+    detokenizer: Detokenizer
+
+
+class _Piece(NamedTuple):
+    text: str
+    tokens_so_far: int
+    made_at: float
+
+
+class Stream:
+    """The answer's text, piece by piece.
+
+    A task generates ahead of the reader, but not for long: when nobody reads, it stops and lets other requests in.
+    The next read starts it again from the same tokens and random numbers.
+    """
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._engine, self._request = engine, request
+        self._tokens: list[int] = []
+        self._unread: deque[_Piece] = deque()
+        self._read: list[_Piece] = []
+        self._finish_reason: FinishReason | None = None
+        self._failure: Exception | None = None
+        self._producer: asyncio.Task[None] | None = None
+        self._news = asyncio.Event()
+        self._cached_tokens, self._prefill_seconds, self._decode_seconds = 0, 0.0, 0.0
+
+    @property
+    def reply(self) -> Reply | None:
+        """None until the stream has been read to its end or cancelled."""
+        if self._finish_reason is None or self._unread:
+            return None
+        counts = len(self._request.prompt), self._cached_tokens, len(self._tokens)
+        usage = Usage(*counts, self._prefill_seconds, self._decode_seconds)
+        return Reply("".join(piece.text for piece in self._read), list(self._tokens), self._finish_reason, usage)
+
+    def cancel(self) -> None:
+        """Ends the stream now. Its reply is what has been read."""
+        if self.reply is None:
+            self._finish_reason = "cancelled"
+            self._unread.clear()
+            del self._tokens[self._read[-1].tokens_so_far if self._read else 0 :]
+            if self._producer:
+                self._producer.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        while not self._unread:
+            if self._failure:
+                raise self._failure
+            if self._producer is None or self._producer.done():
+                if self._finish_reason:
+                    raise StopAsyncIteration
+                self._news = asyncio.Event()  # the last one may belong to an event loop that has ended
+                self._producer = asyncio.ensure_future(self._produce())
+                self._producer.add_done_callback(lambda _: self._news.set())
+            self._news.clear()
+            await self._news.wait()
+        self._read.append(self._unread.popleft())
+        return self._read[-1].text
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+        if self._producer and not self._producer.done():
+            await asyncio.wait([self._producer])
+
+    async def _produce(self) -> None:
+        try:
+            async with self._engine.turns.take():
+                await self._generate()
+        except Exception as error:
+            self._failure = error
+
+    async def _generate(self) -> None:
+        request, engine = self._request, self._engine
+        prompt, outputs = request.prompt + self._tokens, range(len(self._tokens), request.max_tokens)
+        if not self._tokens:
+            self._cached_tokens = engine.reusable(prompt)
+        clock = time.perf_counter()
+        async with aclosing(engine.generate(prompt, request.sampling, outputs)) as tokens:
+            async for token in tokens:
+                elapsed, clock = time.perf_counter() - clock, time.perf_counter()
+                if self._tokens:
+                    self._decode_seconds += elapsed
+                else:
+                    self._prefill_seconds = elapsed
+                self._take(token)
+                if self._finish_reason or (self._unread and clock - self._unread[0].made_at > _PATIENCE):
+                    return
+                engine.turns.check_open()
+
+    def _take(self, token: int) -> None:
+        request, text = self._request, ""
+        ended = token in request.end_tokens
+        if not ended:
+            self._tokens.append(token)
+            text = request.stops.push(request.detokenizer.push(token))
+        if ended or request.stops.matched or len(self._tokens) == request.max_tokens:
+            text += request.stops.push(request.detokenizer.flush()) + request.stops.flush()
+            self._finish_reason = "stop" if ended or request.stops.matched else "length"
+        if text:
+            self._unread.append(_Piece(text, len(self._tokens), time.perf_counter()))
+            self._news.set()

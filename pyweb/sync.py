@@ -1,0 +1,121 @@
+"""The same API, blocking. Every call runs on one event loop in a private thread, so any thread may make it."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Self, TypeVar, Unpack
+
+from pyweb import host, model, stream
+from pyweb.errors import Unsupported
+from pyweb.model import Prompt
+from pyweb.results import Info, Progress, Reply
+from pyweb.settings import Settings
+from pyweb.sources import Source
+from pyweb.weights.formats import Floats
+
+__all__ = ["Model", "Stream", "load"]
+
+T = TypeVar("T")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_starting = threading.Lock()
+
+
+def _event_loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    if host.IN_BROWSER:
+        raise Unsupported("a browser cannot block, so pyweb.sync does not run there; use `await pyweb.load(...)`")
+    with _starting:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="pyweb", daemon=True).start()
+        return _loop
+
+
+def _wait(start: Callable[[], Awaitable[T]]) -> T:
+    async def call() -> T:
+        return await start()
+
+    loop = _event_loop()
+    future = asyncio.run_coroutine_threadsafe(call(), loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, the work must not go on unseen
+
+
+def load(
+    source: Source,
+    *,
+    quant: str = "auto",
+    device: str = "auto",
+    context: int | None = None,
+    attention: str = "dense",
+    progress: Progress | None = None,
+) -> "Model":
+    """As `pyweb.load`. `progress` is called on the private thread."""
+    return Model(
+        _wait(
+            lambda: model.load(
+                source, quant=quant, device=device, context=context, attention=attention, progress=progress
+            )
+        )
+    )
+
+
+class Model:
+    def __init__(self, inner: model.Model) -> None:
+        self._inner = inner
+        self.tokenizer = inner.tokenizer
+
+    @property
+    def info(self) -> Info:
+        return self._inner.info
+
+    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
+        return _wait(lambda: self._inner.generate(prompt, **settings))
+
+    def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> "Stream":
+        return Stream(self._inner.stream(prompt, **settings))
+
+    def count_tokens(self, prompt: Prompt, **settings: Unpack[Settings]) -> int:
+        return self._inner.count_tokens(prompt, **settings)
+
+    def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
+        return _wait(lambda: self._inner.logits(token_ids, last))
+
+    def close(self) -> None:
+        _wait(self._inner.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Stream:
+    def __init__(self, inner: stream.Stream) -> None:
+        self._inner = inner
+
+    @property
+    def reply(self) -> Reply | None:
+        return self._inner.reply
+
+    def cancel(self) -> None:
+        _wait(self._inner.__aexit__)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        piece = _wait(lambda: anext(self._inner, None))
+        if piece is None:
+            raise StopIteration
+        return piece
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()

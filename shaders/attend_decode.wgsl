@@ -1,0 +1,117 @@
+// Flash-decoding, with the prologue folded in. A workgroup takes one chunk of positions for query heads that share a
+// KV head. Each team walks its own positions, four at a time, with whole rows read at once and a softmax in registers.
+# import "lib/teams.wgsl" as team
+# set reads_qkv = true
+{{ team.declare(teams, gpu) }}
+# include "lib/heads.wgsl"
+# include "lib/kv.wgsl"
+# include "lib/prologue.wgsl"
+# include "lib/attended.wgsl"
+{{ writes("cache", "array<vec4u>") }}
+# set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
+
+const TOGETHER = {{ together }}u;
+const PADDED_OCTETS = OWN_OCTETS * LANES;
+
+// Hands out the queries at first, and gathers the teams' results at the end.
+var<workgroup> exchange: array<Octet, max(TEAMS, TOGETHER) * PADDED_OCTETS>;
+var<workgroup> softmaxes: array<vec2f, TEAMS>;
+
+// Every workgroup readies its own queries. The one whose chunk has the newest slot also appends it.
+fn prologue(first_head: u32, kv_head: u32, newest: u32, appends: bool, thread: u32) {
+    for (var first_job = 0u; first_job < TOGETHER + 2u; first_job += TEAMS) {
+        let job = first_job + thread / LANES;
+        let kind = min(max(job + 1u, TOGETHER) - TOGETHER, VALUE);
+        var octets = prepare_head(head_of(0u, kind, select(FIRST_KV_HEAD + kv_head, first_head + job, kind == QUERY)), thread);
+        for (var i = 0u; i < OWN_OCTETS; i++) {
+            let octet = i * LANES + thread % LANES;
+            if kind == QUERY {
+                exchange[job * PADDED_OCTETS + octet] = octets[i];
+            } else if appends && job < TOGETHER + 2u && octet < OCTETS {
+                cache[key_index(kv_head, newest) + (kind - KEY) * VALUES + octet] = pack_octet(octets[i]);
+            }
+        }
+    }
+    storageBarrier();
+    workgroupBarrier();
+}
+
+fn merge_teams(head: u32, chunk: u32, thread: u32) {
+    for (var quad = thread; quad < QUADS; quad += THREADS) {
+        var result = Partial(UNSEEN, 0.0, vec4f());
+        # for other in range(teams.count)
+        result.largest = max(result.largest, softmaxes[{{ other }}].x);
+        # endfor
+        # for other in range(teams.count)
+        let weight{{ other }} = exp(softmaxes[{{ other }}].x - result.largest);
+        result.total += weight{{ other }} * softmaxes[{{ other }}].y;
+        result.values += weight{{ other }} * exchange[{{ other }}u * PADDED_OCTETS + quad / 2u][quad % 2u];
+        # endfor
+        emit(0u, head, chunk, quad, result);
+    }
+}
+
+@compute @workgroup_size(THREADS)
+fn main(place: Place) {
+    let thread = {{ team.thread(teams) }};
+    let lane = thread % LANES;
+    let chunk = place.workgroup.x;
+    let kv_head = place.workgroup.y * TOGETHER / GROUP;
+    let first_head = FIRST_KV_HEAD * GROUP + place.workgroup.y * TOGETHER;
+    let first = first_visible(frame.rows[0]);
+    let newest = frame.rows[0].start + frame.rows[0].position;
+    let span = chunk_slots(first, newest + 1u, chunk, TEAMS * 4u);
+
+    prologue(first_head, kv_head, newest, span.x <= newest && newest < span.y, thread);
+    # for h in range(together)
+    var largest{{ h }} = UNSEEN;
+    var total{{ h }} = 0.0;
+    # for i in own
+    let query{{ h }}_{{ i }} = exchange[{{ h }}u * PADDED_OCTETS + {{ i }}u * LANES + lane];
+    var values{{ h }}_{{ i }} = Octet();
+    # endfor
+    # endfor
+
+    for (var stride = span.x; stride < span.y; stride += TEAMS * 4u) {
+        let slots = stride + thread / LANES * 4u + vec4u(0u, 1u, 2u, 3u);
+        let seen = (slots >= vec4u(first)) & (slots <= vec4u(newest));
+        let rows = key_index(kv_head, min(slots.x, newest / 4u * 4u));
+        # for i in own
+        let octet{{ i }} = rows + min({{ i }}u * LANES + lane, OCTETS - 1u);
+        # for p in range(4)
+        let key{{ p }}_{{ i }} = unpack_octet(cache[octet{{ i }} + {{ p }}u * OCTETS]);
+        let value{{ p }}_{{ i }} = unpack_octet(cache[octet{{ i }} + {{ p }}u * OCTETS + VALUES]);
+        # endfor
+        # endfor
+
+        # for h in range(together)
+        {
+            var terms = vec4f();
+            # for i in own
+            # for p in range(4)
+            terms[{{ p }}] = add_dot(terms[{{ p }}], query{{ h }}_{{ i }}, key{{ p }}_{{ i }});
+            # endfor
+            # endfor
+            let scores = select(vec4f(UNSEEN), team_sum(terms, thread), seen);
+            let largest = max(max(largest{{ h }}, scores.x), max(max(scores.y, scores.z), scores.w));
+            let weights = select(vec4f(), exp(scores - largest), seen);
+            let fade = exp(largest{{ h }} - largest);
+            largest{{ h }} = largest;
+            total{{ h }} = total{{ h }} * fade + dot(weights, vec4f(1.0));
+            # for i in own
+            values{{ h }}_{{ i }} = values{{ h }}_{{ i }} * fade{% for p in range(4) %} + value{{ p }}_{{ i }} * weights[{{ p }}]{% endfor %};
+            # endfor
+        }
+        # endfor
+    }
+
+    # for h in range(together)
+    workgroupBarrier();
+    if lane == 0u { softmaxes[thread / LANES] = vec2f(largest{{ h }}, total{{ h }}); }
+    # for i in own
+    exchange[thread / LANES * PADDED_OCTETS + {{ i }}u * LANES + lane] = values{{ h }}_{{ i }};
+    # endfor
+    workgroupBarrier();
+    merge_teams(first_head + {{ h }}u, chunk, thread);
+    # endfor
+}

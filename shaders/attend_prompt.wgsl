@@ -1,0 +1,105 @@
+// Attention for a prompt chunk. A workgroup takes one KV head, one chunk of positions and a tile of queries, which
+// share its reads. A team takes four queries: its lanes split the positions to score them, then the channels to sum.
+# import "lib/teams.wgsl" as team
+{{ team.declare(teams, gpu) }}
+# include "lib/heads.wgsl"
+# include "lib/kv.wgsl"
+# include "lib/attended.wgsl"
+{{ reads("queries", "array<Octet>") }}
+{{ reads("cache", "array<vec4u>") }}
+# set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
+
+const STRIDE = LANES * 4u;  // divides a page
+
+// A vec4f here and in main() has one component for each of the team's queries.
+var<workgroup> lane_largest: array<vec4f, THREADS>;
+var<workgroup> weights: array<vec4f, TEAMS * (STRIDE + 1u)>;
+
+@compute @workgroup_size(THREADS)
+fn main(place: Place) {
+    let lane = place.index % LANES;
+    let team = place.index / LANES;
+    let chunk = place.workgroup.x;
+    let kv_head = place.workgroup.y;
+
+    // Queries are counted by row, then by head within the group.
+    let first_query = place.workgroup.z * TEAMS * 4u;
+    let last_query = min(first_query + TEAMS * 4u, frame.count * GROUP) - 1u;
+    if first_query > last_query { return; }
+    let last_row = frame.rows[last_query / GROUP];
+    let span = chunk_slots(first_visible(frame.rows[first_query / GROUP]), last_row.start + last_row.visible, chunk, STRIDE);
+
+    let own_queries = first_query + team * 4u + vec4u(0u, 1u, 2u, 3u);
+    let rows = min(own_queries, vec4u(last_query)) / GROUP;
+    let heads = (FIRST_KV_HEAD + kv_head) * GROUP + own_queries % GROUP;
+    let query_starts = (rows * QUERY_HEADS + heads) * OCTETS;
+    var firsts: vec4u;
+    var stops: vec4u;
+    # for q in range(4)
+    firsts[{{ q }}] = first_visible(frame.rows[rows[{{ q }}]]);
+    stops[{{ q }}] = frame.rows[rows[{{ q }}]].start + frame.rows[rows[{{ q }}]].visible;
+    {% for i in own %}var values{{ q }}_{{ i }} = Octet(); {% endfor +%}
+    # endfor
+    var largest = vec4f(UNSEEN);
+    var total = vec4f();
+
+    for (var stride = span.x; stride < span.y; stride += STRIDE) {
+        let keys = key_index(kv_head, stride);
+        {% for p in range(4) %}var scores{{ p }} = vec4f(); {% endfor +%}
+        for (var octet = 0u; octet < OCTETS; octet++) {
+            # for q in range(4)
+            let query{{ q }} = queries[query_starts[{{ q }}] + octet];
+            # endfor
+            # for p in range(4)
+            let key{{ p }} = unpack_octet(cache[keys + ({{ p }}u * LANES + lane) * OCTETS + octet]);
+            # for q in range(4)
+            scores{{ p }}[{{ q }}] = add_dot(scores{{ p }}[{{ q }}], query{{ q }}, key{{ p }});
+            # endfor
+            # endfor
+        }
+        var new_largest = largest;
+        # for p in range(4)
+        let slot{{ p }} = vec4u(stride + {{ p }}u * LANES + lane);
+        let seen{{ p }} = (slot{{ p }} >= firsts) & (slot{{ p }} < stops);
+        new_largest = max(new_largest, select(vec4f(UNSEEN), scores{{ p }}, seen{{ p }}));
+        # endfor
+        lane_largest[place.index] = new_largest;
+        workgroupBarrier();
+
+        # for other in range(teams.lanes)
+        new_largest = max(new_largest, lane_largest[team * LANES + {{ other }}u]);
+        # endfor
+        # for p in range(4)
+        weights[team * (STRIDE + 1u) + {{ p }}u * LANES + lane] = select(vec4f(), exp(scores{{ p }} - new_largest), seen{{ p }});
+        # endfor
+        let fade = exp(largest - new_largest);
+        largest = new_largest;
+        total *= fade;
+        # for q in range(4)
+        {% for i in own %}values{{ q }}_{{ i }} *= fade[{{ q }}]; {% endfor +%}
+        # endfor
+        workgroupBarrier();
+
+        for (var four = 0u; four < min(STRIDE, span.y - stride); four += 4u) {
+            # for p in range(4)
+            let weight{{ p }} = weights[team * (STRIDE + 1u) + four + {{ p }}u];
+            total += weight{{ p }};
+            # for i in own
+            let value{{ p }}_{{ i }} = unpack_octet(cache[keys + VALUES + (four + {{ p }}u) * OCTETS + min({{ i }}u * LANES + lane, OCTETS - 1u)]);
+            {% for q in range(4) %}values{{ q }}_{{ i }} += value{{ p }}_{{ i }} * weight{{ p }}[{{ q }}]; {% endfor +%}
+            # endfor
+            # endfor
+        }
+    }
+
+    # for q in range(4)
+    if own_queries[{{ q }}] <= last_query {
+        # for i in own
+        # for half in (0, 1)
+        emit(rows[{{ q }}], heads[{{ q }}], chunk, ({{ i }}u * LANES + lane) * 2u + {{ half }}u,
+             Partial(largest[{{ q }}], total[{{ q }}], values{{ q }}_{{ i }}[{{ half }}]));
+        # endfor
+        # endfor
+    }
+    # endfor
+}

@@ -1,0 +1,50 @@
+// Where attention's results go: to the output, or for one chunk of several, to the merge.
+# include "lib/activations.wgsl"
+
+const CHUNKS = {{ chunks }}u;
+const QUADS = OCTETS * 2u;
+const UNSEEN = -1e30;  // stands in for minus infinity, which WGSL lacks
+
+// A softmax in the making: the largest score so far, and the sums of weights and of weighted values relative to it.
+struct Partial { largest: f32, total: f32, values: vec4f }
+
+fn combine(a: Partial, b: Partial) -> Partial {
+    let largest = max(a.largest, b.largest);
+    let weights = exp(vec2f(a.largest, b.largest) - largest);
+    return Partial(largest, a.total * weights.x + b.total * weights.y, a.values * weights.x + b.values * weights.y);
+}
+
+// A chunk's quads of values, then its largest score and total.
+fn partial_index(row: u32, head: u32, chunk: u32) -> u32 {
+    return ((row * QUERY_HEADS + head) * CHUNKS + chunk) * (QUADS + 1u);
+}
+
+# if chunks == 1 or merges is defined
+{{ reads("qkv", "array<f32>") if heads.gated and reads_qkv is not defined }}
+{{ writes("out", "array<f32>") }}
+
+fn emit(row: u32, head: u32, chunk: u32, quad: u32, result: Partial) {
+    # for k in range(4)
+    if quad * 4u + {{ k }}u < WIDTH {
+        let channel = quad * 4u + {{ k }}u;
+        let gate = {{ "sigmoid(qkv[row * PROJECTED + head * QUERY_STRIDE + WIDTH + channel])" if heads.gated else "1.0" }};
+        out[(row * QUERY_HEADS + head) * WIDTH + channel] = result.values[{{ k }}] / result.total * gate;
+    }
+    # endfor
+}
+# else
+{{ writes("partials", "array<vec4f>") }}
+
+fn emit(row: u32, head: u32, chunk: u32, quad: u32, result: Partial) {
+    let first = partial_index(row, head, chunk);
+    if quad < QUADS { partials[first + quad] = result.values; }
+    if quad == 0u { partials[first + QUADS] = vec4f(result.largest, result.total, 0.0, 0.0); }
+}
+# endif
+
+// The slots that `chunk` takes of those from `first` to `stop`: equal shares, in whole and aligned strides.
+fn chunk_slots(first: u32, stop: u32, chunk: u32, stride: u32) -> vec2u {
+    let start = first / stride * stride;
+    let share = (stop - start + CHUNKS * stride - 1u) / (CHUNKS * stride) * stride;
+    return vec2u(start + chunk * share, min(start + (chunk + 1u) * share, stop));
+}

@@ -1,0 +1,22 @@
+// The shape of an attention layer, of which a dispatch takes the KV heads that share a cache buffer.
+# include "lib/step.wgsl"
+
+const WIDTH = {{ heads.width }}u;
+const OCTETS = {{ heads.octets }}u;
+const QUERY_HEADS = {{ heads.queries }}u;
+const GROUP = {{ heads.group }}u;
+const FIRST_KV_HEAD = {{ kv_heads.start }}u;
+const KV_HEADS = {{ kv_heads | length }}u;
+const QUERY_STRIDE = {{ heads.query_stride }}u;
+const PROJECTED = {{ heads.projected }}u;
+
+// Eight channels: what 16 bytes of the cache hold.
+alias Octet = mat2x4f;
+
+fn first_visible(row: Row) -> u32 {
+    # if heads.window
+    return row.start + max(row.position + 1u, {{ heads.window }}u) - {{ heads.window }}u;
+    # else
+    return row.start;
+    # endif
+}

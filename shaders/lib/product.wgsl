@@ -1,0 +1,54 @@
+// What the product kernels share: their inputs, and what becomes of a finished sum.
+# import "lib/quads.wgsl" as quads
+# import "lib/weights.wgsl" as weights
+# include "lib/activations.wgsl"
+
+const COLS = {{ cols }}u;
+const GROUPS = (COLS + 31u) / 32u;
+
+{{ weights.shared() }}
+# for segment in segments
+# for w, source in segment.sources
+{{ weights.bind(w, source, reads, weight_format) }}
+# endfor
+# endfor
+{{ quads.reader("x", cols, reads) }}
+# if eps is not none
+{{ quads.reader("norm_weight", cols, reads) }}
+
+// A fused norm weights the input on the way in, and divides by its root mean square on the way out.
+fn weighted(input: vec4f, quad: u32) -> vec4f { return input * (norm_weight_quad(0u, quad) + {{ norm_offset }}); }
+fn norm_factor(squares: f32) -> f32 { return inverseSqrt(squares / f32(COLS) + {{ eps }}); }
+# else
+fn weighted(input: vec4f, quad: u32) -> vec4f { return input; }
+fn norm_factor(squares: f32) -> f32 { return 1.0; }
+# endif
+# for has_bias in biases
+{{ reads("bias" ~ loop.index0, "array<f32>") if has_bias }}
+# endfor
+{{ reads("residual", "array<f32>") if residual }}
+{{ writes("out", "array<f32>") }}
+
+// Spelt out, because `sum + dot(a, b)` costs a fifth operation.
+fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+// `sum` and `up` are the two sides of a gated product. Any other has one side, and gives it twice.
+fn finish(token: u32, column: u32, sum: f32, up: f32) {
+    let at = token * {{ outputs }}u + column;
+    var value = {{ activation or "" }}(sum{{ " + bias0[column]" if biases[0] }});
+    # if biases | length == 2
+    value *= up{{ " + bias1[column]" if biases[1] }};
+    # endif
+    out[at] = value{{ " + residual[at]" if residual }};
+}
+
+// Each segment has its own copy of the kernel, since each may have its own weight format.
+@compute @workgroup_size(THREADS)
+fn main(place: Place) {
+    let thread = {{ team.thread(tile.teams) }};
+    # for segment in segments | reverse
+    {{ "else " if not loop.first }}if place.workgroup.x >= {{ segment.first_workgroup }}u {
+        segment{{ loop.revindex0 }}(place.workgroup.x - {{ segment.first_workgroup }}u, place.workgroup.y, thread);
+    }
+    # endfor
+}

@@ -1,0 +1,71 @@
+// Gets one head ready: normalizes and rotates a query or key. A team takes a head, and a lane every LANES-th octet.
+{{ reads("qkv", "array<f32>") }}
+{{ reads("rotations", "array<vec2f>") if heads.rotated }}
+{{ reads("norm_weight", "array<f32>") if heads.norm }}
+{{ team.sum("team_sum", "vec4f", teams) }}
+
+const OWN_OCTETS = (OCTETS + LANES - 1u) / LANES;
+const PAIRS = {{ heads.rotated // 2 }}u;
+const QUERY = 0u;
+const KEY = 1u;
+const VALUE = 2u;
+
+struct Head { kind: u32, first: u32, position: u32 }
+
+// `index` counts among the heads of its kind.
+fn head_of(row: u32, kind: u32, index: u32) -> Head {
+    let kv_column = QUERY_HEADS * QUERY_STRIDE + ((max(kind, KEY) - KEY) * {{ heads.kv }}u + index) * WIDTH;
+    return Head(kind, row * PROJECTED + select(kv_column, index * QUERY_STRIDE, kind == QUERY), frame.rows[row].position);
+}
+
+fn channel_weight(head: Head, channel: u32) -> f32 {
+    # if heads.norm
+    return select(norm_weight[min(head.kind, KEY) * WIDTH + channel] + {{ heads.norm.offset }}, 1.0, head.kind == VALUE);
+    # else
+    return 1.0;
+    # endif
+}
+
+// A channel but for the norm's division, and its term of the norm's sum. Dividing commutes with rotating.
+fn prepare_channel(head: Head, padded_channel: u32) -> vec2f {
+    let channel = min(padded_channel, WIDTH - 1u);
+    let plain = qkv[head.first + channel];
+    var partner = channel;
+    var turn = vec2f(1.0, 0.0);
+    # if heads.rotated
+    let turns = head.kind != VALUE && channel < 2u * PAIRS;
+    partner = select(channel, (channel + PAIRS) % (2u * PAIRS), turns);
+    let angle = rotations[head.position * PAIRS + channel % PAIRS];
+    turn = select(turn, vec2f(angle.x, select(angle.y, -angle.y, channel < PAIRS)), turns);
+    # endif
+    let pair = vec2f(plain, qkv[head.first + partner]);
+    # if heads.norm and heads.norm.after_rotation
+    let term = dot(pair, turn);
+    let value = term * channel_weight(head, channel);
+    # else
+    let term = plain;
+    let value = dot(pair * vec2f(channel_weight(head, channel), channel_weight(head, partner)), turn);
+    # endif
+    return select(vec2f(), vec2f(value, term * term), padded_channel < WIDTH);
+}
+
+// The lane's octets of the head, a query's already scaled for its scores. The whole workgroup must call it.
+fn prepare_head(head: Head, thread: u32) -> array<Octet, OWN_OCTETS> {
+    var octets: array<Octet, OWN_OCTETS>;
+    var squares = 0.0;
+    for (var i = 0u; i < OWN_OCTETS; i++) {
+        let first = (i * LANES + thread % LANES) * 8u;
+        # for k in range(8)
+        let channel{{ k }} = prepare_channel(head, first + {{ k }}u);
+        squares += channel{{ k }}.y;
+        # endfor
+        octets[i] = Octet({% for k in range(8) %}channel{{ k }}.x, {% endfor %});
+    }
+    var factor = select(1.0, {{ heads.scale }}, head.kind == QUERY);
+    # if heads.norm
+    let mean = team_sum(vec4f(squares), thread).x / f32(WIDTH);
+    factor *= select(inverseSqrt(mean + {{ heads.norm.eps }}), 1.0, head.kind == VALUE);
+    # endif
+    for (var i = 0u; i < OWN_OCTETS; i++) { octets[i] *= factor; }
+    return octets;
+}

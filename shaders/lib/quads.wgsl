@@ -1,0 +1,20 @@
+{# Binds `name`, rows of `cols` floats, and defines `name_quad(row, quad)`: four of them, with zeros past the end. #}
+# macro reader(name, cols, reads)
+# if cols % 4 == 0
+{{ reads(name, "array<vec4f>") }}
+
+fn {{ name }}_quad(row: u32, quad: u32) -> vec4f {
+    const QUADS = {{ cols // 4 }}u;
+    return select(vec4f(), {{ name }}[row * QUADS + min(quad, QUADS - 1u)], quad < QUADS);
+}
+# else
+{{ reads(name, "array<f32>") }}
+
+fn {{ name }}_quad(row: u32, quad: u32) -> vec4f {
+    let columns = quad * 4u + vec4u(0u, 1u, 2u, 3u);
+    let at = row * {{ cols }}u + min(columns, vec4u({{ cols - 1 }}u));
+    let values = vec4f({{ name }}[at.x], {{ name }}[at.y], {{ name }}[at.z], {{ name }}[at.w]);
+    return select(vec4f(), values, columns < vec4u({{ cols }}u));
+}
+# endif
+# endmacro

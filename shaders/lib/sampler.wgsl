@@ -1,0 +1,55 @@
+// What the sampler's kernels share. A workgroup takes a block of the vocabulary: every BLOCKS-th run of THREADS tokens.
+const VOCABULARY = {{ vocabulary }}u;
+const THREADS = {{ threads }}u;
+const BLOCKS = {{ blocks }}u;
+const LOWEST = -3e38;
+
+// `sharpness` is 1 / temperature, and `lowest_gap` is log(min_p). `index` counts the tokens chosen.
+struct Settings {
+    sharpness: f32, top_p: f32, lowest_gap: f32, penalty: f32,
+    top_k: u32, seed_low: u32, seed_high: u32, index: u32,
+}
+
+// The best of some tokens. `mass` is the sum of their probabilities over its own; `broken` marks a bad logit.
+struct Leader { score: f32, token: u32, mass: f32, broken: u32 }
+const NOBODY = Leader(LOWEST, 0u, 0.0, 0u);
+
+// How far a score is below the best one, as a logarithm of probabilities.
+fn gap(score: f32, best: f32) -> f32 { return max(score - best, -1e18) * settings.sharpness; }
+
+// A tie goes to the lower token.
+fn better(a: Leader, b: Leader) -> Leader {
+    let b_wins = b.score > a.score || (b.score == a.score && b.token < a.token);
+    let score = max(a.score, b.score);
+    # if levels and levels[-1][0] == "top_p"
+    let mass = a.mass * exp(gap(a.score, score)) + b.mass * exp(gap(b.score, score));
+    # else
+    let mass = 0.0;
+    # endif
+    return Leader(score, select(a.token, b.token, b_wins), mass, a.broken | b.broken);
+}
+
+var<workgroup> contenders: array<Leader, THREADS>;
+
+// The best of all the workgroup's threads, in each of them.
+fn best_of_workgroup(own: Leader, thread: u32) -> Leader {
+    workgroupBarrier();
+    contenders[thread] = own;
+    # for left in (64, 16, 4, 1) if left < threads
+    workgroupBarrier();
+    if thread < {{ left }}u {
+        contenders[thread] = better(
+            better(contenders[thread], contenders[thread + {{ left }}u]),
+            better(contenders[thread + {{ 2 * left }}u], contenders[thread + {{ 3 * left }}u]),
+        );
+    }
+    # endfor
+    workgroupBarrier();
+    return contenders[0];
+}
+
+fn best_of_all(thread: u32) -> Leader {
+    var own = NOBODY;
+    if thread < BLOCKS { own = leaders[thread]; }
+    return best_of_workgroup(own, thread);
+}

@@ -1,0 +1,35 @@
+{#
+A weight format, in formats/, is two macros:
+  declare(w, source)  the struct `w_Group`; `w_load(row, group)`, which only fetches, so that loads overlap; `w_scale(g)`
+  quad(g, i)          weights 4i to 4i + 3 of the group `g`, before that scale
+#}
+
+# macro shared()
+// Turning integers to floats is slow on most GPUs. These set the bits in a float's mantissa and subtract instead.
+
+// The four nibbles in the low half of `bits`, less `zero`.
+fn nibbles(bits: u32, zero: f32) -> vec4f {
+    const BASES = vec4f(0x1p23f, 0x1p19f, 0x1p15f, 0x1p11f);
+    const EXPONENTS = vec4u(0x4B000000u, 0x49000000u, 0x47000000u, 0x45000000u);
+    return bitcast<vec4f>((vec4u(bits) & vec4u(0xFu, 0xF0u, 0xF00u, 0xF000u)) | EXPONENTS) - (BASES + zero);
+}
+
+// The four bytes of `bits`, less `zero`.
+fn bytes(bits: u32, zero: f32) -> vec4f {
+    const BASES = vec4f(0x1p23f, 0x1p15f, 0x1p23f, 0x1p15f);
+    const EXPONENTS = vec4u(0x4B000000u, 0x47000000u, 0x4B000000u, 0x47000000u);
+    let halves = vec4u(bits, bits, bits >> 16u, bits >> 16u);
+    return bitcast<vec4f>((halves & vec4u(0xFFu, 0xFF00u, 0xFFu, 0xFF00u)) | EXPONENTS) - (BASES + zero);
+}
+# endmacro
+
+{# Binds the weights `w`, and defines its format's loader over them. #}
+# macro bind(w, source, reads, weight_format)
+{{ reads(w, "array<vec4u>") }}
+fn {{ w }}_word(byte: u32) -> u32 { return {{ w }}[byte / 16u][byte / 4u % 4u]; }
+fn {{ w }}_half(byte: u32) -> u32 { return ({{ w }}_word(byte) >> (byte % 4u * 8u)) & 0xFFFFu; }
+{{ weight_format(source.format).declare(w, source) }}
+# endmacro
+
+{# Where `row` of a plane begins, in units of `unit` bytes. #}
+{% macro row_start(plane, unit=1) %}{{ plane.offset // unit }}u + row * {{ plane.row_bytes // unit }}u{% endmacro %}

@@ -1,0 +1,107 @@
+// Many rows of input times a matrix: prefill, which is bound by arithmetic.
+// A workgroup walks along the columns with a tile of tokens and outputs in workgroup memory, each weight dequantized
+// once. A thread keeps a block of sums in registers, and fetches the next pass's operands while it computes this one's.
+# import "lib/teams.wgsl" as team
+{{ team.declare(tile.teams, gpu) }}
+# include "lib/step.wgsl"
+# include "lib/product.wgsl"
+# set sides = biases | length
+# set quads = tile.groups * 8
+# set input_turns = tile.tokens * quads // tile.teams.threads
+# set token_stride = tile.tokens // tile.own_tokens
+# set output_stride = tile.outputs // tile.own_outputs
+
+const TOKENS = {{ tile.tokens }}u;
+const OUTPUTS = {{ tile.outputs }}u;
+const SIDE_ROWS = OUTPUTS / {{ sides }}u;
+const PASS_GROUPS = {{ tile.groups }}u;
+const QUADS = PASS_GROUPS * 8u;
+
+var<workgroup> inputs: array<vec4f, QUADS * TOKENS>;
+var<workgroup> weights: array<vec4f, QUADS * OUTPUTS>;
+
+// Neighbouring threads write one token's quads and read one quad's tokens. The xor spreads both over the banks.
+fn input_index(token: u32, quad: u32) -> u32 { return quad * TOKENS + (token ^ (quad % 8u)); }
+
+{# Fetches into registers the operands of the pass that begins at `group`. #}
+# macro fetch(segment, group)
+    # for turn in range(input_turns)
+    next{{ turn }} = x_quad(min(first_token + staged_token + {{ turn }}u * THREADS / QUADS, last_token), ({{ group }}) * 8u + staged_quad);
+    # endfor
+    # for w, source in segment.sources
+    if staged_side == {{ loop.index0 }}u {
+        next_{{ w }} = {{ w }}_load(weight_row, min({{ group }} + staged_group, GROUPS - 1u));
+    }
+    # endfor
+# endmacro
+
+# for segment in segments
+fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
+    let first_token = token_block * TOKENS;
+    let last_token = frame.count - 1u;
+    if first_token > last_token { return; }
+
+    // What this thread brings to the tile: a quad of a few tokens, and at most one group of weights.
+    let staged_token = thread / QUADS;
+    let staged_quad = thread % QUADS;
+    let staged_output = thread % OUTPUTS;
+    let staged_group = thread / OUTPUTS;
+    let staged_side = select(2u, staged_output / SIDE_ROWS, staged_group < PASS_GROUPS);
+    let weight_row = min(block * SIDE_ROWS + staged_output % SIDE_ROWS, {{ segment.outputs - 1 }}u);
+    // What it takes from the tile: every {{ token_stride }}th token and every {{ output_stride }}th output, from these on.
+    let own_token = thread / {{ output_stride }}u;
+    let own_output = thread % {{ output_stride }}u;
+
+    # for t in range(tile.own_tokens)
+    {% for o in range(tile.own_outputs) %}var sum{{ t }}_{{ o }} = 0.0; {% endfor +%}
+    # endfor
+    {% for turn in range(input_turns) %}var next{{ turn }}: vec4f; {% endfor +%}
+    # for w, source in segment.sources
+    var next_{{ w }}: {{ w }}_Group;
+    # endfor
+    {{ fetch(segment, "0u") }}
+
+    for (var group = 0u; group < GROUPS; group += PASS_GROUPS) {
+        # for turn in range(input_turns)
+        inputs[input_index(staged_token + {{ turn }}u * THREADS / QUADS, staged_quad)] = next{{ turn }};
+        # endfor
+        # for w, source in segment.sources
+        if staged_side == {{ loop.index0 }}u {
+            let scale = {{ w }}_scale(next_{{ w }});
+            # for i in range(8)
+            weights[(staged_group * 8u + {{ i }}u) * OUTPUTS + staged_output] =
+                {{ weight_format(source.format).quad("next_" ~ w, i) }} * scale;
+            # endfor
+        }
+        # endfor
+        workgroupBarrier();
+
+        {{ fetch(segment, "group + PASS_GROUPS") }}
+        for (var quad = 0u; quad < QUADS; quad++) {
+            # for t in range(tile.own_tokens)
+            let input{{ t }} = inputs[input_index(own_token + {{ t * token_stride }}u, quad)];
+            # endfor
+            # for o in range(tile.own_outputs)
+            let weight{{ o }} = weights[quad * OUTPUTS + own_output + {{ o * output_stride }}u];
+            # for t in range(tile.own_tokens)
+            sum{{ t }}_{{ o }} = add_dot(sum{{ t }}_{{ o }}, input{{ t }}, weight{{ o }});
+            # endfor
+            # endfor
+        }
+        workgroupBarrier();
+    }
+
+    # set own_rows = tile.own_outputs // sides
+    # for t in range(tile.own_tokens)
+    # for o in range(own_rows)
+    {
+        let token = first_token + own_token + {{ t * token_stride }}u;
+        let row = block * SIDE_ROWS + own_output + {{ o * output_stride }}u;
+        if token <= last_token && row < {{ segment.outputs }}u {
+            finish(token, {{ segment.column }}u + row, sum{{ t }}_{{ o }}, sum{{ t }}_{{ o + (sides - 1) * own_rows }});
+        }
+    }
+    # endfor
+    # endfor
+}
+# endfor

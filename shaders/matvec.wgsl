@@ -1,0 +1,89 @@
+// One row of input times a matrix: decoding, which is bound by memory and by latency.
+// The workgroup stages a stretch of the input; a team takes a few rows of weights, and each lane a few groups of them.
+# import "lib/teams.wgsl" as team
+{{ team.declare(tile.teams, gpu) }}
+# include "lib/product.wgsl"
+# set depth = tile.groups // tile.teams.lanes
+# set sides = biases | length
+# set own_rows = tile.own_outputs // sides
+
+const STAGED_GROUPS = {{ tile.groups }}u;
+alias Sums = vec{{ tile.own_outputs }}f;
+
+// A group's eight quads take nine places, so that neighbouring lanes read from different banks.
+var<workgroup> staged: array<vec4f, STAGED_GROUPS * 9u>;
+{{ team.sum("team_sums", "Sums", tile.teams) }}
+# if eps is not none
+var<workgroup> squares: array<f32, THREADS>;
+{{ team.sum("team_sum", "f32", tile.teams) }}
+# endif
+
+fn stage(first_group: u32, thread: u32) {
+    # for turn in range(0, tile.groups * 8, tile.teams.threads)
+    if thread + {{ turn }}u < STAGED_GROUPS * 8u {
+        let quad = thread + {{ turn }}u;
+        let input = x_quad(0u, first_group * 8u + quad);
+        staged[quad + quad / 8u] = weighted(input, first_group * 8u + quad);
+        {{ "squares[thread] += dot(input, input);" if eps is not none }}
+    }
+    # endfor
+}
+
+fn sum_of_squares(thread: u32) -> f32 {
+    # if eps is none
+    return 0.0;
+    # else
+    var sum = 0.0;
+    # for other in range(0, tile.teams.threads, tile.teams.lanes)
+    sum += squares[{{ other }}u + thread % LANES];
+    # endfor
+    return team_sum(sum, thread);
+    # endif
+}
+
+# for segment in segments
+fn segment{{ loop.index0 }}(block: u32, token: u32, thread: u32) {
+    let lane = thread % LANES;
+    let first_row = (block * TEAMS + thread / LANES) * {{ own_rows }}u;
+    var sums = Sums();
+    for (var first_group = 0u; first_group < GROUPS; first_group += STAGED_GROUPS) {
+        // Ask for the weights first, so that they travel while the input is staged.
+        # for d in range(depth)
+        let group{{ d }} = min(first_group + {{ d }}u * LANES + lane, GROUPS - 1u);
+        # for w, source in segment.sources
+        # for r in range(own_rows)
+        let {{ w }}_{{ r }}_{{ d }} = {{ w }}_load(min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), group{{ d }});
+        # endfor
+        # endfor
+        # endfor
+
+        if first_group > 0u { workgroupBarrier(); }
+        stage(first_group, thread);
+        workgroupBarrier();
+
+        # for d in range(depth)
+        {
+            var dots = Sums();
+            # for i in range(8)
+            let x{{ i }} = staged[({{ d }}u * LANES + lane) * 9u + {{ i }}u];
+            # endfor
+            # for w, source in segment.sources
+            # set side = loop.index0
+            # for r in range(own_rows)
+            # set g, o = "%s_%d_%d" % (w, r, d), side * own_rows + r
+            # for i in range(8)
+            dots[{{ o }}] = add_dot(dots[{{ o }}], {{ weight_format(source.format).quad(g, i) }}, x{{ i }});
+            # endfor
+            sums[{{ o }}] += dots[{{ o }}] * {{ w }}_scale({{ g }});
+            # endfor
+            # endfor
+        }
+        # endfor
+    }
+
+    let totals = team_sums(sums, thread) * norm_factor(sum_of_squares(thread));
+    if lane < {{ own_rows }}u && first_row + lane < {{ segment.outputs }}u {
+        finish(0u, {{ segment.column }}u + first_row + lane, totals[lane], totals[lane + {{ (sides - 1) * own_rows }}u]);
+    }
+}
+# endfor

@@ -1,0 +1,33 @@
+// The attention prologue of a prompt chunk: readies its queries, and appends its keys and values to the cache.
+# import "lib/teams.wgsl" as team
+{{ team.declare(teams, gpu) }}
+# include "lib/heads.wgsl"
+# include "lib/kv.wgsl"
+# include "lib/prologue.wgsl"
+{{ writes("queries", "array<Octet>") }}
+{{ writes("cache", "array<vec4u>") }}
+
+@compute @workgroup_size(THREADS)
+fn main(place: Place) {
+    let row = place.workgroup.y;
+    if row >= frame.count { return; }
+    let thread = {{ team.thread(teams) }};
+
+    // Each KV head has a job for each of its queries, then one for its key and one for its value.
+    let job = place.workgroup.x * TEAMS + thread / LANES;
+    let kv_head = min(job / (GROUP + 2u), KV_HEADS - 1u);
+    let member = job % (GROUP + 2u);
+    let kind = max(member + 1u, GROUP) - GROUP;
+    let index = select(FIRST_KV_HEAD + kv_head, (FIRST_KV_HEAD + kv_head) * GROUP + member, kind == QUERY);
+    var octets = prepare_head(head_of(row, kind, index), thread);
+
+    if job >= KV_HEADS * (GROUP + 2u) { return; }
+    let key = key_index(kv_head, frame.rows[row].start + frame.rows[row].position);
+    for (var octet = thread % LANES; octet < OCTETS; octet += LANES) {
+        if kind == QUERY {
+            queries[(row * QUERY_HEADS + index) * OCTETS + octet] = octets[octet / LANES];
+        } else {
+            cache[key + (kind - KEY) * VALUES + octet] = pack_octet(octets[octet / LANES]);
+        }
+    }
+}

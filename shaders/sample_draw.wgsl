@@ -1,0 +1,39 @@
+// Adds Gumbel noise to the scores that pass the filters, and finds each block's best.
+{{ reads("settings", "Settings") }}
+{{ reads("scores", "array<f32>") }}
+{{ reads("leaders", "array<Leader>") }}
+{{ writes("draws", "array<Leader>") }}
+# include "lib/sampler.wgsl"
+# include "lib/radix.wgsl"
+
+fn scramble(bits: u32) -> u32 {
+    var mixed = bits + 0x9E3779B9u;
+    mixed = (mixed ^ (mixed >> 16u)) * 0x85EBCA6Bu;
+    mixed = (mixed ^ (mixed >> 13u)) * 0xC2B2AE35u;
+    return mixed ^ (mixed >> 16u);
+}
+
+fn gumbel(bits: u32) -> f32 {
+    let u = min((f32(bits) + 0.5) * 0x1p-32f, 0.99999994);
+    // Winners have a tiny u, where log(1 - u) would keep none of its digits.
+    let wait = select(-log(1.0 - u), u * (1.0 + u * (0.5 + u / 3.0)), u < 0.01);
+    return -log(wait);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let best = best_of_all(thread);
+    let cut = search_so_far(thread).cut;
+    let stream = scramble(settings.seed_low + scramble(settings.index + scramble(settings.seed_high)));
+
+    var own = Leader(LOWEST, 0u, 0.0, best.broken);
+    for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
+        let below_best = gap(scores[token], best.score);
+        if key_of(scores[token]) >= cut && below_best >= settings.lowest_gap {
+            let noise = gumbel(scramble(scramble(token ^ stream) + scramble(stream)));
+            own = better(own, Leader(below_best + noise, token, 0.0, 0u));
+        }
+    }
+    let drawn = best_of_workgroup(own, thread);
+    if thread == 0u { draws[block.x] = drawn; }
+}

@@ -1,0 +1,42 @@
+// Gathers one level's histogram, over the tokens that the levels before it left in question.
+{{ reads("settings", "Settings") }}
+{{ reads("scores", "array<f32>") }}
+{{ reads("leaders", "array<Leader>") }}
+# include "lib/sampler.wgsl"
+# include "lib/radix.wgsl"
+# set filter, shift, bits = levels[level]
+
+const CURRENT = {{ level }}u * LEVEL_WORDS;
+const KNOWN_BITS = {{ 2 ** 32 - 2 ** (shift + bits) }}u;
+
+var<workgroup> bins: array<atomic<u32>, BINS>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) thread: u32) {
+    # if filter == "top_p"
+    let best = best_of_all(thread);
+    # endif
+    let search = search_so_far(thread);
+    if block.x == 0u && thread == 0u {
+        atomicStore(&levels[CURRENT + BINS], search.prefix);
+        atomicStore(&levels[CURRENT + BINS + 1u], search.wanted);
+        atomicStore(&levels[CURRENT + BINS + 2u], search.cut);
+    }
+
+    for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
+        let key = key_of(scores[token]);
+        if key >= search.cut && (key & KNOWN_BITS) == search.prefix {
+            # if filter == "top_p"
+            let amount = u32(round(exp(gap(scores[token], best.score)) / best.mass * 0x1p31f));
+            # else
+            let amount = 1u;
+            # endif
+            if amount > 0u { atomicAdd(&bins[(key >> {{ shift }}u) % {{ 2 ** bits }}u], amount); }
+        }
+    }
+    workgroupBarrier();
+    for (var bin = thread; bin < BINS; bin += THREADS) {
+        let amount = atomicLoad(&bins[bin]);
+        if amount > 0u { atomicAdd(&levels[CURRENT + bin], amount); }
+    }
+}

@@ -1,0 +1,27 @@
+// Applies the repetition penalty, finds each block's best token, and clears the histograms.
+{{ reads("settings", "Settings") }}
+{{ reads("logits", "array<f32>") }}
+{{ reads("seen", "array<u32>") }}
+{{ writes("scores", "array<f32>") }}
+{{ writes("leaders", "array<Leader>") }}
+{{ writes("levels", "array<u32>") if levels }}
+# include "lib/sampler.wgsl"
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) thread: u32) {
+    # if levels
+    for (var i = block.x * THREADS + thread; i < {{ levels | length * level_words }}u; i += BLOCKS * THREADS) { levels[i] = 0u; }
+    # endif
+    var own = NOBODY;
+    for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
+        let logit = logits[token];
+        let repeated = ((seen[token / 32u] >> (token % 32u)) & 1u) == 1u;
+        let score = select(logit, select(logit / settings.penalty, logit * settings.penalty, logit < 0.0), repeated);
+        scores[token] = score;
+        // A compiler may assume that floats are finite, so look at the bits.
+        let broken = (bitcast<u32>(logit) & 0x7F800000u) == 0x7F800000u;
+        own = better(own, Leader(score, token, 1.0, u32(broken)));
+    }
+    let best = best_of_workgroup(own, thread);
+    if thread == 0u { leaders[block.x] = best; }
+}

@@ -1,0 +1,13 @@
+// Copies the rows from the step's `taken` on.
+# include "lib/step.wgsl"
+{{ reads("x", "array<f32>") }}
+{{ writes("out", "array<f32>") }}
+
+const COLS = {{ cols }}u;
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    if id.x < COLS && frame.taken + id.y < frame.count {
+        out[id.y * COLS + id.x] = x[(frame.taken + id.y) * COLS + id.x];
+    }
+}
