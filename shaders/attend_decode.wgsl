@@ -52,12 +52,12 @@ fn merge_teams(head: u32, chunk: u32, thread: u32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place) {
+fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let thread = {{ team.thread(teams) }};
     let lane = thread % LANES;
-    let chunk = place.workgroup.x;
-    let kv_head = place.workgroup.y * TOGETHER / GROUP;
-    let first_head = FIRST_KV_HEAD * GROUP + place.workgroup.y * TOGETHER;
+    let chunk = workgroup_id.x;
+    let kv_head = workgroup_id.y * TOGETHER / GROUP;
+    let first_head = FIRST_KV_HEAD * GROUP + workgroup_id.y * TOGETHER;
     let first = first_visible(frame.rows[0]);
     let newest = frame.rows[0].start + frame.rows[0].position;
     let span = chunk_slots(first, newest + 1u, chunk, TEAMS * 4u);

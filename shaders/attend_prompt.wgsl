@@ -16,14 +16,14 @@ var<workgroup> lane_largest: array<vec4f, THREADS>;
 var<workgroup> weights: array<vec4f, TEAMS * (STRIDE + 1u)>;
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place) {
+fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let lane = place.index % LANES;
     let team = place.index / LANES;
-    let chunk = place.workgroup.x;
-    let kv_head = place.workgroup.y;
+    let chunk = workgroup_id.x;
+    let kv_head = workgroup_id.y;
 
     // Queries are counted by row, then by head within the group.
-    let first_query = place.workgroup.z * TEAMS * 4u;
+    let first_query = workgroup_id.z * TEAMS * 4u;
     let last_query = min(first_query + TEAMS * 4u, frame.count * GROUP) - 1u;
     if first_query > last_query { return; }
     let last_row = frame.rows[last_query / GROUP];

@@ -8,13 +8,13 @@
 {{ writes("cache", "array<vec4u>") }}
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place) {
-    let row = place.workgroup.y;
+fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
+    let row = workgroup_id.y;
     if row >= frame.count { return; }
     let thread = {{ team.thread(teams) }};
 
     // Each KV head has a job for each of its queries, then one for its key and one for its value.
-    let job = place.workgroup.x * TEAMS + thread / LANES;
+    let job = workgroup_id.x * TEAMS + thread / LANES;
     let kv_head = min(job / (GROUP + 2u), KV_HEADS - 1u);
     let member = job % (GROUP + 2u);
     let kind = max(member + 1u, GROUP) - GROUP;

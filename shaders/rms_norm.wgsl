@@ -11,10 +11,10 @@
 const COLS = {{ cols }}u;
 
 @compute @workgroup_size(THREADS)
-fn main(place: Place) {
-    if place.workgroup.x * TEAMS >= frame.count { return; }
+fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
+    if workgroup_id.x * TEAMS >= frame.count { return; }
     let thread = {{ team.thread(teams) }};
-    let row = place.workgroup.x * TEAMS + thread / LANES;
+    let row = workgroup_id.x * TEAMS + thread / LANES;
 
     var squares = 0.0;
     for (var first = 0u; first * 4u < COLS; first += LANES) {

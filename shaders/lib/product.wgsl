@@ -44,11 +44,11 @@ fn finish(token: u32, column: u32, sum: f32, up: f32) {
 
 // Each segment has its own copy of the kernel, since each may have its own weight format.
 @compute @workgroup_size(THREADS)
-fn main(place: Place) {
+fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let thread = {{ team.thread(tile.teams) }};
     # for segment in segments | reverse
-    {{ "else " if not loop.first }}if place.workgroup.x >= {{ segment.first_workgroup }}u {
-        segment{{ loop.revindex0 }}(place.workgroup.x - {{ segment.first_workgroup }}u, place.workgroup.y, thread);
+    {{ "else " if not loop.first }}if workgroup_id.x >= {{ segment.first_workgroup }}u {
+        segment{{ loop.revindex0 }}(workgroup_id.x - {{ segment.first_workgroup }}u, workgroup_id.y, thread);
     }
     # endfor
 }

@@ -8,8 +8,8 @@ const THREADS = {{ teams.threads }}u;
 const LANES = {{ teams.lanes }}u;
 const TEAMS = {{ teams.count }}u;
 
+// Without the workgroup's id: Tint takes a whole struct as non-uniform if any member is.
 struct Place {
-    @builtin(workgroup_id) workgroup: vec3u,
 # if teams.subgroups
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_size) subgroup_size: u32,
