@@ -10,9 +10,11 @@ from typing import Annotated
 
 import typer
 
+from pyweb import models
 from pyweb.cli.options import DEFAULT_MODEL, ContextOption, ModelOption, QuantOption
 from pyweb.cli.terminal import notice, progress_bars
 from pyweb.errors import BadArgument
+from pyweb.settings import whole_number
 from pyweb.sources import open_pack
 
 SHUTDOWN_SECONDS = 2
@@ -32,12 +34,13 @@ def serve(
     from pyweb.server.app import create_app
     from pyweb.server.runtime import ensure_runtime
 
-    if context is not None and context < 1:
-        raise BadArgument(f"--context is {context}; make it at least 1.")
+    context = None if context is None else whole_number("context", context, least=2)
     # The port is taken first, so that a busy one fails before any download.
     with _listen(host, port) as listener:
         with progress_bars() as progress:
             pack = asyncio.run(open_pack(model, quant, progress))
+            # A context or config that the page would refuse is better heard of here.
+            models.build(pack.config, context)
             ensure_runtime(progress)
         app = create_app([pack], context=context)
 

@@ -69,6 +69,7 @@ class Chat:
         self._stream = stream = self._model.stream(messages, **self._settings)
         async for piece in stream:
             self._tell("piece", text=piece)
+        assert stream.reply is not None
         self._tell("reply", reply=asdict(stream.reply), message=stream.reply.message)
 
     def _tell(self, event: str, **fields: object) -> None:
