@@ -81,8 +81,9 @@ function summary({ finish_reason, usage }) {
   const count = usage.completion_tokens;
   const parts = [{ stop: "Done", length: "Reached the token limit", cancelled: "Stopped" }[finish_reason]];
   parts.push(count === 1 ? "1 token" : `${count} tokens`);
-  // The first token comes out of the prefill.
-  if (count > 1 && usage.decode_seconds > 0) parts.push(`${((count - 1) / usage.decode_seconds).toFixed(1)} a second`);
+  // The first token comes out of the prefill, and the one that ends the turn is not in the count.
+  const steps = finish_reason === "stop" ? count : count - 1;
+  if (steps > 0 && usage.decode_seconds > 0) parts.push(`${(steps / usage.decode_seconds).toFixed(1)} a second`);
   return parts.join(" · ");
 }
 

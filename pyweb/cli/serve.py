@@ -47,7 +47,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:
             notice("Other machines can reach this server, but their browsers offer WebGPU only behind https.")
-        notice(f"Serving {pack.name} ({pack.quant}, {pack.size / 1e6:,.0f} MB); Ctrl+C stops.")
+        notice(f"Serving {pack.name} ({pack.quant}, {pack.size / 1e6:,.1f} MB); Ctrl+C stops.")
         print(_url(address, port), flush=True)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS)
         with contextlib.suppress(KeyboardInterrupt):

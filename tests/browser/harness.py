@@ -87,7 +87,9 @@ class ChatPage:
         page.goto(url)
 
     def wait_until_ready(self):
-        self._wait_for(self.send.and_(self.page.locator(":enabled")))
+        ready = self.send.and_(self.page.locator(":enabled"))
+        expect(ready.or_(self.alert).first).to_be_visible(timeout=PATIENCE_MS)
+        assert not self.alert.is_visible(), self.alert.text_content()
         return self
 
     def wait_for_error(self):
@@ -115,10 +117,6 @@ class ChatPage:
 
     def in_worker(self, script):
         return self.page.workers[-1].evaluate(script)
-
-    def _wait_for(self, wanted):
-        expect(wanted.or_(self.alert).first).to_be_visible(timeout=PATIENCE_MS)
-        assert not self.alert.is_visible(), self.alert.text_content()
 
 
 class Python:

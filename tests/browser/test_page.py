@@ -16,8 +16,8 @@ GREEDY = "?temperature=0&max_tokens=8&utm_source=ignored"
 CONTEXT = 512
 MARKUP = "<img src=x onerror='window.ran=1'>"
 
-# Lets a test lose the page's GPU, as a driver's reset would.
-CATCH_DEVICE = """() => {
+# Takes the page's GPU away at its next use, as a driver's reset would.
+LOSE_DEVICE = """() => {
   const createCommandEncoder = GPUDevice.prototype.createCommandEncoder;
   GPUDevice.prototype.createCommandEncoder = function (...parameters) {
     this.destroy();
@@ -92,6 +92,16 @@ def test_markup_stays_text(chat):
     assert chat.page.locator("img").count() == 0
 
 
+def test_python_in_the_page_loads_a_pack_by_its_name(chat):
+    code = f"""
+import pyweb
+async with await pyweb.load({MARKUP!r}, context=64) as model:
+    info = model.info
+f"{{info.family}} {{info.context}} {{info.device}}"
+"""
+    assert chat.in_worker(f"pyodide.runPythonAsync({json.dumps(code)})") == "llama 64 gpu"
+
+
 def test_enter_sends_but_not_with_shift_or_an_empty_box(chat):
     chat.box.press("Enter")
     chat.box.press_sequentially("one")
@@ -118,7 +128,7 @@ def test_a_lost_device_is_an_error_and_the_conversation_goes_on(chat):
     questions = ["Why is the sky blue?", "And the sea?"]
     expected = native_replies(TINY / "llama", "f16", questions, temperature=0, max_tokens=8)
     chat.ask(questions[0])
-    chat.in_worker(CATCH_DEVICE)
+    chat.in_worker(LOSE_DEVICE)
     chat.submit(questions[1])
     assert "lost" in chat.wait_for_error()
 
