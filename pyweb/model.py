@@ -31,7 +31,7 @@ async def load(
     attention: str = "dense",
     progress: Progress | None = None,
 ) -> "Model":
-    """Loads a Hub id, a checkpoint folder, or a pack's folder or URL. A checkpoint is converted once, into the cache."""
+    """Loads a Hub id, a checkpoint folder, or a pack's folder or URL. A checkpoint is converted once and cached."""
     for name, value, choices in (("device", device, ("auto", "gpu", "cpu")), ("attention", attention, ("dense",))):
         if value not in choices:
             raise BadArgument(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")

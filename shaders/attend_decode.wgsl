@@ -36,17 +36,18 @@ fn prologue(first_head: u32, kv_head: u32, newest: u32, appends: bool, thread: u
     workgroupBarrier();
 }
 
+fn team_result(team: u32, quad: u32) -> Partial {
+    return Partial(softmaxes[team].x, softmaxes[team].y, exchange[team * PADDED_OCTETS + quad / 2u][quad % 2u]);
+}
+
 fn merge_teams(head: u32, chunk: u32, thread: u32) {
     for (var quad = thread; quad < QUADS; quad += THREADS) {
         var result = Partial(UNSEEN, 0.0, vec4f());
-        # for other in range(teams.count)
-        result.largest = max(result.largest, softmaxes[{{ other }}].x);
-        # endfor
-        # for other in range(teams.count)
-        let weight{{ other }} = exp(softmaxes[{{ other }}].x - result.largest);
-        result.total += weight{{ other }} * softmaxes[{{ other }}].y;
-        result.values += weight{{ other }} * exchange[{{ other }}u * PADDED_OCTETS + quad / 2u][quad % 2u];
-        # endfor
+        for (var first = 0u; first < TEAMS; first += 4u) {
+            # for i in range([teams.count, 4] | min)
+            result = combine(result, team_result(first + {{ i }}u, quad));
+            # endfor
+        }
         emit(0u, head, chunk, quad, result);
     }
 }

@@ -46,6 +46,7 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, thread: u32) {
     let lane = thread % LANES;
     let first_row = (block * TEAMS + thread / LANES) * {{ own_rows }}u;
     var sums = Sums();
+    {{ "squares[thread] = 0.0;" if eps is not none }}
     for (var first_group = 0u; first_group < GROUPS; first_group += STAGED_GROUPS) {
         // Ask for the weights first, so that they travel while the input is staged.
         # for d in range(depth)

@@ -13,6 +13,9 @@ var<workgroup> bins: array<atomic<u32>, BINS>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) thread: u32) {
+    // wgpu does not clear workgroup memory, whatever the standard says.
+    for (var bin = thread; bin < BINS; bin += THREADS) { atomicStore(&bins[bin], 0u); }
+    workgroupBarrier();
     # if filter == "top_p"
     let best = best_of_all(thread);
     # endif

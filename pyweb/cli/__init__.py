@@ -6,7 +6,12 @@ import sys
 
 import typer
 
-from pyweb.cli import bench, cache, convert, doctor, run, serve
+from pyweb.cli import cache
+from pyweb.cli.bench import bench
+from pyweb.cli.convert import convert
+from pyweb.cli.doctor import doctor
+from pyweb.cli.run import run
+from pyweb.cli.serve import serve
 from pyweb.cli.terminal import notice
 from pyweb.errors import Error
 
@@ -16,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, serve.serve, convert.convert, bench.bench, doctor.doctor):
+for command in (run, serve, convert, bench, doctor):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -48,9 +48,7 @@ def bench(
         return
     print(printable(f"{model} on {result['adapter']}"))
     for phase, count in (("prefill", prompt_tokens), ("decode", tokens)):
-        slowest, fastest = result[f"{phase}_tok_s_range"]
-        print(
-            f"{phase:<8}{count:>6} tokens {result[f'{phase}_tok_s']:>10,.1f} a second ({slowest:,.1f} to {fastest:,.1f})"
-        )
+        median, (slowest, fastest) = result[f"{phase}_tok_s"], result[f"{phase}_tok_s_range"]
+        print(f"{phase:<8}{count:>6} tokens {median:>10,.1f} a second ({slowest:,.1f} to {fastest:,.1f})")
     if result["device"] == "gpu":
         print(f"{result['dispatches_per_token']} dispatches a token, {result['gpu_bytes'] / 1e6:,.0f} MB on the GPU")

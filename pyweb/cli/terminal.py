@@ -12,7 +12,15 @@ import rich.progress
 from pyweb.results import Progress
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_STAGES = {"download": "Downloading", "convert": "Converting", "weights": "Loading", "compile": "Compiling"}
+_STAGES = {
+    "download": "Downloading",
+    "convert": "Converting",
+    "weights": "Loading",
+    "compile": "Compiling",
+    "runtime": "Browser runtime",
+    "wait": "Waiting",
+    "copy": "Copying",
+}
 
 
 def printable(text: str) -> str:
@@ -33,7 +41,7 @@ def progress_bars() -> Iterator[Progress]:
     """A bar for each stage on a terminal. Elsewhere, a line for each stage that only a first run has."""
     console = rich.console.Console(stderr=True)
     bars = rich.progress.Progress(
-        rich.progress.TextColumn("{task.description:<12}", markup=False),
+        rich.progress.TextColumn("{task.description:<16}", markup=False),
         rich.progress.BarColumn(),
         rich.progress.TaskProgressColumn(),
         rich.progress.TimeRemainingColumn(),

@@ -45,7 +45,8 @@ class _RandomWeights:
         random = np.random.default_rng(0)
         for name, tensor in self.tensors.items():
             values = np.atleast_2d(random.standard_normal(tensor.shape, np.float32))
-            planes = encode(tensor.format, 1 + values / 4 if tensor.format is F32 else values / tensor.cols**0.5)
+            scaled = 1 + values / 4 if tensor.format is F32 else values / tensor.cols**0.5
+            planes = encode(tensor.format, scaled.astype(np.float32))
             blobs = {plane: MemoryBlob(memoryview(data.tobytes())) for plane, data in planes.items()}
             yield Slice(name, 0, len(values), dict(blobs))
 

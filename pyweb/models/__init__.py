@@ -11,6 +11,8 @@ from pyweb.models.common.config import Config
 from pyweb.models.common.layers import Decoder
 from pyweb.weights.spec import TensorSpec
 
+__all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "build", "wanted_tensors"]
+
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
 DEFAULT_CONTEXT = 8192
 

@@ -36,7 +36,8 @@ def attention(qkv: Value, cache: KvCache, rotations: Tensor | None, norm_weight:
 
 
 def _decode(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
-    teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else 256, power_of_two(heads.octets))
+    lanes = Teams.of(graph.gpu, 256, power_of_two(heads.octets)).lanes
+    teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(256, 32 * lanes), lanes)
     own_octets = ceil_div(heads.octets, teams.lanes)
     while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes > graph.gpu.workgroup_bytes:
         teams = Teams.of(graph.gpu, teams.threads // 2, teams.lanes)

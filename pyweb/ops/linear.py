@@ -55,10 +55,11 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
 
     variant = choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
     shared = {"frame": graph.step if x.rows > 1 else None, "x": x, "out": out, "residual": residual}
-    shared |= {"norm_weight": norm and norm.weight} | {f"bias{i}": side.bias for i, side in enumerate(sides)}
+    shared |= {"norm_weight": norm.weight if norm else None} | {f"bias{i}": side.bias for i, side in enumerate(sides)}
     segments_a_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
     for runs in _runs_of_outputs(sides, segments_a_dispatch):
-        segments, tensors, workgroups = [], dict(shared), 0
+        segments: list[Segment] = []
+        tensors, workgroups = dict(shared), 0
         for start, stop in runs:
             parts = {f"w{len(segments)}_{i}": side.weight.part_at(start) for i, side in enumerate(sides)}
             tensors |= {name: part.tensor for name, part in parts.items()}

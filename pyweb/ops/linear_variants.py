@@ -27,12 +27,19 @@ class Variant:
 
 
 def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> Variant:
+    """Few outputs take small tiles, so that there are enough workgroups; many take large ones, which share more."""
+    outputs, groups = sides[0].rows * len(sides), ceil_div(sides[0].cols, GROUP)
     if gpu.kind == "software":
         return plain(min(tokens, 8), own_outputs=4)
-    if tokens > 1:
-        return gemm(tokens=min(tokens, 64), outputs=64, own_tokens=4, own_outputs=8 if tokens >= 64 else 4,
-                    groups=2 if gpu.workgroup_bytes >= 32 << 10 else 1)  # fmt: skip
-    return matvec(gpu, ceil_div(sides[0].cols, GROUP), threads=256, lanes=32, own_outputs=2, depth=4)
+    if tokens == 1:
+        if outputs >= 16_384:
+            return matvec(gpu, groups, threads=128, lanes=16, own_outputs=4, depth=1)
+        return matvec(gpu, groups, threads=128, lanes=16 if outputs > 4096 else 32, own_outputs=2, depth=2)
+    if tokens <= 32:
+        return gemm(tokens=32, outputs=32, own_tokens=2, own_outputs=4, groups=2)
+    if tokens * outputs >= 1 << 21 and gpu.workgroup_bytes >= 24 << 10:
+        return gemm(tokens=64, outputs=128, own_tokens=8, own_outputs=8, groups=1)
+    return gemm(tokens=64, outputs=64, own_tokens=4, own_outputs=8, groups=1)
 
 
 def plain(tokens: int, own_outputs: int) -> Variant:

@@ -150,4 +150,5 @@ def _mix(bits: NDArray[np.generic]) -> Words:
     mixed = bits.astype(np.uint32) + np.uint32(0x9E3779B9)
     mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B)
     mixed = (mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)
-    return mixed ^ (mixed >> 16)
+    mixed ^= mixed >> 16
+    return mixed

@@ -23,7 +23,7 @@ def _device_errors() -> Iterator[None]:
 
 async def open_browser_device(choice: str, features: bool) -> Device:
     if choice == "cpu":
-        raise Unsupported("the cpu device does not run in a browser, whose Python heap is too small; use the gpu device")
+        raise Unsupported("the cpu device does not fit in a browser's Python heap; use the gpu device")
     script = await import_script("gpu.js")
     with _device_errors():
         return BrowserDevice(await script.openDevice(features))

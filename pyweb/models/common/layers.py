@@ -39,7 +39,8 @@ class Attention:
         self.qkv = weights.linear(
             hidden, {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}, bias
         )
-        self.qk_norm = heads.norm and weights.vector({"q_norm.weight": heads.width, "k_norm.weight": heads.width})
+        norms = {"q_norm.weight": heads.width, "k_norm.weight": heads.width}
+        self.qk_norm = weights.vector(norms) if heads.norm else None
         self.rotations = rotations(rope, heads.rotated, weights)
         self.cache = weights.kv_cache(heads)
         self.out = weights.linear(heads.queries * heads.width, {"o_proj": hidden}, bias)

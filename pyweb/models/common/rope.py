@@ -25,7 +25,7 @@ def rotations(rope: Config, channels: int, blueprint: Blueprint) -> Tensor:
     def table() -> Floats:
         # In f32, like Transformers, whose rounding shows at long positions.
         angles = np.outer(np.arange(blueprint.context, dtype=np.float32), frequencies.astype(np.float32))
-        return np.stack([np.cos(angles), np.sin(angles)], axis=-1) * np.float32(magnitude)
+        return np.stack([np.cos(angles) * magnitude, np.sin(angles) * magnitude], axis=-1, dtype=np.float32)
 
     return blueprint.constant((frequencies.tobytes(), magnitude), (blueprint.context, channels // 2, 2), table)
 

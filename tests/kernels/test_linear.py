@@ -1,0 +1,106 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pyweb import ops
+from pyweb.weights.formats import F16, Q4TP, Q8
+from tests.kernels.rig import normal, only_on, relative_error
+
+TOLERANCE = 2e-5
+ROWS = pytest.mark.parametrize("rows", [1, 19])
+
+
+def scaled(seed, rows, cols):
+    """Groups of very different sizes, so that a wrong scale shows."""
+    return normal(seed, rows, cols) * np.exp(normal(seed + 1, rows, -(-cols // 32))).repeat(32, 1)[:, :cols] / cols**0.5
+
+
+def check(gpu, cpu, describe, rows):
+    found, expected = (rig.run(lambda graph, rig=rig: describe(rig, graph), rows) for rig in (gpu, cpu))
+    assert relative_error(found, expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_q4tp_vectors(gpu, cpu, tokens):
+    vectors = np.load(Path(__file__).parents[1] / "data" / "q4tp.npz")
+    rows, cols = vectors["shape"].tolist()
+    sizes = Q4TP.row_bytes(cols)
+    pieces = np.split(vectors["packed"], np.cumsum([rows * size for size in sizes.values()])[:-1])
+    planes = {name: piece.reshape(rows, -1) for name, piece in zip(sizes, pieces, strict=True)}
+    for rig in gpu, cpu:
+        layer = ops.Linear(rig.packed(cols, (Q4TP, planes)))
+        found = rig.run(lambda graph: ops.linear(rig.input(graph, vectors["x"][:tokens]), layer), tokens)  # noqa: B023
+        assert relative_error(found, vectors["y"][:tokens]) < 1e-5
+
+
+@ROWS
+def test_a_norm_then_a_different_format_in_each_segment(gpu, cpu, rows):
+    def describe(rig, graph):
+        weight = rig.matrix((Q4TP, scaled(0, 67, 352)), (Q8, scaled(2, 13, 352)), (F16, scaled(4, 5, 352)))
+        norm = ops.RmsNorm(rig.tensor(normal(6, 352)), 1e-5, offset=1.0)
+        return ops.linear(norm(rig.input(graph, normal(7, rows, 352))), ops.Linear(weight, rig.tensor(normal(8, 85))))
+
+    check(gpu, cpu, describe, rows)
+    assert len(gpu.launches) == (1 if rows == 1 else 2)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_gated_with_a_width_that_is_no_multiple_of_four(gpu, cpu, rows):
+    def describe(rig, graph):
+        gate, up = (ops.Linear(rig.matrix((F16, scaled(i, 45, 51))), rig.tensor(normal(i, 45))) for i in (0, 2))
+        return ops.gated(
+            ops.RmsNorm(rig.tensor(normal(4, 51)), 1e-6)(rig.input(graph, normal(5, rows, 51))), gate, up, "silu"
+        )
+
+    check(gpu, cpu, describe, rows)
+
+
+@only_on("naga-software", "naga-subgroups", "tint-portable")
+@ROWS
+def test_rows_longer_than_workgroup_memory_with_a_residual(gpu, cpu, rows):
+    def describe(rig, graph):
+        x, residual = rig.input(graph, normal(0, rows, 9760)), rig.input(graph, normal(1, rows, 9))
+        return ops.linear(x, ops.Linear(rig.matrix((Q4TP, scaled(2, 9, 9760)))), residual=residual)
+
+    check(gpu, cpu, describe, rows)
+
+
+@only_on("naga-software", "naga-portable")
+def test_sides_that_are_split_at_different_rows_over_several_dispatches(gpu, cpu):
+    gpu.limit(binding_bytes=9000)
+
+    def describe(rig, graph):
+        gate, up = ops.Linear(rig.matrix((Q4TP, scaled(0, 300, 96)))), ops.Linear(rig.matrix((Q8, scaled(2, 300, 96))))
+        return ops.gated(rig.input(graph, normal(4, 1, 96)), gate, up, "silu")
+
+    check(gpu, cpu, describe, 1)
+    assert len(gpu.launches) == 2
+
+
+@only_on("naga-subgroups", "tint-subgroups")
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 4099), (1, 16_387), (65, 16_387)])
+def test_the_tiles_for_many_outputs(gpu, cpu, rows, outputs):
+    def describe(rig, graph):
+        layer = ops.Linear(rig.matrix((Q4TP, scaled(0, outputs, 32))))
+        return ops.linear(rig.input(graph, normal(2, rows, 32)), layer)
+
+    check(gpu, cpu, describe, rows)
+
+
+@only_on("naga-subgroups", "tint-software")
+def test_large_numbers_stay_exact(gpu):
+    """A norm's input of 800, sums past f16's range, and SiLU of a hundred either way."""
+    signs = np.float32([[1], [-1]])
+
+    def activated(graph):
+        norm = ops.RmsNorm(gpu.tensor(np.ones(64)), 1e-6)
+        layer = ops.Linear(gpu.matrix((F16, signs * np.full((2, 64), 100 / 64, np.float32))))
+        return ops.linear(norm(gpu.input(graph, np.full((1, 64), 800))), layer, activation="silu")
+
+    def summed(graph):
+        x, residual = gpu.input(graph, np.full((1, 64), 800)), gpu.input(graph, np.full((1, 2), 100_000))
+        return ops.linear(x, ops.Linear(gpu.matrix((F16, signs * np.full((2, 64), 4, np.float32)))), residual=residual)
+
+    np.testing.assert_allclose(gpu.run(activated, 1), [[100, 0]], atol=1e-3)
+    np.testing.assert_array_equal(gpu.run(summed, 1), [[304_800, -104_800]])
