@@ -1,0 +1,1 @@
+"""Times pyweb beside other runtimes on one GPU. Run it with `python -m tools.peers`."""

@@ -1,0 +1,76 @@
+"""Runs Python in Chromium, on pyweb's own site. The page posts its result, so no browser driver is needed."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from pyweb.server.app import create_app
+from pyweb.weights.pack import Pack
+
+_PAGE = '<!doctype html><script>new Worker("job.js", { type: "module" })</script>'
+_WORKER = """
+import { readSite, startPython } from "./python.js";
+let outcome;
+try {
+  const python = await startPython(await readSite());
+  outcome = { json: await python.runPythonAsync(await (await fetch("job.py")).text()) };
+} catch (error) {
+  outcome = { error: String(error) };
+}
+await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
+"""
+_FLAGS = ["--headless", "--enable-unsafe-webgpu", "--disable-background-networking", "--disable-component-update"]
+
+
+async def run_python(program: str, packs: Sequence[Pack], seconds: float = 300) -> Any:
+    """The value of `program`'s last expression, a JSON text. $CHROMIUM names the browser."""
+    outcome: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
+
+    async def receive(request: Request) -> Response:
+        outcome.set_result(await request.json())
+        return Response()
+
+    app = create_app(packs)
+    app.router.routes[:0] = [
+        Route("/job.html", Response(_PAGE, media_type="text/html")),
+        Route("/job.js", Response(_WORKER, media_type="text/javascript")),
+        Route("/job.py", Response(program)),
+        Route("/outcome", receive, methods=["POST"]),
+    ]
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    with (
+        socket.create_server(("127.0.0.1", 0)) as port,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
+    ):
+        serving = asyncio.create_task(server.serve([port]))
+        flags = [
+            *_FLAGS,
+            "--remote-debugging-port=0",
+            f"--user-data-dir={home}",
+            *["--no-sandbox"] * (os.geteuid() == 0),
+        ]
+        command = [os.environ.get("CHROMIUM", "chromium"), *flags, f"http://127.0.0.1:{port.getsockname()[1]}/job.html"]
+        browser = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
+        try:
+            result = await asyncio.wait_for(outcome, seconds)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(browser.pid, signal.SIGKILL)
+            browser.wait()
+            server.should_exit = True
+            await serving
+    if "error" in result:
+        raise RuntimeError(f"in the browser: {result['error']}")
+    return json.loads(result["json"])

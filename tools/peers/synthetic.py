@@ -1,0 +1,129 @@
+"""Models of real shapes with random weights. Speed does not depend on the weights' values."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from pyweb.models import wanted_tensors
+from pyweb.weights.formats import F32, GROUP, Q4TP, Q8, Planes
+from pyweb.weights.manifest import StoredTensor
+from pyweb.weights.writer import PackWriter
+
+_QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 40_960,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+
+
+def _qwen3(hidden: int, inner: int, layers: int, heads: int) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "intermediate_size": inner}
+    return _QWEN3 | sizes | {"num_hidden_layers": layers, "num_attention_heads": heads}
+
+
+SHAPES = {
+    "tiny": _qwen3(256, 512, 2, 8) | {"vocab_size": 1024},
+    "0.6b": _qwen3(1024, 3072, 28, 16),
+    "1.7b": _qwen3(2048, 6144, 28, 16),
+    "4b": _qwen3(2560, 9728, 36, 32),
+}
+
+_random = np.random.default_rng(0)
+
+
+def _vocabulary(size: int) -> list[str]:
+    """Single bytes, one merged pair, words that no text encodes to, and an end token."""
+    tokens = [*map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)]), "zq"]
+    return [*tokens, *(f"word{i}" for i in range(size - len(tokens) - 1)), "<|endoftext|>"]
+
+
+def _nibbles(rows: int, cols: int) -> np.ndarray:
+    """Two a byte, from 1 to 15 so that the weights' mean is zero. Their deviation is 4.3."""
+    pool = _random.integers(1, 16, (2, 1_000_003), dtype=np.uint8)
+    return np.resize(pool[0] | pool[1] << 4, (rows, cols // 2))
+
+
+def _scales(rows: int, cols: int, deviation: float) -> np.ndarray:
+    """For integers of that deviation: scales under which a product keeps its input's size."""
+    return (_random.uniform(0.7, 1.3, (rows, cols // GROUP)) / deviation / cols**0.5).astype(np.float16)
+
+
+def _planes(tensor: StoredTensor, rows: int) -> Planes:
+    cols = tensor.cols
+    if tensor.format is F32:
+        return {"values": _random.uniform(0.8, 1.2, (1, cols)).astype(np.float32).view(np.uint8)}
+    if tensor.format is Q8:
+        values = _random.integers(-127, 128, (rows, cols), dtype=np.int8)
+        return {"values": values.view(np.uint8), "scales": _scales(rows, cols, 73).view(np.uint8)}
+    ladder = np.tile(np.float16([np.log2(0.7 / 4.3 / cols**0.5), 1 / 31]), (rows, 1))
+    codes = _random.integers(0, 256, (rows, Q4TP.row_bytes(cols)["codes"]), dtype=np.uint8)
+    return {"nibbles": _nibbles(rows, cols), "ladder": ladder.view(np.uint8), "codes": codes}
+
+
+def write_q4tp_pack(shape: str, folder: Path) -> None:
+    config = SHAPES[shape]
+    vocabulary = {token: i for i, token in enumerate(_vocabulary(config["vocab_size"]))}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    tokenizer = {"version": "1.0", "added_tokens": [], "normalizer": None, "post_processor": None}
+    tokenizer |= {"pre_tokenizer": byte_level, "decoder": byte_level}
+    tokenizer |= {"model": {"type": "BPE", "vocab": vocabulary, "merges": [["z", "q"]]}}
+    writer = PackWriter(folder)
+    writer.add_file("config.json", json.dumps(config).encode())
+    writer.add_file("tokenizer.json", json.dumps(tokenizer).encode())
+    for name, spec in wanted_tensors(config).items():
+        tensor = StoredTensor(spec.shape, {"matrix": Q4TP, "table": Q8, "vector": F32}[spec.role])
+        writer.add_tensor(name, tensor, lambda start, stop, tensor=tensor: _planes(tensor, stop - start))
+    writer.finish(f"{shape}-q4tp", "q4tp")
+
+
+def write_gguf(shape: str, path: Path) -> None:
+    """Q4_0 throughout."""
+    config = SHAPES[shape]
+    writer = gguf.GGUFWriter(path, "qwen3")
+    for add, setting in [
+        (writer.add_block_count, "num_hidden_layers"),
+        (writer.add_context_length, "max_position_embeddings"),
+        (writer.add_embedding_length, "hidden_size"),
+        (writer.add_feed_forward_length, "intermediate_size"),
+        (writer.add_head_count, "num_attention_heads"),
+        (writer.add_head_count_kv, "num_key_value_heads"),
+        (writer.add_key_length, "head_dim"),
+        (writer.add_value_length, "head_dim"),
+        (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
+        (writer.add_rope_freq_base, "rope_theta"),
+    ]:
+        add(config[setting])
+    _add_tokenizer(writer, _vocabulary(config["vocab_size"]))
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    for name, spec in wanted_tensors(config).items():
+        gguf_name = names.get_name(name, try_suffixes=[".weight"])
+        if spec.role == "vector":
+            writer.add_tensor(gguf_name, _random.uniform(0.8, 1.2, spec.shape).astype(np.float32))
+            continue
+        rows, cols = spec.shape
+        scales, nibbles = _scales(rows, cols, 4.3)[..., None].view(np.uint8), _nibbles(rows, cols).reshape(rows, -1, 16)
+        blocks = np.concatenate([scales, nibbles], axis=2).reshape(rows, -1)
+        writer.add_tensor(gguf_name, blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokens: list[str]) -> None:
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if "<|" in token else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_merges(["z q"])
+    writer.add_eos_token_id(len(tokens) - 1)
+    writer.add_add_bos_token(False)
