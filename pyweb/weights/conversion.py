@@ -55,8 +55,6 @@ class Conversion:
             )
         data = (repository.fetch(["config.json"]) / "config.json").read_bytes()
         config = json_object(data, f"{repository.name}/config.json")
-        if config.get("quantization_config"):
-            raise Unsupported(f"{repository.name} is already quantized. Use its original, in f32, f16 or bf16.")
         self._specs = wanted_tensors(config)
         self._weight_files = weight_files(repository, self._specs)
         if TOKENIZER not in repository.files:

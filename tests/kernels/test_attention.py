@@ -4,7 +4,8 @@ import pytest
 from pyweb import ops
 from pyweb.ops import HeadNorm, Heads
 from pyweb.step import causal_rows
-from tests.kernels.rig import EVERYWHERE, normal, only_on, relative_error
+from tests.kernels.rig import EVERYWHERE, normal, only_on
+from tests.support import relative_error
 
 # Keys and values may round to neighbouring halves on the two devices.
 TOLERANCE = 2e-3

@@ -1,11 +1,10 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from pyweb import ops
 from pyweb.weights.formats import F16, Q4TP, Q8
-from tests.kernels.rig import normal, only_on, relative_error
+from tests.kernels.rig import normal, only_on
+from tests.support import DATA, relative_error
 
 TOLERANCE = 2e-5
 ROWS = pytest.mark.parametrize("rows", [1, 19])
@@ -23,7 +22,7 @@ def check(gpu, cpu, describe, rows):
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_q4tp_vectors(gpu, cpu, tokens):
-    vectors = np.load(Path(__file__).parents[1] / "data" / "q4tp.npz")
+    vectors = np.load(DATA / "q4tp.npz")
     rows, cols = vectors["shape"].tolist()
     sizes = Q4TP.row_bytes(cols)
     pieces = np.split(vectors["packed"], np.cumsum([rows * size for size in sizes.values()])[:-1])

@@ -4,7 +4,8 @@ import pytest
 from pyweb import ops
 from pyweb.step import causal_rows
 from pyweb.weights.formats import F16, Q4TP, Q8
-from tests.kernels.rig import normal, only_on, relative_error
+from tests.kernels.rig import normal, only_on
+from tests.support import relative_error
 
 
 @only_on("naga-portable", "tint-portable")

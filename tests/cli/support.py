@@ -1,0 +1,35 @@
+import json
+import os
+import subprocess
+import sys
+
+from tests.support import ROOT, TINY
+
+MODEL = ["--model", str(TINY / "llama"), "--quant", "f16"]
+# Hides every Vulkan and OpenGL driver.
+NO_DRIVER = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"], "/nonexistent")
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "pyweb", *map(str, arguments)]
+
+
+def pyweb(*arguments, piped=b"", environment=None):
+    return subprocess.run(
+        command(*arguments), input=piped, capture_output=True, cwd=ROOT, env=os.environ | (environment or {})
+    )
+
+
+def result_of(*arguments, **options):
+    done = pyweb(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout)
+
+
+def error_of(*arguments, **options):
+    """The one line that a failing command prints, after any notices of progress."""
+    done = pyweb(*arguments, **options)
+    (line,) = [line for line in done.stderr.decode().splitlines() if not line.endswith("...")]
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert line.startswith("error: ")
+    return line

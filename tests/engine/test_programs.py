@@ -1,0 +1,93 @@
+"""What decoding asks of the device."""
+
+import asyncio
+import collections
+
+import pytest
+import wgpu
+from wgpu.backends.wgpu_native import _ffi
+
+import pyweb
+from pyweb.engine.pace import Pace
+from pyweb.host.native.device import NativeDevice
+from tests.engine.test_logits import load_as_hardware
+from tests.support import TINY
+
+CREATORS = ["create_buffer", "create_bind_group", "create_compute_pipeline", "create_shader_module"]
+
+
+async def test_steady_decoding_creates_nothing_and_reads_no_logits(monkeypatch):
+    created, sizes_read = collections.Counter(), set()
+
+    def spy(owner, name, note):
+        original = getattr(owner, name)
+
+        def wrapper(*arguments, **keywords):
+            note(*arguments)
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, wrapper)
+
+    for name in CREATORS:
+        spy(wgpu.backends.wgpu_native.GPUDevice, name, lambda *_, name=name: created.update([name]))
+    spy(NativeDevice, "read", lambda device, buffer, size, *_: sizes_read.add(size))
+
+    async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
+        model._engine._pace = Pace(batches_in_flight=3, readback_seconds=0.01)
+        stream = model.stream("Hello", temperature=0.8, top_k=40, seed=1, max_tokens=100)
+        await anext(stream)
+        assert set(created) == set(CREATORS)
+        created.clear()
+        async for _ in stream:
+            pass
+    assert stream.reply.usage.completion_tokens == 100
+    assert not created
+    assert max(sizes_read) <= 256
+
+
+@pytest.mark.parametrize(("depth", "a_layer"), [(200, 5), (5000, 6)])
+@pytest.mark.parametrize("features", [True, False])
+async def test_dispatches_a_layer(depth, a_layer, features):
+    async with await load_as_hardware(TINY / "qwen3", "q4tp", features) as model:
+        launches = (await model._engine.programs.decode(depth)).launches
+    assert len(launches) == 2 * a_layer + len(["embed", "head"])
+
+
+async def test_a_slow_readback_is_shared_by_many_tokens(monkeypatch):
+    reads, original = [], NativeDevice.read
+
+    def slow_read(device, *arguments):
+        async def delayed(result):
+            await asyncio.sleep(0.1)
+            return await result
+
+        reads.append(arguments)
+        return asyncio.ensure_future(delayed(original(device, *arguments)))
+
+    monkeypatch.setattr(NativeDevice, "read", slow_read)
+    async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
+        reads.clear()
+        reply = await model.generate("Hello", temperature=0, max_tokens=60)
+    assert len(reads) < len(reply.token_ids) / 2
+
+
+async def test_encoding_without_wgpus_private_bindings(monkeypatch):
+    async def answer():
+        async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
+            return (await model.generate("Hello", temperature=0, max_tokens=6)).token_ids
+
+    expected = await answer()
+    monkeypatch.setattr(_ffi, "lib", object())
+    assert await answer() == expected
+
+
+async def test_scratch_memory_does_not_grow_with_the_prompt():
+    async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
+
+        async def besides_the_cache(length):
+            await model.logits([length % 300] * length, last=1)
+            caches = model._engine.programs._blueprint.caches
+            return model.info.gpu_bytes - sum(part.nbytes for cache in caches for part in cache.parts.values())
+
+        assert await besides_the_cache(100) == await besides_the_cache(700)
+    assert model.info.gpu_bytes == 0
