@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 GROUP = 32
 """Quantized weights share a scale in groups of this many along a row."""
+SUPER = 256
+"""In the K formats, the groups of this many weights share a scale for their scales."""
 
 Floats = NDArray[np.float32]
 Planes = Mapping[str, NDArray[np.uint8]]
@@ -22,12 +25,13 @@ class Format:
     row_bytes: Callable[[int], dict[str, int]]
     """Each plane's bytes a row, given the number of columns."""
     decode: Callable[[Planes], Floats]
+    block: int = GROUP
+    """The number of columns is a multiple of this."""
 
 
 def _decode_q8(planes: Planes) -> Floats:
     values = planes["values"].view(np.int8)
-    scales = planes["scales"].view(np.float16).astype(np.float32)
-    return _scaled(values, scales)
+    return _scaled(values, _halves(planes["scales"]))
 
 
 def _decode_q4tp(planes: Planes) -> Floats:
@@ -36,22 +40,87 @@ def _decode_q4tp(planes: Planes) -> Floats:
     values = np.stack([nibbles & 15, nibbles >> 4], axis=-1).reshape(rows, -1).view(np.int8) - np.int8(8)
     bits = np.unpackbits(planes["codes"], axis=1, count=groups * 5, bitorder="little")
     codes = np.packbits(bits.reshape(rows, groups, 5), axis=2, bitorder="little")[..., 0]
-    ladder = planes["ladder"].view(np.float16).astype(np.float32)
+    ladder = _halves(planes["ladder"])
     return _scaled(values, np.exp2(ladder[:, :1] + codes * ladder[:, 1:]))
 
 
-def _scaled(values: NDArray[np.int8], scales: Floats) -> Floats:
+def _decode_bf16(planes: Planes) -> Floats:
+    return np.left_shift(planes["values"].view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+
+
+def _decode_centred(bits: int, planes: Planes) -> Floats:
+    return _scaled(_levels(planes, bits) - np.int8(1 << bits - 1), _halves(planes["scales"]))
+
+
+def _decode_offset(bits: int, planes: Planes) -> Floats:
+    scales = _halves(planes["scales"])
+    return _scaled(_levels(planes, bits), scales[:, 0::2], scales[:, 1::2])
+
+
+def _decode_k(bits: int, planes: Planes) -> Floats:
+    scales, supers = planes["scales"], _halves(planes["supers"])
+    steps, lows = _scaled(scales[:, 0::2], supers[:, 0::2]), _scaled(scales[:, 1::2], -supers[:, 1::2])
+    return _scaled(_levels(planes, bits), steps, lows)
+
+
+def _decode_q6_k(planes: Planes) -> Floats:
+    steps = _scaled(planes["scales"].view(np.int8), _halves(planes["supers"]))
+    return _scaled(_levels(planes, 6) - np.int8(32), steps)
+
+
+def _levels(planes: Planes, bits: int) -> NDArray[np.int8]:
+    """Each weight's whole number. One shift and one mask of a 32-bit word give four neighbours, a byte each."""
+    rows = len(planes["nibbles"])
+
+    def quads(plane: str, width: int) -> NDArray[np.uint32]:
+        words = planes[plane].view(np.uint32)[..., None]
+        mask = np.uint32(0x01010101 * ((1 << width) - 1))
+        return (words >> np.arange(0, 8, width, dtype=np.uint32) & mask).reshape(rows, -1)
+
+    return (quads("nibbles", 4) if bits == 4 else quads("nibbles", 4) | quads("high", bits - 4) << 4).view(np.int8)
+
+
+def _halves(plane: NDArray[np.uint8]) -> Floats:
+    return plane.view(np.float16).astype(np.float32)
+
+
+def _scaled(values: NDArray[np.int8] | NDArray[np.uint8], scales: Floats, offsets: Floats | None = None) -> Floats:
     weights: Floats = values.reshape(*scales.shape, -1) * scales[..., None]
+    if offsets is not None:
+        weights += offsets[..., None]
     return weights.reshape(values.shape)
 
 
-F32 = Format("f32", lambda cols: {"values": cols * 4}, lambda planes: planes["values"].view(np.float32))
-F16 = Format(
-    "f16", lambda cols: {"values": cols * 2}, lambda planes: planes["values"].view(np.float16).astype(np.float32)
-)
+def _ggml(name: str, bits: int, decode: Callable[[Planes], Floats], scales: int, supers: int = 0) -> Format:
+    """A format with the values of one of GGUF's. `scales` is in bytes a group, and `supers` in bytes a super-block."""
+
+    def row_bytes(cols: int) -> dict[str, int]:
+        sizes = {
+            "nibbles": cols // 2,
+            "high": cols * (bits - 4) // 8,
+            "scales": cols // GROUP * scales,
+            "supers": cols // SUPER * supers,
+        }
+        return {plane: size for plane, size in sizes.items() if size}
+
+    return Format(name, row_bytes, decode, SUPER if supers else GROUP)
+
+
+F32 = Format("f32", lambda cols: {"values": cols * 4}, lambda planes: planes["values"].view(np.float32), block=1)
+F16 = Format("f16", lambda cols: {"values": cols * 2}, lambda planes: _halves(planes["values"]), block=1)
+BF16 = Format("bf16", lambda cols: {"values": cols * 2}, _decode_bf16, block=1)
 Q8 = Format("q8", lambda cols: {"values": cols, "scales": cols // GROUP * 2}, _decode_q8)
 Q4TP = Format(
     "q4tp", lambda cols: {"nibbles": cols // 2, "ladder": 4, "codes": (cols // GROUP * 5 + 7) // 8}, _decode_q4tp
 )
+GGML = (
+    _ggml("q4_0", 4, partial(_decode_centred, 4), scales=2),
+    _ggml("q4_1", 4, partial(_decode_offset, 4), scales=4),
+    _ggml("q5_0", 5, partial(_decode_centred, 5), scales=2),
+    _ggml("q5_1", 5, partial(_decode_offset, 5), scales=4),
+    _ggml("q4_k", 4, partial(_decode_k, 4), scales=2, supers=4),
+    _ggml("q5_k", 5, partial(_decode_k, 5), scales=2, supers=4),
+    _ggml("q6_k", 6, _decode_q6_k, scales=2, supers=2),
+)
 
-FORMATS = {format.name: format for format in (F32, F16, Q8, Q4TP)}
+FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4TP, *GGML)}

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pyweb.errors import LoadError, Unsupported
-from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Format
+from pyweb.weights.formats import FORMATS, Format
 from pyweb.weights.parsing import damaged, is_count, is_inner_path, is_shape, json_object
 
 MANIFEST = "manifest.json"
@@ -142,7 +142,7 @@ def _tensor(name: str, fields: Any, where: str) -> StoredTensor:
                 known = ", ".join(FORMATS)
                 raise Unsupported(f"{where} stores {name!r} as {format!r}; this pyweb reads {known}. Upgrade pyweb.")
             tensor = StoredTensor(tuple(shape), FORMATS[format])
-            if tensor.format in (F32, F16) or tensor.cols % GROUP == 0:
+            if tensor.cols % tensor.format.block == 0:
                 return tensor
     raise damaged(where, f"tensor {name!r} lacks a valid shape or format")
 

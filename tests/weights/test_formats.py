@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 
 from pyweb.errors import BadArgument
-from pyweb.weights.formats import F16, F32, FORMATS, Q4TP, Q8
+from pyweb.weights.formats import F16, F32, Q4TP, Q8
 from pyweb.weights.quantize import encode
 from tests.weights.support import DATA, refused
 
 pytestmark = pytest.mark.filterwarnings("error")
+ENCODED = (F32, F16, Q8, Q4TP)
 
 
 def normal(rows, cols):
@@ -28,7 +29,7 @@ def test_q4tp_decoder_matches_the_vectors():
     assert error_of(given["x"] @ Q4TP.decode(planes).T, given["y"]) < 1e-6
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", ENCODED, ids=lambda format: format.name)
 @pytest.mark.parametrize("shape", [(1, 32), (5, 96), (3, 288)])
 def test_planes_have_their_declared_widths_and_rows_are_independent(format, shape):
     weights = normal(*shape)
@@ -84,7 +85,7 @@ def test_constant_rows(format, value):
     np.testing.assert_allclose(format.decode(encode(format, weights)), weights, rtol=0.01, atol=1e-30)
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", ENCODED, ids=lambda format: format.name)
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_weights_must_be_finite(format, value):
     weights = normal(2, 32)

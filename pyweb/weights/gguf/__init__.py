@@ -1,0 +1,1 @@
+"""Turns a GGUF file, the format of llama.cpp, into a pack. Native only."""

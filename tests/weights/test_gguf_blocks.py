@@ -1,0 +1,27 @@
+"""Repacked blocks decode to exactly the numbers that the `gguf` library reads from the originals."""
+
+import gguf
+import numpy as np
+import pytest
+
+from pyweb.weights.formats import FORMATS
+from pyweb.weights.gguf.blocks import BLOCK_TYPES, repack, stored_bytes
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_every_bit_keeps_its_meaning(name):
+    kind, rows, cols = gguf.GGMLQuantizationType[name], 37, 768
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(0).integers(0, 256, (rows, cols // weights * size), np.uint8)
+    format = FORMATS[BLOCK_TYPES[name].format]
+    planes = repack(format.name, blocks)
+    assert stored_bytes(BLOCK_TYPES[name], cols) == blocks.shape[1]
+    assert [(plane, array.shape) for plane, array in planes.items()] == [
+        (plane, (rows, width)) for plane, width in format.row_bytes(cols).items()
+    ]
+    assert sum(plane.size for plane in planes.values()) <= 1.03 * blocks.size
+    with np.errstate(invalid="ignore"):  # Some random scales are not finite.
+        expected, decoded = gguf.quants.dequantize(blocks, kind), format.decode(planes)
+    assert np.isfinite(expected).mean() > 0.85
+    assert decoded.dtype == np.float32
+    np.testing.assert_array_equal(decoded, expected)
