@@ -21,6 +21,7 @@ WAY_OUT = "format the prompt yourself and pass raw=True"
 # Most templates take a millisecond, but some scan the whole conversation again for each message.
 SECONDS = 1.0
 SECONDS_A_MESSAGE = 0.02
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, which most have taken up, and DeepSeek's
 
 
 class ChatTemplate:
@@ -37,8 +38,18 @@ class ChatTemplate:
         self._sandbox.filters["tojson"] = _tojson
         self._sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """The prompt for the assistant's next turn. It has its special tokens already: encode it without adding any."""
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
+    def render(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None, **variables: Any) -> str:
+        """The prompt for the assistant's next turn. It has its special tokens already: encode it without adding any.
+
+        `thinking` turns reasoning on or off where the template has such a switch; None leaves its default.
+        """
+        if thinking is not None:
+            if not isinstance(thinking, bool):
+                raise BadArgument(f"thinking must be True, False or None, not {thinking!r:.60}.")
+            variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise Unsupported(f"This model has no chat template; {WAY_OUT}, or use an instruction-tuned model.")
