@@ -1,6 +1,6 @@
 """Writes the tests' expected values with Transformers, so that the tests themselves need no torch.
 
-    pip install torch transformers
+    pip install torch transformers sentence-transformers
     python tools/make_fixtures.py [NAME ...]
 
 With no name it writes every fixture. A new family is one more entry in `fixtures/families.py`.
@@ -11,8 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from fixtures.chats import write_chats
+from fixtures.embedders import write_embedders
 from fixtures.families import FAMILIES
 from fixtures.real import write_greedy_replies
+from fixtures.templates import write_trl_hashes
 from fixtures.tiny import write_tiny_checkpoint
 
 DATA = Path(__file__).resolve().parent.parent / "tests" / "data"
@@ -20,6 +22,8 @@ DATA = Path(__file__).resolve().parent.parent / "tests" / "data"
 WRITERS = {
     **{name: partial(write_tiny_checkpoint, family, DATA / "tiny" / name) for name, family in FAMILIES.items()},
     "chats": partial(write_chats, DATA / "chats.json"),
+    "trl": partial(write_trl_hashes, DATA / "trl.json"),
+    "embedders": partial(write_embedders, DATA),
     "smollm2_135m": partial(write_greedy_replies, "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2_135m.json"),
 }
 
