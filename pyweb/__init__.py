@@ -2,7 +2,7 @@
 
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, LoadError, Unsupported
 from pyweb.model import Model, load
-from pyweb.results import Info, Reply, Usage
+from pyweb.results import Event, Info, Reply, Usage
 from pyweb.stream import Stream
 from pyweb.version import __version__
 
@@ -11,6 +11,7 @@ __all__ = [
     "ContextOverflow",
     "DeviceError",
     "Error",
+    "Event",
     "Info",
     "LoadError",
     "Model",

@@ -13,6 +13,7 @@ async def measure(
     model: Model, prompt_tokens: int, tokens: int, depth: int = 0, runs: int = 5, sampling: Settings | None = None
 ) -> dict[str, Any]:
     """Medians and ranges over `runs` runs, after one to warm up. Prefill and decode each begin `depth` tokens in."""
+    model._check_generates()
     engine, draw = model._engine, random.Random(0)
     vocabulary = range(min(model.tokenizer.size, engine.vocabulary))
     history = draw.choices(vocabulary, k=depth)
@@ -21,7 +22,7 @@ async def measure(
     async def run(fed: int, generated: int) -> Usage:
         prompt = [*history, next(first_tokens), *draw.choices(vocabulary, k=fed - 1)]
         settings: Settings = {"temperature": 0, **(sampling or {}), "max_tokens": generated}
-        stream = model._stream(prompt, settings, end_tokens=frozenset())
+        stream = model._stream("", prompt, settings, end_tokens=frozenset())
         async for _ in stream:
             pass
         assert stream.reply is not None

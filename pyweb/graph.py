@@ -40,6 +40,7 @@ class Tensor:
     @property
     def array(self) -> NDArray[Any]:
         """The values, on the `cpu` device."""
+        assert self.buffer is not None
         return np.ndarray(self.shape, self.dtype, self.buffer)
 
 
@@ -68,9 +69,13 @@ class Workspace:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.allocated_bytes = 0
+        self._tensors: set[Tensor] = set()
         self._scratch: dict[tuple[int, int], Buffer] = {}
         self._pipelines: dict[str, Pipeline] = {}
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(round_up(tensor.nbytes, 16) for tensor in [*self._tensors])
 
     def allocate(self, tensor: Tensor, data: bytes | Blob | None = None) -> Tensor:
         size, limit = round_up(tensor.nbytes, 16), self.device.capabilities.binding_bytes
@@ -79,14 +84,24 @@ class Workspace:
                 f"a buffer of {size:,} bytes is over this GPU's limit of {limit:,}; use a smaller context"
             )
         tensor.buffer = self.device.allocate(size)
-        self.allocated_bytes += size
+        self._tensors.add(tensor)
         if data is not None:
             self.device.write(tensor.buffer, 0, data)
         return tensor
 
     def free(self, tensor: Tensor) -> None:
         self.device.free(tensor.buffer)
-        self.allocated_bytes -= round_up(tensor.nbytes, 16)
+        self._tensors.remove(tensor)
+
+    def close(self) -> None:
+        """Frees everything now. Recordings have cycles, so the garbage collector would come to it much later."""
+        self._scratch.clear()
+        self._pipelines.clear()
+        self.device.close()
+        while self._tensors:
+            tensor = self._tensors.pop()
+            self.device.free(tensor.buffer)
+            tensor.buffer = None
 
     def scratch(self, size: int, index: int) -> Buffer:
         """Programs run one after another, so they can all use the same temporary buffers."""
@@ -135,9 +150,9 @@ class Graph:
         """A temporary, of f32."""
         return Value(shape, graph=self)
 
-    def view(self, tensor: Tensor) -> Value:
-        """What another program stored."""
-        return Value(tensor.shape, tensor.dtype, tensor.buffer, graph=self)
+    def view(self, tensor: Tensor, rows: int | None = None) -> Value:
+        """What another program stored, or its first `rows` rows."""
+        return Value((rows or tensor.shape[0], *tensor.shape[1:]), tensor.dtype, tensor.buffer, graph=self)
 
     def launch(
         self, kernel: str, grid: Sequence[int], tensors: Mapping[str, Tensor | None], why: str, /, **constants: Hashable

@@ -4,17 +4,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from pyweb import host, models
+from pyweb.engine.embedding import embed, longest_text, prepare_texts
 from pyweb.engine.engine import Engine
-from pyweb.errors import BadArgument, ContextOverflow
+from pyweb.errors import BadArgument, ContextOverflow, Unsupported
 from pyweb.host.protocols import Device
 from pyweb.results import Info, Progress, Reply, no_progress
 from pyweb.settings import Settings, check_keywords, default_sampling, resolve_sampling, whole_number
 from pyweb.sources import Source, open_pack
 from pyweb.stream import Request, Stream
 from pyweb.text.chat import ChatTemplate, as_messages
-from pyweb.text.detokenizer import Detokenizer
-from pyweb.text.stops import StopStrings, end_token_ids
+from pyweb.text.reasoning import can_reason
+from pyweb.text.stops import end_token_ids, message_ends
 from pyweb.text.tokenizer import Tokenizer
+from pyweb.text.transcriber import Transcriber
 from pyweb.weights.formats import Floats
 from pyweb.weights.pack import Pack
 
@@ -54,7 +56,7 @@ async def load(
 async def load_pack(
     pack: Pack, device: Device, context: int | None = None, progress: Progress = no_progress
 ) -> "Model":
-    network, blueprint = models.build(pack.config, context)
+    network, blueprint = models.build(pack.config, context, embeds=pack.pooling is not None)
     tokenizer = Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition()))
     engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
     return Model(pack, blueprint, tokenizer, engine)
@@ -66,9 +68,11 @@ class Model:
     def __init__(self, pack: Pack, blueprint: models.Blueprint, tokenizer: Tokenizer, engine: Engine) -> None:
         self.tokenizer = tokenizer
         self._engine = engine
-        self._context = blueprint.context
-        self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, blueprint.context)
+        self._pooling = pack.pooling
+        self._context = min(blueprint.context, longest_text(pack, engine)) if pack.pooling else blueprint.context
+        self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, self._context)
         self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config)
+        self._reasons = can_reason(self._template, tokenizer)
         self._sampling = default_sampling(pack.generation_config)
         self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
 
@@ -90,15 +94,17 @@ class Model:
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
         """Checks the request at once. The work begins when the stream is first read."""
         check_keywords(settings)
-        return self._stream(self._encode(prompt, settings), settings, self._end_tokens)
+        self._check_generates()
+        return self._stream(*self._encode(prompt, settings), settings, self._end_tokens)
 
     def count_tokens(self, prompt: Prompt, **settings: Unpack[Settings]) -> int:
         """The `prompt_tokens` that a request with these arguments would have."""
         check_keywords(settings)
-        return len(self._encode(prompt, settings))
+        return len(self._encode(prompt, settings)[1])
 
     async def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
         """`[tokens, vocabulary]`, or only the last few rows."""
+        self._check_generates()
         if not isinstance(token_ids, Iterable):
             raise BadArgument(f"token_ids must be a list of token ids, not {token_ids!r:.60}")
         tokens = [whole_number("a token id", token, least=0) for token in token_ids]
@@ -106,6 +112,18 @@ class Model:
         rows = len(tokens) if last is None else min(whole_number("last", last, least=1), len(tokens))
         async with self._engine.turns.take():
             return await self._engine.logits(tokens, rows)
+
+    async def embed(
+        self, texts: Iterable[str], *, kind: str = "document", prefix: str | None = None, truncate: bool = False
+    ) -> Floats:
+        """`[texts, width]`. `kind` picks the model's prompt for a `query` or a `document`; `prefix` replaces that."""
+        if self._pooling is None:
+            raise Unsupported(
+                f"{self.info.name} has no modules.json to say how it is pooled; use a sentence-transformers model"
+            )
+        prepared = prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
+        async with self._engine.turns.take():
+            return await embed(self._engine, prepared, self._pooling.normalize)
 
     async def close(self) -> None:
         """Frees the device's memory. Requests that are under way end with an error."""
@@ -117,25 +135,30 @@ class Model:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _encode(self, prompt: Prompt, settings: Settings) -> list[int]:
-        if not settings.get("raw"):
-            return self.tokenizer.encode(self._template.render(as_messages(prompt)), add_special_tokens=False)
+    def _check_generates(self) -> None:
+        if self._pooling:
+            raise Unsupported(f"{self.info.name} is an embedding model, which generates nothing; use embed")
+
+    def _encode(self, prompt: Prompt, settings: Settings) -> tuple[str, list[int]]:
+        """The prompt's whole text, and its tokens."""
+        if not (settings.get("raw") or self._pooling):
+            text = self._template.render(as_messages(prompt), thinking=settings.get("thinking"))
+            return text, self.tokenizer.encode(text, add_special_tokens=False)
         if not isinstance(prompt, str):
             raise BadArgument("raw=True takes a text to continue, not messages; leave it out to use the chat template")
-        return self.tokenizer.encode(prompt)
+        return prompt, self.tokenizer.encode(prompt)
 
-    def _stream(self, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
+    def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
         self._engine.turns.check_open()
         self._check_tokens(tokens, room=1)
         max_tokens = self._context - len(tokens)
         if (asked := settings.get("max_tokens")) is not None:
             max_tokens = min(max_tokens, whole_number("max_tokens", asked, least=1))
-        stop = settings.get("stop")
-        stops = StopStrings(() if stop is None else stop)
+        reasons = self._reasons and not settings.get("raw")
+        transcriber = Transcriber(self.tokenizer, text, reasons, settings.get("stop"))
         sampling = resolve_sampling(settings, self._sampling)
-        return Stream(
-            self._engine, Request(tokens, sampling, max_tokens, end_tokens, stops, Detokenizer(self.tokenizer))
-        )
+        boundaries = message_ends(tokens, end_tokens, self.tokenizer) if self._engine.prefix.recurrent else []
+        return Stream(self._engine, Request(tokens, boundaries, sampling, max_tokens, end_tokens, transcriber))
 
     def _check_tokens(self, tokens: Sequence[int], room: int) -> None:
         if not tokens:

@@ -34,11 +34,22 @@ class Reply:
     """What the model generated, without the token that ended its turn."""
     finish_reason: FinishReason
     usage: Usage
+    reasoning: str = ""
+    """What the model thought before it answered."""
 
     @property
     def message(self) -> dict[str, Any]:
         """The reply as a message to append to the conversation."""
-        return {"role": "assistant", "content": self.text}
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": self.text, **reasoning}
+
+
+@dataclass(frozen=True)
+class Event:
+    """A piece of a streamed reply."""
+
+    kind: Literal["text", "reasoning"]
+    text: str
 
 
 @dataclass(frozen=True)

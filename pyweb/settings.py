@@ -22,6 +22,7 @@ class Settings(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     raw: bool | None
+    thinking: bool | None
 
 
 def check_keywords(settings: Settings) -> None:
@@ -52,7 +53,7 @@ def resolve_sampling(settings: Mapping[str, Any], defaults: Sampling) -> Samplin
 
     def number(name: str, least: float, most: float) -> float:
         value = given(name)
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= most:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < least or not value <= most:
             raise BadArgument(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.60}")
         return float(value)
 

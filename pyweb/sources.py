@@ -3,9 +3,10 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pyweb.host as host
@@ -41,12 +42,22 @@ async def open_pack(source: Source, quant: str = "auto", progress: Progress = no
     return await Pack.open(host.open_folder(str(await _in_thread(work, progress))))
 
 
-async def save_pack(source: Source, out: Path, quant: str = "auto", progress: Progress = no_progress) -> Pack:
+async def save_pack(
+    source: Source,
+    out: Path,
+    quant: str = "auto",
+    progress: Progress = no_progress,
+    calibration_texts: Sequence[str] = (),
+) -> Pack:
     """Writes a pack to `out`, which must be new, empty or an older pack. Natively only."""
+    from pyweb.calibration.calibrator import Calibrator
     from pyweb.weights.store import write_pack
 
     named = _checked(source, quant)
-    path = await _in_thread(lambda report: write_pack(named, out, quant, wanted_tensors, report), progress)
+    if calibration_texts and quant not in ("auto", "q4tp"):
+        raise BadArgument(f"Calibration makes q4tp, not {quant}. Leave out --quant or --calibrate.")
+    calibrate = partial(Calibrator, calibration_texts) if calibration_texts else None
+    path = await _in_thread(lambda report: write_pack(named, out, quant, wanted_tensors, report, calibrate), progress)
     return await Pack.open(host.open_folder(str(path)))
 
 

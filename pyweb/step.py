@@ -28,7 +28,7 @@ def step_type(pages: int) -> np.dtype[np.void]:
     return np.dtype([*_HEADER, ("rows", ROW, MAX_ROWS), ("pages", "<u4", (pages,))])
 
 
-def causal_rows(tokens: Sequence[int], first_position: int, start: int = 0) -> Rows:
+def causal_rows(tokens: Sequence[int] | NDArray[np.uint32], first_position: int, start: int = 0) -> Rows:
     rows = np.zeros(len(tokens), ROW)
     rows["token"] = tokens
     rows["position"] = np.arange(first_position, first_position + len(tokens))

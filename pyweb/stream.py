@@ -3,15 +3,15 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from pyweb.engine.engine import Engine
 from pyweb.ops.sample import Sampling
-from pyweb.results import FinishReason, Reply, Usage
-from pyweb.text.detokenizer import Detokenizer
-from pyweb.text.stops import StopStrings
+from pyweb.results import Event, FinishReason, Reply, Usage
+from pyweb.text.transcriber import Transcriber
 
 _PATIENCE = 0.25
 """Seconds that text may lie unread before its stream gives up the turn."""
@@ -20,15 +20,16 @@ _PATIENCE = 0.25
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
+    boundaries: list[int]
+    """Where its messages end, in tokens."""
     sampling: Sampling
     max_tokens: int
     end_tokens: frozenset[int]
-    stops: StopStrings
-    detokenizer: Detokenizer
+    transcriber: Transcriber
 
 
 class _Piece(NamedTuple):
-    text: str
+    event: Event
     tokens_so_far: int
     made_at: float
 
@@ -58,12 +59,15 @@ class Stream:
             return None
         counts = len(self._request.prompt), self._cached_tokens, len(self._tokens)
         usage = Usage(*counts, self._prefill_seconds, self._decode_seconds)
-        return Reply("".join(piece.text for piece in self._read), list(self._tokens), self._finish_reason, usage)
+        text, reasoning = (
+            "".join(each.event.text for each in self._read if each.event.kind == kind) for kind in ("text", "reasoning")
+        )
+        return Reply(text, list(self._tokens), self._finish_reason, usage, reasoning)
 
     def cancel(self) -> None:
         """Ends the stream now. Its reply is what has been read."""
         if self.reply is None:
-            self._finish_reason = "cancelled"
+            self._finish_reason, self._failure = "cancelled", None
             self._unread.clear()
             del self._tokens[self._read[-1].tokens_so_far if self._read else 0 :]
             if self._producer:
@@ -73,19 +77,15 @@ class Stream:
         return self
 
     async def __anext__(self) -> str:
-        while not self._unread:
-            if self._failure:
-                raise self._failure
-            if self._producer is None or self._producer.done():
-                if self._finish_reason:
-                    raise StopAsyncIteration
-                self._news = asyncio.Event()  # the last one may belong to an event loop that has ended
-                self._producer = asyncio.ensure_future(self._produce())
-                self._producer.add_done_callback(lambda _: self._news.set())
-            self._news.clear()
-            await self._news.wait()
-        self._read.append(self._unread.popleft())
-        return self._read[-1].text
+        while event := await self._next_event():
+            if event.kind == "text":
+                return event.text
+        raise StopAsyncIteration
+
+    async def events(self) -> AsyncIterator[Event]:
+        """All of the reply as it comes, and not only the answer's text."""
+        while event := await self._next_event():
+            yield event
 
     async def __aenter__(self) -> Self:
         return self
@@ -94,6 +94,21 @@ class Stream:
         self.cancel()
         if self._producer and not self._producer.done():
             await asyncio.wait([self._producer])
+
+    async def _next_event(self) -> Event | None:
+        while not self._unread:
+            if self._failure:
+                raise self._failure
+            if self._producer is None or self._producer.done():
+                if self._finish_reason:
+                    return None
+                self._news = asyncio.Event()  # the last one may belong to an event loop that has ended
+                self._producer = asyncio.ensure_future(self._produce())
+                self._producer.add_done_callback(lambda _: self._news.set())
+            self._news.clear()
+            await self._news.wait()
+        self._read.append(self._unread.popleft())
+        return self._read[-1].event
 
     async def _produce(self) -> None:
         try:
@@ -106,9 +121,9 @@ class Stream:
         request, engine = self._request, self._engine
         prompt, outputs = request.prompt + self._tokens, range(len(self._tokens), request.max_tokens)
         if not self._tokens:
-            self._cached_tokens = engine.reusable(prompt)
+            self._cached_tokens = engine.prefix.reusable(prompt)
         clock = time.perf_counter()
-        async with aclosing(engine.generate(prompt, request.sampling, outputs)) as tokens:
+        async with aclosing(engine.generate(prompt, request.sampling, outputs, request.boundaries)) as tokens:
             async for token in tokens:
                 elapsed, clock = time.perf_counter() - clock, time.perf_counter()
                 if self._tokens:
@@ -121,14 +136,14 @@ class Stream:
                 engine.turns.check_open()
 
     def _take(self, token: int) -> None:
-        request, text = self._request, ""
-        ended = token in request.end_tokens
+        transcriber, events = self._request.transcriber, []
+        ended = token in self._request.end_tokens
         if not ended:
             self._tokens.append(token)
-            text = request.stops.push(request.detokenizer.push(token))
-        if ended or request.stops.matched or len(self._tokens) == request.max_tokens:
-            text += request.stops.push(request.detokenizer.flush()) + request.stops.flush()
-            self._finish_reason = "stop" if ended or request.stops.matched else "length"
-        if text:
-            self._unread.append(_Piece(text, len(self._tokens), time.perf_counter()))
+            events += transcriber.push(token)
+        if ended or transcriber.stopped or len(self._tokens) == self._request.max_tokens:
+            events += transcriber.flush()
+            self._finish_reason = "stop" if ended or transcriber.stopped else "length"
+        if events:
+            self._unread += (_Piece(event, len(self._tokens), time.perf_counter()) for event in events)
             self._news.set()

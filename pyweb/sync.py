@@ -1,14 +1,15 @@
 """The same API, blocking. Every call runs on one event loop in a private thread, so any thread may make it."""
 
 import asyncio
+import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Self, TypeVar, Unpack
 
 from pyweb import host, model, stream
 from pyweb.errors import Unsupported
 from pyweb.model import Prompt
-from pyweb.results import Info, Progress, Reply
+from pyweb.results import Event, Info, Progress, Reply
 from pyweb.settings import Settings
 from pyweb.sources import Source
 from pyweb.weights.formats import Floats
@@ -19,6 +20,16 @@ T = TypeVar("T")
 
 _loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
+
+
+def _forget_loop() -> None:
+    """A forked child has the loop, but not the thread that runs it."""
+    global _loop, _starting
+    _loop, _starting = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_loop)
 
 
 def _event_loop() -> asyncio.AbstractEventLoop:
@@ -84,6 +95,11 @@ class Model:
     def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
         return _wait(lambda: self._inner.logits(token_ids, last))
 
+    def embed(
+        self, texts: Iterable[str], *, kind: str = "document", prefix: str | None = None, truncate: bool = False
+    ) -> Floats:
+        return _wait(lambda: self._inner.embed(texts, kind=kind, prefix=prefix, truncate=truncate))
+
     def close(self) -> None:
         _wait(self._inner.close)
 
@@ -104,6 +120,10 @@ class Stream:
 
     def cancel(self) -> None:
         _wait(self._inner.__aexit__)
+
+    def events(self) -> Iterator[Event]:
+        events = self._inner.events()
+        return iter(lambda: _wait(lambda: anext(events, None)), None)
 
     def __iter__(self) -> Self:
         return self

@@ -3,14 +3,20 @@
 # include "lib/step.wgsl"
 {{ weights.shared() }}
 {{ weights.bind("table", source, reads, weight_format) }}
+{{ reads("positions", "array<f32>") if learnt_positions }}
+{{ reads("segments", "array<f32>") if learnt_positions }}
 {{ writes("out", "array<f32>") }}
 
 const COLS = {{ cols }}u;
 
-fn store(row: u32, column: u32, values: vec4f) {
-    # for k in range(4)
-    if column + {{ k }}u < COLS { out[row * COLS + column + {{ k }}u] = values[{{ k }}]; }
-    # endfor
+fn store(row: u32, first: u32, values: vec4f) {
+    for (var column = first; column < min(first + 4u, COLS); column++) {
+        var value = values[column - first] * {{ scale }};
+        # if learnt_positions
+        value += segments[column] + positions[frame.rows[row].position * COLS + column];
+        # endif
+        out[row * COLS + column] = value;
+    }
 }
 
 @compute @workgroup_size({{ threads }})
@@ -19,8 +25,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let token = frame.rows[id.y].token;
     if id.y >= frame.count || group * 32u >= COLS || token < {{ first }}u || token >= {{ stop }}u { return; }
     let g = table_load(token - {{ first }}u, group);
-    let scale = table_scale(g);
+    let terms = table_terms(g);
     # for i in range(8)
-    store(id.y, group * 32u + {{ i * 4 }}u, {{ weight_format(source.format).quad("g", i) }} * scale * {{ scale }});
+    store(id.y, group * 32u + {{ i * 4 }}u, {{ weights.dequantized(weight_format(source.format), "g", "terms", i) }});
     # endfor
 }

@@ -2,6 +2,7 @@
 // A workgroup walks along the columns with a tile of tokens and outputs in workgroup memory, each weight dequantized
 // once. A thread keeps a block of sums in registers, and fetches the next pass's operands while it computes this one's.
 # import "lib/teams.wgsl" as team
+# import "lib/weights.wgsl" as stored
 {{ team.declare(tile.teams, gpu) }}
 # include "lib/step.wgsl"
 # include "lib/product.wgsl"
@@ -67,10 +68,10 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
         # endfor
         # for w, source in segment.sources
         if staged_side == {{ loop.index0 }}u {
-            let scale = {{ w }}_scale(next_{{ w }});
+            let terms = {{ w }}_terms(next_{{ w }});
             # for i in range(8)
             weights[(staged_group * 8u + {{ i }}u) * OUTPUTS + staged_output] =
-                {{ weight_format(source.format).quad("next_" ~ w, i) }} * scale;
+                {{ stored.dequantized(weight_format(source.format), "next_" ~ w, "terms", i) }};
             # endfor
         }
         # endfor

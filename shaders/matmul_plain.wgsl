@@ -1,6 +1,7 @@
 // The product for software adapters, where a barrier costs more than the arithmetic it would save.
 // Each thread alone multiplies a few tokens by a few rows of weights.
 # import "lib/teams.wgsl" as team
+# import "lib/weights.wgsl" as weights
 {{ team.declare(tile.teams, gpu) }}
 # if tile.tokens > 1
 # include "lib/step.wgsl"
@@ -25,7 +26,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
         # for w, source in segment.sources
         # for r in range(own_rows)
         let {{ w }}_{{ r }} = {{ w }}_load(min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), group);
-        let {{ w }}_{{ r }}_scale = {{ w }}_scale({{ w }}_{{ r }});
+        let {{ w }}_{{ r }}_terms = {{ w }}_terms({{ w }}_{{ r }});
         # endfor
         # endfor
         # for i in range(8)
@@ -34,7 +35,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
             let rows = mat{{ tile.own_outputs }}x4f(
                 # for w, source in segment.sources
                 # for r in range(own_rows)
-                {{ weight_format(source.format).quad(w ~ "_" ~ r, i) }} * {{ w }}_{{ r }}_scale,
+                {{ weights.dequantized(weight_format(source.format), "%s_%d" % (w, r), "%s_%d_terms" % (w, r), i) }},
                 # endfor
                 # endfor
             );

@@ -64,18 +64,22 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, thread: u32) {
 
         # for d in range(depth)
         {
-            var dots = Sums();
             # for i in range(8)
             let x{{ i }} = staged[({{ d }}u * LANES + lane) * 9u + {{ i }}u];
             # endfor
+            let input_sum = dot(x0 + x1 + x2 + x3 + x4 + x5 + x6 + x7, vec4f(1.0));
             # for w, source in segment.sources
-            # set side = loop.index0
+            # set side, format = loop.index0, weight_format(source.format)
             # for r in range(own_rows)
-            # set g, o = "%s_%d_%d" % (w, r, d), side * own_rows + r
-            # for i in range(8)
-            dots[{{ o }}] = add_dot(dots[{{ o }}], {{ weight_format(source.format).quad(g, i) }}, x{{ i }});
-            # endfor
-            sums[{{ o }}] += dots[{{ o }}] * {{ w }}_scale({{ g }});
+            {
+                # set g = "%s_%d_%d" % (w, r, d)
+                var halves = vec2f();
+                # for i in range(8)
+                halves[{{ i // 4 }}] = add_dot(halves[{{ i // 4 }}], {{ format.quad(g, i) }}, x{{ i }});
+                # endfor
+                let terms = {{ w }}_terms({{ g }});
+                sums[{{ side * own_rows + r }}] += dot(halves, terms.scales){{ " + terms.offset * input_sum" if format.has_offset is defined }};
+            }
             # endfor
             # endfor
         }

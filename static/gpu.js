@@ -126,7 +126,6 @@ class Device {
   }
 
   close() {
-    this.#objects.clear();
     this.#device.destroy();
   }
 

@@ -10,6 +10,8 @@ from pyweb.cli import cache
 from pyweb.cli.bench import bench
 from pyweb.cli.convert import convert
 from pyweb.cli.doctor import doctor
+from pyweb.cli.embed import embed
+from pyweb.cli.perplexity import perplexity
 from pyweb.cli.run import run
 from pyweb.cli.serve import serve
 from pyweb.cli.terminal import notice
@@ -21,13 +23,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, serve, convert, bench, doctor):
+for command in (run, serve, convert, embed, perplexity, bench, doctor):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 
 
+class _Notices(logging.Handler):
+    """Looks standard error up each time, since progress bars replace it while they are drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
 def main() -> None:
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(handlers=[_Notices()])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 must not end the answer
     try:

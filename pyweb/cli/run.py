@@ -15,7 +15,8 @@ import pyweb.sync
 from pyweb.cli import options
 from pyweb.cli.terminal import notice, print_json, printable, progress_bars
 from pyweb.model import Prompt
-from pyweb.settings import Settings
+from pyweb.ops.sample import Sampling
+from pyweb.settings import Settings, resolve_sampling
 from pyweb.text.files import decode_text
 
 _PIPE_SECONDS = 3
@@ -35,6 +36,7 @@ def run(
     attention: options.AttentionOption = "dense",
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    thinking: Annotated[bool | None, typer.Option(help="Turn a reasoning model's thinking on or off.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer before this text. May repeat.")] = None,
     temperature: Annotated[float | None, _sampler_option("0 always takes the likeliest token.")] = None,
@@ -59,7 +61,9 @@ def run(
         seed=seed,
         stop=stop,
         raw=raw,
+        thinking=thinking,
     )
+    resolve_sampling(settings, Sampling())  # a mistake should not wait for a download
     with progress_bars() as progress:
         loaded = pyweb.sync.load(
             model, quant=quant, device=device, context=context, attention=attention, progress=progress
@@ -103,9 +107,14 @@ def _answer(model: pyweb.sync.Model, prompt: Prompt, settings: Settings, as_json
     """Prints the answer. Ctrl-C ends it early."""
     stream = model.stream(prompt, **settings)
     with contextlib.suppress(KeyboardInterrupt), stream:
-        for piece in stream:
-            if not as_json:
-                print(printable(piece), end="", flush=True)
+        reasoning = False
+        for event in stream.events():
+            if as_json:
+                continue
+            if reasoning and event.kind != "reasoning":
+                print("\n", file=sys.stderr)
+            reasoning = event.kind == "reasoning"
+            print(printable(event.text), end="", flush=True, file=sys.stderr if reasoning else sys.stdout)
     reply = stream.reply
     assert reply is not None
     if as_json:
@@ -122,8 +131,11 @@ def _chat(model: pyweb.sync.Model, opening: list[dict[str, Any]], settings: Sett
     history = opening
     while True:
         try:
-            text = input("> ")
-        except (EOFError, KeyboardInterrupt):
+            text = _read_message()
+        except KeyboardInterrupt:
+            print()
+            continue
+        except EOFError:
             print()
             return
         if text.strip() == "/clear":
@@ -135,3 +147,11 @@ def _chat(model: pyweb.sync.Model, opening: list[dict[str, Any]], settings: Sett
                 notice(f"error: {error}; /clear starts afresh")
             else:
                 history = [*history, {"role": "user", "content": text}, reply.message]
+
+
+def _read_message() -> str:
+    """A line, or all the lines of a paste, which arrive together. A command such as /clear stands alone."""
+    lines = [input("> ")]
+    while os.name != "nt" and not lines[0].startswith("/") and select.select([sys.stdin], [], [], 0.02)[0]:
+        lines.append(input())
+    return "\n".join(lines)

@@ -40,7 +40,7 @@ def serve(
         with progress_bars() as progress:
             pack = asyncio.run(open_pack(model, quant, progress))
             # A context or config that the page would refuse is better heard of here.
-            models.build(pack.config, context)
+            models.build(pack.config, context, embeds=pack.pooling is not None)
             ensure_runtime(progress)
         app = create_app([pack], context=context)
 

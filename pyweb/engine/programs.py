@@ -6,15 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyweb import ops
-from pyweb.graph import Graph, Launch, Tensor, Workspace, ceil_div, power_of_two, round_up
+from pyweb.graph import Graph, Launch, Tensor, Value, Workspace, ceil_div, power_of_two, round_up
 from pyweb.host.protocols import Program
-from pyweb.models import Blueprint, Decoder
+from pyweb.models import Blueprint, Decoder, Network
 from pyweb.ops.sample import Sampler, sample
 from pyweb.step import MAX_ROWS, PAGE, PAGES_OFFSET, step_type
 
 SHORTEST_DEPTH = 256
 LOGIT_ROWS = 32
 _BUCKETS = (1, 32, 128, MAX_ROWS)
+
+
+def _bucket(rows: int) -> int:
+    return next(bucket for bucket in _BUCKETS if bucket >= rows)
 
 
 @dataclass(frozen=True)
@@ -26,32 +30,50 @@ class Recorded:
 class Programs:
     """Each is recorded when first asked for: one for each bucket of rows and each class of depth in the cache."""
 
-    def __init__(self, workspace: Workspace, network: Decoder, blueprint: Blueprint, vocabulary: int) -> None:
+    def __init__(self, workspace: Workspace, network: Network, blueprint: Blueprint, vocabulary: int) -> None:
         self._workspace, self._network, self._blueprint = workspace, network, blueprint
         self._recorded: dict[Hashable, Recorded] = {}
         self._slots = 0
-        # A software adapter would sit on a large chunk for minutes, deaf to a cancel.
-        self.chunk_rows = 32 if workspace.device.capabilities.kind == "software" else MAX_ROWS
-        pages = np.arange(ceil_div(blueprint.context, PAGE), dtype=np.uint32)
+        # A CPU would sit on a large chunk for a long time, deaf to a cancel.
+        self.chunk_rows = {"software": 32, "cpu": 128, "hardware": MAX_ROWS}[workspace.device.capabilities.kind]
+        self.causal = isinstance(network, Decoder)
+        pages = np.arange(ceil_div(blueprint.slots, PAGE), dtype=np.uint32)
         self.step = workspace.allocate(Tensor((), step_type(len(pages))))
         workspace.device.write(self.step.buffer, PAGES_OFFSET, pages.tobytes())
         self.sampler = Sampler(workspace, min(vocabulary, network.vocabulary))
-        self._hidden = workspace.allocate(Tensor((self.chunk_rows, network.hidden)))
+        self._hidden = workspace.allocate(Tensor((MAX_ROWS, network.hidden)))
         self._next_logits = workspace.allocate(Tensor((1, network.vocabulary)))
         self.logits = Tensor((LOGIT_ROWS, network.vocabulary))
+        self.spans, self.sums = Tensor((MAX_ROWS, 2), np.uint32), Tensor((MAX_ROWS, network.hidden))
+        if blueprint.embeds:
+            workspace.allocate(self.spans)
+            workspace.allocate(self.sums)
+
+    async def warm_up(self) -> None:
+        """Records what nearly every request needs, so that a device that cannot run it fails the load."""
+        if self._blueprint.embeds:
+            await self.prefill(rows=2, slots=2)
+        else:
+            await self.decode(slots=1)
+            await self.head(1)
+
+    def forget(self) -> None:
+        self._recorded.clear()
 
     async def prefill(self, rows: int, slots: int) -> Recorded:
         """Runs the step's rows, which reach `slots` into the cache, and keeps their hidden states."""
-        bucket = next(bucket for bucket in _BUCKETS if bucket >= rows)
         return await self._record(
-            "prefill", lambda graph: self._network.forward(graph).store_in(self._hidden), bucket, self._reach(slots)
+            "prefill",
+            lambda graph: self._network.forward(graph).store_in(self._hidden),
+            _bucket(rows),
+            self._reach(slots),
         )
 
     async def decode(self, slots: int) -> Recorded:
         """Runs the step's one row as far as the logits that `choose` reads."""
 
         def describe(graph: Graph) -> None:
-            self._network.logits(self._network.forward(graph)).store_in(self._next_logits)
+            self._logits(self._network.forward(graph)).store_in(self._next_logits)
 
         return await self._record("decode", describe, 1, self._reach(slots))
 
@@ -62,20 +84,33 @@ class Programs:
 
         def describe(graph: Graph) -> None:
             hidden = ops.take_rows(graph.view(self._hidden), rows)
-            self._network.logits(hidden).store_in(self.logits if rows > 1 else self._next_logits)
+            self._logits(hidden).store_in(self.logits if rows > 1 else self._next_logits)
 
         return await self._record("head", describe, rows)
 
     async def choose(self, searches: tuple[str, ...] | None) -> Recorded:
         return await self._record(searches, lambda graph: sample(graph.view(self._next_logits), self.sampler, searches))
 
+    async def pool(self, rows: int) -> Recorded:
+        """After `prefill`, the final states summed over each of `spans`, into `sums`."""
+
+        def describe(graph: Graph) -> None:
+            states = self._network.states(graph.view(self._hidden, graph.rows))
+            ops.sum_rows(states, self.spans).store_in(self.sums)
+
+        return await self._record("pool", describe, _bucket(rows))
+
+    def _logits(self, x: Value) -> Value:
+        assert isinstance(self._network, Decoder)
+        return self._network.logits(x)
+
     def _reach(self, slots: int) -> int:
         """Grows the cache if it must, and returns the class of depth that `slots` is in."""
         depth = max(power_of_two(slots), SHORTEST_DEPTH)
         if slots > self._slots:
             # Doubling at first, and later by a quarter or less, when a doubling would waste gigabytes.
-            capacity = min(round_up(slots, depth if depth <= 2048 else depth // 8), self._blueprint.context)
-            self._recorded.clear()  # they are bound to the buffers that are about to go
+            capacity = min(round_up(slots, depth if depth <= 2048 else depth // 8), self._blueprint.slots)
+            self.forget()  # they are bound to the buffers that are about to go
             for cache in self._blueprint.caches:
                 cache.grow(self._workspace, capacity)
             self._slots = capacity

@@ -45,14 +45,15 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
                     workspace, offset + piece.first_row, piece.rows, weights.tensors[piece.name].format, piece.planes
                 )
             case Tensor() as vector, offset:
-                workspace.device.write(vector.buffer, offset * 4, piece.planes["values"])
+                first = offset + piece.first_row * weights.tensors[piece.name].cols
+                workspace.device.write(vector.buffer, first * 4, piece.planes["values"])
     await workspace.settle()
 
 
 def _check_tensors(blueprint: Blueprint, stored: Mapping[str, StoredTensor]) -> None:
     for name, spec in blueprint.specs.items():
         tensor = stored.get(name)
-        if tensor is None or tensor.shape != spec.shape or (tensor.format is F32) != (spec.role == "vector"):
+        if tensor is None or tensor.shape != spec.shape or (spec.role == "vector" and tensor.format is not F32):
             found = f"{list(tensor.shape)} in {tensor.format.name}" if tensor else "missing"
             raise LoadError(
                 f"the pack's {name} is {found}, but its config asks for a {spec.role} of {list(spec.shape)}; "

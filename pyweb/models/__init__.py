@@ -1,4 +1,4 @@
-"""One file a family, named after its `model_type`, with a class called `Network`."""
+"""One file a family, named after its `model_type`, with a function `network` and perhaps `DEFAULTS` for its config."""
 
 import importlib
 import pkgutil
@@ -8,28 +8,41 @@ from typing import Any
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.models.common.blueprint import Blueprint
 from pyweb.models.common.config import Config
-from pyweb.models.common.layers import Decoder
+from pyweb.models.common.networks import Decoder, Network
+from pyweb.models.common.rope import longest_context
 from pyweb.weights.spec import TensorSpec
 
-__all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "build", "wanted_tensors"]
+__all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "Network", "build", "wanted_tensors"]
 
 FAMILIES = sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
 DEFAULT_CONTEXT = 8192
 
 
-def build(settings: Mapping[str, Any], context: int | None = None) -> tuple[Decoder, Blueprint]:
-    """The network that a `config.json` describes, and the list of all that it needs on a device."""
-    config = Config(settings)
+def build(settings: Mapping[str, Any], context: int | None = None, embeds: bool = False) -> tuple[Network, Blueprint]:
+    """The network that a `config.json` describes, and the list of all that it needs on a device.
+
+    One that `embeds` has no output head.
+    """
+    config = _text_part(Config(settings))
     family = config.choice("model_type", FAMILIES)
     if config.has("quantization_config"):
         method = config.section("quantization_config").get("quant_method", str, "an unnamed method")
-        raise Unsupported(f"this checkpoint is quantized with {method}; use one in f32, f16 or bf16")
-    longest = config.size("max_position_embeddings")
+        raise Unsupported(f"this checkpoint is quantized with {method}; use one in f32, f16 or bf16, or a GGUF file")
+    module = importlib.import_module(f"{__name__}.{family}")
+    config = config.over(Config(getattr(module, "DEFAULTS", {})))
+    longest = longest_context(config)
     if context is not None and context > longest:
         raise BadArgument(f"a context of {context} tokens is more than this model's {longest}; ask for that or less")
-    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT))
-    return importlib.import_module(f"{__name__}.{family}").Network(config, blueprint), blueprint
+    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds)
+    return module.network(config, blueprint), blueprint
 
 
-def wanted_tensors(settings: Mapping[str, Any]) -> dict[str, TensorSpec]:
-    return build(settings)[1].specs
+def wanted_tensors(settings: Mapping[str, Any], embeds: bool = False) -> dict[str, TensorSpec]:
+    return build(settings, embeds=embeds)[1].specs
+
+
+def _text_part(config: Config) -> Config:
+    """A multimodal model keeps its language model's settings one level down, but for these."""
+    if not config.has("text_config"):
+        return config
+    return config.only("tie_word_embeddings", "quantization_config").over(config.section("text_config"))

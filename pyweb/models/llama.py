@@ -1,22 +1,17 @@
-"""Llama, and the models that share its shape, such as SmolLM2."""
+"""Llama 2 and 3, and the models that share their shape, such as SmolLM2."""
 
-from pyweb.models.common.blueprint import Blueprint
-from pyweb.models.common.config import Config
-from pyweb.models.common.layers import Attention, Block, Decoder, GatedMlp, head_counts
-from pyweb.models.common.rope import rope_settings
+from pyweb.models.common import Attention, Block, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
 from pyweb.ops import Heads
 
-
-class Network(Decoder):
-    def __init__(self, config: Config, weights: Blueprint) -> None:
-        super().__init__(weights, config, [block(config, weights / f"model.layers.{i}") for i in range(config.layers)])
+DEFAULTS = {"max_position_embeddings": 2048}
 
 
-def block(config: Config, weights: Blueprint) -> Block:
-    queries, kv = head_counts(config)
-    width = config.size("head_dim", config.hidden // queries)
+def network(config: Config, weights: Blueprint) -> Decoder:
+    queries, kv, width = head_shape(config)
     heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width)
-    attention = Attention(
-        weights / "self_attn", config.hidden, heads, rope_settings(config), config.flag("attention_bias")
-    )
-    return Block(weights, config, attention, GatedMlp(weights / "mlp", config, config.flag("mlp_bias")))
+
+    def block(layer: Blueprint) -> Block:
+        mlp = GatedMlp(layer / "mlp", config, bias=config.flag("mlp_bias"))
+        return Block(layer, config, Attention(layer / "self_attn", config, heads), mlp)
+
+    return Decoder(weights, config, [*map(block, layer_weights(weights, config))])

@@ -5,25 +5,27 @@ x += attention(rotate(rms_norm(q)), rotate(rms_norm(k)), v) @ out
 x += (silu(rms_norm(x) @ gate) * (rms_norm(x) @ up)) @ down
 """
 
-from pyweb.models.common.blueprint import Blueprint
-from pyweb.models.common.config import Config
-from pyweb.models.common.layers import Attention, Block, Decoder, GatedMlp, head_counts, qwen_windows
-from pyweb.models.common.rope import rope_settings
+from pyweb.models.common import (
+    Attention,
+    Block,
+    Blueprint,
+    Config,
+    Decoder,
+    GatedMlp,
+    head_shape,
+    layer_weights,
+    qwen_windows,
+)
 from pyweb.ops import HeadNorm, Heads
 
-
-class Network(Decoder):
-    def __init__(self, config: Config, weights: Blueprint) -> None:
-        blocks = [block(config, weights / f"model.layers.{i}", window) for i, window in enumerate(qwen_windows(config))]
-        super().__init__(weights, config, blocks)
+DEFAULTS = {"head_dim": 128, "max_position_embeddings": 32_768}
 
 
-def block(config: Config, weights: Blueprint, window: int | None) -> Block:
-    queries, kv = head_counts(config)
-    width = config.size("head_dim", 128)
-    norm = HeadNorm(config.number("rms_norm_eps", 1e-6))
-    heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width, norm=norm, window=window)
-    attention = Attention(
-        weights / "self_attn", config.hidden, heads, rope_settings(config), config.flag("attention_bias")
-    )
-    return Block(weights, config, attention, GatedMlp(weights / "mlp", config))
+def network(config: Config, weights: Blueprint) -> Decoder:
+    queries, kv, width = head_shape(config)
+
+    def block(layer: Blueprint, window: int | None) -> Block:
+        heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width, norm=HeadNorm(config.eps), window=window)
+        return Block(layer, config, Attention(layer / "self_attn", config, heads), GatedMlp(layer / "mlp", config))
+
+    return Decoder(weights, config, [*map(block, layer_weights(weights, config), qwen_windows(config))])

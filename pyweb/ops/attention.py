@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from pyweb.graph import Graph, Tensor, Value, ceil_div, power_of_two
+from pyweb.ops.activations import sigmoid
 from pyweb.ops.heads import Heads, prologue_twin
 from pyweb.ops.kv_cache import KvCache
 from pyweb.ops.teams import Teams
@@ -44,7 +45,7 @@ def _decode(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tens
     reach = _reach(graph, heads)
     unsplit = reach <= _UNSPLIT_POSITIONS
     # Heads that share a workgroup share its reads, as far as registers go. A short cache wants workgroups instead.
-    most_heads = 1 if unsplit and graph.gpu.kind == "hardware" else max(1, 8 // own_octets)
+    most_heads = 1 if unsplit else max(1, 8 // own_octets)
     together = max(count for count in range(1, most_heads + 1) if heads.group % count == 0)
     blocks = len(kv_heads) * heads.group // together
     chunks = 1 if unsplit else min(ceil_div(reach, 128), ceil_div(_BUSY_WORKGROUPS, blocks))
@@ -114,5 +115,5 @@ def attention_twin(
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         out[:, group] = (weights @ seen[:, kv_head, 1] / weights.sum(axis=-1, keepdims=True)).transpose(1, 0, 2)
     if heads.gated:
-        out /= 1 + np.exp(np.minimum(-gate, 80))
+        out *= sigmoid(gate)
     return out.reshape(len(rows), -1)

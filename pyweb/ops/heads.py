@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyweb.graph import ceil_div
-from pyweb.ops.norm import rms_norm_twin
+from pyweb.ops.norm import norm_twin
 from pyweb.step import Rows
 from pyweb.weights.formats import Floats
 
@@ -75,7 +75,7 @@ def prologue_twin(
             return rotate(x)
         weight = norm_weight.reshape(2, -1)[which]
         if heads.norm.after_rotation:
-            return rms_norm_twin(rotate(x), weight, heads.norm.eps, heads.norm.offset)
-        return rotate(rms_norm_twin(x, weight, heads.norm.eps, heads.norm.offset))
+            return norm_twin(rotate(x), weight, heads.norm.eps, heads.norm.offset)
+        return rotate(norm_twin(x, weight, heads.norm.eps, heads.norm.offset))
 
     return prepare(q, 0), gate, prepare(k, 1), v

@@ -58,13 +58,16 @@ class Matrix:
     @property
     def expanded(self) -> Tensor:
         """The `cpu` device holds a matrix as one f32 part."""
-        return Tensor((self.rows, self.cols), np.float32, self.parts[0].tensor.buffer)
+        return self.parts[0].tensor
 
     def allocate(self, workspace: Workspace, stacked: Sequence[tuple[Format, int]]) -> None:
         """Makes room for tensors of these formats and row counts, one under another."""
         device = workspace.device.capabilities
+        if device.kind == "cpu":
+            self.parts.append(Part(0, self.rows, F32, (), workspace.allocate(Tensor((self.rows, self.cols)))))
+            return
         runs: list[tuple[Format, int]] = []
-        for format, rows in [(F32, self.rows)] if device.kind == "cpu" else stacked:
+        for format, rows in stacked:
             # Writes must begin on a word, and a plane's row may be a single byte.
             if runs and runs[-1][0] is format and runs[-1][1] % 4 == 0:
                 rows += runs.pop()[1]

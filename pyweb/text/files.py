@@ -1,6 +1,7 @@
 """Text as people save it."""
 
 import codecs
+from pathlib import Path
 
 from pyweb.errors import BadArgument
 
@@ -23,3 +24,11 @@ def decode_text(data: bytes, what: str) -> str:
     if "\0" in text:
         raise BadArgument(f"{what} has NUL characters, so it is binary or unmarked UTF-16; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.expanduser().read_bytes()
+    except OSError as error:
+        raise BadArgument(f"cannot read {path} ({error.strerror}); name a text file") from error
+    return decode_text(data, str(path))

@@ -60,6 +60,12 @@ def end_token_ids(
     return frozenset(token_id for token_id in ids if token_id is not None and 0 <= token_id < tokenizer.size)
 
 
+def message_ends(tokens: Sequence[int], end_tokens: frozenset[int], tokenizer: Tokenizer) -> list[int]:
+    """How many of a prompt's tokens there are up to each end of a turn, with the line break that may follow it."""
+    ends = [i + 1 for i, token in enumerate(tokens) if token in end_tokens]
+    return [end + tokenizer.decode(tokens[end : end + 1]).isspace() for end in ends]
+
+
 def _listed_ids(config: Mapping[str, Any], file: str) -> list[int]:
     value = config.get("eos_token_id")
     if value is None:

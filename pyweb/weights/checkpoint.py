@@ -17,6 +17,8 @@ from pyweb.weights.repository import Repository
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+NESTINGS = ("model.language_model.", "language_model.model.", "")
+"""What checkpoints write in place of `model.`: a multimodal model's two ways, and that of one saved with no head."""
 STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -58,9 +60,8 @@ def weight_files(repository: Repository, tensors: Collection[str]) -> list[str]:
     homes = json_object((repository.fetch([INDEX]) / INDEX).read_bytes(), where).get("weight_map")
     if not isinstance(homes, dict):
         raise damaged(where, "it has no weight_map")
+    tensors = [_stored_name(repository, tensor, homes) for tensor in tensors]
     for tensor in tensors:
-        if tensor not in homes:
-            raise _missing(repository, tensor)
         if not is_inner_path(homes[tensor]):
             raise damaged(where, f"{homes[tensor]!r} is not a name that a shard may have")
         if homes[tensor] not in repository.files:
@@ -78,9 +79,8 @@ def open_tensors(
         for path in (folder / file for file in files)
         for name, entry in read_header(map_file(path), str(path)).items()
     }
+    found = {name: found[_stored_name(repository, name, found)] for name in shapes}
     for name, shape in shapes.items():
-        if name not in found:
-            raise _missing(repository, name)
         entry = found[name].entry
         if entry.dtype not in STORAGE:
             raise Unsupported(f"{repository.name} stores {name} as {entry.dtype!r}; pyweb reads {', '.join(STORAGE)}.")
@@ -89,11 +89,15 @@ def open_tensors(
                 f"{repository.name} stores {name} with shape {list(entry.shape)}, but its config.json implies "
                 f"{list(shape)}. Check that the two belong together."
             )
-    return {name: found[name] for name in shapes}
+    return found
 
 
-def _missing(repository: Repository, tensor: str) -> LoadError:
-    return LoadError(
+def _stored_name(repository: Repository, tensor: str, stored: Collection[str]) -> str:
+    nested = [nesting + tensor.removeprefix("model.") for nesting in NESTINGS]
+    for name in tensor, *nested, f"language_model.{tensor}", f"bert.{tensor}":
+        if name in stored:
+            return name
+    raise LoadError(
         f"{repository.name} lacks the tensor {tensor}, which its config.json calls for. "
         "Check that the two belong together."
     )

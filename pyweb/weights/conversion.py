@@ -2,22 +2,24 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from pyweb.errors import BadArgument, LoadError, Unsupported
 from pyweb.results import Progress
 from pyweb.weights.checkpoint import CheckpointTensor, open_tensors, weight_files
-from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Q4TP, Q8, Format, Planes
+from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Q4TP, Q8, Floats, Format, Planes
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.pack import SETTINGS, TOKENIZER
 from pyweb.weights.parsing import json_object
-from pyweb.weights.quantize import encode
+from pyweb.weights.pooling import POOLING_FILES, read_pooling
+from pyweb.weights.quantize import check_weights, encode
 from pyweb.weights.repository import Repository
 from pyweb.weights.spec import TensorSpec
 from pyweb.weights.staging import keep_only
@@ -29,7 +31,23 @@ BLOCK_WEIGHTS = 1 << 18
 """Encoded at a time: few enough to stay in a core's cache."""
 MOST_THREADS = 8
 
-WantedTensors = Callable[[dict[str, Any]], Mapping[str, TensorSpec]]
+
+class WantedTensors(Protocol):
+    def __call__(self, settings: Mapping[str, Any], embeds: bool = False) -> Mapping[str, TensorSpec]: ...
+
+
+class ReadRows(Protocol):
+    def __call__(self, name: str, row: int | None = None) -> Floats:
+        """A checkpoint's tensor as `[rows, cols]`, or only one row of it."""
+
+
+class Calibrator(Protocol):
+    def run(self, read: ReadRows, keep: Callable[[str, Planes], None], progress: Progress) -> None:
+        """Hands `keep` the q4tp planes of each matrix that it quantizes. The rest are converted as usual."""
+
+
+Calibrate = Callable[[dict[str, Any], Path], Calibrator]
+"""Given the config and the tokenizer's file, refuses what it cannot calibrate."""
 
 
 def automatic_quant(parameters: int) -> str:
@@ -49,13 +67,16 @@ class Conversion:
 
     def __init__(self, repository: Repository, quant: str, wanted_tensors: WantedTensors) -> None:
         self._repository = repository
+        self._calibrator: Calibrator | None = None
         if "config.json" not in repository.files:
             raise LoadError(
                 f"{repository.name} has no config.json or pack manifest, so it is neither checkpoint nor pack."
             )
         data = (repository.fetch(["config.json"]) / "config.json").read_bytes()
-        config = json_object(data, f"{repository.name}/config.json")
-        self._specs = wanted_tensors(config)
+        self._config = json_object(data, f"{repository.name}/config.json")
+        present = [name for name in POOLING_FILES if name in repository.files]
+        pooling = {name: (repository.fetch([name]) / name).read_bytes() for name in present}
+        self._specs = wanted_tensors(self._config, embeds=read_pooling(pooling, repository.name) is not None)
         self._weight_files = weight_files(repository, self._specs)
         if TOKENIZER not in repository.files:
             raise Unsupported(f"{repository.name} has no {TOKENIZER}. Transformers' `save_pretrained` writes one.")
@@ -64,6 +85,11 @@ class Conversion:
         self.revision = repository.revision
         self.maker = f"v{CONVERTER_VERSION}"
 
+    def calibrated(self, calibrate: Calibrate) -> Self:
+        self.quant = Q4TP.name
+        self._calibrator = calibrate(self._config, self._repository.fetch([TOKENIZER]) / TOKENIZER)
+        return self
+
     def write(self, folder: Path, progress: Progress) -> None:
         keep_only(folder, ())
         writer = PackWriter(folder)
@@ -71,13 +97,31 @@ class Conversion:
         originals = self._repository.fetch(names)
         for name in names:
             data = (originals / name).read_bytes()
-            if name.endswith(".json"):
+            if name.endswith(".json") and name not in POOLING_FILES:
                 json_object(data, f"{self._repository.name}/{name}")
             writer.add_file(name, data)
 
         shapes = {name: spec.shape for name, spec in self._specs.items()}
         sources = open_tensors(self._repository, self._weight_files, shapes, progress)
-        done, total = 0, sum(source.size for source in sources.values())
+        tensors = {
+            name: StoredTensor(spec.shape, choose_format(spec, self.quant)) for name, spec in self._specs.items()
+        }
+
+        def read(name: str, row: int | None = None) -> Floats:
+            cols, count = tensors[name].cols, tensors[name].rows if row is None else 1
+            rows = sources[name].read((row or 0) * cols, count * cols).reshape(count, cols)
+            with self._blaming(name):
+                check_weights(tensors[name].format, rows)
+            return rows
+
+        def keep(name: str, planes: Planes) -> None:
+            writer.add_tensor(name, tensors[name], lambda i, j: {plane: data[i:j] for plane, data in planes.items()})
+            del unwritten[name]
+
+        unwritten = dict(sources)
+        if self._calibrator:
+            self._calibrator.run(read, keep, progress)
+        done, total = 0, sum(source.size for source in unwritten.values())
 
         def advance(count: int) -> None:
             nonlocal done
@@ -86,14 +130,18 @@ class Conversion:
 
         advance(0)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
-            for name, spec in self._specs.items():
-                tensor = StoredTensor(spec.shape, choose_format(spec, self.quant))
-                try:
-                    writer.add_tensor(name, tensor, partial(_encode_rows, pool, sources[name], tensor, advance))
-                except BadArgument as error:
-                    problem = f"Cannot convert {name} of {self._repository.name}: {error}"
-                    raise LoadError(f"{problem}. Check the checkpoint.") from error
+            for name, source in unwritten.items():
+                with self._blaming(name):
+                    writer.add_tensor(name, tensors[name], partial(_encode_rows, pool, source, tensors[name], advance))
         writer.finish(self._repository.name, self.quant)
+
+    @contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BadArgument as error:
+            problem = f"Cannot convert {name} of {self._repository.name}: {error}"
+            raise LoadError(f"{problem}. Check the checkpoint.") from error
 
 
 def _encode_rows(

@@ -11,6 +11,7 @@ from pyweb.results import Progress, no_progress
 from pyweb.weights.header import read_header
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor, parse_manifest
 from pyweb.weights.parsing import damaged, json_object
+from pyweb.weights.pooling import POOLING_FILES, read_pooling
 
 __all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor"]
 
@@ -22,6 +23,7 @@ SETTINGS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    *POOLING_FILES,
 )
 """The small files that a pack takes from its checkpoint, unchanged. All but the first are optional."""
 
@@ -50,6 +52,7 @@ class Pack:
         self.config = parsed("config.json")
         self.generation_config = parsed("generation_config.json")
         self.tokenizer_config = _with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
+        self.pooling = read_pooling(settings, manifest.name)
         self.chat_template = _chat_template(
             settings.get("chat_template.jinja")
             or self.tokenizer_config.get("chat_template")

@@ -23,7 +23,9 @@ class LocalRepository:
     def __init__(self, folder: Path, name: str | None = None, revision: str | None = None) -> None:
         self._folder = folder
         self.name = name or folder.name
-        self.files: Collection[str] = sorted(path.name for path in folder.iterdir() if path.is_file())
+        self.files: Collection[str] = sorted(
+            name for name in {*(path.name for path in folder.iterdir()), *SETTINGS} if (folder / name).is_file()
+        )
         self.revision = revision or self._fingerprint()
 
     def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:

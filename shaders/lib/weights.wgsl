@@ -1,10 +1,16 @@
 {#
 A weight format, in formats/, is two macros:
-  declare(w, source)  the struct `w_Group`; `w_load(row, group)`, which only fetches, so that loads overlap; `w_scale(g)`
-  quad(g, i)          weights 4i to 4i + 3 of the group `g`, before that scale
+  declare(w, source)  the struct `w_Group`; `w_load(row, group)`, which only fetches, so that loads overlap; `w_terms(g)`
+  quad(g, i)          weights 4i to 4i + 3 of the group `g`, before those terms
+It sets `has_offset` if its terms' offset can be other than zero.
 #}
 
 # macro shared()
+// weight = stored number * scale + offset, with a scale for each half of a group.
+struct Terms { scales: vec2f, offset: f32 }
+
+fn scaled_by(scale: f32) -> Terms { return Terms(vec2f(scale), 0.0); }
+
 // Turning integers to floats is slow on most GPUs. These set the bits in a float's mantissa and subtract instead.
 
 // The four nibbles in the low half of `bits`, less `zero`.
@@ -30,6 +36,11 @@ fn {{ w }}_word(byte: u32) -> u32 { return {{ w }}[byte / 16u][byte / 4u % 4u]; 
 fn {{ w }}_half(byte: u32) -> u32 { return ({{ w }}_word(byte) >> (byte % 4u * 8u)) & 0xFFFFu; }
 {{ weight_format(source.format).declare(w, source) }}
 # endmacro
+
+{# Quad `i` of the group `g` as weights, given its `terms`. #}
+{% macro dequantized(format, g, terms, i) -%}
+{{ format.quad(g, i) }} * {{ terms }}.scales[{{ i // 4 }}]{% if format.has_offset is defined %} + {{ terms }}.offset{% endif %}
+{%- endmacro %}
 
 {# Where `row` of a plane begins, in units of `unit` bytes. #}
 {% macro row_start(plane, unit=1) %}{{ plane.offset // unit }}u + row * {{ plane.row_bytes // unit }}u{% endmacro %}

@@ -39,13 +39,21 @@ def test_piped_input_alone_and_after_an_argument(answer):
 
 def test_a_chat_on_a_terminal_remembers_until_it_is_cleared(answer):
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"Hello\nAnd then?\n/clear\nHello\n\x04")
-    output = subprocess.run(command(*RUN, "--json"), stdin=terminal, capture_output=True, cwd=ROOT, check=True).stdout
+    with subprocess.Popen(command(*RUN, "--json"), stdin=terminal, stdout=subprocess.PIPE, cwd=ROOT) as chat:
+
+        def say(typed):
+            os.write(keyboard, typed)
+            return json.loads(chat.stdout.readline().lstrip(b"> "))
+
+        replies = [say(b"Hello\n"), say(b"Two\npasted lines\n"), say(b"/clear\nHello\n")]
+        os.write(keyboard, b"\x04")
+        assert chat.wait() == 0
     os.close(keyboard)
     os.close(terminal)
     first = answer("Hello")
-    second = answer([{"role": "user", "content": "Hello"}, first.message, {"role": "user", "content": "And then?"}])
-    replies = [json.loads(line.lstrip(b"> ")) for line in output.splitlines() if b"{" in line]
+    second = answer(
+        [{"role": "user", "content": "Hello"}, first.message, {"role": "user", "content": "Two\npasted lines"}]
+    )
     assert [reply["token_ids"] for reply in replies] == [first.token_ids, second.token_ids, first.token_ids]
 
 

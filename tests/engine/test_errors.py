@@ -18,7 +18,11 @@ def model():
     [
         ({"model_type": "mamba"}, pyweb.Unsupported, "'mamba' is not supported; pyweb runs .*llama.*qwen3"),
         ({"hidden_act": "mish"}, pyweb.Unsupported, "'mish' is not supported; pyweb runs .*silu"),
-        ({"rope_scaling": {"type": "spiral"}}, pyweb.Unsupported, "'spiral' is not supported; pyweb runs default"),
+        (
+            {"rope_scaling": {"type": "spiral"}},
+            pyweb.Unsupported,
+            "rope type 'spiral' is not supported; pyweb runs default",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, pyweb.Unsupported, "quantized with awq"),
         ({"hidden_size": "96"}, pyweb.LoadError, "hidden_size in config.json is '96'"),
         ({"num_hidden_layers": 10**9}, pyweb.LoadError, "num_hidden_layers .* from 1 to 1,024"),

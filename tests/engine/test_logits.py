@@ -13,7 +13,7 @@ from pyweb.model import load_pack
 from pyweb.sources import open_pack
 from tests.support import DATA, LOGITS_TOLERANCE, SMOLLM, TINY, altered, relative_error, transformers_logits
 
-FAMILIES = ["llama", "qwen3"]
+FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "gemma3", "hunyuan", "qwen3_5"]
 NEAR_TIE = 0.02
 
 
@@ -37,7 +37,9 @@ def test_tiny_checkpoints_by_prefill_and_token_by_token(family, device):
         assert relative_error(model.logits(tokens, last=40), expected[-40:]) < LOGITS_TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "features"), [("llama", False), ("qwen3", False), ("qwen3", True)])
+@pytest.mark.parametrize(
+    ("family", "features"), [("llama", False), ("qwen3", False), ("qwen3", True), ("qwen3_5", False)]
+)
 def test_a_real_gpus_kernels_with_and_without_features(family, features):
     tokens, expected = transformers_logits(family)
 

@@ -62,7 +62,7 @@ async def test_a_stop_string_ends_the_text_and_overshooting_it_leaves_no_trace(d
     async with await load(device) as model:
         reply = await model.generate("Hello", stop=["never said", stop], **SAMPLED)
         assert (reply.text, reply.finish_reason) == (whole.text.partition(stop)[0], "stop")
-        assert len(model._engine._cached) == reply.usage.prompt_tokens + len(reply.token_ids) - 1
+        assert len(model._engine.prefix.tokens) == reply.usage.prompt_tokens + len(reply.token_ids) - 1
         assert (await model.generate("Hello", **SAMPLED)).token_ids == whole.token_ids
 
 
@@ -105,7 +105,7 @@ async def test_a_task_cancelled_during_prefill_spoils_nothing(device):
     prompt = "many words " * 150
     async with await load(device) as model:
         task = asyncio.create_task(model.generate(prompt, **GREEDY))
-        while not model._engine._cached:
+        while not model._engine.prefix.tokens:
             await asyncio.sleep(0)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):

@@ -88,14 +88,15 @@ def test_the_tiles_for_many_outputs(gpu, cpu, rows, outputs):
 
 
 @only_on("naga-subgroups", "tint-software")
-def test_large_numbers_stay_exact(gpu):
-    """A norm's input of 800, sums past f16's range, and SiLU of a hundred either way."""
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh"])
+def test_large_numbers_stay_exact(gpu, activation):
+    """A norm's input of 800, sums past f16's range, and an activation of a hundred either way."""
     signs = np.float32([[1], [-1]])
 
     def activated(graph):
         norm = ops.RmsNorm(gpu.tensor(np.ones(64)), 1e-6)
         layer = ops.Linear(gpu.matrix((F16, signs * np.full((2, 64), 100 / 64, np.float32))))
-        return ops.linear(norm(gpu.input(graph, np.full((1, 64), 800))), layer, activation="silu")
+        return ops.linear(norm(gpu.input(graph, np.full((1, 64), 800))), layer, activation=activation)
 
     def summed(graph):
         x, residual = gpu.input(graph, np.full((1, 64), 800)), gpu.input(graph, np.full((1, 2), 100_000))

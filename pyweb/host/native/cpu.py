@@ -17,6 +17,7 @@ class CpuDevice:
         self.capabilities = Capabilities("NumPy", "cpu", binding_bytes=1 << 62, memory_bytes=_available_memory())
         # One worker keeps the order of a GPU's queue, and leaves the event loop free.
         self._queue = ThreadPoolExecutor(1, "pyweb-cpu")
+        self._closed = False
         self._failure: Exception | None = None
 
     def allocate(self, size: int) -> Buffer:
@@ -41,7 +42,8 @@ class CpuDevice:
     def link(self, dispatches: Sequence[Dispatch]) -> Program:
         def run() -> None:
             for dispatch in dispatches:
-                dispatch.pipeline()
+                if not self._closed:
+                    dispatch.pipeline()
 
         return run
 
@@ -59,6 +61,7 @@ class CpuDevice:
         return asyncio.wrap_future(self._queue.submit(collect))
 
     def close(self) -> None:
+        self._closed = True
         self._queue.shutdown(cancel_futures=True)
 
     def _enqueue(self, job: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import wgpu
@@ -88,21 +88,28 @@ class NativeDevice:
         self._run(after, (buffer, 0, readback, 0, size))
         with device_errors():
             mapped = readback.map_async("READ_NOSYNC", 0, size)  # plain READ makes an extra, empty submit
-        return asyncio.ensure_future(self._collect(readback, size, mapped))
+        reading = asyncio.ensure_future(self._collect(readback, size, mapped))
+        # The promise reports to this event loop, so it must not outlive one that is cancelling its tasks to end.
+        reading.add_done_callback(lambda _: self._recycle(readback, mapped))
+        return reading
 
     def close(self) -> None:
+        self._staged_bytes = 0
         self._device.destroy()
 
     async def _collect(self, readback: Any, size: int, mapped: Awaitable[None]) -> bytes:
         with device_errors():
             await mapped
-            data = bytes(readback.read_mapped(0, size, copy=False))
+            return bytes(readback.read_mapped(0, size, copy=False))
+
+    def _recycle(self, readback: Any, mapped: Any) -> None:
+        with suppress(wgpu.GPUError, RuntimeError):  # whoever awaits the read hears of those
+            mapped.sync_wait()
             readback.unmap()
-        if size <= _SMALL_READ:
-            self._idle_readbacks.append(readback)
-        else:
-            readback.destroy()
-        return data
+            if readback.size == _SMALL_READ:
+                self._idle_readbacks.append(readback)
+            else:
+                readback.destroy()
 
     def _readback(self, size: int) -> Any:
         with device_errors():

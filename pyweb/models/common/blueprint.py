@@ -5,19 +5,22 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 
 from pyweb.graph import Tensor
-from pyweb.ops import Heads, KvCache, Linear, Matrix, RmsNorm
+from pyweb.ops import DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm
+from pyweb.step import MAX_ROWS
 from pyweb.weights.formats import Floats
 from pyweb.weights.spec import TensorSpec
 
 
 class Blueprint:
-    def __init__(self, family: str, context: int) -> None:
-        self.family, self.context = family, context
+    def __init__(self, family: str, context: int, embeds: bool) -> None:
+        self.family, self.context, self.embeds = family, context, embeds
+        self.slots = max(context, MAX_ROWS)
+        """The most that the cache may hold: a whole context, or a whole step of short texts."""
         self.specs: dict[str, TensorSpec] = {}
         self.stacks: dict[Matrix | Tensor, list[str]] = {}
         """The checkpoint's tensors that go into each handle, one after another."""
         self.constants: dict[Hashable, tuple[Tensor, Callable[[], Floats]]] = {}
-        self.caches: list[KvCache] = []
+        self.caches: list[KvCache | DeltaState] = []
         self._prefix = ""
 
     @property
@@ -46,16 +49,29 @@ class Blueprint:
         self._stack(vector, {name: TensorSpec((size,), "vector") for name, size in sizes.items()})
         return vector
 
+    def array(self, name: str, *shape: int) -> Tensor:
+        """A small tensor that is kept exact."""
+        array = Tensor(shape)
+        self._stack(array, {name: TensorSpec(shape, "vector")})
+        return array
+
+    def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
+        return LayerNorm(self.array(f"{name}.weight", width), self.array(f"{name}.bias", width), eps)
+
     def rms_norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> RmsNorm:
-        return RmsNorm(self.vector({f"{name}.weight": width}), eps, offset)
+        return RmsNorm(self.array(f"{name}.weight", width), eps, offset)
 
     def constant(self, key: Hashable, shape: tuple[int, ...], compute: Callable[[], Floats]) -> Tensor:
         """Values that no checkpoint holds. All who give the same key share one tensor."""
         return self.constants.setdefault(key, (Tensor(shape), compute))[0]
 
     def kv_cache(self, heads: Heads) -> KvCache:
-        self.caches.append(KvCache(heads, self.context))
-        return self.caches[-1]
+        self.caches.append(cache := KvCache(heads, self.slots))
+        return cache
+
+    def delta_state(self, heads: DeltaHeads) -> DeltaState:
+        self.caches.append(state := DeltaState(heads))
+        return state
 
     def _stack(self, handle: Matrix | Tensor, specs: Mapping[str, TensorSpec]) -> None:
         named = {self._prefix + name: spec for name, spec in specs.items()}

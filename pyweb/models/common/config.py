@@ -55,6 +55,15 @@ class Config:
     def over(self, defaults: "Config") -> "Config":
         return Config(defaults._settings | self._settings)
 
+    def only(self, *names: str) -> "Config":
+        return Config({name: self._settings.get(name) for name in names})
+
+    def refuse(self, *names: str) -> None:
+        """For options that would change the result, and that pyweb does not have."""
+        for name in names:
+            if self._settings.get(name):
+                raise Unsupported(f"{name} in config.json is not supported; pyweb runs models that leave it unset")
+
     @property
     def layers(self) -> int:
         return self.size("num_hidden_layers", most=_MOST_LAYERS)
@@ -62,6 +71,10 @@ class Config:
     @property
     def hidden(self) -> int:
         return self.size("hidden_size")
+
+    @property
+    def eps(self) -> float:
+        return self.number("rms_norm_eps", 1e-6)
 
     def layer_types(self, supported: Collection[str], default: list[str]) -> list[str]:
         kinds = self.get("layer_types", list, default)

@@ -1,25 +1,27 @@
-"""The blocks that most families share."""
+"""The layers that most families share."""
 
-from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from pyweb import ops
 from pyweb.errors import LoadError, Unsupported
-from pyweb.graph import Graph, Value
+from pyweb.graph import Value
 from pyweb.models.common.blueprint import Blueprint
 from pyweb.models.common.config import Config
-from pyweb.models.common.rope import rotations
+from pyweb.models.common.rope import rope_settings, rotations
 from pyweb.ops.activations import ACTIVATIONS
 
 _WIDEST_HEAD = 256
 
 
-def head_counts(config: Config) -> tuple[int, int]:
-    """Query heads and KV heads."""
+def head_shape(config: Config) -> tuple[int, int, int]:
+    """Query heads, KV heads, and the width of each."""
     queries = config.size("num_attention_heads")
-    kv = config.size("num_key_value_heads", queries)
+    kv, width = config.size("num_key_value_heads", queries), config.size("head_dim", config.hidden // queries)
     if queries % kv:
         raise LoadError(f"config.json has {queries} attention heads, which its {kv} KV heads do not divide")
-    return queries, kv
+    if width > _WIDEST_HEAD:
+        raise Unsupported(f"heads of {width} channels are not supported; pyweb runs up to {_WIDEST_HEAD}")
+    return queries, kv, width
 
 
 def qwen_windows(config: Config) -> list[int | None]:
@@ -31,19 +33,31 @@ def qwen_windows(config: Config) -> list[int | None]:
     return [config.size("sliding_window") if sliding and kind == "sliding_attention" else None for kind in kinds]
 
 
+class Layer(Protocol):
+    def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
+        """The norm before it and the addition after it are fused into its products."""
+
+
 class Attention:
-    def __init__(self, weights: Blueprint, hidden: int, heads: ops.Heads, rope: Config, bias: bool = False) -> None:
-        if heads.width > _WIDEST_HEAD or heads.rotated % 2:
-            raise Unsupported(f"heads of {heads.width} channels are not supported, only even widths to {_WIDEST_HEAD}")
-        kv = heads.kv * heads.width
-        self.qkv = weights.linear(
-            hidden, {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}, bias
-        )
-        norms = {"q_norm.weight": heads.width, "k_norm.weight": heads.width}
-        self.qk_norm = weights.vector(norms) if heads.norm else None
-        self.rotations = rotations(rope, heads.rotated, weights)
+    def __init__(
+        self,
+        weights: Blueprint,
+        config: Config,
+        heads: ops.Heads,
+        *,
+        rope: Config | None = None,
+        qkv_bias: bool = False,
+        norm_names: tuple[str, str] = ("q_norm", "k_norm"),
+    ) -> None:
+        if heads.rotated % 2 or not 0 < heads.rotated <= heads.width:
+            raise LoadError(f"config.json would rotate {heads.rotated} of a head's {heads.width} channels, in pairs")
+        kv, bias = heads.kv * heads.width, config.flag("attention_bias")
+        projections = {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}
+        self.qkv = weights.linear(config.hidden, projections, bias or qkv_bias)
+        self.qk_norm = weights.vector({f"{name}.weight": heads.width for name in norm_names}) if heads.norm else None
+        self.rotations = rotations(rope or rope_settings(config), heads.rotated, weights)
         self.cache = weights.kv_cache(heads)
-        self.out = weights.linear(heads.queries * heads.width, {"o_proj": hidden}, bias)
+        self.out = weights.linear(heads.queries * heads.width, {"o_proj": config.hidden}, bias)
 
     def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
         qkv = ops.linear(x, self.qkv)  # [rows, (query heads + 2 * KV heads) * head width]
@@ -52,9 +66,11 @@ class Attention:
 
 
 class GatedMlp:
-    def __init__(self, weights: Blueprint, config: Config, bias: bool = False) -> None:
+    def __init__(
+        self, weights: Blueprint, config: Config, *, bias: bool = False, activation: str = "hidden_act"
+    ) -> None:
         inner = config.size("intermediate_size")
-        self.activation = config.choice("hidden_act", ACTIVATIONS, "silu")
+        self.activation = config.choice(activation, ACTIVATIONS, "silu")
         self.gate = weights.linear(config.hidden, {"gate_proj": inner}, bias)
         self.up = weights.linear(config.hidden, {"up_proj": inner}, bias)
         self.down = weights.linear(inner, {"down_proj": config.hidden}, bias)
@@ -65,35 +81,17 @@ class GatedMlp:
 
 
 class Block:
-    """Attention and then an MLP, each of which reads the normalized stream and adds to it."""
+    """A layer that mixes tokens and then an MLP, each of which reads the normalized stream and adds to it."""
 
-    def __init__(self, weights: Blueprint, config: Config, attention: Attention, mlp: GatedMlp) -> None:
-        eps = config.number("rms_norm_eps", 1e-6)
-        self.attention, self.mlp = attention, mlp
-        self.attention_norm = weights.rms_norm("input_layernorm", config.hidden, eps)
-        self.mlp_norm = weights.rms_norm("post_attention_layernorm", config.hidden, eps)
+    def __init__(self, weights: Blueprint, config: Config, mixer: Layer, mlp: Layer, norm_offset: float = 0.0) -> None:
+        self.mixer, self.mlp = mixer, mlp
+        self.mixer_norm = weights.rms_norm("input_layernorm", config.hidden, config.eps, norm_offset)
+        self.mlp_norm = weights.rms_norm("post_attention_layernorm", config.hidden, config.eps, norm_offset)
 
     def __call__(self, x: Value) -> Value:
-        x = self.attention(self.attention_norm(x), residual=x)
+        x = self.mixer(self.mixer_norm(x), residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
 
-class Decoder:
-    """A token table, a stack of blocks, and an output head."""
-
-    def __init__(self, weights: Blueprint, config: Config, blocks: Sequence[Callable[[Value], Value]]) -> None:
-        self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
-        self.table = weights.table("model.embed_tokens", self.vocabulary, self.hidden)
-        self.blocks = blocks
-        self.norm = weights.rms_norm("model.norm", self.hidden, config.number("rms_norm_eps", 1e-6))
-        tied = config.flag("tie_word_embeddings")
-        self.head = ops.Linear(self.table if tied else weights.table("lm_head", self.vocabulary, self.hidden))
-
-    def forward(self, graph: Graph) -> Value:
-        x = ops.embed(graph, self.table)  # [rows, hidden]
-        for block in self.blocks:
-            x = block(x)
-        return x
-
-    def logits(self, x: Value) -> Value:
-        return ops.linear(self.norm(x), self.head)  # [rows, vocabulary]
+def layer_weights(weights: Blueprint, config: Config) -> list[Blueprint]:
+    return [weights / f"model.layers.{i}" for i in range(config.layers)]

@@ -1,11 +1,14 @@
 """Rotary positions. The angles come from a table, because WGSL's `sin` and `cos` are only accurate near zero."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
+from pyweb.errors import LoadError
 from pyweb.graph import Tensor
 from pyweb.models.common.blueprint import Blueprint
-from pyweb.models.common.config import Config
+from pyweb.models.common.config import Config, check_supported
 from pyweb.weights.formats import Floats
 
 Frequencies = NDArray[np.float64]
@@ -16,11 +19,18 @@ def rope_settings(config: Config) -> Config:
     return config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters").over(config)
 
 
+def longest_context(config: Config) -> int:
+    """YaRN is often switched on by adding it to a config whose `max_position_embeddings` stays as it was."""
+    rope, longest = rope_settings(config), config.size("max_position_embeddings")
+    if _kind(rope) != "yarn" or not rope.has("factor"):
+        return longest
+    return max(longest, int(rope.number("factor") * rope.size("original_max_position_embeddings", longest)))
+
+
 def rotations(rope: Config, channels: int, blueprint: Blueprint) -> Tensor:
     """`[position, pair, cos or sin]`"""
-    kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _SCALINGS, "default")
-    unscaled = rope.number("rope_theta", 10_000.0) ** (-np.arange(0, channels, 2) / channels)
-    frequencies, magnitude = _SCALINGS[kind](unscaled, rope)
+    scaling = _SCALINGS[check_supported("rope type", _kind(rope), _SCALINGS)]
+    frequencies, magnitude = scaling(_theta(rope) ** (-np.arange(0, channels, 2) / channels), rope)
 
     def table() -> Floats:
         # In f32, like Transformers, whose rounding shows at long positions.
@@ -28,6 +38,14 @@ def rotations(rope: Config, channels: int, blueprint: Blueprint) -> Tensor:
         return np.stack([np.cos(angles) * magnitude, np.sin(angles) * magnitude], axis=-1, dtype=np.float32)
 
     return blueprint.constant((frequencies.tobytes(), magnitude), (blueprint.context, channels // 2, 2), table)
+
+
+def _kind(rope: Config) -> str:
+    return rope.get("rope_type" if rope.has("rope_type") else "type", str, "default")
+
+
+def _theta(rope: Config) -> float:
+    return rope.number("rope_theta", 10_000.0)
 
 
 def _unscaled(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
@@ -38,4 +56,41 @@ def _linear(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]
     return frequencies / rope.number("factor"), 1.0
 
 
-_SCALINGS = {"default": _unscaled, "linear": _linear}
+def _factors(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
+    """How a GGUF file gives Llama 3's scaling."""
+    factors = rope.get("factors", list)
+    if len(factors) != len(frequencies) or not all(type(each) in (int, float) and each > 0 for each in factors):
+        raise LoadError(f"the rope factors in config.json must be {len(frequencies)} numbers above zero")
+    return frequencies / np.array(factors), 1.0
+
+
+def _llama3(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
+    """Pairs that turn seldom within the original context are slowed; those that turn often are kept."""
+    turns = frequencies * rope.size("original_max_position_embeddings") / math.tau
+    slowed = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [1, 0])
+    return frequencies * (1 - slowed + slowed / rope.number("factor")), 1.0
+
+
+def _yarn(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
+    """The same idea, blended by the pair's index, and with larger scores to make up for it."""
+    pairs, longest = len(frequencies), rope.size("max_position_embeddings")
+    original = rope.size("original_max_position_embeddings", longest)
+    factor = rope.number("factor", longest / original)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (times * math.tau)) / math.log(_theta(rope))
+
+    def sharpening(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(rope.number("beta_fast", 32.0)), pair_that_turns(rope.number("beta_slow", 1.0))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+    strengths = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
+    magnitude = sharpening(strengths[0]) / sharpening(strengths[1]) if all(strengths) else sharpening(1)
+    return frequencies * (1 - slowed + slowed / factor), rope.number("attention_factor", magnitude)
+
+
+_SCALINGS = {"default": _unscaled, "linear": _linear, "llama3": _llama3, "yarn": _yarn, "factors": _factors}

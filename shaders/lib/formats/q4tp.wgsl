@@ -14,10 +14,10 @@ fn {{ w }}_load(row: u32, group: u32) -> {{ w }}_Group {
     );
 }
 
-fn {{ w }}_scale(g: {{ w }}_Group) -> f32 {
+fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
     let code = ((g.codes.x >> g.code_shift) | ((g.codes.y << 1u) << (31u - g.code_shift))) & 31u;
     let ladder = unpack2x16float(g.ladder);
-    return exp2(ladder.x + f32(code) * ladder.y);
+    return scaled_by(exp2(ladder.x + f32(code) * ladder.y));
 }
 # endmacro
 

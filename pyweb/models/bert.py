@@ -1,0 +1,61 @@
+"""BERT, for embeddings: learnt positions, attention in both directions, and a layer norm after each addition."""
+
+from pyweb import ops
+from pyweb.errors import Unsupported
+from pyweb.graph import Graph, Value
+from pyweb.models.common import Blueprint, Config, head_shape
+from pyweb.ops.activations import ACTIVATIONS
+
+DEFAULTS = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "hidden_act": "gelu"}
+
+
+class Block:
+    def __init__(self, weights: Blueprint, config: Config) -> None:
+        hidden, inner, eps = config.hidden, config.size("intermediate_size"), config.number("layer_norm_eps")
+        heads, _, width = head_shape(config)
+        self.qkv = (weights / "attention.self").linear(
+            hidden, dict.fromkeys(["query", "key", "value"], hidden), bias=True
+        )
+        self.cache = weights.kv_cache(ops.Heads(heads, heads, width, scale=width**-0.5, rotated=0))
+        self.out = weights.linear(hidden, {"attention.output.dense": hidden}, bias=True)
+        self.attention_norm = weights.layer_norm("attention.output.LayerNorm", hidden, eps)
+        self.up = weights.linear(hidden, {"intermediate.dense": inner}, bias=True)
+        self.activation = config.choice("hidden_act", ACTIVATIONS)
+        self.down = weights.linear(inner, {"output.dense": hidden}, bias=True)
+        self.mlp_norm = weights.layer_norm("output.LayerNorm", hidden, eps)
+
+    def __call__(self, x: Value) -> Value:
+        attended = ops.attention(ops.linear(x, self.qkv), self.cache, rotations=None)
+        x = self.attention_norm(ops.linear(attended, self.out, residual=x))
+        inner = ops.linear(x, self.up, activation=self.activation)
+        return self.mlp_norm(ops.linear(inner, self.down, residual=x))
+
+
+class Encoder:
+    def __init__(self, weights: Blueprint, config: Config) -> None:
+        self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
+        inputs = weights / "embeddings"
+        self.table = inputs.table("word_embeddings", self.vocabulary, self.hidden)
+        self.positions = inputs.array("position_embeddings.weight", config.size("max_position_embeddings"), self.hidden)
+        self.segments = inputs.array("token_type_embeddings.weight", config.size("type_vocab_size"), self.hidden)
+        self.norm = inputs.layer_norm("LayerNorm", self.hidden, config.number("layer_norm_eps"))
+        self.blocks = [Block(weights / f"encoder.layer.{i}", config) for i in range(config.layers)]
+
+    def forward(self, graph: Graph) -> Value:
+        x = self.norm(ops.embed(graph, self.table, positions=self.positions, segments=self.segments))
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def states(self, x: Value) -> Value:
+        return x
+
+
+def network(config: Config, weights: Blueprint) -> Encoder:
+    if not weights.embeds:
+        raise Unsupported("BERT runs only as a sentence-transformers model, whose modules.json says how to pool it")
+    config.refuse("is_decoder")
+    config.choice("position_embedding_type", ["absolute"], "absolute")
+    if config.hidden != head_shape(config)[0] * head_shape(config)[2]:
+        raise Unsupported("pyweb runs BERT models whose heads share out their hidden size evenly")
+    return Encoder(weights, config)

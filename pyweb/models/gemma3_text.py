@@ -1,0 +1,59 @@
+"""Gemma 3: a norm on both sides of each layer, `1 + weight` in every norm, and mostly sliding windows."""
+
+from pyweb.graph import Value
+from pyweb.models.common import Attention, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
+from pyweb.ops import HeadNorm, Heads
+
+# The multimodal checkpoints leave out all that equals Transformers' defaults.
+DEFAULTS = {
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "tie_word_embeddings": True,
+}
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class Block:
+    def __init__(self, weights: Blueprint, config: Config, kind: str) -> None:
+        queries, kv, width = head_shape(config)
+        scale = config.number("query_pre_attn_scalar") ** -0.5
+        window = config.size("sliding_window") if kind == SLIDING else None
+        heads = Heads(queries, kv, width, scale, rotated=width, norm=HeadNorm(config.eps, offset=1.0), window=window)
+        self.attention = Attention(weights / "self_attn", config, heads, rope=_rope(config, kind))
+        self.mlp = GatedMlp(weights / "mlp", config, activation="hidden_activation")
+        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
+            weights.rms_norm(f"{name}_layernorm", config.hidden, config.eps, offset=1.0)
+            for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
+        )
+
+    def __call__(self, x: Value) -> Value:
+        x = self.after_attention(self.attention(self.before_attention(x))).computed(residual=x)
+        return self.after_mlp(self.mlp(self.before_mlp(x))).computed(residual=x)
+
+
+def network(config: Config, weights: Blueprint) -> Decoder:
+    config.refuse("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+    period = config.size("sliding_window_pattern")
+    kinds = config.layer_types((FULL, SLIDING), [SLIDING if (i + 1) % period else FULL for i in range(config.layers)])
+    blocks = [Block(layer, config, kind) for layer, kind in zip(layer_weights(weights, config), kinds, strict=True)]
+    return Decoder(weights, config, blocks, norm_offset=1.0, table_scale=config.hidden**0.5)
+
+
+def _rope(config: Config, kind: str) -> Config:
+    """Each kind of layer has its own settings. Older configs scale only the full ones."""
+    own = config.section("rope_parameters").section(kind)
+    if kind == FULL:
+        return config.section("rope_scaling").over(own).over(config)
+    return own.over(Config({"rope_theta": config.number("rope_local_base_freq")})).over(config)

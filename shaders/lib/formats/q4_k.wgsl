@@ -1,0 +1,4 @@
+# import "lib/blocks.wgsl" as blocks
+{% macro declare(w, source) %}{{ blocks.k_quant(w, source, 4) }}{% endmacro %}
+{% macro quad(g, i) %}{{ blocks.quad(g, i, 4, 0) }}{% endmacro %}
+# set has_offset = true

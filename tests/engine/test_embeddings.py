@@ -1,0 +1,85 @@
+"""Embeddings against sentence-transformers."""
+
+import json
+
+import numpy as np
+import pytest
+
+import pyweb
+import pyweb.sync
+from tests.support import DATA, TINY, altered
+
+EXPECTED = np.load(DATA / "embeddings.npz")
+TEXTS = json.loads(str(EXPECTED["texts"]))
+
+
+def least_cosine(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, np.float32)
+    lengths = np.linalg.norm(found, axis=1), np.linalg.norm(expected, axis=1)
+    np.testing.assert_allclose(*lengths, rtol=5e-3)
+    return ((found * expected).sum(axis=1) / lengths[0] / lengths[1]).min()
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", ["bert", "qwen3_embedding"])
+def test_tiny_models_in_a_batch_and_alone(name, device):
+    with pyweb.sync.load(TINY / name, quant="f16", device=device) as model:
+        together = model.embed(TEXTS, truncate=True)
+        assert least_cosine(together, EXPECTED[f"{name} document"]) >= 0.9999
+        queries = model.embed(TEXTS[:4], kind="query")
+        assert least_cosine(queries, EXPECTED[f"{name} query"][:4]) >= 0.9999
+        np.testing.assert_array_equal(model.embed(TEXTS[:4], prefix="Ask: "), queries)
+        alone = np.concatenate([model.embed([text]) for text in TEXTS[:5]])
+        assert least_cosine(alone, together[:5]) >= 0.999999
+
+
+@pytest.mark.parametrize(("quant", "cosine"), [("f16", 0.9999), ("q8", 0.999)])
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+def test_real_models(name, quant, cosine):
+    key = name.replace("/", " ")
+    with pyweb.sync.load(name, quant=quant, device="cpu") as model:
+        assert least_cosine(model.embed(TEXTS, truncate=True), EXPECTED[f"{key} document"]) >= cosine
+        assert least_cosine(model.embed(TEXTS[:5], prefix="query: "), EXPECTED[f"{key} prefixed"][:5]) >= cosine
+
+
+def test_texts_share_steps_and_more_of_them_need_no_more_memory(monkeypatch):
+    with pyweb.sync.load(TINY / "bert", device="gpu") as model:
+        device, reads = model._inner._engine.workspace.device, []
+        read = device.read
+        monkeypatch.setattr(device, "read", lambda *arguments: reads.append(1) or read(*arguments))
+        texts = ["a", "the sky", "is"] * 2
+        few = model.embed(texts)
+        assert len(reads) == 1
+        before = model.info.gpu_bytes
+        many = model.embed(text for text in texts * 10)
+        assert model.info.gpu_bytes == before
+        assert least_cosine(many, np.tile(few, (10, 1))) >= 0.999999
+        assert model.embed([]).shape == (0, 64)
+
+
+def test_the_first_token_can_be_the_pool(tmp_path):
+    def first_states(name, texts, **pooling):
+        folder = altered("bert", tmp_path / name, "1_Pooling/config.json", **pooling)
+        with pyweb.sync.load(folder, quant="f16", device="cpu") as model:
+            return model.embed(texts)
+
+    # An empty text is its two special tokens, so its mean lies half-way between the first and the last.
+    first = first_states("cls", [""], pooling_mode=None, pooling_mode_cls_token=True, pooling_mode_mean_tokens=False)
+    last = first_states("last", [""], pooling_mode="lasttoken")
+    assert least_cosine((first + last) / 2, EXPECTED["bert document"][[TEXTS.index("")]]) >= 0.9999
+    assert least_cosine(first / np.linalg.norm(first), last / np.linalg.norm(last)) < 0.99
+
+
+def test_errors(tmp_path):
+    with pyweb.sync.load(TINY / "bert", device="cpu") as model:
+        with pytest.raises(pyweb.ContextOverflow, match=r"text 5 has \d+ tokens and the model takes 100"):
+            model.embed(TEXTS)
+        for texts, options in ("one text", {}), (["a", None], {}), (["a"], {"kind": "passage"}), (["a"], {"prefix": 1}):
+            with pytest.raises(pyweb.BadArgument):
+                model.embed(texts, **options)
+        with pytest.raises(pyweb.Unsupported, match="use embed"):
+            model.generate("Hello")
+    with pyweb.sync.load(TINY / "llama", device="cpu") as model, pytest.raises(pyweb.Unsupported, match="pooled"):
+        model.embed(["a"])
+    with pytest.raises(pyweb.Unsupported, match="pools by 'max'; pyweb pools by one of mean"):
+        pyweb.sync.load(altered("bert", tmp_path / "max", "1_Pooling/config.json", pooling_mode="max"))
