@@ -1,4 +1,21 @@
 // Binds @huggingface/tokenizers, and mends the places where it departs from the native library.
+// Each has its own edition of Unicode's tables, so they may still differ on the characters that were added last.
+
+// Natively, BERT's accents and controls are those of Unicode 8. These ranges hold the later ones, and none of its own.
+const AFTER_UNICODE_8 =
+  "\u07fd\u0890-\u08e2\u09fe\u0afa-\u0aff\u0b55\u0c04-\u0c3c\u0d00\u0d3b\u0d3c\u0d81\u0eba\u0ece\u180f-\u1886" +
+  "\u1abf-\u1aeb\u1df6-\u1dfb\ua82c\ua8c5\ua8ff\ua9bd\u{10d24}-\u{10f85}\u{11070}-\u{11074}\u{110c2}-\u{110cd}" +
+  "\u{111c9}\u{111cf}\u{1123e}-\u{11241}\u{1133b}\u{113bb}-\u{1145e}\u{1182f}-\u{1612f}\u{16f4f}\u{16fe4}" +
+  "\u{1cf00}-\u{1cf46}\u{1e000}-\u{1e6f5}\u{1e944}-\u{1e94a}";
+const BERT_ACCENTS = new RegExp(`(?![${AFTER_UNICODE_8}])[\\p{Mn}\u1734\u{1171e}]`, "gu"); // two have changed class
+const BERT_CONTROLS = new RegExp(`(?![${AFTER_UNICODE_8}\t\n\r])[\\p{Cc}\\p{Cf}\\p{Co}\ufffd]`, "gu");
+const BERT_PUNCTUATION = /[\p{P}!-/:-@[-`{-~]/gu;
+const BERT_IDEOGRAPHS =
+  /[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\u{20000}-\u{2a6df}\u{2a700}-\u{2b81f}\u{2b920}-\u{2ceaf}\u{2f800}-\u{2fa1f}]/gu;
+
+// JavaScript's `\s` and `trim` have U+FEFF but lack U+0085.
+const SPACES = /\p{White_Space}/gu;
+const WORD = /[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}]/u;
 
 /**
  * @param {{Tokenizer: any}} library
@@ -7,30 +24,138 @@
 export function openTokenizer(library, bytes) {
   const definition = JSON.parse(new TextDecoder().decode(bytes));
   const tokenizer = new library.Tokenizer(definition, { clean_up_tokenization_spaces: false });
-  if (tokenizer.pre_tokenizer) useUnicodeClasses(tokenizer.pre_tokenizer, library);
-  if (tokenizer.pre_tokenizer && hasNoStandIn(definition.model)) dropUnknownCharacters(tokenizer);
+  for (const step of steps(tokenizer.normalizer)) {
+    if (step instanceof library.BertNormalizer) step.normalize = (text) => normalizeForBert(text, step.config);
+  }
+  const settings = steps(definition.pre_tokenizer);
+  steps(tokenizer.pre_tokenizer).forEach((step, index) => mendPreTokenizer(step, settings[index], library));
+  for (const step of steps(tokenizer.decoder)) mendDecoder(step, library);
+  if (hasNoStandIn(definition.model)) dropUnknownCharacters(tokenizer.model);
+  tokenizer.encode_text = (text) => (text === null ? null : tokenize(tokenizer, text));
 
+  // An added token that is looked for in normalized text also decodes to its normalized form.
+  const spellings = new Map([...tokenizer.added_tokens_map].map(([spelling, token]) => [token.id, spelling]));
+  const special = new Set(tokenizer.all_special_ids);
   return {
     size: tokenizer.model.vocab.length,
     encode: (text, addSpecial) => tokenizer.encode(text, { add_special_tokens: addSpecial }).ids,
     decode(ids, skipSpecial) {
-      const known = ids.filter((id) => tokenizer.id_to_token(id) !== undefined);
-      return known.length ? tokenizer.decode(known, { skip_special_tokens: skipSpecial }) : "";
+      const tokens = ids
+        .filter((id) => tokenizer.id_to_token(id) !== undefined && !(skipSpecial && special.has(id)))
+        .map((id) => spellings.get(id) ?? tokenizer.id_to_token(id));
+      return tokenizer.decoder ? tokenizer.decoder(tokens) : tokens.join(" ");
     },
     tokenId: (token) => tokenizer.token_to_id(token),
   };
 }
 
-/** In JavaScript `\d` is ASCII alone, and `\s` has U+FEFF but lacks U+0085. */
-function useUnicodeClasses(step, library) {
-  if (step instanceof library.SequencePreTokenizer) {
-    for (const inner of step.tokenizers) useUnicodeClasses(inner, library);
-  } else if (step instanceof library.DigitsPreTokenizer || step instanceof library.ByteLevelPreTokenizer) {
-    const source = step.pattern.source
-      .replaceAll("\\d", "\\p{N}")
-      .replaceAll("\\s", "\\p{White_Space}")
-      .replaceAll("\\S", "\\P{White_Space}");
-    step.pattern = new RegExp(source, step.pattern.flags);
+/** The steps of a stage, or of its settings, with sequences flattened. */
+function steps(stage) {
+  if (!stage) return [];
+  return (stage.normalizers ?? stage.pretokenizers ?? stage.tokenizers ?? stage.decoders)?.flatMap(steps) ?? [stage];
+}
+
+/** Added tokens are found before normalizing and again after it. What lies between them goes to the model. */
+function tokenize(tokenizer, text) {
+  const around = (splitter, whole, tokenizeRest) => {
+    const parts = splitAtAddedTokens(splitter.split(whole), tokenizer.added_tokens_map);
+    return parts.flatMap((part, index) => (part.token ? [part.text] : part.text ? tokenizeRest(part.text, index) : []));
+  };
+  return around(tokenizer.splitter_unnormalized, text, (section, outer) =>
+    around(tokenizer.splitter_normalized, tokenizer.normalizer?.(section) ?? section, (rest, inner) =>
+      tokenizer.model(tokenizer.pre_tokenizer?.(rest, { section_index: outer + inner }) ?? [rest]),
+    ),
+  );
+}
+
+/** Applies the added tokens' flags, which may turn one back into text or have it swallow the spaces beside it. */
+function splitAtAddedTokens(sections, addedTokens) {
+  const parts = [];
+  for (const [index, text] of sections.entries()) {
+    let token = addedTokens.get(text);
+    if (token?.single_word) {
+      const before = [...(sections[index - 1] ?? " ")].at(-1);
+      const [after] = sections[index + 1] ?? " ";
+      if (WORD.test(before + after)) token = undefined;
+    }
+    if (token || parts.length === 0 || parts.at(-1).token) parts.push({ text, token });
+    else parts.at(-1).text += text;
+  }
+  for (const [index, part] of parts.entries()) {
+    if (part.token) continue;
+    if (parts[index - 1]?.token.rstrip) part.text = part.text.replace(/^\p{White_Space}+/u, "");
+    if (parts[index + 1]?.token.lstrip) part.text = part.text.replace(/(?<!\p{White_Space})\p{White_Space}+$/u, "");
+  }
+  return parts;
+}
+
+function normalizeForBert(text, { clean_text, handle_chinese_chars, strip_accents, lowercase }) {
+  if (clean_text) text = text.replace(BERT_CONTROLS, "").replace(SPACES, " ");
+  if (handle_chinese_chars) text = text.replace(BERT_IDEOGRAPHS, " $& ");
+  if (strip_accents ?? lowercase) text = text.normalize("NFD").replace(BERT_ACCENTS, "");
+  // Letter by letter, so a sigma at the end of a word is like any other.
+  return lowercase ? text.replaceAll("Σ", "σ").toLowerCase() : text;
+}
+
+function mendPreTokenizer(step, settings, library) {
+  const rewrite = (change) => (step.pattern = new RegExp(change(step.pattern.source), step.pattern.flags));
+  if (step instanceof library.DigitsPreTokenizer) {
+    rewrite((source) => source.replaceAll("\\d", "\\p{N}"));
+  } else if (step instanceof library.ByteLevelPreTokenizer) {
+    rewrite((source) => source.replaceAll("\\s", "\\p{White_Space}").replaceAll("\\S", "\\P{White_Space}"));
+  } else if (step instanceof library.BertPreTokenizer) {
+    step.pre_tokenize_text = (text) => text.replace(BERT_PUNCTUATION, " $& ").split(SPACES).filter(Boolean);
+  } else if (step instanceof library.SplitPreTokenizer) {
+    rewrite((source) => source.replaceAll("'[sS]", "'[sSſ]")); // a contraction in any case, the long s included
+    step.pre_tokenize_text = (text) => split(text, step.pattern, settings);
+  } else if (step instanceof library.MetaspacePreTokenizer && settings.split !== false) {
+    const mark = step.pre_tokenize_text.bind(step);
+    const marks = new RegExp(`\\u{${step.replacement.codePointAt(0).toString(16)}}`, "gu");
+    step.pre_tokenize_text = (text, options) => split(mark(text, options)[0], marks, { behavior: "MergedWithNext" });
+  }
+}
+
+const JOINS = {
+  MergedWithPrevious: (previous, next) => !previous && next,
+  MergedWithNext: (previous, next) => previous && !next,
+  Contiguous: (previous, next) => previous === next,
+};
+
+/** `behavior` says what becomes of the delimiters: the matches, or with `invert` the text between them. */
+function split(text, pattern, { behavior, invert = false }) {
+  const words = [];
+  let end = 0;
+  let wasDelimiter;
+  const add = (piece, isDelimiter) => {
+    if (piece === "" || (isDelimiter && behavior === "Removed")) return;
+    if (words.length && JOINS[behavior]?.(wasDelimiter, isDelimiter)) words[words.length - 1] += piece;
+    else words.push(piece);
+    wasDelimiter = isDelimiter;
+  };
+  for (const match of text.matchAll(pattern)) {
+    add(text.slice(end, match.index), invert);
+    add(match[0], !invert);
+    end = match.index + match[0].length;
+  }
+  add(text.slice(end), invert);
+  return words;
+}
+
+function mendDecoder(step, library) {
+  if (step instanceof library.ByteFallbackDecoder) {
+    step.text_decoder = { decode: decodeWhollyOrNot };
+  } else if (step instanceof library.ByteLevelDecoder) {
+    // An added token stands for itself only if it cannot be read as bytes.
+    step.added_tokens = step.added_tokens.filter(({ content }) => [...content].some((c) => !(c in step.byte_decoder)));
+  }
+}
+
+/** One bad byte turns a whole run into replacement characters. */
+function decodeWhollyOrNot(bytes) {
+  try {
+    return new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(bytes);
+  } catch {
+    return "\ufffd".repeat(bytes.length);
   }
 }
 
@@ -39,11 +164,7 @@ function hasNoStandIn(model) {
 }
 
 /** The native BPE drops a character that it has no token for, and then merges across the gap. */
-function dropUnknownCharacters(tokenizer) {
-  const split = tokenizer.pre_tokenizer;
-  const isKnown = (character) => tokenizer.token_to_id(character) !== undefined;
-  tokenizer.pre_tokenizer = (text, options) =>
-    split(text, options)
-      .map((word) => [...word].filter(isKnown).join(""))
-      .filter((word) => word !== "");
+function dropUnknownCharacters(model) {
+  const merge = model.bpe.bind(model);
+  model.bpe = (word) => merge([...word].filter((character) => model.tokens_to_ids.has(character)).join(""));
 }

@@ -1,48 +1,21 @@
-"""The browser's files and tokenizer, in a real Pyodide, on a site that lives under a sub-path."""
+"""The browser's files, in a real Pyodide, on a site that lives under a sub-path."""
 
 import hashlib
 import random
 from collections import Counter
-from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
 from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
 
-from pyweb.host.native.files import map_file
-from pyweb.host.native.tokenizer import NativeTokenizer
 from pyweb.server.app import create_app
-from tests.browser.harness import SMOLLM, TINY, Python, hosting
+from tests.browser.harness import Python, hosting
 
 CONTENT = random.Random(0).randbytes(3 << 20)
 CONTENT_SHA256 = hashlib.sha256(CONTENT).hexdigest()
 FLIPPED = bytes([CONTENT[0] ^ 1]) + CONTENT[1:]
 LARGE = 64 << 20
-
-TEXTS = [
-    "",
-    " ",
-    "Hello , world ! It 's not cleaned up . I'm sure we'll see.",
-    "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n",
-    "你好 🌍 👩‍👩‍👧 𠮷 température e\u0301",
-    "def f(x):\n\treturn  x ** 2\r\n\n\n    # 1234567.89",
-    "a  ٣  ²  １  Ⅷ  7",
-    "a\x85b \x85 c  \x85\x85",
-    "\ufeffa \ufeff b  \ufeff",
-    "a\x04b \x04 !\x04! \x00\x1c\x1f",
-]
-
-
-def awkward_texts():
-    pieces = [*" \n\t\r\x04\x85\xa0\ufeff\u2028\u3000'.!-aZé1٣²Ⅷ你🌍", "  ", "'s", "'LL", "the", "<|im_end|>"]
-    choices = random.Random(1).choices
-    return TEXTS + ["".join(choices(pieces, k=12)) for _ in range(300)]
-
-
-def tokenizer_path(name):
-    return Path(hf_hub_download(SMOLLM, "tokenizer.json")) if name == "smollm" else TINY / name / "tokenizer.json"
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +37,6 @@ def site():
             return Response("\n<!DOCTYPE html><title>Sign in</title>", media_type="text/html")
         if name == "large":
             return Response(bytes(LARGE))
-        if name.endswith(".tokenizer"):
-            return Response(tokenizer_path(name.removesuffix(".tokenizer")).read_bytes())
         return Response(CONTENT) if name in ("whole", "cut-once", "flipped-once", "a b#?%") else Response("", 404)
 
     app = Starlette(routes=[Route("/sub/path/files/{name}", file), Mount("/sub/path", create_app([]))])
@@ -133,37 +104,3 @@ def test_a_large_file_leaves_the_wasm_heap_alone(python):
     before = python.page.evaluate(heap)
     assert python.run("result = (await files.fetch('large')).slice(4, stop).size", stop=LARGE) == LARGE - 4
     assert python.page.evaluate(heap) == before < LARGE
-
-
-@pytest.mark.parametrize("name", ["smollm", "llama", "qwen3"])
-def test_the_tokenizer_agrees_with_the_native_library(python, name):
-    native = NativeTokenizer(map_file(tokenizer_path(name)))
-    texts = awkward_texts()
-    code = """
-tokenizer = await host.open_tokenizer(await files.fetch(name + ".tokenizer"))
-result = {
-    "size": tokenizer.size,
-    "found": [tokenizer.token_id("<|im_end|>"), tokenizer.token_id("no such token")],
-    "ids": [[tokenizer.encode(text, add_special=special) for text in texts] for special in (False, True)],
-    "texts": [[tokenizer.decode(each, skip_special=skip) for each in ids] for skip in (False, True)],
-}
-"""
-    ids = [[native.encode(text, add_special=special) for text in texts] for special in (False, True)]
-    # Cut inside characters too, as a streaming reply is, and with an id past the vocabulary.
-    to_decode = ids[0] + [each[:-1] for each in ids[0]] + [[40, native.size + 5, 41]]
-    got = python.run(code, name=name, texts=texts, ids=to_decode)
-    assert got["ids"] == ids
-    assert got["texts"] == [[native.decode(each, skip_special=skip) for each in to_decode] for skip in (False, True)]
-    assert got["size"] == native.size
-    assert got["found"] == [native.token_id("<|im_end|>"), None]
-
-
-def test_a_file_that_is_no_tokenizer_is_an_error(python):
-    code = """
-try:
-    await host.open_tokenizer(await host.open_folder(".").fetch("site.json"))
-    result = "no error"
-except errors.LoadError as error:
-    result = str(error)
-"""
-    assert "tokenizer.json" in python.run(code)

@@ -81,3 +81,9 @@ def test_only_token_ids_are_decoded(tokenizer, ids, cause):
 def test_a_broken_file_is_a_one_line_error(content):
     with pytest.raises(LoadError, match=r"^.*tokenizer\.json.*\Z"):
         NativeTokenizer(MemoryBlob(memoryview(content)))
+
+
+def test_a_file_that_makes_the_library_panic_is_an_error_too():
+    normalizer = {"type": "Precompiled", "precompiled_charsmap": ""}  # 0.23 panics; 1.x merely refuses it
+    with pytest.raises(LoadError, match=r"tokenizer\.json"):
+        binding_for(tiny_definition("llama") | {"normalizer": normalizer})

@@ -15,7 +15,9 @@ class NativeTokenizer:
     def __init__(self, definition: Blob) -> None:
         try:
             self._tokenizer = _load(definition.read().decode("utf-8"))
-        except Exception as error:  # 0.23 raises nothing narrower
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # 0.23 raises nothing narrower than Exception, and a panic in Rust is not one
             raise LoadError(
                 f"tokenizers {tokenizers.__version__} cannot read tokenizer.json ({str(error)[:200]!r}); "
                 "fetch or convert the model again, or upgrade tokenizers."

@@ -1,0 +1,68 @@
+"""The browser's tokenizer, in a real Pyodide, against the native library."""
+
+import inspect
+import unicodedata
+
+import pytest
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+
+from pyweb.server.app import create_app
+from tests.browser.harness import Python, hosting
+from tests.text.structures import (
+    STRUCTURES,
+    assert_same,
+    awkward_inputs,
+    native_tokenizer,
+    observe,
+    tokenizer_file,
+    unusual_characters,
+)
+
+
+@pytest.fixture(scope="module")
+def python(browser):
+    def file(request):
+        return Response(tokenizer_file(request.path_params["name"]))
+
+    app = Starlette(routes=[Route("/sub/path/tokenizers/{name}", file), Mount("/sub/path", create_app([]))])
+    with hosting(app) as url:
+        python = Python(browser.new_page(), url + "sub/path/")
+        python.run(f"from pyweb import errors, host\n{inspect.getsource(observe)}\nresult = None")
+        yield python
+
+
+def compare(python, name, texts, id_lists):
+    code = """
+tokenizer = await host.open_tokenizer(await host.open_folder("tokenizers").fetch(name))
+result = observe(tokenizer, texts, id_lists)
+"""
+    found = python.run(code, name=name, texts=texts, id_lists=id_lists)
+    assert_same(found, observe(native_tokenizer(name), texts, id_lists))
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_ids_and_text_are_the_native_ones(python, name):
+    compare(python, name, *awkward_inputs(native_tokenizer(name)))
+
+
+@pytest.mark.parametrize("name", ["qwen", "minilm"])
+def test_unusual_characters_are_classed_as_they_are_natively(python, name):
+    # The two native versions disagree with each other about later punctuation.
+    def is_disputed(character):
+        return unicodedata.category(character)[0] == "P" and unicodedata.ucd_3_2_0.category(character) == "Cn"
+
+    texts = [text for text in unusual_characters() if not is_disputed(text[1]) and text[1] not in "\u166d\U000111c9"]
+    compare(python, name, texts, [])
+
+
+def test_a_file_that_is_no_tokenizer_is_an_error(python):
+    code = """
+try:
+    await host.open_tokenizer(await host.open_folder(".").fetch("site.json"))
+    result = "no error"
+except errors.LoadError as error:
+    result = str(error)
+"""
+    assert "tokenizer.json" in python.run(code)
