@@ -10,11 +10,14 @@ from typing import Literal, NoReturn
 
 from pyweb.errors import Error, LoadError
 from pyweb.host.native.files import cache_root
+from pyweb.weights import gguf
 from pyweb.weights.conversion import CONVERTER_VERSION, automatic_quant
 from pyweb.weights.copying import check_files, read_manifest
 from pyweb.weights.staging import beside, file_names, locked
 
-_KEY = re.compile(r"\.?(?P<key>\w[\w.-]*-[0-9a-f]{12}-[0-9a-f]{12}-\w+-(v\d+|copy))(\.pyweb-(draft|old))?", re.ASCII)
+_KEY = re.compile(
+    r"\.?(?P<key>\w[\w.-]*-[0-9a-f]{12}-[0-9a-f]{12}-\w+-(v\d+|gguf\d+|copy))(\.pyweb-(draft|old))?", re.ASCII
+)
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,13 @@ def pack_path(source: str, revision: str, quant: str, maker: str) -> Path:
 
 
 def newest_pack(source: str, quant: str) -> Path | None:
-    """The latest whole pack from `source`, of any revision. A ready pack is offered whatever its quantization."""
+    """The latest whole pack from `source`, of any revision. A ready-made one is offered whatever its quantization."""
     paths = (cache_root() / "packs").glob(f"{_prefix(source)}*")
     for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
         try:
             manifest = read_manifest(path)
             wanted = automatic_quant(manifest.parameters) if quant == "auto" else quant
-            if path.name.endswith(("-copy", f"-{wanted}-v{CONVERTER_VERSION}")):
+            if path.name.endswith(("-copy", f"-{gguf.MAKER}", f"-{wanted}-v{CONVERTER_VERSION}")):
                 check_files(path, manifest)
                 return path
         except Error:
@@ -70,7 +73,8 @@ def entries() -> Iterator[Entry]:
 
 def is_called(entry: Entry, name: str) -> bool:
     """By the name that is listed, by its folder, or by the source that it was loaded from."""
-    sources = (name.rstrip("/"), str(Path(name).expanduser().resolve()))
+    path = Path(name).expanduser()
+    sources = (name.rstrip("/"), str(path.resolve()), str(path.parent.resolve() / path.name))
     prefixes = tuple(_prefix(source) for source in sources)
     return name in (entry.name, entry.path.name, str(entry.path)) or entry.path.name.lstrip(".").startswith(prefixes)
 

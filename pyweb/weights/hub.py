@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from pyweb.errors import Error, LoadError
 from pyweb.host.native.files import Unreachable, is_web_page
 from pyweb.results import Progress, no_progress
+from pyweb.weights.gguf.files import LocalGguf
+from pyweb.weights.hub_resuming import fetch_blob
 from pyweb.weights.repository import LocalRepository
 
 
@@ -29,7 +33,7 @@ class HubRepository:
 
     def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:
         # Only weights are large enough to be worth a request for their size, and a check of their hash.
-        weights = {name: self._metadata(name) for name in names if name.endswith(".safetensors")}
+        weights = {name: self._metadata(name) for name in names if name.endswith((".safetensors", ".gguf"))}
         done, total = 0, sum(file.size or 0 for file in weights.values())
 
         def on_bytes(arrived: int) -> None:
@@ -37,11 +41,24 @@ class HubRepository:
 
         for name in names:
             if file := weights.get(name):
+                self._prefetch(name, file, on_bytes)
                 path = self._download(name, file.etag, on_bytes)
                 done += file.size or 0
             else:
                 path = self._download(name, None, lambda arrived: None)
         return path.parents[name.count("/")]
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[tuple[int, Iterator[bytes]]]:
+        """The client has no call that fetches only a file's beginning, so this borrows its session and login."""
+        url, size = self._url(name), self._metadata(name).size or 0
+        options: dict[str, Any] = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        with (
+            _explained(self.name, url),
+            hub.get_session().stream("GET", url, headers=build_hf_headers(), **options) as response,
+        ):
+            hub.hf_raise_for_status(response)
+            yield size, response.iter_bytes()
 
     def _url(self, name: str) -> str:
         return hub.hf_hub_url(self.name, name, revision=self.revision)
@@ -49,6 +66,12 @@ class HubRepository:
     def _metadata(self, name: str) -> hub.HfFileMetadata:
         with _explained(self.name, self._url(name)):
             return hub.get_hf_file_metadata(self._url(name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+    def _prefetch(self, name: str, file: hub.HfFileMetadata, on_bytes: Callable[[int], None]) -> None:
+        cached = hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        if not isinstance(cached, str) and file.size and file.etag and re.fullmatch("[0-9a-f]{64}", file.etag):
+            with _explained(self.name, self._url(name)):
+                fetch_blob(self._url(name), _cache_folder(self.name) / "blobs" / file.etag, file.size, on_bytes)
 
     def _download(self, name: str, etag: str | None, on_bytes: Callable[[int], None]) -> Path:
         for again in (False, True):
@@ -64,10 +87,23 @@ class HubRepository:
 
 def downloaded_copy(name: str) -> LocalRepository | None:
     """What the Hub's client last stored of a repository, for when there is no network."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    complete = [path.parent for path in snapshots.glob("*/tokenizer.json") if any(path.parent.glob("*.safetensors"))]
-    newest = max(complete, key=lambda folder: folder.stat().st_mtime, default=None)
+    newest = _newest_snapshot(name, "tokenizer.json", "*.safetensors")
     return LocalRepository(newest, name, newest.name) if newest else None
+
+
+def downloaded_gguf(name: str, file: str) -> LocalGguf | None:
+    newest = _newest_snapshot(name, file)
+    return LocalGguf(newest, file, newest.name) if newest else None
+
+
+def _cache_folder(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
+def _newest_snapshot(name: str, *patterns: str) -> Path | None:
+    snapshots = _cache_folder(name) / "snapshots"
+    complete = [folder for folder in snapshots.glob("*") if all(any(folder.glob(pattern)) for pattern in patterns)]
+    return max(complete, key=lambda folder: folder.stat().st_mtime, default=None)
 
 
 def _problem(path: Path, etag: str | None) -> str | None:
@@ -104,6 +140,8 @@ def _explained(repository: str, url: str | None = None) -> Iterator[None]:
     """`url` is a file's. Without one, it is not known yet that the caller meant a Hub id rather than a folder."""
     try:
         yield
+    except Error:
+        raise
     except Exception as error:  # The client lets through the errors of its HTTP library, which varies with its version.
         raise _explain(error, repository, url) from error
 

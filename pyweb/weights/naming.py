@@ -3,6 +3,7 @@
 import re
 
 from pyweb.errors import BadArgument
+from pyweb.weights.parsing import is_inner_path
 
 QUANTS = ("auto", "q4tp", "q8", "f16")
 
@@ -15,9 +16,15 @@ def is_hub_id(source: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) is not None
 
 
+def hub_gguf(source: str) -> tuple[str, str] | None:
+    """The repository and the file of `owner/repo:file.gguf`."""
+    repository, _, file = source.partition(":")
+    return (repository, file) if is_hub_id(repository) and is_inner_path(file) else None
+
+
 def check_quant(asked: str, stored: str, source: str) -> None:
     if asked not in ("auto", stored):
         raise BadArgument(
-            f"{source} is a pack in {stored}, which cannot become {asked}. "
+            f"{source} is a GGUF file or pack in {stored}, which cannot become {asked}. "
             "Leave quant out, or convert the original checkpoint."
         )

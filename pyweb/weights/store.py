@@ -1,21 +1,23 @@
 """Gets a source onto the disk as a pack, in the cache or in a folder of the user's choice. Native, and blocking."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pyweb.errors import BadArgument, Error, LoadError
 from pyweb.host.native.files import Unreachable, map_file
 from pyweb.results import Progress
 from pyweb.weights import cache
-from pyweb.weights.conversion import Conversion, WantedTensors
+from pyweb.weights.conversion import Calibrate, Conversion, WantedTensors
 from pyweb.weights.copying import Copy, check_files, read_manifest
+from pyweb.weights.gguf.files import LocalGguf, is_gguf, listing
+from pyweb.weights.gguf.repacking import Repacking
 from pyweb.weights.manifest import MANIFEST, is_manifest
-from pyweb.weights.naming import check_quant, is_hub_id, is_url
+from pyweb.weights.naming import check_quant, hub_gguf, is_hub_id, is_url
 from pyweb.weights.repository import LocalRepository, Repository
 from pyweb.weights.staging import file_names, locked, replace
 
-Recipe = Conversion | Copy
+Recipe = Conversion | Copy | Repacking
 
 
 def cached_pack(source: str | Path, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
@@ -35,12 +37,20 @@ def cached_pack(source: str | Path, quant: str, wanted_tensors: WantedTensors, p
     return path
 
 
-def write_pack(source: str | Path, out: Path, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
+def write_pack(
+    source: str | Path,
+    out: Path,
+    quant: str,
+    wanted_tensors: WantedTensors,
+    progress: Progress,
+    calibrate: Calibrate | None = None,
+) -> Path:
     """Makes `out` a pack of `source`, and adds no pack to the cache."""
     with _reading():
         out = out.expanduser().resolve()
         _check_replaceable(out)
-        found = _find(_identify(source), quant, wanted_tensors)
+        source = _identify(source)
+        found = _calibrated(source, wanted_tensors, calibrate) if calibrate else _find(source, quant, wanted_tensors)
     recipe = Copy.from_folder(found) if isinstance(found, Path) else found
 
     def write(draft: Path) -> None:
@@ -61,8 +71,10 @@ def _reading() -> Iterator[None]:
 
 
 def _identify(source: str | Path) -> str | Path:
-    """A folder as its absolute path; a URL or Hub id as text."""
+    """A folder or GGUF file as its absolute path; a URL, a Hub id or a file on the Hub as text."""
     if isinstance(source, str) and is_url(source):
+        if source.partition("?")[0].endswith(".gguf"):
+            raise LoadError(f"{source} is no pack's URL. Name a GGUF file as owner/repo:file.gguf, or download it.")
         return source.rstrip("/")
     try:
         path = Path(source).expanduser()
@@ -70,8 +82,14 @@ def _identify(source: str | Path) -> str | Path:
         path = Path(source)
     if path.is_dir():
         return path.resolve()
+    if is_gguf(path):
+        return path.parent.resolve() / path.name  # If it is a link, it is the link's name that leads to other parts.
     if path.exists():
-        raise LoadError(f"{source} is a file. Name the folder of a checkpoint or a pack.")
+        raise LoadError(f"{source} is a file, but not GGUF. Name a GGUF file, or the folder of a checkpoint or a pack.")
+    if isinstance(source, str) and hub_gguf(source):
+        return source
+    if path.suffix == ".gguf":
+        raise LoadError(f"There is no file {source}. Name a GGUF file, or one on the Hub as owner/repo:file.gguf.")
     if isinstance(source, str) and is_hub_id(source):
         return source
     raise LoadError(f"There is no folder {source}. Name a checkpoint's or pack's folder, or a Hub id like owner/model.")
@@ -80,7 +98,9 @@ def _identify(source: str | Path) -> str | Path:
 def _find(source: str | Path, quant: str, wanted_tensors: WantedTensors) -> Path | Recipe:
     """A whole pack that is already on the disk, or the way to make one."""
     found: Path | Recipe
-    if isinstance(source, Path):
+    if isinstance(source, Path) and source.is_file():
+        found = Repacking(LocalGguf(source.parent, source.name), source.name, source.name, wanted_tensors)
+    elif isinstance(source, Path):
         found = _in_folder(source, quant, wanted_tensors)
     elif is_url(source):
         found = _at_url(source, quant)
@@ -90,9 +110,19 @@ def _find(source: str | Path, quant: str, wanted_tensors: WantedTensors) -> Path
     return found
 
 
+def _calibrated(source: str | Path, wanted_tensors: WantedTensors, calibrate: Calibrate) -> Conversion:
+    """Passes over the cache, whose packs have lost the original weights."""
+    on_hub = isinstance(source, str) and is_hub_id(source)
+    found = _on_hub(str(source), "auto", wanted_tensors) if on_hub else _find(source, "auto", wanted_tensors)
+    if not isinstance(found, Conversion):
+        raise BadArgument(f"{source} is converted already. Calibrate the safetensors checkpoint that it was made from.")
+    return found.calibrated(calibrate)
+
+
 def _in_folder(folder: Path, quant: str, wanted_tensors: WantedTensors) -> Path | Conversion:
     repository = LocalRepository(folder)
     if not _holds_pack(repository):
+        _check_not_gguf(repository, str(folder / "FILE"))
         return Conversion(repository, quant, wanted_tensors)
     check_files(folder, read_manifest(folder))
     return folder
@@ -110,20 +140,29 @@ def _at_url(url: str, quant: str) -> Path | Copy:
 def _on_hub(name: str, quant: str, wanted_tensors: WantedTensors) -> Recipe:
     from pyweb.weights import hub  # Importing the Hub's client takes longer than opening a cached pack.
 
+    repository_id, file = hub_gguf(name) or (name, None)
+
     def recipe(repository: Repository) -> Recipe:
         if _holds_pack(repository):
             return Copy.from_repository(repository)
+        _check_not_gguf(repository, f"{name}:FILE")
         return Conversion(repository, quant, wanted_tensors)
 
     try:
-        return recipe(hub.HubRepository(name))
-    except Unreachable as unreachable:
-        if (downloaded := hub.downloaded_copy(name)) is None:
-            raise
-        try:
-            return recipe(downloaded)
-        except LoadError:  # An incomplete download: the network is the real trouble.
-            raise unreachable from None
+        online = hub.HubRepository(repository_id)
+        return Repacking(online, file, name, wanted_tensors) if file else recipe(online)
+    except Unreachable:
+        with suppress(LoadError):  # An incomplete download: the network is the real trouble.
+            if file and (stored := hub.downloaded_gguf(repository_id, file)):
+                return Repacking(stored, file, name, wanted_tensors)
+            if not file and (downloaded := hub.downloaded_copy(name)):
+                return recipe(downloaded)
+        raise
+
+
+def _check_not_gguf(repository: Repository, form: str) -> None:
+    if (files := listing(repository)) and not any(name.endswith(".safetensors") for name in repository.files):
+        raise LoadError(f"{repository.name} holds GGUF files. Name one, as {form}: {files}.")
 
 
 def _holds_pack(repository: Repository) -> bool:

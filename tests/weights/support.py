@@ -112,7 +112,7 @@ class Server(ThreadingHTTPServer):
         prefix = f"/{name}/resolve/{commit}/"
         self.host(folder, prefix)
         for file, data in files.items():
-            digest = hashlib.sha256(data) if file.endswith(".safetensors") else hashlib.sha1(data)
+            digest = hashlib.sha256(data) if file.endswith((".safetensors", ".gguf")) else hashlib.sha1(data)
             self.headers[prefix + file] = {"X-Repo-Commit": commit, "ETag": f'"{digest.hexdigest()}"'}
         return prefix
 

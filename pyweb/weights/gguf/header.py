@@ -1,0 +1,162 @@
+"""Reads what comes before a GGUF file's weights, believing none of its sizes.
+
+The `gguf` library's reader makes two NumPy arrays for each token, which takes seconds, and needs the whole file.
+"""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from pyweb.errors import LoadError, Unsupported
+from pyweb.host.native.files import is_web_page
+from pyweb.weights.formats import FORMATS
+from pyweb.weights.gguf.blocks import BLOCK_TYPES, BlockType, stored_bytes
+from pyweb.weights.gguf.files import MAGIC
+from pyweb.weights.gguf.metadata import Array, Metadata
+from pyweb.weights.parsing import damaged
+
+VERSIONS = (2, 3)
+# Each limit is several times what the largest real models need.
+MOST_BYTES = 64 << 20
+MOST_ENTRIES = 1 << 15
+MOST_ITEMS = 1 << 21
+MOST_AXES = 4
+
+_LENGTH = struct.Struct("<Q")
+_NUMBERS: Mapping[int, str] = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+"""`struct`'s code for each `GGUFValueType`."""
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]
+    """In NumPy's order, the reverse of the file's."""
+    kind: BlockType
+    start: int
+
+    @property
+    def size(self) -> int:
+        return stored_bytes(self.kind, math.prod(self.shape))
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Metadata
+    tensors: dict[str, Entry]
+
+
+def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
+    """`chunks` are the bytes of a file of `size`, of which no more are taken than the header needs."""
+    reader = _Reader(chunks, size, where)
+    beginning = reader.peek(min(size, 32))
+    if not beginning.startswith(MAGIC):
+        what = "a web page, not a GGUF file" if is_web_page(beginning) else "not a GGUF file"
+        hint = " Fetch it with `git lfs pull`." if beginning.startswith(b"version https://git-lfs") else ""
+        raise LoadError(f"{where} is {what}.{hint or ' Download the model again.'}")
+    reader.take(len(MAGIC))
+    if (version := reader.number("I")) not in VERSIONS:
+        found = f"has GGUF version {version}" if version & 0xFFFF else "is big-endian"
+        raise Unsupported(f"{where} {found}; pyweb reads little-endian files of versions 2 and 3.")
+    tensor_count, key_count = reader.count(MOST_ENTRIES, "tensors"), reader.count(MOST_ENTRIES, "settings")
+    values = {reader.name(): reader.value() for _ in range(key_count)}
+    places = {reader.name(): reader.place() for _ in range(tensor_count)}
+    if (len(values), len(places)) != (key_count, tensor_count):
+        raise damaged(where, "two of its settings or tensors have the same name")
+
+    metadata = Metadata(values, where)
+    alignment = metadata.size("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    weights_start = reader.position + -reader.position % alignment
+    tensors = {}
+    for name, (shape, code, offset) in places.items():
+        if (type_name := _TYPE_NAMES.get(code, f"type {code}")) not in BLOCK_TYPES:
+            raise Unsupported(
+                f"{where} stores {name!r:.60} as {type_name}; pyweb reads {', '.join(BLOCK_TYPES)}. "
+                "Use another of the model's files, such as Q4_K_M."
+            )
+        kind = BLOCK_TYPES[type_name]
+        if not shape or not all(shape) or shape[-1] % FORMATS[kind.format].block or offset % alignment:
+            raise damaged(where, f"tensor {name!r:.60} has an impossible shape or offset")
+        tensors[name] = Entry(shape, kind, weights_start + offset)
+    # Tensors that shared their bytes would let a small file fill the disk.
+    spans = sorted((entry.start, entry.start + entry.size) for entry in tensors.values())
+    if spans and (end := max(stop for _, stop in spans)) > size:
+        raise damaged(where, f"it has {size:,} bytes, and its tensors need {end:,}")
+    if any(stop > start for (_, stop), (start, _) in pairwise(spans)):
+        raise damaged(where, "two of its tensors overlap")
+    return Header(metadata, tensors)
+
+
+class _Reader:
+    def __init__(self, chunks: Iterator[bytes], size: int, where: str) -> None:
+        self._chunks, self._size, self._where = chunks, size, where
+        self._data = bytearray()
+        self._items_left = MOST_ITEMS
+        self.position = 0
+
+    def peek(self, count: int) -> bytes:
+        self._reach(self.position + count)
+        return bytes(self._data[self.position : self.position + count])
+
+    def take(self, count: int) -> bytes:
+        data = self.peek(count)
+        self.position += count
+        return data
+
+    def number(self, code: str) -> int:
+        number: int = struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
+        return number
+
+    def count(self, most: int, what: str) -> int:
+        if (count := self.number("Q")) > most:
+            raise damaged(self._where, f"it claims to have {count:,} {what}")
+        return count
+
+    def name(self) -> str:
+        return self.take(self.count(0xFFFF, "bytes in one name")).decode(errors="replace")
+
+    def place(self) -> tuple[tuple[int, ...], int, int]:
+        """A tensor's shape, type and offset."""
+        if (axes := self.number("I")) > MOST_AXES:
+            raise damaged(self._where, f"it claims to have a tensor with {axes:,} axes")
+        return tuple(reversed([self.number("Q") for _ in range(axes)])), self.number("I"), self.number("Q")
+
+    def value(self) -> object:
+        """Text stays bytes, and arrays packed, until somebody asks for them."""
+        kind = self.number("I")
+        if kind == GGUFValueType.STRING:
+            return self.take(self.number("Q"))
+        if kind != GGUFValueType.ARRAY:
+            return self.number(self._code(kind))
+        kind, count = self.number("I"), self.count(self._items_left, "items in one list")
+        self._items_left -= count
+        if kind == GGUFValueType.STRING:
+            return Array(None, count, self._strings(count))
+        return Array(self._code(kind), count, self.take(count * struct.calcsize(self._code(kind))))
+
+    def _strings(self, count: int) -> bytes:
+        data, end = self._data, self.position
+        for _ in range(count):
+            if end + _LENGTH.size > len(data):
+                self._reach(end + _LENGTH.size)
+            end += _LENGTH.size + _LENGTH.unpack_from(data, end)[0]
+        return self.take(end - self.position)
+
+    def _code(self, kind: int) -> str:
+        if kind not in _NUMBERS:
+            raise damaged(self._where, f"one of its settings has the type {kind}, which is not valid there")
+        return _NUMBERS[kind]
+
+    def _reach(self, end: int) -> None:
+        if end > self._size:
+            raise damaged(self._where, f"its header runs past its end, at {self._size:,} bytes")
+        if end > MOST_BYTES:
+            raise damaged(self._where, f"its header is over {MOST_BYTES >> 20} MiB")
+        while len(self._data) < end:
+            if not (chunk := next(self._chunks, b"")):
+                raise damaged(self._where, "it ends inside its header")
+            self._data += chunk

@@ -1,0 +1,204 @@
+"""A GGUF file's vocabulary as the files of a Hugging Face tokenizer that gives llama.cpp's ids."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gguf.constants import TokenType
+
+from pyweb.errors import Unsupported
+from pyweb.weights.gguf.metadata import Metadata
+from pyweb.weights.parsing import damaged
+
+Json = dict[str, Any]
+
+SPACE = "▁"
+LONGEST_PIECE = 256
+"""SentencePiece's have at most 16 characters by default. Finding a piece's merges takes the square of its length."""
+END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+"""A file often names only one of the tokens that end a reply, so llama.cpp knows these by their spelling."""
+
+_SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_GPT2 = _BYTES | {"use_regex": True}
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    """What a byte-level vocabulary's `tokenizer.ggml.pre` stands for."""
+
+    steps: tuple[Json, ...]
+    whole_words: bool = False
+    """A word that is itself a token is not built up by merges."""
+    adds_bos: bool = False
+
+
+def _words(digits: str) -> tuple[Json, ...]:
+    pattern = (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+        + digits
+        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}, _BYTES
+
+
+_LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True)
+PRE_TOKENIZERS = {
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    "smaug-bpe": PreTokenizer(_LLAMA3.steps),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_words(r"\p{N}"))),
+    "smollm": PreTokenizer(({"type": "Digits", "individual_digits": True}, _GPT2)),
+    "gpt-2": PreTokenizer((_GPT2,)),
+}
+
+
+def pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
+    """None for SentencePiece, which has none."""
+    if metadata.choice("tokenizer.ggml.model", ("gpt2", "llama")) == "llama":
+        return None
+    if "tokenizer.ggml.pre" not in metadata:
+        raise Unsupported(
+            f"{metadata.where} does not say how its text is split (tokenizer.ggml.pre). Use a newer file of the model."
+        )
+    return PRE_TOKENIZERS[metadata.choice("tokenizer.ggml.pre", PRE_TOKENIZERS)]
+
+
+class Vocabulary:
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata, self._settings = metadata, metadata.under("tokenizer.ggml")
+        self._pre = pre_tokenizer(metadata)
+        tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self._settings.texts("tokens"))]
+        self._rows = len(tokens)
+        self._kinds = self._settings.numbers("token_type", self._rows)
+        # These only fill the token table's spare rows, which a reply must never choose.
+        while tokens and re.fullmatch(r"\[PAD\d+\]", tokens[-1]):
+            tokens.pop()
+        self._tokens = tokens
+        self._ids = {token: index for index, token in enumerate(tokens)}
+        if len(self._ids) < len(tokens):
+            twice = next(token for index, token in enumerate(tokens) if self._ids[token] != index)
+            raise damaged(metadata.where, f"its vocabulary has {twice!r:.60} twice")
+        defaults = {} if self._pre else {"unknown": 0, "bos": 1, "eos": 2}
+        named = {role: self._named(role, defaults.get(role)) for role in ("unknown", "bos", "eos", "eot", "eom")}
+        self._roles = {role: token for role, token in named.items() if token is not None}
+
+    def tokenizer(self) -> Json:
+        added: dict[float, bool] = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
+        special = {index: added[kind] for index, kind in enumerate(self._kinds[: len(self._tokens)]) if kind in added}
+        special |= dict.fromkeys(self._end_ids(), True)
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        return {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": index, "content": self._tokens[index], "special": special[index], **flags}
+                for index in sorted(special)
+            ],
+            "post_processor": self._post_processor(),
+            **(self._byte_level(self._pre) if self._pre else self._sentence_piece()),
+        }
+
+    def tokenizer_config(self) -> Json:
+        names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
+        config: Json = {name: self._roles[role] for role, name in names.items() if role in self._roles}
+        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+        if templates := {name: self._metadata.text(key) for name, key in keys.items() if key in self._metadata}:
+            config["chat_template"] = [{"name": name, "template": template} for name, template in templates.items()]
+        return config
+
+    def generation_config(self) -> Json:
+        sampling = self._metadata.under("general.sampling")
+        # Rounded, so that 0.95 is what it was before it was stored in 32 bits.
+        config: Json = {name: round(sampling.number(key), 6) for key, name in _SAMPLING.items() if key in sampling}
+        if "top_k" in sampling:
+            config["top_k"] = max(sampling.whole("top_k"), 0)
+        return config | {"eos_token_id": self._end_ids()}
+
+    def _named(self, role: str, default: int | None) -> str | None:
+        key = f"{role}_token_id"
+        if default is None and key not in self._settings:
+            return None
+        index = self._settings.whole(key, default)
+        if index in (-1, 0xFFFFFFFF):  # Two ways to write "none".
+            return None
+        if not 0 <= index < len(self._tokens):
+            raise self._settings.wrong(key, f"one of its {len(self._tokens):,} tokens")
+        return self._tokens[index]
+
+    def _end_ids(self) -> list[int]:
+        tokens = (*(self._roles.get(role) for role in ("eos", "eot", "eom")), *END_TOKENS)
+        return sorted({self._ids[token] for token in tokens if token in self._ids})
+
+    def _post_processor(self) -> Json | None:
+        def added(role: str, default: bool) -> list[str]:
+            if not self._settings.flag(f"add_{role}_token", default):
+                return []
+            if role not in self._roles:
+                raise damaged(self._metadata.where, f"it adds a token to each text, and has no {role}_token_id")
+            return [self._roles[role]]
+
+        before, after = added("bos", self._pre.adds_bos if self._pre else True), added("eos", False)
+        if not before + after:
+            return None
+
+        def around(text: str) -> list[Json]:
+            opening, closing = (
+                [{"SpecialToken": {"id": token, "type_id": 0}} for token in end] for end in (before, after)
+            )
+            return [*opening, {"Sequence": {"id": text, "type_id": 0}}, *closing]
+
+        tokens = {token: {"id": token, "ids": [self._ids[token]], "tokens": [token]} for token in before + after}
+        pair = around("A") + around("B")
+        return {"type": "TemplateProcessing", "single": around("A"), "pair": pair, "special_tokens": tokens}
+
+    def _byte_level(self, pre: PreTokenizer) -> Json:
+        merges = [merge.split(" ") for merge in self._settings.texts("merges")]
+        for merge in merges:
+            if len(merge) != 2 or not (merge[0] in self._ids and merge[1] in self._ids and "".join(merge) in self._ids):
+                raise damaged(self._metadata.where, f"its merge {' '.join(merge)!r:.60} is not made of its tokens")
+        return {
+            "normalizer": None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
+            "decoder": _BYTES,
+            "model": {"type": "BPE", "ignore_merges": pre.whole_words, "vocab": self._ids, "merges": merges},
+        }
+
+    def _sentence_piece(self) -> Json:
+        needed = (f"<0x{byte:02X}>" for byte in range(256) if byte >= 128 or chr(byte) not in self._ids)
+        if missing := [token for token in needed if token not in self._ids]:
+            raise Unsupported(
+                f"{self._metadata.where} has no token {missing[0]}; "
+                "pyweb reads only SentencePiece vocabularies that have a token for each byte."
+            )
+        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+        decoders: list[Json] = [
+            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        if self._settings.flag("add_space_prefix", True):  # To each stretch of text between special tokens.
+            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        model = {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": self._roles.get("unknown")}
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": None,
+            "decoder": {"type": "Sequence", "decoders": decoders},
+            "model": model | {"vocab": self._ids, "merges": self._merges_by_score()},
+        }
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever two neighbours make the best-scoring token, and of equals the leftmost.
+
+        Ranks cannot tie, as the runs of spaces in Llama 2 do. There the leftmost pair is the one that has been growing,
+        so the longer left side goes first.
+        """
+        ids, scores = self._ids, self._settings.numbers("scores", self._rows)
+        if any(len(token) > LONGEST_PIECE for token in ids):
+            raise damaged(self._metadata.where, f"one of its tokens has over {LONGEST_PIECE} characters")
+        found = [
+            (-score, -cut, token[:cut], token[cut:])
+            for token, score in zip(self._tokens, scores, strict=False)
+            for cut in range(1, len(token))
+            if token[:cut] in ids and token[cut:] in ids
+        ]
+        return [(left, right) for _, _, left, right in sorted(found)]

@@ -1,0 +1,127 @@
+"""Writes a checkpoint as a GGUF file, by llama.cpp's conventions. The fixtures hold llama.cpp's reading of them."""
+
+import json
+
+import gguf
+import numpy as np
+import safetensors
+
+ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3", "gemma3_text": "GEMMA3"}
+CONTROL, USER_DEFINED, NORMAL, UNUSED = (
+    gguf.TokenType[name] for name in ("CONTROL", "USER_DEFINED", "NORMAL", "UNUSED")
+)
+
+
+def write_gguf(path, metadata, tensors, **options):
+    """A tensor is an array, or ggml's blocks and their type. A setting of None is left out."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
+    for key, value in metadata.items():
+        if key == "general.alignment":
+            writer.add_custom_alignment(value)
+        elif value is not None and key != "general.architecture":
+            whole = type(value) is int and value >= 0
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if whole else gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
+    """Its metadata and tensors, with matrices in `dtype`."""
+    config = json.loads((folder / "config.json").read_text())
+    architecture = gguf.MODEL_ARCH[ARCHITECTURES[config["model_type"]]]
+    name = gguf.MODEL_ARCH_NAMES[architecture]
+    metadata = {"general.architecture": name} | {f"{name}.{key}": value for key, value in _settings(config).items()}
+    metadata |= _vocabulary(folder, config["vocab_size"], pre_tokenizer)
+
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    tensors = {}
+    for original, values in _tensors(folder):
+        if name == "llama" and (count := heads.get(original.split(".")[-2])):
+            values = values.reshape(count, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+        if name == "gemma3" and original.endswith("norm.weight"):
+            values = values + 1
+            if "q_norm" in original:  # GGUF has no setting for the queries' scale.
+                values *= (config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5
+        tensors[names.get_name(original, [".weight", ".bias"])] = values.astype(dtype) if values.ndim > 1 else values
+    if (rope := _rope(config)).get("rope_type") == "llama3":
+        tensors["rope_freqs.weight"] = _llama3_factors(rope, _head_width(config))
+    return metadata, tensors
+
+
+def _tensors(folder):
+    shards = [safetensors.deserialize(path.read_bytes()) for path in folder.glob("*.safetensors")]
+    for name, tensor in sorted(entry for shard in shards for entry in shard):
+        data = np.frombuffer(tensor["data"], np.uint8)
+        yield name, gguf.quants.dequantize(data, gguf.GGMLQuantizationType[tensor["dtype"]]).reshape(tensor["shape"])
+
+
+def _head_width(config):
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _rope(config, layer_type="full_attention"):
+    rope = config.get("rope_parameters") or {"rope_theta": config["rope_theta"]}
+    return rope.get(layer_type, rope)
+
+
+def _settings(config):
+    rope = _rope(config)
+    settings = {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": _head_width(config),
+        "attention.value_length": _head_width(config),
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    if rope.get("rope_type") in ("linear", "yarn"):
+        settings["rope.scaling.type"] = rope["rope_type"]
+        settings["rope.scaling.factor"] = float(rope["factor"])
+        settings["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    if config["model_type"] == "gemma3_text":
+        settings["attention.sliding_window"] = config["sliding_window"]
+        settings["attention.sliding_window_pattern"] = config["layer_types"].index("full_attention") + 1
+        settings["rope.freq_base_swa"] = float(_rope(config, "sliding_attention")["rope_theta"])
+    return settings
+
+
+def _llama3_factors(rope, width):
+    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, width, 2) / width)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip((rope["original_max_position_embeddings"] / wavelengths - low) / (high - low), 0, 1)
+    return (1 / ((1 - kept) / rope["factor"] + kept)).astype(np.float32)
+
+
+def _vocabulary(folder, rows, pre_tokenizer):
+    definition = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text(encoding="utf-8"))
+    entries = [(f"[PAD{row}]", UNUSED) for row in range(rows)]
+    for token, row in definition["model"]["vocab"].items():
+        entries[row] = token, NORMAL
+    for added in definition["added_tokens"]:
+        entries[added["id"]] = added["content"], CONTROL if added["special"] else USER_DEFINED
+    tokens = [token for token, _ in entries]
+    template = folder / "chat_template.jinja"
+    vocabulary = {
+        "model": "gpt2",
+        "pre": pre_tokenizer,
+        "tokens": tokens,
+        "token_type": [int(kind) for _, kind in entries],
+        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in definition["model"]["merges"]],
+        "add_bos_token": (definition["post_processor"] or {}).get("special_tokens", {}) != {},
+        **{f"{end}_token_id": tokens.index(token) for end in ("bos", "eos") if (token := settings.get(f"{end}_token"))},
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()} | {
+        "tokenizer.chat_template": template.read_text() if template.exists() else settings.get("chat_template")
+    }
