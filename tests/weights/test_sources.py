@@ -31,6 +31,17 @@ def test_a_hub_model_is_converted_once_and_then_needs_no_network(hub, qwen3, pac
     assert pack.manifest.files == load(qwen3).manifest.files
 
 
+def test_a_cut_download_resumes_in_the_same_load_or_the_next(hub, qwen3):
+    weights = hub.publish(NAME, qwen3) + "model.safetensors"
+    size = len(hub.files[weights])
+    hub.mishaps[weights] = ["cut", "cut", "drop"]
+    with refused("model.safetensors cannot be fetched"):
+        load(NAME)
+    assert load(NAME).manifest.files == load(qwen3).manifest.files
+    three_quarters = size // 2 + (size - size // 2) // 2
+    assert hub.fetched(".safetensors") == [0, size // 2, three_quarters, three_quarters]
+
+
 def test_another_quantization_is_made_offline_from_the_earlier_download(hub, qwen3):
     hub.publish(NAME, qwen3)
     automatic = load(NAME)
