@@ -83,11 +83,12 @@ async def test_encoding_without_wgpus_private_bindings(monkeypatch):
 
 async def test_scratch_memory_does_not_grow_with_the_prompt():
     async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
+        model._engine.programs.chunk_rows = 32
 
         async def besides_the_cache(length):
             await model.logits([length % 300] * length, last=1)
             caches = model._engine.programs._blueprint.caches
             return model.info.gpu_bytes - sum(part.nbytes for cache in caches for part in cache.parts.values())
 
-        assert await besides_the_cache(100) == await besides_the_cache(700)
+        assert await besides_the_cache(520) == await besides_the_cache(1000)
     assert model.info.gpu_bytes == 0

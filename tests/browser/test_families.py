@@ -1,0 +1,47 @@
+"""The families and embeddings in a real Pyodide, whose NumPy and GPU compiler are not the native ones."""
+
+import json
+
+import numpy as np
+import pytest
+
+from pyweb.server.app import create_app
+from pyweb.sources import open_pack
+from tests.browser.harness import Python, finish, hosting
+from tests.support import DATA, LOGITS_TOLERANCE, TINY, relative_error, transformers_logits
+
+DECODERS = ["gemma3", "qwen3_5"]  # the others add no kernel to these and to the page's tests
+EMBEDDERS = ["bert", "qwen3_embedding"]
+
+
+@pytest.fixture(scope="module")
+def python(browser):
+    with hosting(create_app([finish(open_pack(TINY / name, "f16")) for name in DECODERS + EMBEDDERS])) as url:
+        yield Python(browser.new_page(), url)
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_logits_by_prefill_and_then_by_decoding(python, family):
+    tokens, expected = transformers_logits(family)
+    code = """
+import pyweb
+async with await pyweb.load(family) as model:
+    result = (await model.logits(tokens[:30])).tolist() + (await model.logits(tokens[:31], last=1)).tolist()
+"""
+    assert relative_error(np.array(python.run(code, family=family, tokens=tokens)), expected[:31]) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_embeddings(python, name):
+    recorded = np.load(DATA / "embeddings.npz")
+    code = """
+import pyweb
+async with await pyweb.load(name) as model:
+    result = (await model.embed(texts, kind="query")).tolist()
+"""
+    found, expected = (
+        python.run(code, name=name, texts=json.loads(str(recorded["texts"]))[:2]),
+        recorded[f"{name} query"][:2],
+    )
+    cosines = (found * expected).sum(axis=1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
+    assert cosines.min() >= 0.9999
