@@ -9,7 +9,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from pyweb.server.runtime import ensure_runtime
-from pyweb.server.site import site_files
+from pyweb.server.site import Site, site_files
 from pyweb.weights.pack import Pack
 
 # Not `mimetypes`, whose answers depend on the system: a browser refuses a module or wasm of the wrong type.
@@ -31,7 +31,7 @@ HEADERS = {
 
 def create_app(packs: Sequence[Pack], *, context: int | None = None) -> Starlette:
     """The page, the browser runtime and `packs`, which the page loads with `context`."""
-    files = site_files(packs, ensure_runtime(), context)
+    files = site_files(Site(packs, context), ensure_runtime())
 
     async def send(request: Request) -> Response:
         path = request.path_params["path"] or "index.html"

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pyweb.resources import STATIC
@@ -14,14 +15,24 @@ from pyweb.weights.pack import Pack
 Files = dict[str, Path | bytes]
 
 
-def site_files(packs: Sequence[Pack], runtime: Path, context: int | None = None) -> Files:
+@dataclass(frozen=True)
+class Site:
+    """What `serve` sends and `export` writes."""
+
+    packs: Sequence[Pack]
+    context: int | None = None
+
+
+def site_files(site: Site, runtime: Path) -> Files:
     """Everything a visitor may fetch. `runtime` is the folder from `ensure_runtime`."""
     files: Files = dict(files_under(STATIC))
-    listing = {
-        "packs": [_add_pack(files, pack) for pack in packs],
-        "context": context,
+    listing: dict[str, object] = {
+        "packs": [_add_pack(files, pack) for pack in site.packs],
+        "context": site.context,
         "runtime": _add_runtime(files, runtime),
     }
+    # What a visitor keeps for working offline. Packs are stored as they are loaded.
+    listing["files"] = ["site.json", *sorted(name for name in files if not name.startswith("packs/"))]
     files["site.json"] = json.dumps(listing, indent=1).encode()
     return files
 
@@ -31,7 +42,7 @@ def _add_pack(files: Files, pack: Pack) -> dict[str, object]:
     url = _unused_url(files, pack.name)
     # Only what the manifest lists: the folder may hold anything else.
     files.update({url + name: folder / name for name in (MANIFEST, *pack.manifest.files)})
-    return {"name": pack.name, "url": url, "size": pack.size}
+    return {"name": pack.name, "url": url, "size": pack.size, "embeds": pack.pooling is not None}
 
 
 def _unused_url(files: Files, name: str) -> str:

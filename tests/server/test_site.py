@@ -22,7 +22,7 @@ from pyweb.host import open_folder
 from pyweb.results import no_progress
 from pyweb.server.app import create_app
 from pyweb.server.runtime import ensure_runtime
-from pyweb.server.site import site_files
+from pyweb.server.site import Site, site_files
 from pyweb.server.wheels import own_wheel
 from pyweb.sources import open_pack
 from pyweb.weights.pack import Pack
@@ -60,7 +60,7 @@ def renamed(pack, name):
 
 def test_the_listing_leads_to_every_file_of_the_pack(get, pack):
     site = json.loads(get("site.json").body)
-    assert site["packs"] == [{"name": pack.name, "url": "packs/llama/", "size": pack.size}]
+    assert site["packs"] == [{"name": pack.name, "url": "packs/llama/", "size": pack.size, "embeds": False}]
     assert site["context"] == 100
     for name in ["manifest.json", *pack.manifest.files]:
         assert get("packs/llama/" + name).body == Path(pack.folder.location, name).read_bytes()
@@ -94,7 +94,7 @@ def test_files_have_the_types_that_browsers_insist_on(get):
 
 def test_packs_with_awkward_or_equal_names_get_plain_and_distinct_urls(pack):
     names = ["org/Model-1.7B", "other/model-1.7b", "<img onerror=x>", "..", "雨"]
-    files = site_files([renamed(pack, name) for name in names], ensure_runtime())
+    files = site_files(Site([renamed(pack, name) for name in names]), ensure_runtime())
     listed = json.loads(files["site.json"])["packs"]
     assert [each["name"] for each in listed] == names
     slugs = ["model-1.7b", "model-1.7b-2", "img-onerror-x", "model", "model-2"]
