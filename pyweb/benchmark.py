@@ -4,6 +4,7 @@ import random
 import statistics
 from typing import Any
 
+from pyweb.engine.profile import profile_step
 from pyweb.model import Model
 from pyweb.results import Usage
 from pyweb.settings import Settings
@@ -46,3 +47,9 @@ async def measure(
         "device": info.device,
         "adapter": info.adapter,
     }
+
+
+async def profile(model: Model, depth: int = 0, rows: int = 1) -> list[dict[str, Any]]:
+    """Each kernel's part in decoding a token, or in prefilling `rows` of them, slowest first."""
+    model._check_generates()
+    return await profile_step(model._engine, min(rows, model._engine.programs.chunk_rows), depth)

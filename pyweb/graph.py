@@ -113,11 +113,15 @@ class Workspace:
         """Waits until the device has done all that it was given, and raises what went wrong meanwhile."""
         await self.device.read(self.scratch(16, 0), 4)
 
-    async def pipelines(self, shaders: Sequence[wgsl.Shader]) -> list[Pipeline]:
-        new = {shader.source: shader for shader in shaders if shader.source not in self._pipelines}
+    async def dispatches(self, launches: Sequence["Launch"]) -> list[Dispatch]:
+        """Compiles, all at once, the shaders that are new."""
+        new = {each.shader.source: each.shader for each in launches if each.shader.source not in self._pipelines}
         compiling = (self.device.compile(each.name, each.source, [*each.buffers.values()]) for each in new.values())
         self._pipelines.update(zip(new, await asyncio.gather(*compiling), strict=True))
-        return [self._pipelines[shader.source] for shader in shaders]
+        return [
+            Dispatch(self._pipelines[launch.shader.source], [tensor.buffer for tensor in launch.tensors], launch.grid)
+            for launch in launches
+        ]
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,7 @@ class Launch:
     grid: tuple[int, int, int]
     why: str
     """Which variant of its kernel this is, and the reason for it."""
+    constants: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -163,7 +168,7 @@ class Graph:
             raise Unsupported(f"the kernel {kernel} would need {max(grid):,} workgroups in a row; use the cpu device")
         shader = wgsl.render(kernel, self.gpu, **constants)
         offered = {"frame": self.step} | {name: tensor for name, tensor in tensors.items() if tensor}
-        self.launches.append(Launch(shader, [offered[name] for name in shader.buffers], (x, y, z), why))
+        self.launches.append(Launch(shader, [offered[name] for name in shader.buffers], (x, y, z), why, constants))
 
     def compute(self, out: Value | None, twin: Callable[..., Any], /, *arguments: Any) -> None:
         """Records a NumPy twin's call. It gets arrays in place of tensors, and only the rows that the step has."""
@@ -179,13 +184,16 @@ class Graph:
         self._calls.append(_Call(run, [each for each in (out, *arguments) if isinstance(each, Tensor)]))
 
     async def link(self) -> Program:
+        (program,) = await self.link_pieces(1)
+        return program
+
+    async def link_pieces(self, count: int) -> list[Program]:
+        """The program cut into at most `count`, to be run in order."""
         self._place_temporaries([node.tensors for node in self._calls or self.launches])
-        pipelines = await self._workspace.pipelines([launch.shader for launch in self.launches])
-        dispatches = [Dispatch(call.run, (), (1, 1, 1)) for call in self._calls] + [
-            Dispatch(pipeline, [tensor.buffer for tensor in launch.tensors], launch.grid)
-            for pipeline, launch in zip(pipelines, self.launches, strict=True)
-        ]
-        return self._workspace.device.link(dispatches)
+        dispatches = [Dispatch(call.run, (), (1, 1, 1)) for call in self._calls]
+        dispatches += await self._workspace.dispatches(self.launches)
+        share = ceil_div(len(dispatches), count)
+        return [self._workspace.device.link(dispatches[i : i + share]) for i in range(0, len(dispatches), share)]
 
     def _place_temporaries(self, uses: Sequence[Sequence[Tensor]]) -> None:
         """Gives each temporary a scratch buffer, which the next one of its size gets after its last use."""

@@ -13,8 +13,9 @@ export async function openDevice(features) {
   }
   const subgroups =
     features && adapter.features.has("subgroups") && navigator.gpu.wgslLanguageFeatures.has("subgroup_id");
+  const timestamps = features && adapter.features.has("timestamp-query");
   const device = await adapter.requestDevice({
-    requiredFeatures: subgroups ? ["subgroups"] : [],
+    requiredFeatures: [subgroups && "subgroups", timestamps && "timestamp-query"].filter(Boolean),
     requiredLimits: Object.fromEntries(features ? RAISED_LIMITS.map((name) => [name, adapter.limits[name]]) : []),
   });
   const { vendor, architecture, description, isFallbackAdapter, subgroupMinSize } = adapter.info;
@@ -23,9 +24,22 @@ export async function openDevice(features) {
     adapter: name,
     kind: isFallbackAdapter || /swiftshader|llvmpipe/i.test(name) ? "software" : "hardware",
     subgroup_size: subgroups ? subgroupMinSize : 0,
+    timestamps,
     binding_bytes: Math.min(device.limits.maxStorageBufferBindingSize, device.limits.maxBufferSize),
     workgroup_bytes: device.limits.maxComputeWorkgroupStorageSize,
   });
+}
+
+function encodePass(encoder, programs, descriptor) {
+  const pass = encoder.beginComputePass(descriptor);
+  for (const program of programs) {
+    for (const { pipeline, group, grid } of program) {
+      pass.setPipeline(pipeline);
+      pass.setBindGroup(0, group);
+      pass.dispatchWorkgroups(grid[0], grid[1], grid[2]);
+    }
+  }
+  pass.end();
 }
 
 /** Buffers and pipelines cross to Python as numbers, so that a whole program can cross as one JSON text. */
@@ -125,6 +139,24 @@ class Device {
     return bytes;
   }
 
+  /** @returns {Promise<number[]>} Each dispatch's seconds, by the GPU's clock. */
+  async time(program) {
+    const querySet = this.#device.createQuerySet({ type: "timestamp", count: 2 * program.length });
+    const [size, usage] = [querySet.count * 8, GPUBufferUsage.QUERY_RESOLVE | GPUBufferUsage.COPY_SRC];
+    const resolved = this.#keep(this.#device.createBuffer({ size, usage }));
+    const encoder = this.#device.createCommandEncoder();
+    program.forEach((dispatch, i) => {
+      const timestampWrites = { querySet, beginningOfPassWriteIndex: 2 * i, endOfPassWriteIndex: 2 * i + 1 };
+      encodePass(encoder, [[dispatch]], { timestampWrites });
+    });
+    encoder.resolveQuerySet(querySet, 0, querySet.count, this.#objects.get(resolved), 0);
+    this.#device.queue.submit([encoder.finish()]);
+    const nanoseconds = new BigInt64Array((await this.read(resolved, size)).buffer);
+    this.free(resolved);
+    querySet.destroy();
+    return program.map((_, i) => Math.max(Number(nanoseconds[2 * i + 1] - nanoseconds[2 * i]), 0) * 1e-9);
+  }
+
   close() {
     this.#device.destroy();
   }
@@ -140,15 +172,7 @@ class Device {
 
   #run(programs, thenCopy) {
     const encoder = this.#device.createCommandEncoder();
-    const pass = encoder.beginComputePass();
-    for (const program of programs) {
-      for (const { pipeline, group, grid } of program) {
-        pass.setPipeline(pipeline);
-        pass.setBindGroup(0, group);
-        pass.dispatchWorkgroups(grid[0], grid[1], grid[2]);
-      }
-    }
-    pass.end();
+    encodePass(encoder, programs);
     if (thenCopy) encoder.copyBufferToBuffer(...thenCopy);
     this.#device.queue.submit([encoder.finish()]);
   }

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import pyweb
-from pyweb.benchmark import measure
+from pyweb.benchmark import measure, profile
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.models import DEFAULT_CONTEXT
@@ -22,6 +22,7 @@ def bench(
     tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens already in the cache.")] = 0,
     runs: Annotated[int, typer.Option(min=1, max=100, help="Timed runs, after one to warm up.")] = 3,
+    by_kernel: Annotated[bool, typer.Option("--profile", help="Also time each kernel of a decode step.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Measure prefill and decode speed."""
@@ -40,7 +41,8 @@ def bench(
                     f"this benchmark needs {needed} tokens and the context holds {loaded.info.context}; "
                     "lower --prompt-tokens, --tokens or --depth"
                 )
-            return await measure(loaded, prompt_tokens, tokens, depth, runs)
+            kernels = {"profile": await profile(loaded, depth + tokens // 2)} if by_kernel else {}
+            return await measure(loaded, prompt_tokens, tokens, depth, runs) | kernels
 
     result = asyncio.run(timed())
     if as_json:
@@ -52,3 +54,8 @@ def bench(
         print(f"{phase:<8}{count:>6} tokens {median:>10,.1f} a second ({slowest:,.1f} to {fastest:,.1f})")
     if result["device"] == "gpu":
         print(f"{result['dispatches_per_token']} dispatches a token, {result['gpu_bytes'] / 1e6:,.0f} MB on the GPU")
+    if by_kernel:
+        print(f"\n{'kernel':<36}{'dispatches':>10}{'ms a token':>12}{'GB/s':>10}{'share':>8}")
+        for row in result["profile"]:
+            timing = f"{row['seconds'] * 1e3:>12.3f}{row['bytes_per_second'] / 1e9:>10,.1f}{row['share']:>8.1%}"
+            print(f"{row['kernel']:<36}{row['dispatches']:>10}{timing}")

@@ -132,8 +132,10 @@ async def _send(engine: Engine, texts: Sequence[Text], shares: Sequence[_Share])
             pieces[-1]["visible"] = len(tokens)
         spans[i] = [count + min(max(end - positions.start, 0), len(positions)) for end in (pooled.start, pooled.stop)]
         count += len(positions)
-    steps = [await programs.prefill(count, shares[0].positions.start + count), await programs.pool(count)]
+    prefill, pool = await programs.prefill(count, shares[0].positions.start + count), await programs.pool(count)
     device.write(programs.step.buffer, 0, step_bytes(np.concatenate(pieces)))
     device.write(programs.spans.buffer, 0, spans.tobytes())
+    for piece in prefill.pieces[:-1]:
+        device.submit([piece])
     size = len(shares) * programs.sums.shape[1] * 4
-    return asyncio.ensure_future(device.read(programs.sums.buffer, size, [step.program for step in steps]))
+    return asyncio.ensure_future(device.read(programs.sums.buffer, size, [prefill.pieces[-1], pool.program]))

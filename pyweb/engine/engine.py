@@ -144,7 +144,8 @@ class Engine:
         chunk = tokens[position : position + self.programs.chunk_rows]
         prefill = await self.programs.prefill(len(chunk), position + len(chunk))
         self._device.write(self.programs.step.buffer, 0, step_bytes(causal_rows(chunk, position)))
-        self._device.submit([prefill.program])
+        for piece in prefill.pieces:
+            self._device.submit([piece])
         self.prefix.extend(chunk)
         if len(self.prefix.tokens) < len(tokens):
             await self.workspace.settle()

@@ -15,6 +15,8 @@ from pyweb.step import MAX_ROWS, PAGE, PAGES_OFFSET, step_type
 SHORTEST_DEPTH = 256
 LOGIT_ROWS = 32
 _BUCKETS = (1, 32, 128, MAX_ROWS)
+_PRODUCTS_A_SUBMIT = 25 * 10**9
+"""About 50 ms of a GPU that does one teraflop. A desktop may not redraw until a submit ends."""
 
 
 def _bucket(rows: int) -> int:
@@ -23,8 +25,14 @@ def _bucket(rows: int) -> int:
 
 @dataclass(frozen=True)
 class Recorded:
-    program: Program
+    pieces: list[Program]
+    """Each is short enough for one submit. Only a prefill has more than one."""
     launches: list[Launch]
+
+    @property
+    def program(self) -> Program:
+        (whole,) = self.pieces
+        return whole
 
 
 class Programs:
@@ -62,11 +70,13 @@ class Programs:
 
     async def prefill(self, rows: int, slots: int) -> Recorded:
         """Runs the step's rows, which reach `slots` into the cache, and keeps their hidden states."""
+        bucket, depth = _bucket(rows), self._reach(slots)
+        attended = sum(
+            cache.heads.products(depth) for cache in self._blueprint.caches if isinstance(cache, ops.KvCache)
+        )
+        pieces = ceil_div(bucket * (self._blueprint.parameters + attended), _PRODUCTS_A_SUBMIT)
         return await self._record(
-            "prefill",
-            lambda graph: self._network.forward(graph).store_in(self._hidden),
-            _bucket(rows),
-            self._reach(slots),
+            "prefill", lambda graph: self._network.forward(graph).store_in(self._hidden), bucket, depth, pieces
         )
 
     async def decode(self, slots: int) -> Recorded:
@@ -117,10 +127,10 @@ class Programs:
         return depth
 
     async def _record(
-        self, name: Hashable, describe: Callable[[Graph], None], rows: int = 1, depth: int = 0
+        self, name: Hashable, describe: Callable[[Graph], None], rows: int = 1, depth: int = 0, pieces: int = 1
     ) -> Recorded:
         if (name, rows, depth) not in self._recorded:
             graph = Graph(self._workspace, self.step, rows, depth)
             describe(graph)
-            self._recorded[name, rows, depth] = Recorded(await graph.link(), graph.launches)
+            self._recorded[name, rows, depth] = Recorded(await graph.link_pieces(pieces), graph.launches)
         return self._recorded[name, rows, depth]

@@ -61,6 +61,7 @@ class Capabilities:
     """wgpu-py's naga departs from standard WGSL in how features are enabled."""
     subgroup_size: int = 0
     """The narrowest subgroup that any pipeline may get; 0 without subgroups."""
+    timestamps: bool = False
     binding_bytes: int = 128 << 20
     workgroup_bytes: int = 16 << 10
     memory_bytes: int | None = None
@@ -109,5 +110,8 @@ class Device(Protocol):
 
     def read(self, buffer: Buffer, size: int, after: Sequence[Program] = ()) -> Awaitable[bytes]:
         """Submits `after` and the copy of a buffer's first bytes at once, without waiting for either."""
+
+    async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        """Runs them, and returns each one's seconds by the GPU's own clock. It needs `timestamps`."""
 
     def close(self) -> None: ...

@@ -53,6 +53,10 @@ class Heads:
     def projected(self) -> int:
         return self.queries * self.query_stride + 2 * self.kv * self.width
 
+    def products(self, depth: int) -> int:
+        """The multiplications for one token, that deep in the cache."""
+        return 2 * self.queries * self.width * min(depth, self.window or depth)
+
 
 def prologue_twin(
     heads: Heads, rows: Rows, qkv: Floats, rotations: Floats | None, norm_weight: Floats | None

@@ -61,6 +61,10 @@ class BrowserDevice:
     def read(self, buffer: Buffer, size: int, after: Sequence[Program] = ()) -> Awaitable[bytes]:
         return asyncio.ensure_future(self._collect(self._device.read(buffer, size, *after)))
 
+    async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        with _device_errors():
+            return list(await self._device.time(self.link(dispatches)))
+
     def close(self) -> None:
         self._device.close()
 

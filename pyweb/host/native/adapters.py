@@ -75,18 +75,19 @@ def _name(adapter: Any) -> str:
 
 async def _open(adapter: Any, features: bool) -> NativeDevice:
     limits = {name: adapter.limits[name] for name in _DEFAULT_LIMITS} if features else _DEFAULT_LIMITS
-    subgroups = features and "subgroup" in adapter.features
+    wanted = [name for name in ("subgroup", "timestamp-query") if features and name in adapter.features]
     capabilities = Capabilities(
         adapter=_name(adapter),
         kind="software" if _is_software(adapter) else "hardware",
         compiler="naga",
+        timestamps="timestamp-query" in wanted,
         binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
         workgroup_bytes=limits["max-compute-workgroup-storage-size"],
     )
     with device_errors():
-        handle = adapter.request_device_sync(required_features=["subgroup"] * subgroups, required_limits=limits)
+        handle = adapter.request_device_sync(required_features=wanted, required_limits=limits)
     device = NativeDevice(handle, capabilities)
-    if subgroups:
+    if "subgroup" in wanted:
         size = await _probe_subgroup_size(device)
         # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's own width promises nothing there.
         narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size

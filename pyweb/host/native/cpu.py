@@ -60,6 +60,9 @@ class CpuDevice:
         self.submit(after)
         return asyncio.wrap_future(self._queue.submit(collect))
 
+    async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        raise DeviceError("the cpu device has no GPU clock; profile on the gpu device")
+
     def close(self) -> None:
         self._closed = True
         self._queue.shutdown(cancel_futures=True)

@@ -8,7 +8,7 @@ from typing import Any
 import wgpu
 
 from pyweb.errors import DeviceError
-from pyweb.host.native.encoding import make_encoder
+from pyweb.host.native.encoding import make_encoder, tick_seconds
 from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
 
 _SMALL_READ = 4096
@@ -92,6 +92,26 @@ class NativeDevice:
         # The promise reports to this event loop, so it must not outlive one that is cancelling its tasks to end.
         reading.add_done_callback(lambda _: self._recycle(readback, mapped))
         return reading
+
+    async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        with device_errors():
+            queries = self._device.create_query_set(type="timestamp", count=2 * len(dispatches))
+            resolved = self._device.create_buffer(size=queries.count * 8, usage="QUERY_RESOLVE|COPY_SRC")
+            encoder = self._device.create_command_encoder()
+            for i, dispatch in enumerate(dispatches):
+                writes = {
+                    "query_set": queries,
+                    "beginning_of_pass_write_index": 2 * i,
+                    "end_of_pass_write_index": 2 * i + 1,
+                }
+                compute_pass = encoder.begin_compute_pass(timestamp_writes=writes)
+                self.link([dispatch])(compute_pass)
+                compute_pass.end()
+            encoder.resolve_query_set(queries, 0, queries.count, resolved, 0)
+            self._device.queue.submit([encoder.finish()])
+        ticks = memoryview(await self.read(resolved, resolved.size)).cast("q")
+        tick = tick_seconds(self._device.queue)
+        return [max(end - start, 0) * tick for start, end in zip(ticks[::2], ticks[1::2], strict=True)]
 
     def close(self) -> None:
         self._staged_bytes = 0

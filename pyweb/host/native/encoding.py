@@ -1,4 +1,4 @@
-"""Encodes dispatches. Command buffers are single-use, so this runs for every dispatch of every token."""
+"""All use of wgpu-py's private C bindings. Command buffers are single-use, so every token's dispatches are encoded."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,3 +44,10 @@ def _public_encoder(launches: Sequence[Launch]) -> Callable[[Any], None]:
             compute_pass.dispatch_workgroups(*grid)
 
     return encode
+
+
+def tick_seconds(queue: Any) -> float:
+    """Native timestamps count the GPU's own ticks, and wgpu-py's classes do not tell their length."""
+    from wgpu.backends.wgpu_native._ffi import lib
+
+    return float(lib.wgpuQueueGetTimestampPeriod(queue._internal)) * 1e-9
