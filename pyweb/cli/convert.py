@@ -7,20 +7,33 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
+from pyweb.calibration.sample import built_in_text
 from pyweb.cli.options import JsonOption, QuantOption
 from pyweb.cli.terminal import print_json, printable, progress_bars
+from pyweb.errors import BadArgument
 from pyweb.sources import save_pack
+from pyweb.text.corpus import read_corpus
 
 
 def convert(
     source: Annotated[str, typer.Argument(help="A Hub id or a checkpoint folder; or a pack, to copy it.")],
     out: Annotated[Path, typer.Argument(help="The pack's folder: new, empty, or an older pack to replace.")],
     quant: QuantOption = "auto",
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Make a better q4tp, by running the model on a text. Takes minutes.")
+    ] = False,
+    text: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A text to calibrate on, in place of the built-in one. May repeat."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a model as a pack, which loads at once and which any web server can serve."""
+    if text and not calibrate:
+        raise BadArgument("--text is the text to calibrate on; add --calibrate, or leave it out")
+    texts = ([read_corpus(path) for path in text or ()] or [built_in_text()]) if calibrate else []
     with progress_bars() as progress:
-        pack = asyncio.run(save_pack(source, out, quant, progress))
+        pack = asyncio.run(save_pack(source, out, quant, progress, texts))
     path, size, parameters = pack.folder.location, pack.manifest.size, pack.manifest.parameters
     if as_json:
         print_json({"name": pack.name, "quant": pack.quant, "parameters": parameters, "size": size, "path": path})

@@ -15,6 +15,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STAGES = {
     "download": "Downloading",
     "convert": "Converting",
+    "calibrate": "Calibrating",
+    "measure": "Measuring",
     "weights": "Loading",
     "compile": "Compiling",
     "runtime": "Browser runtime",

@@ -1,6 +1,7 @@
 """Encodes a matrix in one of the weight formats. Rows are independent, so any slice of them can be encoded alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,23 +18,28 @@ LADDER_OCTAVES = 6.0
 SHRINKS = (0.0, -0.07, -0.14)
 """The scales that q4tp tries, in octaves from the one that clips nothing. Clipping one weight can help the other 31."""
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = Mapping[str, NDArray[Any]]
 
 
 def encode(format: Format, weights: Floats) -> Planes:
     """`weights` is `[rows, cols]`."""
+    check_weights(format, weights)
+    return _as_planes(_ENCODERS[format.name](weights), len(weights))
+
+
+def check_weights(format: Format, weights: Floats) -> None:
     largest = np.abs(weights).max()
     if not np.isfinite(largest):
         raise BadArgument("some weights are not finite")
     if largest > F16_MAX and format is not F32:
         raise BadArgument(f"a weight of magnitude {largest:g} is beyond half precision's {F16_MAX:g}")
-    planes = _ENCODERS[format.name](weights)
-    return {
-        name: np.ascontiguousarray(plane).reshape(len(weights), -1).view(np.uint8) for name, plane in planes.items()
-    }
 
 
-def _groups(weights: Floats) -> Floats:
+def _as_planes(arrays: Arrays, rows: int) -> Planes:
+    return {name: np.ascontiguousarray(plane).reshape(rows, -1).view(np.uint8) for name, plane in arrays.items()}
+
+
+def grouped(weights: Floats) -> Floats:
     """`[GROUP, rows, groups]`: NumPy reduces over a leading axis several times faster than over a short last one."""
     rows, cols = weights.shape
     if cols % GROUP:
@@ -42,7 +48,7 @@ def _groups(weights: Floats) -> Floats:
 
 
 def _encode_q8(weights: Floats) -> Arrays:
-    groups = _groups(weights)
+    groups = grouped(weights)
     scales = np.abs(groups).max(axis=0) / np.float32(127)
     # To give Q8_0's very values: multiply by the reciprocal of the unrounded scale, and round halves away from zero.
     groups = groups * np.reciprocal(scales, out=np.zeros_like(scales), where=scales >= np.finfo(np.float32).tiny)
@@ -50,40 +56,65 @@ def _encode_q8(weights: Floats) -> Arrays:
     return {"values": values.transpose(1, 2, 0), "scales": scales.astype(np.float16)}
 
 
-def _encode_q4tp(weights: Floats) -> Arrays:
-    groups = _groups(weights)
-    unclipped = np.maximum(groups.max(axis=0) / 7, groups.min(axis=0) / -8)
-    octaves = np.log2(np.maximum(unclipped, np.float32(2.0**-100)))  # [rows, groups]
-    ladder = _ladder(octaves)
-    # From here on, only what a reader will see counts: the ladder after its rounding to f16.
-    low, step = np.hsplit(ladder.astype(np.float32), 2)
+@dataclass(frozen=True)
+class Scales:
+    """The q4tp scales of some rows: a ladder a row, and a code a group."""
 
-    def squared_error(codes: Floats) -> Floats:
-        scales = np.exp2(low + codes * step)
-        steps = groups / scales
-        steps -= _levels(steps)
-        error: Floats = np.einsum("krg,krg->rg", steps, steps) * np.exp2(2 * codes * step)
-        return error
+    ladder: NDArray[np.float16]
+    codes: Floats
 
-    candidates = np.stack([np.rint((octaves + shrink - low) / step).clip(0, TOP_CODE) for shrink in SHRINKS])
-    codes = np.choose(np.argmin([squared_error(codes) for codes in candidates], axis=0), candidates)
-    nibbles = (_levels(groups / np.exp2(low + codes * step)) + 8).astype(np.uint8)
-    bits = np.unpackbits(codes.astype(np.uint8)[..., None], axis=2, count=5, bitorder="little")
-    return {
-        "nibbles": (nibbles[0::2] | nibbles[1::2] << 4).transpose(1, 2, 0),
-        "ladder": ladder,
-        "codes": np.packbits(bits.reshape(len(weights), -1), axis=1, bitorder="little"),
-    }
+    @classmethod
+    def search(cls, groups: Floats, shrinks: Sequence[float], importance: Floats | None = None) -> "Scales":
+        """For `grouped` weights, those with the least squared error, in which each column may have an `importance`."""
+        unclipped = np.maximum(groups.max(axis=0) / 7, groups.min(axis=0) / -8)
+        octaves = np.log2(np.maximum(unclipped, np.float32(2.0**-100)))  # [rows, groups]
+        ladder = _ladder(octaves, min(shrinks))
+        # From here on, only what a reader will see counts: the ladder after its rounding to f16.
+        low, step = np.hsplit(ladder.astype(np.float32), 2)
+
+        def squared_error(codes: Floats) -> Floats:
+            steps = groups / np.exp2(low + codes * step)
+            steps -= nearest_levels(steps)
+            weighted = steps if importance is None else steps * importance
+            error: Floats = np.einsum("krg,krg->rg", steps, weighted) * np.exp2(2 * codes * step)
+            return error
+
+        candidates = np.stack([np.rint((octaves + shrink - low) / step).clip(0, TOP_CODE) for shrink in shrinks])
+        return cls(ladder, np.choose(np.argmin([squared_error(codes) for codes in candidates], axis=0), candidates))
+
+    @property
+    def values(self) -> Floats:
+        """`[rows, groups]`"""
+        low, step = np.hsplit(self.ladder.astype(np.float32), 2)
+        values: Floats = np.exp2(low + self.codes * step)
+        return values
+
+    def planes(self, levels: NDArray[Any]) -> Planes:
+        """With `grouped` levels from -8 to 7."""
+        nibbles, rows = (levels + 8).astype(np.uint8), len(self.codes)
+        bits = np.unpackbits(self.codes.astype(np.uint8)[..., None], axis=2, count=5, bitorder="little")
+        arrays = {
+            "nibbles": (nibbles[0::2] | nibbles[1::2] << 4).transpose(1, 2, 0),
+            "ladder": self.ladder,
+            "codes": np.packbits(bits.reshape(rows, -1), axis=1, bitorder="little"),
+        }
+        return _as_planes(arrays, rows)
 
 
-def _ladder(octaves: Floats) -> NDArray[np.float16]:
+def _encode_q4tp(weights: Floats) -> Planes:
+    groups = grouped(weights)
+    scales = Scales.search(groups, SHRINKS)
+    return scales.planes(nearest_levels(groups / scales.values))
+
+
+def _ladder(octaves: Floats, shrink: float) -> NDArray[np.float16]:
     """Each row's `lo` and `step`, to cover the scales that its groups will try."""
     high = octaves.max(axis=1)
-    low = np.maximum(octaves.min(axis=1) + min(SHRINKS), high - LADDER_OCTAVES).astype(np.float16)
+    low = np.maximum(octaves.min(axis=1) + shrink, high - LADDER_OCTAVES).astype(np.float16)
     return np.stack([low, (high - low) / TOP_CODE], axis=1).astype(np.float16)
 
 
-def _levels(steps: NDArray[Any]) -> Floats:
+def nearest_levels(steps: NDArray[Any]) -> Floats:
     levels: Floats = np.rint(steps)
     return levels.clip(-8, 7, out=levels)
 

@@ -131,7 +131,7 @@ def test_pickled_weights_are_refused(qwen3):
 def test_a_quantized_checkpoint_is_refused(qwen3):
     with editing(qwen3 / "config.json") as config:
         config["quantization_config"] = {"quant_method": "awq"}
-    with refused("already quantized.*bf16", Unsupported):
+    with refused("quantized with awq.*bf16", Unsupported):
         load(qwen3)
 
 
@@ -161,7 +161,7 @@ def test_memory_does_not_grow_with_a_tensor(qwen3, tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "MOST_THREADS", 1)
     tracemalloc.start()
     try:
-        write_pack(qwen3, tmp_path / "out", "q8", lambda config: {"big": TensorSpec(shape, "matrix")}, no_progress)
+        write_pack(qwen3, tmp_path / "out", "q8", lambda *_, **__: {"big": TensorSpec(shape, "matrix")}, no_progress)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
