@@ -1,58 +1,117 @@
-// Fetches whole files into byte arrays, and refuses those that are not what was asked for.
+// Fetches files, resumes those that are cut, and refuses those that are not what was asked for.
 
 const REPORT_EVERY_BYTES = 1 << 20;
+/** The pauses before each further try. Any new byte starts the list again. */
+const RETRY_AFTER_MS = [250, 1000, 3000];
+const SILENCE_MS = 30_000;
 
 /** A fault that asking again would not mend. */
-class Refusal extends Error {}
+export class Refusal extends Error {}
+
+/**
+ * @typedef {object} Wanted
+ * @property {string} [sha256] the expected hash, in hexadecimal
+ * @property {number} [size] the expected bytes
+ * @property {RequestCache} [cache]
+ * @property {number} [silenceMs] how long the server may send nothing
+ * @property {(bytes: number) => void} [onBytes] told how many bytes have arrived so far
+ */
 
 /**
  * @param {string} url
- * @param {string} [sha256] the expected hash, in hexadecimal
- * @param {(bytes: number) => void} [onBytes] told how many bytes have arrived so far
+ * @param {Wanted} [wanted]
  * @returns {Promise<Uint8Array>} or an error of one line that names the URL
  */
-export async function download(url, sha256, onBytes) {
-  let cause;
+export async function download(url, wanted = {}) {
+  let cause = new Error("its bytes do not match their SHA-256 hash");
   // The second try goes past the browser's cache, which may hold the damaged copy.
-  for (const cache of ["default", "reload"]) {
+  for (const cache of [wanted.cache, "reload"]) {
     try {
-      return await attempt(url, cache, sha256, onBytes);
+      const bytes = await join(chunksOf(url, { ...wanted, cache }), wanted.size);
+      if (!wanted.sha256 || (await hash(bytes)) === wanted.sha256) return bytes;
     } catch (error) {
       cause = error;
-      if (error instanceof Refusal) break;
+      // A file with a hash has had its further tries.
+      if (error instanceof Refusal || wanted.sha256) break;
     }
   }
-  throw new Error(`Cannot load ${url}: ${cause.message}; check the address and the server, then try again.`);
+  throw failure(url, cause);
 }
 
-async function attempt(url, cache, sha256, onBytes) {
-  const response = await fetch(url, { cache });
-  if (!response.ok) throw new Refusal(`the server answered ${response.status}`);
-  const bytes = await readBody(response, onBytes);
-  if (isWebPage(bytes)) throw new Refusal("the server sent a web page in its place");
-  if (sha256 && (await hash(bytes)) !== sha256) throw new Error("its bytes do not match their SHA-256 hash");
-  return bytes;
+/** @returns {Error} of one line, with the `cause` */
+export function failure(url, cause) {
+  return new Error(`Cannot load ${url}: ${cause.message}; check the address and the server, then try again.`, { cause });
 }
 
-async function readBody(response, onBytes) {
-  // Content-Length is no guide, since a server may compress.
-  const chunks = [];
-  let size = 0;
+/**
+ * A file's bytes as they arrive, not yet checked against `sha256`. Only a file that has one is resumed, since nothing
+ * else would show that it changed in between.
+ * @param {string} url
+ * @param {Wanted} wanted
+ * @returns {AsyncGenerator<Uint8Array>}
+ */
+export async function* chunksOf(url, wanted) {
+  const { sha256, size, onBytes } = wanted;
+  let arrived = 0;
   let reported = 0;
-  const reader = response.body.getReader();
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    chunks.push(read.value);
-    size += read.value.length;
-    if (size - reported >= REPORT_EVERY_BYTES) {
-      reported = size;
-      onBytes?.(size);
+  for (let failures = 0; ; failures++) {
+    try {
+      for await (const chunk of chunksFrom(arrived, url, wanted)) {
+        if (arrived === 0 && isWebPage(chunk)) throw new Refusal("the server sent a web page in its place");
+        arrived += chunk.length;
+        if (arrived > size) throw new Refusal(`it has more than the ${size} bytes that its manifest lists`);
+        if (arrived - reported >= REPORT_EVERY_BYTES) onBytes?.((reported = arrived));
+        failures = 0;
+        yield chunk;
+      }
+      if (arrived < size) throw new Error(`it ended after ${arrived} of ${size} bytes`);
+      onBytes?.(arrived);
+      return;
+    } catch (error) {
+      if (error instanceof Refusal || !sha256 || failures === RETRY_AFTER_MS.length) throw error;
+      await new Promise((resolve) => setTimeout(resolve, RETRY_AFTER_MS[failures]));
     }
   }
-  onBytes?.(size);
+}
 
+/** One request's worth. */
+async function* chunksFrom(start, url, { cache, silenceMs = SILENCE_MS }) {
+  const request = new AbortController();
+  const unlessSilent = (promise) => {
+    const timer = setTimeout(() => request.abort(new Error("the server stopped answering")), silenceMs);
+    return promise.finally(() => clearTimeout(timer));
+  };
+  const headers = start ? { Range: `bytes=${start}-` } : {};
+  let ended = false;
+  try {
+    const response = await unlessSilent(fetch(url, { cache, headers, signal: request.signal }));
+    if (!response.ok) {
+      const mayPass = response.status >= 500 || response.status === 408 || response.status === 429;
+      throw new (mayPass ? Error : Refusal)(`the server answered ${response.status}`);
+    }
+    // A host that knows no ranges starts again from the top.
+    let surplus = response.status === 206 ? 0 : start;
+    const reader = response.body.getReader();
+    for (let read; !(read = await unlessSilent(reader.read())).done; ) {
+      if (read.value.length > surplus) yield read.value.subarray(surplus);
+      surplus = Math.max(0, surplus - read.value.length);
+    }
+    ended = true;
+  } finally {
+    if (!ended) request.abort();
+  }
+}
+
+/** Content-Length is no guide to the `size`, since a server may compress. */
+async function join(chunks, size) {
+  if (size === undefined) {
+    const all = [];
+    for await (const chunk of chunks) all.push(chunk);
+    return join(all, all.reduce((sum, chunk) => sum + chunk.length, 0));
+  }
   const bytes = new Uint8Array(size);
   let offset = 0;
-  for (const chunk of chunks) {
+  for await (const chunk of chunks) {
     bytes.set(chunk, offset);
     offset += chunk.length;
   }
@@ -64,7 +123,8 @@ function isWebPage(bytes) {
   return /^\s*<(!doctype html|html|head|body|!--)/i.test(new TextDecoder().decode(bytes.subarray(0, 256)));
 }
 
-async function hash(bytes) {
+/** @returns {Promise<string>} the SHA-256, in hexadecimal */
+export async function hash(bytes) {
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }

@@ -1,5 +1,6 @@
 """The site as a table from path to file. Every URL in it is relative, so it works under any prefix."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -32,9 +33,13 @@ def site_files(site: Site, runtime: Path) -> Files:
         "runtime": _add_runtime(files, runtime),
     }
     # What a visitor keeps for working offline. Packs are stored as they are loaded.
-    listing["files"] = ["site.json", *sorted(name for name in files if not name.startswith("packs/"))]
+    listing["files"] = {name: _sha256(files[name]) for name in sorted(files) if not name.startswith("packs/")}
     files["site.json"] = json.dumps(listing, indent=1).encode()
     return files
+
+
+def _sha256(file: Path | bytes) -> str:
+    return hashlib.sha256(file if isinstance(file, bytes) else file.read_bytes()).hexdigest()
 
 
 def _add_pack(files: Files, pack: Pack) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote, urljoin, urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from pyodide.ffi import JsException
 
@@ -40,9 +40,8 @@ class UrlFolder:
     async def fetch(
         self, name: str, *, sha256: str | None = None, on_bytes: Callable[[int], object] | None = None
     ) -> ArrayBlob:
-        url = self._url._replace(path=self._url.path + quote(name)).geturl()
-        script = await import_script("download.js")
+        script = await import_script("packs.js")
         try:
-            return ArrayBlob(await script.download(url, sha256, on_bytes))
+            return ArrayBlob(await script.readFile(self.location, name, sha256, on_bytes))
         except JsException as error:
             raise LoadError(error.message) from None

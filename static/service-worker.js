@@ -1,0 +1,166 @@
+// Keeps the site's own files, so that it opens with the server gone. Packs are packs.js's job.
+//
+// A version of the site is its site.json, which gives every other file's hash. A version is served only once all its
+// files are stored, and a page keeps the version that it opened with. So nobody gets a mix of old and new files.
+
+const root = registration.scope;
+const CACHE = `pyweb-site ${root}`;
+const LISTING = "site.json";
+const CURRENT = `${root}?current`;
+const CLIENT = `${root}?client=`;
+/** How long a silent server holds up a page that is stored. */
+const PATIENCE_MS = 3000;
+const FILE_PATIENCE_MS = 300_000;
+/** A page that is opening is not yet among the clients. */
+const OPENING_MS = 60_000;
+
+/** The server is there, but this site is not. */
+class Withdrawn extends Error {}
+
+self.oninstall = () => skipWaiting();
+
+self.onmessage = (event) => event.waitUntil(update().then((problem) => event.ports[0]?.postMessage(problem)));
+
+self.onfetch = (event) => {
+  const { url, method, cache } = event.request;
+  if (method !== "GET" || cache === "no-store" || !url.startsWith(root) || url.startsWith(`${root}packs/`)) return;
+  event.respondWith(answer(event));
+};
+
+async function answer({ request, clientId, resultingClientId }) {
+  const path = pathOf(request.url);
+  const opening = request.mode === "navigate";
+  let version = (!opening && (await readVersion(CLIENT + clientId))) || (await readVersion(CURRENT));
+  // Anything else under our root, such as another site, is not ours.
+  if (opening && version?.has(path)) {
+    await update();
+    version = await readVersion(CURRENT);
+  }
+  if (!version?.has(path)) return fetch(request);
+  // A worker inherits its page's version. A full disk must not keep either from starting.
+  if (resultingClientId) await writeVersion(CLIENT + resultingClientId, version).catch(() => {});
+  if (path === LISTING) return new Response(version.text, { headers: { "Content-Type": "application/json" } });
+  return (await match(version.key(path))) ?? fetchChecked(path, version.files[path]);
+}
+
+function pathOf(url) {
+  const path = new URL(url).pathname.slice(new URL(root).pathname.length) || "index.html";
+  try {
+    return decodeURIComponent(path);
+  } catch {
+    return path;
+  }
+}
+
+const urlOf = (path) => root + path.split("/").map(encodeURIComponent).join("/");
+const match = (key) => caches.match(key, { cacheName: CACHE, ignoreVary: true }).catch(() => undefined);
+
+class Version {
+  constructor(text) {
+    const { files, runtime } = JSON.parse(text);
+    if (!files || !runtime) throw new TypeError("not a pyweb site");
+    Object.assign(this, { text, files });
+  }
+
+  has(path) {
+    return path === LISTING || Object.hasOwn(this.files, path);
+  }
+
+  key(path) {
+    return `${urlOf(path)}?sha256=${this.files[path]}`;
+  }
+}
+
+async function readVersion(key) {
+  try {
+    return new Version(await (await match(key)).text());
+  } catch {
+    return null;
+  }
+}
+
+async function writeVersion(key, version) {
+  await (await caches.open(CACHE)).put(key, new Response(version.text, { headers: { "X-Written": Date.now() } }));
+}
+
+let updating;
+
+/** @returns {Promise<string | null>} what a visitor should be warned of */
+function update() {
+  updating ??= tryUpdate().finally(() => (updating = null));
+  return updating;
+}
+
+async function tryUpdate() {
+  const current = await readVersion(CURRENT);
+  try {
+    const latest = await fetchListing(current ? PATIENCE_MS : FILE_PATIENCE_MS);
+    if (!latest) return current ? null : "This page will not work offline: its server did not answer.";
+    if (latest.text !== current?.text) await install(latest);
+    return null;
+  } catch (error) {
+    const full = error.name === "QuotaExceededError";
+    if (current && !full && !(error instanceof Withdrawn)) {
+      return `This is the stored version of the page, since the newer one is not whole: ${error.message}.`;
+    }
+    // From here on, the network answers everything.
+    await caches.delete(CACHE).catch(() => {});
+    if (error instanceof Withdrawn) await registration.unregister();
+    return `This page will not work offline: ${full ? "the browser has no room for it" : error.message}.`;
+  }
+}
+
+/** Resolves to nothing when the server is gone or failing. */
+async function fetchListing(patienceMs) {
+  let response, text;
+  try {
+    response = await fetch(urlOf(LISTING), { cache: "no-cache", signal: AbortSignal.timeout(patienceMs) });
+    text = await response.text();
+  } catch {
+    return null;
+  }
+  if (response.status >= 500 || response.status === 429) return null;
+  try {
+    return new Version(text);
+  } catch {
+    throw new Withdrawn(`${response.url} is not a pyweb site's`);
+  }
+}
+
+async function install(version) {
+  const cache = await caches.open(CACHE);
+  const keep = async ([path, sha256]) => {
+    if (!(await match(version.key(path)))) await cache.put(version.key(path), await fetchChecked(path, sha256));
+  };
+  await Promise.all(Object.entries(version.files).map(keep));
+  await writeVersion(CURRENT, version);
+  await prune(cache, version);
+}
+
+/** Deletes what neither the current version nor any open page needs. */
+async function prune(cache, current) {
+  const keys = (await cache.keys()).map(({ url }) => url);
+  const needed = new Set([CURRENT]);
+  const versions = [current];
+  for (const key of keys.filter((key) => key.startsWith(CLIENT))) {
+    const age = Date.now() - (await match(key))?.headers.get("X-Written");
+    if (!(age < OPENING_MS || (await clients.get(key.slice(CLIENT.length))))) continue;
+    needed.add(key);
+    versions.push(await readVersion(key));
+  }
+  for (const version of versions) for (const path in version?.files) needed.add(version.key(path));
+  await Promise.all(keys.filter((key) => !needed.has(key)).map((key) => cache.delete(key)));
+}
+
+async function fetchChecked(path, sha256) {
+  // On a first visit the page has just fetched the same file, so the HTTP cache is tried first.
+  for (const cache of ["force-cache", "reload"]) {
+    const response = await fetch(urlOf(path), { cache, signal: AbortSignal.timeout(FILE_PATIENCE_MS) });
+    const bytes = await response.clone().arrayBuffer();
+    const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
+    if (Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") !== sha256) continue;
+    // Some hosts redirect index.html to its folder, and a browser opens no page from such a response.
+    return response.redirected ? new Response(bytes, { headers: response.headers }) : response;
+  }
+  throw new Error(`${urlOf(path)} is not the file that ${LISTING} lists`);
+}

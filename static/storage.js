@@ -1,0 +1,91 @@
+// What a page asks about the browser and about what is stored in it. Errors are one line, fit to be shown.
+
+import { CACHE_PREFIX, folderUrl, onWarning, openPack, root, storedManifest, warn } from "./packs.js";
+
+export { onWarning };
+
+/** @returns {Promise<string | null>} why no model can run here. It downloads nothing. */
+export async function supportProblem() {
+  if (!isSecureContext) {
+    return "Browsers offer WebGPU only over https or on localhost; open this page at such an address.";
+  }
+  if (!navigator.gpu) return "This browser has no WebGPU; use a recent Chrome, Edge, Firefox or Safari.";
+  if (!(await navigator.gpu.requestAdapter())) {
+    return "This browser found no GPU for WebGPU; turn on its hardware acceleration, or update the GPU's driver.";
+  }
+  return null;
+}
+
+/**
+ * @param {string} url a pack's folder; a relative one starts from the site's root
+ * @returns {Promise<{size: number, cached: number}>} in bytes. Only the manifest is downloaded.
+ */
+export async function packStatus(url) {
+  const pack = await openPack(url);
+  return { size: pack.size, cached: await pack.storedBytes() };
+}
+
+/**
+ * Starts the downloads that `pyweb.load`, in this thread, would make later. Where the pack cannot be stored, the
+ * promise resolves early and `onProgress` goes on while Python reads.
+ * @param {string} url
+ * @param {(done: number, total: number) => void} [onProgress] in bytes, stored ones included
+ */
+export async function prefetchPack(url, onProgress) {
+  const pack = await openPack(url);
+  await pack.watch(onProgress);
+  await pack.fill();
+  await pack.readAhead(0);
+}
+
+/** @returns {Promise<{name: string, url: string, bytes: number}[]>} this site's packs, whole or not, by absolute URL */
+export async function listStored() {
+  const packs = await Promise.all((await storedUrls()).map(describe));
+  return packs.filter(({ bytes }) => bytes > 0);
+}
+
+/** @param {string} [url] one pack; without it, all of this site's */
+export async function deleteStored(url) {
+  for (const each of await storedUrls()) {
+    if (url && each !== folderUrl(url)) continue;
+    // Emptied first: the room comes back at once, even if another tab holds the cache.
+    const cache = await caches.open(CACHE_PREFIX + each);
+    for (const key of await cache.keys()) await cache.delete(key);
+    await caches.delete(CACHE_PREFIX + each);
+  }
+}
+
+/**
+ * Has service-worker.js keep the site's own files. A failure is a warning, since the page works without.
+ * @returns {Promise<boolean>} whether they are now all stored
+ */
+export async function workOffline() {
+  try {
+    if (!navigator.serviceWorker) throw new Error("the browser offers this page no service worker");
+    // Registering asks the server, which may be gone. The browser looks for a newer script by itself.
+    const known = await navigator.serviceWorker.getRegistration(root);
+    const registration =
+      known?.scope === root && known.active ? known : await navigator.serviceWorker.register(`${root}service-worker.js`);
+    const { port1, port2 } = new MessageChannel();
+    (registration.active ?? registration.waiting ?? registration.installing).postMessage("keep", [port2]);
+    const { data: problem } = await new Promise((resolve) => (port1.onmessage = resolve));
+    if (problem) warn(problem);
+    return !problem;
+  } catch (error) {
+    warn(`This page will not work offline: ${error.message}.`);
+    return false;
+  }
+}
+
+async function storedUrls() {
+  // A browser that forbids storage throws at the mere mention of `caches`.
+  const names = await (async () => caches.keys())().catch(() => []);
+  return names.filter((name) => name.startsWith(CACHE_PREFIX)).map((name) => name.slice(CACHE_PREFIX.length));
+}
+
+async function describe(url) {
+  const manifest = await (await storedManifest(url))?.json().catch(() => null);
+  const files = await (await caches.open(CACHE_PREFIX + url)).matchAll();
+  const bytes = files.reduce((sum, file) => sum + Number(file.headers.get("Content-Length")), 0);
+  return { name: manifest?.name ?? url, url, bytes };
+}
