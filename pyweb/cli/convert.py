@@ -16,7 +16,7 @@ from pyweb.text.corpus import read_corpus
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A Hub id or a checkpoint folder; or a pack, to copy it.")],
+    source: Annotated[str, typer.Argument(help="A Hub id, a checkpoint folder or a GGUF file; or a pack to copy.")],
     out: Annotated[Path, typer.Argument(help="The pack's folder: new, empty, or an older pack to replace.")],
     quant: QuantOption = "auto",
     calibrate: Annotated[
