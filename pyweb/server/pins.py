@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from pyweb.host.browser import tokenizer_pin
+
 
 @dataclass(frozen=True)
 class Pin:
@@ -19,6 +21,8 @@ class Pin:
 
 
 PYODIDE_PYTHON = "3.14"
+PYODIDE_BYTECODE = b"\x2b\x0e\r\n"
+"""How that Python's .pyc files begin: its `importlib.util.MAGIC_NUMBER`."""
 
 PYODIDE = Pin(
     "npm",
@@ -33,12 +37,20 @@ PYODIDE = Pin(
         "python_stdlib.zip": "2bd3394a145bfbbe5bbc9d9d6ab9136abbb986c6fef6c142b3a2962227aa5c28",
     },
 )
-TOKENIZERS = Pin(
+TOKENIZERS = Pin("npm", tokenizer_pin.PACKAGE, tokenizer_pin.VERSION, 36_601, {tokenizer_pin.FILE: tokenizer_pin.SHA256})
+MARKED = Pin(
     "npm",
-    "@huggingface/tokenizers",
-    "0.2.0",
-    36_601,
-    {"dist/tokenizers.min.mjs": "258e46332101335ce8d95aed7745b19ac3b46d37f3e159a89cf894c2ea9b1d3a"},
+    "marked",
+    "18.4.2",
+    62_034,
+    {"lib/marked.esm.js": "04084ba8bdd3c68a4aa98b15159f931efa5177cfc2347e9924eda880c174fe8f"},
+)
+DOMPURIFY = Pin(
+    "npm",
+    "dompurify",
+    "3.5.1",
+    89_068,
+    {"dist/purify.es.mjs": "28fc777156fb3fcd565e6cd6521743b8928191517ea795c8a86913bfd1c8b8d7"},
 )
 NUMPY = Pin(
     "pip",
@@ -75,4 +87,4 @@ MARKUPSAFE = Pin(
     platform="win_amd64",
 )
 
-PINS = (PYODIDE, TOKENIZERS, NUMPY, JINJA, MARKUPSAFE)
+PINS = (PYODIDE, TOKENIZERS, MARKED, DOMPURIFY, NUMPY, JINJA, MARKUPSAFE)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyweb.resources import STATIC
-from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE, TOKENIZERS
+from pyweb.server.pins import DOMPURIFY, JINJA, MARKED, MARKUPSAFE, NUMPY, PYODIDE, TOKENIZERS
 from pyweb.server.wheels import build_wheel, files_under, own_wheel
 from pyweb.weights.manifest import MANIFEST
 from pyweb.weights.pack import Pack
@@ -61,8 +61,9 @@ def _unused_url(files: Files, name: str) -> str:
 
 def _add_runtime(files: Files, runtime: Path) -> dict[str, object]:
     prefix = f"runtime/{runtime.name}/"
-    (tokenizers,) = TOKENIZERS.files
-    files.update({prefix + name: runtime / name for name in (*PYODIDE.files, tokenizers)})
+    scripts = {"tokenizers": TOKENIZERS, "marked": MARKED, "dompurify": DOMPURIFY}
+    paths = {key: name for key, pin in scripts.items() for name in pin.files}
+    files.update({prefix + name: runtime / name for name in (*PYODIDE.files, *paths.values())})
 
     markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
     pyweb = own_wheel()
@@ -71,4 +72,5 @@ def _add_runtime(files: Files, runtime: Path) -> dict[str, object]:
     # Outside the runtime's folder, whose name stands for its contents.
     wheels[pyweb.filename] = pyweb.content
     files.update(wheels)
-    return {"pyodide": prefix + "pyodide.mjs", "tokenizers": prefix + tokenizers, "wheels": list(wheels)}
+    urls = {key: prefix + name for key, name in paths.items()}
+    return {"pyodide": prefix + "pyodide.mjs", **urls, "wheels": list(wheels)}
