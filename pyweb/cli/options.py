@@ -6,7 +6,9 @@ import typer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-ModelOption = Annotated[str, typer.Option(help="A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL.")]
+ModelOption = Annotated[
+    str, typer.Option(help="A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL.")
+]
 QuantOption = Annotated[str, typer.Option(help="auto, q4tp, q8 or f16.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, gpu or cpu.")]
 ContextOption = Annotated[
