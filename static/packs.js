@@ -9,8 +9,7 @@ const SHARDS_AHEAD = 2;
 /** How long a silent server holds up a pack that is stored. */
 const STORED_PATIENCE_MS = 3000;
 
-// A script that came from a wheel has no folder.
-export const root = import.meta.url.startsWith("http") ? new URL(".", import.meta.url).href : `${self.origin}/`;
+export const root = new URL(".", import.meta.url).href;
 /** A pack's cache is named by this and its URL, so that the sites of one origin never delete each other's. */
 export const CACHE_PREFIX = `pyweb-pack ${root} `;
 

@@ -1,57 +1,101 @@
-"""`pyweb serve`: the chat page, which runs the model in the visitor's browser."""
+"""`pyweb serve`: a site whose models run in the visitor's browser."""
 
-import asyncio
 import contextlib
 import errno
 import ipaddress
 import os
 import socket
-from typing import Annotated
+import ssl
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 
-from pyweb import models
-from pyweb.cli.options import DEFAULT_MODEL, ContextOption, ModelOption, QuantOption
-from pyweb.cli.terminal import notice, progress_bars
+from pyweb.cli.options import ContextOption, QuantOption
+from pyweb.cli.site_options import IncludeOption, ModelsOption, PackageOption, PageOption, ScriptOption, build_site
+from pyweb.cli.terminal import notice, printable, progress_bars
 from pyweb.errors import BadArgument
-from pyweb.settings import whole_number
-from pyweb.sources import open_pack
 
 SHUTDOWN_SECONDS = 2
 
 
 def serve(
-    model: ModelOption = DEFAULT_MODEL,
+    models: ModelsOption = None,
     quant: QuantOption = "auto",
     context: ContextOption = None,
+    script: ScriptOption = None,
+    page: PageOption = None,
+    includes: IncludeOption = None,
+    packages: PackageOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port to listen on; 0 picks a free one.")] = 8000,
+    cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, for https.")] = None,
+    key: Annotated[Path | None, typer.Option(help="Its private key, unless that is in the same file.")] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A name that visitors reach this server by. Repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="Another site whose pages may load the packs, or * for all. Repeatable.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Try the page once in Chromium, and exit.")] = False,
 ) -> None:
-    """Serve a chat page that runs the model in the browser."""
+    """Serve a chat page, or your own script, that runs the model in the browser."""
     # Imported late, so that the other commands start without them.
     import uvicorn
 
     from pyweb.server.app import create_app
+    from pyweb.server.check import check_site
+    from pyweb.server.driver import find_chromium
+    from pyweb.server.policy import parse_host_name, parse_origin
     from pyweb.server.runtime import ensure_runtime
 
-    context = None if context is None else whole_number("context", context, least=2)
-    # The port is taken first, so that a busy one fails before any download.
-    with _listen(host, port) as listener:
+    # Whatever can fail without a download comes before any.
+    hosts = [host.lower(), *map(parse_host_name, allow_host or [])]
+    origins = [parse_origin(origin) for origin in allow_origin or []]
+    _check_certificate(cert, key)
+    if check:
+        find_chromium()
+    with contextlib.ExitStack() as stack:
+        listener = None if check else stack.enter_context(_listen(host, port))
         with progress_bars() as progress:
-            pack = asyncio.run(open_pack(model, quant, progress))
-            # A context or config that the page would refuse is better heard of here.
-            models.build(pack.config, context, embeds=pack.pooling is not None)
-            ensure_runtime(progress)
-        app = create_app([pack], context=context)
+            site = build_site(models, quant, context, script, page, includes, packages, progress)
+            app = create_app(site, ensure_runtime(progress), hosts=hosts, origins=origins)
+        if listener is None:
+            for finding in check_site(app, site):
+                print(printable(finding), flush=True)
+            return
 
         address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
-            notice("Other machines can reach this server, but their browsers offer WebGPU only behind https.")
-        notice(f"Serving {pack.name} ({pack.quant}, {pack.size / 1e6:,.1f} MB); Ctrl+C stops.")
-        print(_url(address, port), flush=True)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS)
+        if not cert and not ipaddress.ip_address(address).is_loopback:
+            notice("Other machines' browsers offer WebGPU only behind https; give --cert and --key, or use a proxy.")
+        served = ", ".join(f"{pack.name} ({pack.quant}, {pack.size / 1e6:,.1f} MB)" for pack in site.packs)
+        notice(f"Serving {served}; Ctrl+C stops.")
+        print(_url("https" if cert else "http", host, port), flush=True)
+        config = uvicorn.Config(
+            app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, ssl_certfile=cert, ssl_keyfile=key
+        )
         with contextlib.suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
+
+
+def _check_certificate(cert: Path | None, key: Path | None) -> None:
+    def refuse_password() -> NoReturn:
+        raise BadArgument(f"The key in {key or cert} has a password; give a copy without one.")
+
+    if cert is None:
+        if key is not None:
+            raise BadArgument("--key needs its certificate; give --cert too.")
+        return
+    for flag, path in (("--cert", cert), ("--key", key)):
+        if path is not None and not path.is_file():
+            raise BadArgument(f"{flag} {path} is not a file; give a PEM file's path.")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, refuse_password)
+    except OSError as error:
+        cause = (error.reason or "not PEM") if isinstance(error, ssl.SSLError) else error.strerror
+        raise BadArgument(
+            f"Cannot use the certificate {cert} ({cause}); give a PEM certificate, and its own key with --key."
+        ) from error
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -70,7 +114,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise BadArgument(f"Cannot listen on {host}, port {port}: {cause}; choose another --host or --port.") from error
 
 
-def _url(address: str, port: int) -> str:
+def _url(scheme: str, host: str, port: int) -> str:
     # A browser gives WebGPU to localhost, but not to the address that means "every interface".
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
-    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://[{host}]:{port}/" if ":" in host else f"{scheme}://{host}:{port}/"

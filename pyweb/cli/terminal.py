@@ -20,6 +20,7 @@ _STAGES = {
     "weights": "Loading",
     "compile": "Compiling",
     "runtime": "Browser runtime",
+    "precompile": "Precompiling",
     "wait": "Waiting",
     "copy": "Copying",
 }

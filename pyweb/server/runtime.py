@@ -15,12 +15,18 @@ from pyweb.errors import LoadError
 from pyweb.host.native.files import cache_root
 from pyweb.results import Progress, no_progress
 from pyweb.server.pins import PINS, PYODIDE, PYODIDE_PYTHON, Pin
+from pyweb.server.precompile import precompiled
 
 CDN = "https://cdn.jsdelivr.net/npm"
 CDN_TIMEOUT_SECONDS = 60
 
 
 def ensure_runtime(progress: Progress = no_progress) -> Path:
+    """The folder that a site takes its runtime from: precompiled, where that can be done."""
+    return precompiled(fetch_runtime(progress), progress)
+
+
+def fetch_runtime(progress: Progress = no_progress) -> Path:
     """The folder that holds every pinned file. What is missing or damaged is fetched first."""
     folder = cache_root() / "runtime" / _key()
     wanted = [pin for pin in PINS if not _is_whole(pin, folder)]

@@ -43,56 +43,56 @@ def stored(folder):
 
 def test_a_first_use_fetches_every_pin_and_a_second_fetches_nothing(cache):
     reports = []
-    folder = runtime.ensure_runtime(lambda *report: reports.append(report))
+    folder = runtime.fetch_runtime(lambda *report: reports.append(report))
     assert folder.parent == cache / "runtime"
     assert stored(folder) == sorted(name for pin in pins.PINS for name in pin.files)
     size = sum((folder / name).stat().st_size for name in stored(folder))
     assert (reports[0], reports[-1]) == (("runtime", 0, size), ("runtime", size, size))
 
     reports.clear()
-    assert runtime.ensure_runtime(lambda *report: reports.append(report)) == folder
+    assert runtime.fetch_runtime(lambda *report: reports.append(report)) == folder
     assert reports == []
 
 
 def test_without_npm_the_cdn_is_used(on_cdn):
-    assert (runtime.ensure_runtime() / "dist/tool.mjs").read_bytes() == SCRIPT
+    assert (runtime.fetch_runtime() / "dist/tool.mjs").read_bytes() == SCRIPT
 
 
 def test_a_damaged_file_is_fetched_again(on_cdn):
-    script = runtime.ensure_runtime() / "dist/tool.mjs"
+    script = runtime.fetch_runtime() / "dist/tool.mjs"
     script.write_bytes(SCRIPT.replace(b"42", b"43"))
-    runtime.ensure_runtime()
+    runtime.fetch_runtime()
     assert script.read_bytes() == SCRIPT
 
 
 def test_several_first_uses_at_once_all_succeed(on_cdn):
     with ThreadPoolExecutor(4) as pool:
-        (folder,) = set(pool.map(lambda _: runtime.ensure_runtime(), range(4)))
+        (folder,) = set(pool.map(lambda _: runtime.fetch_runtime(), range(4)))
     assert stored(folder) == ["dist/tool.mjs"]
 
 
 def test_a_file_with_another_hash_is_refused_and_not_kept(on_cdn, cache):
     on_cdn.write_text("<!doctype html>")
     with pytest.raises(LoadError, match=r"@scope/tool 1\.2\.3.*dist/tool\.mjs does not have its pinned hash"):
-        runtime.ensure_runtime()
+        runtime.fetch_runtime()
     assert stored(cache) == []
 
 
 def test_a_missing_file_names_its_url(on_cdn):
     on_cdn.unlink()
     with pytest.raises(LoadError, match=r"http://127.*/@scope/tool@1\.2\.3/dist/tool\.mjs gave .*404"):
-        runtime.ensure_runtime()
+        runtime.fetch_runtime()
 
 
 def test_a_failure_of_pip_is_one_line(cache, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setattr(runtime, "PINS", (dataclasses.replace(pins.JINJA, version="0.0.0"),))
     with pytest.raises(LoadError, match=r"jinja2 0\.0\.0.*pip said 'ERROR: Could not find") as caught:
-        runtime.ensure_runtime()
+        runtime.fetch_runtime()
     assert "\n" not in str(caught.value)
 
 
 def test_a_cache_that_cannot_be_written_names_the_way_out(cache):
     cache.write_text("a file, not a folder")
     with pytest.raises(LoadError, match="PYWEB_CACHE"):
-        runtime.ensure_runtime()
+        runtime.fetch_runtime()

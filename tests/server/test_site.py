@@ -41,7 +41,7 @@ def pack(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def get(pack):
-    with hosting(create_app([pack], context=100)) as url:
+    with hosting(create_app(Site([pack], 100))) as url:
 
         def get(path):
             # http.client sends a path as it is, dots and all.

@@ -1,0 +1,106 @@
+"""Who may talk to the server, and what its pages may do."""
+
+import base64
+import hashlib
+import ipaddress
+import re
+from collections.abc import Collection
+from html.parser import HTMLParser
+
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pyweb.errors import BadArgument
+
+_NAME = r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*"
+_AUTHORITY = rf"(?P<host>{_NAME}\.?|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{{1,5}}))?"
+_DEFAULT_PORTS = {"http": "80", "https": "443"}
+
+
+def parse_host_name(text: str) -> str:
+    name = text.lower().removesuffix(".")
+    if not (re.fullmatch(_NAME, name) or _is_address(name)):
+        raise BadArgument(f"--allow-host is {text!r}; give a bare name, such as models.example.org.")
+    return name
+
+
+def parse_origin(text: str) -> str:
+    """As a browser would spell it in its Origin header."""
+    if text == "*":
+        return text
+    match = re.fullmatch(rf"(?P<scheme>https?)://{_AUTHORITY}/?", text.lower())
+    if not match:
+        raise BadArgument(
+            f"--allow-origin is {text!r}; give a scheme and host with no path, as in https://example.org."
+        )
+    scheme, host, port = match.group("scheme", "host", "port")
+    return f"{scheme}://{host}" if port in (None, _DEFAULT_PORTS[scheme]) else f"{scheme}://{host}:{port}"
+
+
+class HostCheck:
+    """Refuses unknown names, or any site could point its own at this machine and read what is served.
+
+    An address needs no check: a page has that origin only if this server sent it.
+    """
+
+    def __init__(self, app: ASGIApp, names: Collection[str]) -> None:
+        self._app = app
+        self._names = {"localhost", *names}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan" and not self._knows(Headers(scope=scope).get("Host", "")):
+            text = "This server does not answer to that name; start it with --allow-host NAME."
+            app = PlainTextResponse(text, status_code=400)
+        await app(scope, receive, send)
+
+    def _knows(self, header: str) -> bool:
+        match = re.fullmatch(_AUTHORITY, header.lower())
+        host = match["host"].removesuffix(".") if match else ""
+        return host in self._names or _is_address(host.strip("[]"))
+
+
+def _is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def content_security_policy(page: bytes = b"") -> str:
+    """Nothing runs but the site's files, and the `<script>` and `<style>` elements written in `page`."""
+    inline = _InlineElements()
+    # A browser hashes the text after it has mended the line ends.
+    inline.feed(re.sub(r"\r\n?", "\n", page.decode(errors="replace")))
+    directives = [
+        ["default-src", "'self'"],
+        ["script-src", "'self'", "'wasm-unsafe-eval'", *inline.hashes["script"]],
+        ["style-src", "'self'", *inline.hashes["style"]],
+        ["img-src", "'self'", "data:"],
+        ["connect-src", "'self'", "https:"],  # Python may load a pack from the Hub, or from any URL.
+        ["object-src", "'none'"],
+        ["base-uri", "'none'"],
+        ["form-action", "'self'"],
+        ["frame-ancestors", "'self'"],
+    ]
+    return "; ".join(" ".join(directive) for directive in directives)
+
+
+class _InlineElements(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.hashes: dict[str, list[str]] = {"script": [], "style": []}
+        self._text = ""
+
+    def handle_starttag(self, tag: str, attrs: object) -> None:
+        self._text = ""
+
+    def handle_data(self, data: str) -> None:
+        self._text += data
+
+    def handle_endtag(self, tag: str) -> None:
+        if tag in self.hashes and self._text:
+            digest = base64.b64encode(hashlib.sha256(self._text.encode()).digest()).decode()
+            self.hashes[tag].append(f"'sha256-{digest}'")

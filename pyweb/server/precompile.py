@@ -1,0 +1,116 @@
+"""Makes a copy of the browser runtime whose Python is bytecode, with pyodide-build, where that can run."""
+
+import hashlib
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pyweb.results import Progress
+from pyweb.server.pins import PYODIDE_BYTECODE, PYODIDE_PYTHON
+from pyweb.server.wheels import files_under
+
+# Bytecode is larger than source, and leaving out NumPy's tests and type stubs more than makes up for that.
+_NEVER_RUN = re.compile(r"^numpy/(.*/)?tests/|\.pyi$")
+_log = logging.getLogger(__name__)
+
+
+class _CannotCompile(Exception):
+    pass
+
+
+def precompiled(runtime: Path, progress: Progress) -> Path:
+    """A folder with the same names in it as `runtime`; or else `runtime` itself, and a notice."""
+    for folder in sorted(runtime.parent.glob(f"{runtime.name}-pyc-*")):
+        if folder.name == _name(runtime, folder):
+            return folder
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=runtime.parent, prefix=".precompiling-") as scratch:
+            return _make_copy(runtime, _find_compiler(Path(scratch)), Path(scratch), progress)
+    except (_CannotCompile, OSError) as error:
+        _log.warning(
+            f"The browser runtime is not precompiled, so pages start slower: {error}. "
+            f"Run `python{PYODIDE_PYTHON} -m pip install pyodide-build`, with that Python on PATH."
+        )
+        return runtime
+
+
+def _name(runtime: Path, folder: Path) -> str:
+    """It stands for the contents, since browsers keep these files for ever."""
+    digest = hashlib.sha256()
+    for name, path in sorted(files_under(folder).items()):
+        digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    return f"{runtime.name}-pyc-{digest.hexdigest()[:12]}"
+
+
+def _make_copy(runtime: Path, compiler: Sequence[str], scratch: Path, progress: Progress) -> Path:
+    draft = scratch / "draft"
+    files = files_under(runtime)
+    for done, (name, path) in enumerate(files.items()):
+        progress("precompile", done, len(files))
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(_compile(compiler, path, scratch) if path.suffix in (".whl", ".zip") else path, draft / name)
+    progress("precompile", len(files), len(files))
+    folder = runtime.with_name(_name(runtime, draft))
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():  # If it is, another process has made the very same files.
+            raise
+    return folder
+
+
+def _find_compiler(scratch: Path) -> list[str]:
+    """The first `pyodide` command whose bytecode the pinned Pyodide can load."""
+    probe = scratch / "probe.zip"
+    with zipfile.ZipFile(probe, "w") as archive:
+        archive.writestr("probe.py", "")
+    for command in _candidates():
+        try:
+            with zipfile.ZipFile(_compile(command, probe, scratch)) as archive:
+                if archive.read("probe.pyc").startswith(PYODIDE_BYTECODE):
+                    return command
+        except (_CannotCompile, OSError, KeyError):
+            continue
+    raise _CannotCompile(f"no Python {PYODIDE_PYTHON} with pyodide-build was found")
+
+
+def _candidates() -> Iterator[list[str]]:
+    if sysconfig.get_python_version() == PYODIDE_PYTHON:
+        yield [sys.executable, "-m", "pyodide_cli"]
+    if python := shutil.which(f"python{PYODIDE_PYTHON}"):
+        yield [python, "-m", "pyodide_cli"]
+    if program := shutil.which("pyodide"):  # as pipx and uv install it
+        yield [program]
+
+
+def _compile(compiler: Sequence[str], archive: Path, scratch: Path) -> Path:
+    # pyodide-build replaces its input, and renames a wheel.
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(folder / archive.name, "w") as copy:
+        for name in source.namelist():
+            if not _NEVER_RUN.search(name):
+                copy.writestr(name, source.read(name))
+    # With a fixed date, every machine makes the same bytes, and a new deployment costs visitors no download.
+    result = subprocess.run(
+        [*compiler, "py-compile", "--silent", "--compression-level=9", str(folder / archive.name)],
+        env=os.environ | {"SOURCE_DATE_EPOCH": "315532800", "PYTHONOPTIMIZE": ""},
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    made = list(folder.glob(f"*{archive.suffix}"))
+    if result.returncode != 0 or len(made) != 1:
+        cause = result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
+        raise _CannotCompile(f"pyodide-build failed on {archive.name} ({cause})")
+    return made[0]
