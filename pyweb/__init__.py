@@ -1,6 +1,7 @@
 """Language models on WebGPU, natively and in a browser tab. The names here and in `pyweb.sync` are the public API."""
 
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, LoadError, Unsupported
+from pyweb.exposing import expose
 from pyweb.model import Model, load
 from pyweb.results import Event, Info, Reply, Usage
 from pyweb.stream import Stream
@@ -20,5 +21,6 @@ __all__ = [
     "Unsupported",
     "Usage",
     "__version__",
+    "expose",
     "load",
 ]

@@ -57,7 +57,7 @@ async def load_pack(
     pack: Pack, device: Device, context: int | None = None, progress: Progress = no_progress
 ) -> "Model":
     network, blueprint = models.build(pack.config, context, embeds=pack.pooling is not None)
-    tokenizer = Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition()))
+    tokenizer = Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition(), pack.folder.location))
     engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
     return Model(pack, blueprint, tokenizer, engine)
 

@@ -93,8 +93,8 @@ async def _site_packs() -> dict[str, str]:
     """Each pack's URL by its name. Somebody else's site has no such list."""
     try:
         listed = json_object((await host.open_folder(".").fetch("site.json")).read(), "site.json")
-        return {pack["name"]: pack["url"] for pack in listed["packs"]}
-    except (LoadError, KeyError, TypeError):
+        return {name: pack["url"] for pack in listed["packs"] for name in (pack["name"], *pack.get("aliases", ()))}
+    except (LoadError, AttributeError, KeyError, TypeError):
         return {}
 
 

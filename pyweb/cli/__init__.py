@@ -11,6 +11,7 @@ from pyweb.cli.bench import bench
 from pyweb.cli.convert import convert
 from pyweb.cli.doctor import doctor
 from pyweb.cli.embed import embed
+from pyweb.cli.export import export
 from pyweb.cli.perplexity import perplexity
 from pyweb.cli.run import run
 from pyweb.cli.serve import serve
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, serve, convert, embed, perplexity, bench, doctor):
+for command in (run, serve, export, convert, embed, perplexity, bench, doctor):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -9,10 +9,15 @@ import typer
 
 from pyweb import models
 from pyweb.cli.options import DEFAULT_MODEL
+from pyweb.cli.terminal import notice
+from pyweb.errors import BadArgument
 from pyweb.results import Progress, no_progress
+from pyweb.server.application.bundle import read_application
 from pyweb.server.site import Site
 from pyweb.settings import whole_number
 from pyweb.sources import open_pack
+from pyweb.weights.naming import is_url
+from pyweb.weights.pack import Pack
 
 ModelsOption = Annotated[
     list[str] | None,
@@ -44,9 +49,32 @@ def build_site(
     packages: Sequence[Path] | None = None,
     progress: Progress = no_progress,
 ) -> Site:
+    """The developer's own files are checked first, before any download."""
     context = None if context is None else whole_number("context", context, least=2)
-    packs = [asyncio.run(open_pack(source, quant, progress)) for source in dict.fromkeys(sources or [DEFAULT_MODEL])]
-    for pack in packs:
+    if script is None:
+        if given := [
+            flag for flag, value in (("--page", page), ("--include", includes), ("--package", packages)) if value
+        ]:
+            raise BadArgument(f"{given[0]} belongs to a script; name one with --script.")
+        return Site(list(_open_packs(sources or [DEFAULT_MODEL], quant, context, progress).values()), context)
+
+    if context is not None:
+        raise BadArgument("--context is for the chat; in a script, pass context= to pyweb.load.")
+    application = read_application(script, page, includes or (), packages or ())
+    mentioned = application.script.mentions
+    packs = _open_packs(sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else []), quant, None, progress)
+    # A source may be a private path, so it is listed only if the script, which is public, spells it out anyway.
+    aliases = {source: pack for source, pack in packs.items() if source != pack.name and mentioned(source)}
+    names = [*aliases, *(pack.name for pack in packs.values())]
+    for name in application.script.loaded_models():
+        if name not in names and not is_url(name):
+            notice(f"{script.name} loads {name}, which is not on this site; add --model {name} unless it is hosted.")
+    return Site(list(packs.values()), None, application, aliases)
+
+
+def _open_packs(sources: Sequence[str], quant: str, context: int | None, progress: Progress) -> dict[str, Pack]:
+    packs = {source: asyncio.run(open_pack(source, quant, progress)) for source in dict.fromkeys(sources)}
+    for pack in packs.values():
         # A context or config that the page would refuse is better heard of here.
         models.build(pack.config, context, embeds=pack.pooling is not None)
-    return Site(packs, context)
+    return packs

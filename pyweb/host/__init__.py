@@ -29,12 +29,12 @@ def open_folder(location: str) -> Folder:
     return native_folder(location)
 
 
-async def open_tokenizer(definition: Blob) -> TokenizerBinding:
-    """Loads a `tokenizer.json`."""
+async def open_tokenizer(definition: Blob, pack_location: str = "") -> TokenizerBinding:
+    """Loads a `tokenizer.json`. A browser may need the library from the site where its pack is."""
     if IN_BROWSER:
         from pyweb.host.browser.tokenizer import open_browser_tokenizer
 
-        return await open_browser_tokenizer(definition)
+        return await open_browser_tokenizer(definition, pack_location)
     from pyweb.host.native.tokenizer import NativeTokenizer
 
     return NativeTokenizer(definition)

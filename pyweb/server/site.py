@@ -3,17 +3,24 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from pyweb.errors import BadArgument
+from pyweb.host.browser.tokenizer_pin import BESIDE_PACKS
 from pyweb.resources import STATIC
+from pyweb.server.application.bundle import Application
+from pyweb.server.exporting import RECORD
 from pyweb.server.pins import DOMPURIFY, JINJA, MARKED, MARKUPSAFE, NUMPY, PYODIDE, TOKENIZERS
+from pyweb.server.public_pack import public_files
 from pyweb.server.wheels import build_wheel, files_under, own_wheel
 from pyweb.weights.manifest import MANIFEST
 from pyweb.weights.pack import Pack
 
 Files = dict[str, Path | bytes]
+
+_CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat.js", "chat/")
 
 
 @dataclass(frozen=True)
@@ -22,16 +29,27 @@ class Site:
 
     packs: Sequence[Pack]
     context: int | None = None
+    application: Application | None = None
+    """A developer's own, in place of the chat."""
+    aliases: Mapping[str, Pack] = field(default_factory=dict)
+    """What its script calls the packs natively, such as `./model`."""
+
+    def page_policy(self, policy: str) -> str:
+        """The content security policy for index.html, given that of every other file."""
+        return self.application.page.widen(policy) if self.application and self.application.page else policy
 
 
 def site_files(site: Site, runtime: Path) -> Files:
     """Everything a visitor may fetch. `runtime` is the folder from `ensure_runtime`."""
-    files: Files = dict(files_under(STATIC))
+    unused = _CHAT_ONLY if site.application else ("app/", "pyweb.js")
+    files: Files = {name: path for name, path in files_under(STATIC).items() if not name.startswith(unused)}
     listing: dict[str, object] = {
-        "packs": [_add_pack(files, pack) for pack in site.packs],
+        "packs": [_add_pack(files, pack, site.aliases) for pack in site.packs],
         "context": site.context,
         "runtime": _add_runtime(files, runtime),
     }
+    if site.application:
+        listing["application"] = _add_application(files, site.application)
     # What a visitor keeps for working offline. Packs are stored as they are loaded.
     listing["files"] = {name: _sha256(files[name]) for name in sorted(files) if not name.startswith("packs/")}
     files["site.json"] = json.dumps(listing, indent=1).encode()
@@ -42,12 +60,30 @@ def _sha256(file: Path | bytes) -> str:
     return hashlib.sha256(file if isinstance(file, bytes) else file.read_bytes()).hexdigest()
 
 
-def _add_pack(files: Files, pack: Pack) -> dict[str, object]:
-    folder = Path(pack.folder.location)
+def _add_application(files: Files, application: Application) -> dict[str, object]:
+    wheels = {f"app/{package.wheel.filename}": package.wheel.content for package in application.packages}
+    form = files.pop("app/index.html")
+    files.update(wheels)
+    files["app/script.zip"] = application.archive()
+    files["index.html"] = application.page.encode() if application.page else form
+    # Python gets the included files from the archive. Only a page needs them one by one.
+    published = application.included if application.page else {}
+    for name, path in published.items():
+        top = name.split("/")[0].lower()
+        if top in ("packs", "runtime", "site.json", RECORD) or name.lower() in files or top in files:
+            raise BadArgument(f"--include would publish {path} as {name}, which the site needs for itself; rename it.")
+    # Read now: a file may be edited while the server runs, and site.json has its hash.
+    files.update({name: path.read_bytes() for name, path in published.items()})
+    return {"script": application.script.name, "archive": "app/script.zip", "wheels": list(wheels)}
+
+
+def _add_pack(files: Files, pack: Pack, aliases: Mapping[str, Pack]) -> dict[str, object]:
     url = _unused_url(files, pack.name)
-    # Only what the manifest lists: the folder may hold anything else.
-    files.update({url + name: folder / name for name in (MANIFEST, *pack.manifest.files)})
-    return {"name": pack.name, "url": url, "size": pack.size, "embeds": pack.pooling is not None}
+    files.update({url + name: file for name, file in public_files(pack).items()})
+    listed: dict[str, object] = {"name": pack.name, "url": url, "size": pack.size, "embeds": pack.pooling is not None}
+    if names := [alias for alias, meant in aliases.items() if meant is pack]:
+        listed["aliases"] = names
+    return listed
 
 
 def _unused_url(files: Files, name: str) -> str:
@@ -64,6 +100,8 @@ def _add_runtime(files: Files, runtime: Path) -> dict[str, object]:
     scripts = {"tokenizers": TOKENIZERS, "marked": MARKED, "dompurify": DOMPURIFY}
     paths = {key: name for key, pin in scripts.items() for name in pin.files}
     files.update({prefix + name: runtime / name for name in (*PYODIDE.files, *paths.values())})
+    # Where somebody else's Pyodide looks for it, knowing only a pack's URL.
+    files[f"packs/{BESIDE_PACKS}"] = runtime / paths["tokenizers"]
 
     markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
     pyweb = own_wheel()

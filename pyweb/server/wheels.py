@@ -47,13 +47,16 @@ def build_wheel(name: str, version: str, files: Mapping[str, Path], requirements
     members[f"{info}/WHEEL"] = _lines(["Wheel-Version: 1.0", "Root-Is-Purelib: true", "Tag: py3-none-any"])
     record = [f"{member},sha256={_digest(data)},{len(data)}" for member, data in members.items()]
     members[f"{info}/RECORD"] = _lines([*record, f"{info}/RECORD,,"])
+    return Wheel(f"{name}-{version}-py3-none-any.whl", zip_of(members))
 
+
+def zip_of(members: Mapping[str, bytes]) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for member, data in members.items():
             # A bare ZipInfo has a fixed date.
             archive.writestr(zipfile.ZipInfo(member), data, zipfile.ZIP_DEFLATED)
-    return Wheel(f"{name}-{version}-py3-none-any.whl", content.getvalue())
+    return content.getvalue()
 
 
 def _lines(lines: Sequence[str]) -> bytes:

@@ -1,19 +1,68 @@
-"""The JavaScript that the browser host needs, found through the `pywebSite` that static/worker.js leaves for it."""
+"""The JavaScript that the browser host needs: from our own site, or in anybody else's Pyodide from our wheel."""
 
+import functools
+import re
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urljoin
 
 import js
+from pyodide.code import run_js
+from pyodide.ffi import JsException, to_js
 
 from pyweb.errors import Unsupported
+from pyweb.resources import STATIC
+
+_SIBLING_IMPORT = re.compile(r'(?<=from ")\./([\w.-]+\.js)(?=";)')
 
 
-def site() -> Any:
-    """The URLs `root` and `tokenizers`, and `importModule`, since Python cannot say `import()` without eval."""
-    if not hasattr(js, "pywebSite"):
-        raise Unsupported("This page was not started by pyweb; open the one that `pyweb serve` prints.")
-    return js.pywebSite
+@dataclass(frozen=True)
+class Site:
+    root: str
+    """Where relative addresses start."""
+    tokenizers: str | None
+    """The URL of the tokenizer's library. Only our own site has one."""
+
+
+def site() -> Site:
+    if _is_our_site():
+        return Site(js.pywebSite.root, js.pywebSite.tokenizers)
+    if not hasattr(js, "location"):
+        raise Unsupported("This Pyodide is not in a browser; run it in one, or use pyweb from CPython.")
+    # A worker made from a blob has no address to start from but its page's origin.
+    return Site(urljoin(js.location.href.removeprefix("blob:"), "."), None)
 
 
 async def import_script(name: str) -> Any:
     """The ES module static/`name`."""
-    return await site().importModule(site().root + name)
+    return await import_url(site().root + name if _is_our_site() else _packaged_url(name))
+
+
+async def import_url(url: str) -> Any:
+    if _is_our_site():
+        # Python cannot say `import()` without eval, which our site forbids.
+        return await js.pywebSite.importModule(url)
+    try:
+        return await run_js("(url) => import(url)")(url)
+    except JsException as error:
+        raise Unsupported(
+            f"This page would not run pyweb's JavaScript ({' '.join(error.message.split()):.200}); "
+            "its content security policy must allow 'unsafe-eval' and blob: scripts."
+        ) from None
+
+
+@functools.cache
+def module_url(source: str) -> str:
+    """The same source keeps its URL, so the browser runs it only once."""
+    return str(js.URL.createObjectURL(js.Blob.new(to_js([source]), type="text/javascript")))
+
+
+@functools.cache
+def _packaged_url(name: str) -> str:
+    source = (STATIC / name).read_text(encoding="utf-8")
+    # Nothing can be relative to a blob's URL.
+    return module_url(_SIBLING_IMPORT.sub(lambda match: _packaged_url(match[1]), source))
+
+
+def _is_our_site() -> bool:
+    return hasattr(js, "pywebSite")  # static/python.js leaves it

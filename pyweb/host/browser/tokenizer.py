@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urljoin
 
 from pyodide.ffi import JsException, to_js
 
 from pyweb.errors import LoadError
-from pyweb.host.browser.scripts import import_script, site
+from pyweb.host.browser import tokenizer_pin as pin
+from pyweb.host.browser.scripts import import_script, import_url, module_url, site
 from pyweb.host.protocols import Blob
+
+_checked_library: list[str] = []
+"""Its URL, once it has been fetched."""
 
 
 class BrowserTokenizer:
@@ -29,10 +34,31 @@ class BrowserTokenizer:
         return found
 
 
-async def open_browser_tokenizer(definition: Blob) -> BrowserTokenizer:
+async def open_browser_tokenizer(definition: Blob, pack_url: str) -> BrowserTokenizer:
     script = await import_script("tokenizer.js")
-    library = await site().importModule(site().tokenizers)
+    library = await import_url(site().tokenizers or await _fetch_library(pack_url))
     try:
         return BrowserTokenizer(script.openTokenizer(library, definition.handle))
     except JsException as error:
         raise LoadError(f"Cannot read tokenizer.json: {error.message}; convert the model again.") from None
+
+
+async def _fetch_library(pack_url: str) -> str:
+    """In somebody else's page: from the pack's site or else the CDN, neither of which is trusted without the hash."""
+    if not _checked_library:
+        script = await import_script("download.js")
+        causes = []
+        for url in (urljoin(pack_url, f"../{pin.BESIDE_PACKS}"), f"{pin.CDN}/{pin.PACKAGE}@{pin.VERSION}/{pin.FILE}"):
+            try:
+                source = await script.download(url, sha256=pin.SHA256)
+            except JsException as error:
+                causes.append(error.message.partition("; ")[0])
+            else:
+                _checked_library.append(module_url(source.to_bytes().decode()))
+                break
+        else:
+            raise LoadError(
+                f"The tokenizer's script is out of reach. {'. '.join(causes)}. "
+                "Load a pack from a site made by this version's `pyweb export` or `pyweb serve`."
+            )
+    return _checked_library[0]
