@@ -70,7 +70,7 @@ def _is_address(text: str) -> bool:
 
 
 def content_security_policy(page: bytes = b"") -> str:
-    """Nothing runs but the site's files, and the `<script>` and `<style>` elements written in `page`."""
+    """Nothing runs but the site's files, and the scripts, handlers and styles written in `page`."""
     inline = _InlineElements()
     # A browser hashes the text after it has mended the line ends.
     inline.feed(re.sub(r"\r\n?", "\n", page.decode(errors="replace")))
@@ -94,13 +94,19 @@ class _InlineElements(HTMLParser):
         self.hashes: dict[str, list[str]] = {"script": [], "style": []}
         self._text = ""
 
-    def handle_starttag(self, tag: str, attrs: object) -> None:
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self._text = ""
+        for name, value in attrs:
+            if value and (name == "style" or name.startswith("on")):
+                self.hashes["style" if name == "style" else "script"] += ["'unsafe-hashes'", _hash_source(value)]
 
     def handle_data(self, data: str) -> None:
         self._text += data
 
     def handle_endtag(self, tag: str) -> None:
         if tag in self.hashes and self._text:
-            digest = base64.b64encode(hashlib.sha256(self._text.encode()).digest()).decode()
-            self.hashes[tag].append(f"'sha256-{digest}'")
+            self.hashes[tag].append(_hash_source(self._text))
+
+
+def _hash_source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

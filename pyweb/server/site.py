@@ -34,10 +34,6 @@ class Site:
     aliases: Mapping[str, Pack] = field(default_factory=dict)
     """What its script calls the packs natively, such as `./model`."""
 
-    def page_policy(self, policy: str) -> str:
-        """The content security policy for index.html, given that of every other file."""
-        return self.application.page.widen(policy) if self.application and self.application.page else policy
-
 
 def site_files(site: Site, runtime: Path) -> Files:
     """Everything a visitor may fetch. `runtime` is the folder from `ensure_runtime`."""
