@@ -21,6 +21,11 @@ QWEN = TINY / "qwen3"
 TEXT = sample.built_in_text()[:3000]
 
 
+@pytest.fixture(autouse=True)
+def short_texts_will_do(monkeypatch):
+    monkeypatch.setattr(sample, "FEWEST_TOKENS", 256)
+
+
 def calibrate(source, out, texts=(TEXT,), progress=no_progress):
     return asyncio.run(save_pack(source, out, "auto", progress, texts))
 
@@ -121,6 +126,16 @@ def test_a_short_text_has_its_say_beside_a_long_one():
     assert "long long" in text and "end end" in text and HELD_OUT[:100] in text
 
 
+def test_too_short_a_text_is_joined_by_the_built_in_one_with_a_notice(caplog):
+    async def check(model):
+        assert len(sample.choose_windows(model.tokenizer, [HELD_OUT], 8192)) == 1 and not caplog.text
+        own, added = map(model.tokenizer.decode, sample.choose_windows(model.tokenizer, ["Too short."], 100_000))
+        assert own == "Too short." and added.startswith(TEXT)
+        assert "the built-in one is added" in caplog.text
+
+    with_models(check, (QWEN, "f16"))
+
+
 def test_progress_runs_to_its_end_and_a_stop_keeps_the_older_pack(tmp_path):
     reports = []
     before = calibrate(QWEN, tmp_path / "pack", progress=lambda *report: reports.append(report)).manifest
@@ -150,8 +165,6 @@ def test_what_cannot_be_calibrated(tmp_path):
     save(QWEN, tmp_path / "pack", "f16")
     with refused("is converted already", BadArgument):
         calibrate(tmp_path / "pack", out)
-    with refused("needs at least 256", BadArgument):
-        calibrate(QWEN, out, ["Too short."])
     with refused("vocab_size of 50"):
         calibrate(altered("qwen3", tmp_path / "small", vocab_size=50), out)
     with refused(f"{name}.*not finite"):
