@@ -159,8 +159,13 @@ async function fetchChecked(path, sha256) {
     const bytes = await response.clone().arrayBuffer();
     const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
     if (Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") !== sha256) continue;
-    // Some hosts redirect index.html to its folder, and a browser opens no page from such a response.
-    return response.redirected ? new Response(bytes, { headers: response.headers }) : response;
+    // The runtime's paths stand for their contents, and a browser keeps compiled code only for an original response.
+    if (path.startsWith("runtime/") && !response.redirected) return response;
+    // With the host's own caching, a tab would reuse an old version's file from its memory, without asking us.
+    // A copy also forgets a redirect, from which no browser opens a page.
+    const headers = new Headers(response.headers);
+    headers.set("Cache-Control", "no-cache");
+    return new Response(bytes, { headers });
   }
   throw new Error(`${urlOf(path)} is not the file that ${LISTING} lists`);
 }
