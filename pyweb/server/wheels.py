@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pyweb.resources import PACKAGE, SHADERS, STATIC
 from pyweb.version import __version__
 
-BROWSER_REQUIREMENTS = ("numpy>=2.0", "jinja2>=3.1.6")
+BROWSER_REQUIREMENTS = ("numpy>=2.0.0rc1; sys_platform == 'emscripten'", "jinja2>=3.1.6")
 
 
 class Wheel(NamedTuple):
