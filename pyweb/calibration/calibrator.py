@@ -33,7 +33,7 @@ class Calibrator:
     """Making one checks all that can be checked without the weights."""
 
     def __init__(self, texts: Sequence[str], config: dict[str, Any], tokenizer_file: Path) -> None:
-        network, self._blueprint = models.build(config)
+        network, self._blueprint = models.build(config, embeds=True)  # the output head is never run
         if not isinstance(network, models.Decoder):
             raise Unsupported(f"only decoders can be calibrated, not {self._blueprint.family}; leave --calibrate out")
         self._network = network

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from pyweb import quality
 from pyweb.calibration import calibrator, feedback, sample
-from pyweb.errors import BadArgument, DeviceError
+from pyweb.errors import BadArgument, DeviceError, Unsupported
 from pyweb.host.native import cpu
 from pyweb.results import no_progress
 from pyweb.sources import save_pack
@@ -165,6 +165,8 @@ def test_what_cannot_be_calibrated(tmp_path):
     save(QWEN, tmp_path / "pack", "f16")
     with refused("is converted already", BadArgument):
         calibrate(tmp_path / "pack", out)
+    with refused("only decoders can be calibrated, not bert", Unsupported):
+        calibrate(TINY / "bert", out)
     with refused("vocab_size of 50"):
         calibrate(altered("qwen3", tmp_path / "small", vocab_size=50), out)
     with refused(f"{name}.*not finite"):
