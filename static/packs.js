@@ -14,6 +14,7 @@ export const root = new URL(".", import.meta.url).href;
 export const CACHE_PREFIX = `pyweb-pack ${root} `;
 
 const listeners = [];
+let lastListener = console.warn;
 /** @type {Map<string, Pack>} the latest version of each, by URL */
 const packs = new Map();
 
@@ -22,9 +23,13 @@ export function onWarning(listener) {
   listeners.push(listener);
 }
 
+/** Where warnings go when no page listens. In a notebook, Python's log is seen and the console is not. */
+export function setLastListener(listener) {
+  lastListener = listener;
+}
+
 export function warn(text) {
-  if (!listeners.length) console.warn(text);
-  for (const listener of listeners) listener(text);
+  for (const listener of listeners.length ? listeners : [lastListener]) listener(text);
 }
 
 /** What pyweb/host/browser/files.py calls. A file that no manifest has listed is not kept. */
@@ -205,9 +210,9 @@ class Pack {
         if (done) controller.close();
         else controller.enqueue(value);
       },
-      cancel: () => chunks.return(),
     });
     await this.#put(file.key, body, file.size, () => cause);
+    await chunks.return(); // A cache that failed may have stopped reading.
     if (cause) throw failure(file.url, cause);
   }
 

@@ -26,7 +26,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pyweb.server.app import create_app
-from pyweb.server.check import check_site
+from pyweb.server.check import PATIENCE_MS, check_in
 from pyweb.server.driver import FLAGS, find_chromium, hosted
 from pyweb.server.pins import NUMPY
 from pyweb.server.runtime import ensure_runtime, fetch_runtime
@@ -72,7 +72,9 @@ def transferred(pack: Pack, runtime: Path) -> str:
 
         await app(scope, receive, count)
 
-    list(check_site(counting, Site([pack])))
+    with _returning_visitor() as page:
+        page.set_default_timeout(PATIENCE_MS)
+        list(check_in(page, counting, Site([pack])))
     return f"{sent / 1e6:.1f} MB transferred besides the model"
 
 

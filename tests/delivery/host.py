@@ -14,7 +14,8 @@ from pyweb.resources import STATIC
 from pyweb.server.responses import MEDIA_TYPES
 
 SCRIPTS = {
-    name: (STATIC / name).read_bytes() for name in ("download.js", "packs.js", "storage.js", "service-worker.js")
+    name: (STATIC / name).read_bytes()
+    for name in ("download.js", "python.js", "packs.js", "storage.js", "service-worker.js")
 }
 SHARD_BYTES = 300_000
 

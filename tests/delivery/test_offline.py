@@ -97,3 +97,14 @@ def test_a_host_that_rewrites_files_gets_a_warning_and_a_page_that_works_online(
     kept, warning = page.evaluate(KEEP)
     assert not kept and "will not work offline" in warning and "index.html" in warning
     assert version(page, host.url) == "one"
+
+
+def test_without_the_service_worker_old_scripts_in_the_http_cache_are_replaced(page, host):
+    assert version(page, host.url) == "one"
+    host.add_site(version="two")
+    page.goto(host.url + "?again")
+    assert page.evaluate(VERSIONS) == ["two", "one", "one"], "the host's max-age makes a mix"
+    with page.expect_navigation():
+        page.evaluate("() => { import('./python.js').then(({ readSite }) => readSite()) }")
+    assert version(page) == "two"
+    assert page.evaluate("import('./python.js').then(({ readSite }) => readSite())")["files"]

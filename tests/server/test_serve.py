@@ -3,13 +3,15 @@
 import json
 import signal
 import socket
+import ssl
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import pytest
 
-from tests.browser.harness import ROOT, TINY
+from tests.browser.harness import ROOT, TINY, serving
 
 SERVE = [sys.executable, "-m", "pyweb", "serve", "--model", str(TINY / "llama")]
 
@@ -17,7 +19,7 @@ SERVE = [sys.executable, "-m", "pyweb", "serve", "--model", str(TINY / "llama")]
 def error_of(*arguments):
     result = subprocess.run([*SERVE, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (1, "")
-    (line,) = [line for line in result.stderr.splitlines() if line != "Converting..."]
+    (line,) = [line for line in result.stderr.splitlines() if not line.endswith("...")]
     return line
 
 
@@ -51,9 +53,46 @@ def test_a_busy_port_is_one_line():
         (["--port", "0", "--context", "0"], "context"),
         (["--port", "0", "--context", "1000000"], "context"),
         (["--port", "0", "--host", "a..b"], "--host 'a..b'"),
+        (["--allow-origin", "https://example.org/page"], "--allow-origin"),
+        (["--cert", "pyproject.toml"], "certificate pyproject.toml"),
+        (["--key", "pyproject.toml"], "--cert"),
         (["--port", "0", "--quant", "q3"], "q3"),
         (["--port", "0", "--model", "./no/such/folder"], "no/such/folder"),
     ],
 )
 def test_a_bad_argument_is_one_line(arguments, cause):
     assert cause in error_of(*arguments)
+
+
+def test_https_a_second_model_a_host_name_and_an_origin(tmp_path):
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", cert, "-keyout", key, *subject]
+    subprocess.run(make, check=True, capture_output=True)
+    models = ["--model", str(TINY / "llama"), "--model", str(TINY / "qwen3"), "--quant", "f16"]
+    access = ["--allow-host", "Models.Example", "--allow-origin", "https://Notebook.example:443/"]
+    with serving(*models, "--cert", cert, "--key", key, *access) as url:
+
+        def get(**headers):
+            request = urllib.request.Request(url + "site.json", headers=headers)
+            return urllib.request.urlopen(request, context=ssl.create_default_context(cafile=cert))
+
+        assert url.startswith("https://127.0.0.1:")
+        response = get(Host="models.example", Origin="https://notebook.example")
+        assert response.headers["Access-Control-Allow-Origin"] == "https://notebook.example"
+        assert len(json.load(response)["packs"]) == 2
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            get(Host="other.example")
+
+
+def test_check_answers_and_comes_back_with_the_server_gone():
+    result = subprocess.run([*SERVE, "--quant", "f16", "--check"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    first, answer, second = result.stdout.splitlines()
+    assert first.startswith("First visit: the model was ready") and "server gone: the model was ready" in second
+    assert answer.startswith("Answer: ") and "sky" not in answer and len(answer) > len("Answer: ''")
+
+
+def test_check_without_a_browser_is_one_line(monkeypatch):
+    monkeypatch.setenv("CHROMIUM", "no-such-browser")
+    assert "Found no no-such-browser" in error_of("--check")

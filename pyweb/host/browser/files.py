@@ -1,14 +1,18 @@
 """Files under a URL. Their bytes stay in JavaScript arrays, off the Python heap."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
-from pyodide.ffi import JsException
+from pyodide.ffi import JsException, create_proxy
 
 from pyweb.errors import LoadError
 from pyweb.host.browser.scripts import import_script, site
+
+_log = logging.getLogger(__name__)
+_warn = create_proxy(lambda text: _log.warning("%s", text))
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class UrlFolder:
         self, name: str, *, sha256: str | None = None, on_bytes: Callable[[int], object] | None = None
     ) -> ArrayBlob:
         script = await import_script("packs.js")
+        script.setLastListener(_warn)
         try:
             return ArrayBlob(await script.readFile(self.location, name, sha256, on_bytes))
         except JsException as error:
