@@ -1,18 +1,26 @@
-// Runs pyweb/server/page.py off the main thread, and carries its messages to and from chat.js.
+// Runs pyweb/server/page.py off the main thread, and carries its messages to and from chat/backend.js.
 
-import { readSite, startPython } from "./python.js";
+import { startPython } from "./python.js";
+import { onWarning, prefetchPack } from "./storage.js";
 
-async function start(query) {
-  const site = await readSite();
+const progress = (stage, done, total) => postMessage({ type: "progress", stage, done, total });
+
+/** @param {{site: import("./python.js").Site, url: string}} command */
+async function start({ site, url }) {
+  onWarning((text) => postMessage({ type: "warning", text }));
+  // Python meets the same fault when it asks for the file, and reports it.
+  prefetchPack(url, (done, total) => progress("download", done, total)).catch(console.warn);
+  progress("python", 0, 0);
   // A global, so that the browser's console can reach Python.
   self.pyodide = await startPython(site);
-  const chat = self.pyodide.pyimport("pyweb.server.page").Chat((json) => postMessage(JSON.parse(json)));
-  self.onmessage = ({ data }) => chat.obey(JSON.stringify(data));
-  await chat.obey(JSON.stringify({ type: "load", url: site.packs[0].url, context: site.context, query }));
+  const page = self.pyodide.pyimport("pyweb.server.page").Page((json) => postMessage(JSON.parse(json)));
+  progress("python", 1, 1);
+  self.onmessage = ({ data }) => page.obey(JSON.stringify(data));
+  await page.obey(JSON.stringify({ type: "load", url, context: site.context }));
 }
 
 self.onmessage = ({ data }) =>
-  start(data.query).catch((error) => {
+  start(data).catch((error) => {
     console.error(error);
     // A Python error's message is its whole traceback.
     const cause = String(error.message ?? error).trim().split("\n").at(-1);

@@ -1,15 +1,20 @@
 """`pyweb bench`"""
 
 import asyncio
-from typing import Annotated, Any
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import pyweb
-from pyweb.benchmark import measure, profile
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.models import DEFAULT_CONTEXT
+from pyweb.server.trial import Trial
+
+if TYPE_CHECKING:
+    from playwright.sync_api import Locator, Page
 
 
 def bench(
@@ -23,28 +28,25 @@ def bench(
     depth: Annotated[int, typer.Option(min=0, help="Tokens already in the cache.")] = 0,
     runs: Annotated[int, typer.Option(min=1, max=100, help="Timed runs, after one to warm up.")] = 3,
     by_kernel: Annotated[bool, typer.Option("--profile", help="Also time each kernel of a decode step.")] = False,
+    browser: Annotated[bool, typer.Option("--browser", help="Measure in Chromium, through the page.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Measure prefill and decode speed."""
-    needed = depth + max(prompt_tokens + 1, tokens + 2)
-    if context is None and needed > DEFAULT_CONTEXT:
-        context = needed
+    trial = Trial(prompt_tokens, tokens, depth, runs, by_kernel)
+    if context is None and trial.context > DEFAULT_CONTEXT:
+        context = trial.context
 
-    async def timed() -> dict[str, Any]:
+    async def natively() -> dict[str, Any]:
         with progress_bars() as progress:
             loaded = await pyweb.load(
                 model, quant=quant, device=device, context=context, attention=attention, progress=progress
             )
         async with loaded:
-            if needed > loaded.info.context:
-                raise pyweb.ContextOverflow(
-                    f"this benchmark needs {needed} tokens and the context holds {loaded.info.context}; "
-                    "lower --prompt-tokens, --tokens or --depth"
-                )
-            kernels = {"profile": await profile(loaded, depth + tokens // 2)} if by_kernel else {}
-            return await measure(loaded, prompt_tokens, tokens, depth, runs) | kernels
+            return await trial.run(loaded)
 
-    result = asyncio.run(timed())
+    if browser and (device not in ("auto", "gpu") or attention != "dense"):
+        raise pyweb.BadArgument("the page runs dense attention on the GPU; leave out --device and --attention")
+    result = _in_browser(trial, model, quant, context) if browser else asyncio.run(natively())
     if as_json:
         print_json(result)
         return
@@ -59,3 +61,45 @@ def bench(
         for row in result["profile"]:
             timing = f"{row['seconds'] * 1e3:>12.3f}{row['bytes_per_second'] / 1e9:>10,.1f}{row['share']:>8.1%}"
             print(f"{row['kernel']:<36}{row['dispatches']:>10}{timing}")
+
+
+def _in_browser(trial: Trial, model: str, quant: str, context: int | None) -> dict[str, Any]:
+    # Imported late, so that the other commands start without them.
+    from pyweb.cli.site_options import build_site
+    from pyweb.server.app import create_app
+    from pyweb.server.driver import find_chromium, open_in_chromium
+    from pyweb.server.runtime import ensure_runtime
+
+    find_chromium()
+    with progress_bars() as progress:
+        app = create_app(build_site([model], quant, context, progress=progress), ensure_runtime(progress))
+    with open_in_chromium(app) as page:
+        return measure_in_page(page, trial)
+
+
+def measure_in_page(page: "Page", trial: Trial) -> dict[str, Any]:
+    """Uses the Benchmark tab as a visitor would."""
+    problem = page.get_by_role("alert")
+
+    def wait_for(wanted: "Locator") -> None:
+        wanted.or_(problem).first.wait_for()
+        if problem.count():
+            raise pyweb.Error(problem.inner_text())
+
+    page.get_by_role("tab", name="Benchmark").click()
+    start = page.get_by_role("button", name="Measure", disabled=False)
+    consent = page.get_by_role("button", name="Download")
+    wait_for(start.or_(consent))
+    if consent.count():
+        consent.click()
+        wait_for(start)
+    for name, value in asdict(trial).items():
+        field = page.locator(f"#trial [name={name}]")
+        if isinstance(value, bool):
+            field.set_checked(value)
+        else:
+            field.fill(str(value))
+    start.click()
+    wait_for(page.locator("#results:visible"))
+    result: dict[str, Any] = json.loads(page.locator("#results-json").text_content() or "")
+    return result

@@ -1,86 +1,106 @@
-"""The Python behind the chat page. It runs in the browser's worker, and uses only pyweb's public API."""
+"""The Python behind the page. It runs in the browser's worker."""
 
+import asyncio
+import bisect
 import json
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from dataclasses import asdict
 from typing import Any
-from urllib.parse import parse_qsl
 
 import pyweb
+from pyweb.server.console import run_script, script_traceback
+from pyweb.server.trial import Trial
+from pyweb.settings import Settings
 
-SETTINGS: dict[str, type[int] | type[float]] = {
-    "max_tokens": int,
-    "temperature": float,
-    "top_k": int,
-    "top_p": float,
-    "min_p": float,
-    "repetition_penalty": float,
-    "seed": int,
-}
+Messages = list[dict[str, Any]]
+
+ANSWER_SHARE = 1 / 4
+"""Of the context: old turns make way until this much is left for the answer, or `max_tokens` if that is less."""
 
 
-def parse_settings(query: str) -> dict[str, Any]:
-    """The sampler settings in an address's query. Other names are left alone, since links collect them."""
-    settings = {}
-    for name, text in parse_qsl(query.removeprefix("?")):
-        if kind := SETTINGS.get(name):
-            try:
-                settings[name] = kind(text)
-            except ValueError:
-                wanted = "a whole number" if kind is int else "a number"
-                raise pyweb.BadArgument(f"The address sets {name} to {text!r}; make it {wanted}.") from None
-    return settings
+def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings) -> tuple[Messages, int]:
+    """The prompt, and how many of the oldest turns it leaves out. The system prompt and the last turn always stay."""
+    context = model.info.context
+    room = max(1, min(settings.get("max_tokens") or context, int(context * ANSWER_SHARE)))
+    opening = [{"role": "system", "content": system}] if system.strip() else []
+    starts = [0, *(index for index, message in enumerate(messages) if index and message["role"] == "user")]
+
+    def fits(start: int) -> bool:
+        return model.count_tokens(opening + messages[start:], **settings) + room <= context
+
+    dropped = 0 if fits(0) else bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)
+    return opening + messages[starts[dropped] :], dropped
 
 
-class Chat:
-    """Obeys the commands of static/chat.js, and tells it what happens. Both ways, a message is a JSON object."""
+class Page:
+    """Obeys the commands of static/chat/, and tells it what happens. Both ways, a message is a JSON object."""
 
     def __init__(self, post: Callable[[str], object]) -> None:
         self._post = post
         self._model: pyweb.Model
-        self._settings: dict[str, Any] = {}
-        self._stream: pyweb.Stream | None = None
+        self._stop: Callable[[], object] = lambda: None
 
     async def obey(self, message: str) -> None:
-        """Calls overlap: a `stop` arrives while its `answer` is still running."""
-        with self._reporting_errors():
+        """Calls overlap: a `stop` arrives while the job that it stops is still running."""
+        try:
             match json.loads(message):
-                case {"type": "load", "url": url, "context": context, "query": query}:
-                    await self._load(url, context, query)
-                case {"type": "answer", "messages": messages}:
-                    await self._answer(messages)
+                case {"type": "load", "url": url, "context": context}:
+                    await self._load(url, context)
+                case {"type": "answer", "system": system, "messages": messages, "settings": settings}:
+                    await self._answer(system, messages, settings)
+                case {"type": "run", "source": source}:
+                    await self._run(source)
+                case {"type": "measure", "trial": trial}:
+                    self._tell("measured", result=await self._unless_stopped(Trial(**trial).run(self._model)))
                 case {"type": "stop"}:
-                    if self._stream is not None:
-                        self._stream.cancel()
+                    self._stop()
                 case _:
                     raise ValueError(f"unknown command {message}")
-
-    async def _load(self, url: str, context: int | None, query: str) -> None:
-        def progress(stage: str, done: int, total: int) -> None:
-            self._tell("progress", stage=stage, done=done, total=total)
-
-        self._settings = parse_settings(query)
-        self._model = await pyweb.load(url, context=context, progress=progress)
-        self._tell("ready", info=asdict(self._model.info))
-
-    async def _answer(self, messages: list[dict[str, Any]]) -> None:
-        self._stream = stream = self._model.stream(messages, **self._settings)
-        async for piece in stream:
-            self._tell("piece", text=piece)
-        assert stream.reply is not None
-        self._tell("reply", reply=asdict(stream.reply), message=stream.reply.message)
-
-    def _tell(self, event: str, **fields: object) -> None:
-        self._post(json.dumps({"type": event, **fields}))
-
-    @contextmanager
-    def _reporting_errors(self) -> Iterator[None]:
-        try:
-            yield
         except pyweb.Error as error:
             self._tell("error", name=type(error).__name__, text=str(error))
         except Exception as error:
             traceback.print_exc()
             self._tell("error", name=type(error).__name__, text=f"{error!r}; the browser's console has the details.")
+
+    async def _load(self, url: str, context: int | None) -> None:
+        def progress(stage: str, done: int, total: int) -> None:
+            self._tell("progress", stage=stage, done=done, total=total)
+
+        self._model = await pyweb.load(url, context=context, progress=progress)
+        self._tell("ready", info=asdict(self._model.info))
+
+    async def _answer(self, system: str, messages: Messages, settings: Settings) -> None:
+        prompt, dropped = fit(self._model, system, messages, settings)
+        stream = self._model.stream(prompt, **settings)
+        self._stop = stream.cancel
+        if dropped:
+            self._tell("dropped", turns=dropped)
+        async for event in stream.events():
+            self._tell("piece", kind=event.kind, text=event.text, tokens=len(stream._tokens))
+        assert stream.reply is not None
+        self._tell("reply", reply=asdict(stream.reply))
+
+    async def _run(self, source: str) -> None:
+        async def script() -> dict[str, Any]:
+            try:
+                await run_script(source, {"model": self._model}, lambda text: self._tell("output", text=text))
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                if not (isinstance(error, SystemExit) and not error.code):
+                    lost = isinstance(error, pyweb.DeviceError)
+                    return {"outcome": "failed", "traceback": script_traceback(error), "model_is_gone": lost}
+            return {"outcome": "finished"}
+
+        ending = await self._unless_stopped(script()) or {"outcome": "was stopped"}
+        if self._model._engine.turns.closed:
+            ending["model_is_gone"] = True
+        self._tell("ran", **ending)
+
+    async def _unless_stopped(self, job: Coroutine[None, None, dict[str, Any]]) -> dict[str, Any] | None:
+        task = asyncio.ensure_future(job)
+        self._stop = task.cancel
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    def _tell(self, event: str, **fields: object) -> None:
+        self._post(json.dumps({"type": event, **fields}))

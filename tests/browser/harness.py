@@ -110,7 +110,16 @@ class ChatPage:
         self.page.get_by_role("button", name="New chat").click()
 
     def turns(self):
-        return self.log.locator("> *").all_text_contents()
+        """The questions and answers as they are shown, Markdown rendered."""
+        return [text.strip() for text in self.log.locator(".content").all_inner_texts()]
+
+    def saved(self):
+        """The open conversation's messages as they are stored."""
+        stored = self.page.evaluate("localStorage['pyweb.conversation.' + location.hash.slice(1)]")
+        return json.loads(stored)["conversations"][0]["messages"]
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
 
     def events(self, kind):
         return self.page.evaluate("kind => workerEvents.filter((event) => event.type === kind)", kind)

@@ -1,0 +1,54 @@
+// The worker in which Python runs, as requests that stream events and end in an answer or an error.
+
+/** The events that end a request. pyweb/server/page.py sends them. */
+const ENDINGS = ["ready", "reply", "ran", "measured"];
+
+export class Backend {
+  #worker = new Worker(new URL("../worker.js", import.meta.url), { type: "module" });
+  /** @type {{resolve: Function, reject: Function, onEvent: Function} | undefined} */
+  #request;
+
+  /** @param {(text: string) => void} onWarning */
+  constructor(onWarning) {
+    this.#worker.onmessage = ({ data }) => {
+      if (data.type === "warning") onWarning(data.text);
+      else if (data.type === "error") this.#fail(data.name, data.text);
+      else if (ENDINGS.includes(data.type)) this.#end()?.resolve(data);
+      else this.#request?.onEvent(data);
+    };
+    this.#worker.onerror = ({ message }) => this.#fail("WorkerError", message ?? "Python did not start; is the server up?");
+  }
+
+  /**
+   * One at a time.
+   * @param {{type: string}} command
+   * @param {(event: any) => void} onEvent
+   */
+  request(command, onEvent) {
+    return new Promise((resolve, reject) => {
+      this.#request = { resolve, reject, onEvent };
+      this.#worker.postMessage(command);
+    });
+  }
+
+  /** Asks the request to end early. */
+  stop() {
+    this.#worker.postMessage({ type: "stop" });
+  }
+
+  /** Ends Python, whatever it is doing, and with it the downloads and the model's memory. */
+  terminate() {
+    this.#worker.terminate();
+    this.#fail("AbortError", "Python was stopped.");
+  }
+
+  #end() {
+    const request = this.#request;
+    this.#request = undefined;
+    return request;
+  }
+
+  #fail(name, text) {
+    this.#end()?.reject(Object.assign(new Error(text), { name }));
+  }
+}

@@ -1,0 +1,62 @@
+// The Benchmark tab. `pyweb bench --browser` fills in its form, and reads its JSON.
+
+import { byId, make, swapButtons } from "./dom.js";
+import { setStatus } from "./notices.js";
+import * as session from "./session.js";
+import { bytes, number, rate } from "./units.js";
+
+/** @typedef {{kernel: string, dispatches: number, seconds: number, bytes_per_second: number, share: number}} Kernel */
+
+const [form, run, stop] = ["trial", "run-trial", "stop-trial"].map(byId);
+
+function figure(name, value, detail) {
+  return make("div", {}, make("dt", {}, name), make("dd", {}, value), make("dd", { className: "hint" }, detail));
+}
+
+/** @type {(kernel: Kernel, largest: number) => HTMLElement} */
+function kernelRow({ kernel, dispatches, seconds, bytes_per_second, share }, largest) {
+  const bar = make("div", { className: "bar" });
+  bar.style.width = `${(100 * share) / largest}%`;
+  const cells = [`${number(share * 100, 1)}%`, number(seconds * 1e3, 3), rate(bytes_per_second / 1e9), number(dispatches)];
+  return make("tr", {}, make("th", { scope: "row" }, kernel, bar), ...cells.map((text) => make("td", {}, text)));
+}
+
+function draw(result) {
+  const range = (speeds) => `tokens/s, ${speeds.map(rate).join(" to ")}`;
+  byId("figures").replaceChildren(
+    figure("Prefill", rate(result.prefill_tok_s), range(result.prefill_tok_s_range)),
+    figure("Decode", rate(result.decode_tok_s), range(result.decode_tok_s_range)),
+    figure("Dispatches", number(result.dispatches_per_token), "for each token"),
+    figure("GPU memory", bytes(result.gpu_bytes), result.adapter),
+  );
+  const kernels = result.profile ?? [];
+  const largest = Math.max(...kernels.map(({ share }) => share));
+  byId("kernels").hidden = !kernels.length;
+  byId("kernel-rows").replaceChildren(...kernels.map((kernel) => kernelRow(kernel, largest)));
+  byId("results-json").textContent = JSON.stringify(result, null, 2);
+}
+
+function showResults(shown) {
+  byId("results").hidden = !shown;
+  byId("no-results").hidden = shown;
+}
+
+form.onsubmit = async (event) => {
+  event.preventDefault();
+  if (session.state !== "ready") return;
+  const value = (input) => (input.type === "checkbox" ? input.checked : input.valueAsNumber);
+  const trial = Object.fromEntries([...form.querySelectorAll("input")].map((input) => [input.name, value(input)]));
+  showResults(false);
+  const ending = await session.work({ type: "measure", trial }, "Measuring…");
+  if (!ending) return;
+  setStatus(ending.result ? "Measured" : "Stopped");
+  if (!ending.result) return;
+  draw(ending.result);
+  showResults(true);
+};
+stop.onclick = session.stop;
+session.onState((state) => {
+  if (state === "ready") run.disabled = false;
+  swapButtons(run, stop, state === "measure");
+  run.disabled = state !== "ready";
+});

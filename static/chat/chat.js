@@ -1,0 +1,224 @@
+// The open conversation: asking, stopping, editing and regenerating, and saving as it goes.
+
+import { readSite } from "../python.js";
+import * as archive from "./archive.js";
+import { byId, followingEnd, isPlainEnter, swapButtons, throttled } from "./dom.js";
+import { loadMarkdown } from "./markdown.js";
+import { Answer, Question } from "./messages.js";
+import { setStatus, warn } from "./notices.js";
+import { recall, remember } from "./preferences.js";
+import * as session from "./session.js";
+import { samplerSettings } from "./settings.js";
+import { Sidebar } from "./sidebar.js";
+import { showView } from "./tabs.js";
+import { counted, speed } from "./units.js";
+
+/** @typedef {import("./format.js").Message} Message */
+
+const DRAW_EVERY_MS = 50;
+const SAVE_EVERY_MS = 1000;
+const TITLE_LENGTH = 60;
+
+const [log, scroller, box, send, stop, system] = ["log", "scroller", "box", "send", "stop", "system"].map(byId);
+const sidebar = new Sidebar({ current: () => conversation, open });
+
+/** @type {import("./format.js").Conversation} */
+let conversation;
+/** @type {WeakMap<Message, Question | Answer>} */
+let views = new WeakMap();
+/** @type {Message | undefined} The answer that is being written. */
+let streaming;
+/** Settles when that answer has ended and is saved. */
+let turn = Promise.resolve();
+
+export function startChat() {
+  show(location.hash.slice(1));
+  // Saved answers should be readable even where no model can load. The session reports a failure.
+  if (conversation.messages.length) readSite().then(loadMarkdown).catch(console.warn);
+}
+
+/** @param {string} [id] a saved conversation's; without it, a new one */
+async function open(id) {
+  if (id !== conversation.id) {
+    if (streaming) session.stop();
+    await turn;
+    show(id);
+  }
+  showView("chat");
+  scroller.scrollTop = scroller.scrollHeight;
+  box.focus();
+}
+
+function show(id) {
+  const saved = archive.entries().find((entry) => entry.id === id)?.conversation;
+  conversation = saved ?? { id: archive.newId(), title: "", updated: "", system: recall("system") ?? "", messages: [] };
+  system.value = conversation.system;
+  draw();
+  drawPlace();
+  scroller.scrollTop = scroller.scrollHeight;
+}
+
+/** The address names the conversation, so that a reload comes back to it. */
+function drawPlace() {
+  const begun = conversation.messages.length > 0;
+  history.replaceState(null, "", begun ? `#${conversation.id}` : location.pathname + location.search);
+  document.title = begun ? `${conversation.title} · pyweb` : "pyweb";
+  sidebar.draw();
+}
+
+function draw() {
+  const { messages } = conversation;
+  const canAsk = session.state === "ready";
+  followingEnd(scroller, () => {
+    messages.forEach((message, index) => {
+      if (!views.has(message)) views.set(message, viewOf(message));
+      const view = views.get(message);
+      view.update({ canAsk, isLast: index === messages.length - 1, streaming: message === streaming });
+      if (log.children[index] !== view.element) log.insertBefore(view.element, log.children[index]);
+    });
+    while (log.children.length > messages.length) log.lastChild.remove();
+  });
+  // A screen reader then reads an answer once, not piece by piece.
+  log.ariaBusy = String(Boolean(streaming));
+}
+
+/** @param {Message} message */
+function viewOf(message) {
+  const before = () => conversation.messages.slice(0, conversation.messages.indexOf(message));
+  if (message.role === "user") return new Question(message, (content) => ask(before(), content));
+  return new Answer(message, () => ask(before()));
+}
+
+function save() {
+  if (!conversation.messages.length) return;
+  conversation.updated = new Date().toISOString();
+  const { id } = conversation;
+  try {
+    archive.save(conversation);
+  } catch {
+    warn("This chat cannot be saved: the browser's storage is full or blocked. Export it, or delete older chats.");
+  }
+  if (conversation.id !== id) drawPlace();
+}
+
+const drawSoon = throttled(draw, DRAW_EVERY_MS);
+const saveSoon = throttled(() => streaming && save(), SAVE_EVERY_MS);
+
+/**
+ * @param {Message[]} kept the messages that stay
+ * @param {string} [question] none where the last of `kept` is to be answered again
+ */
+function ask(kept, question) {
+  const original = conversation;
+  const previous = original.messages;
+  // Editing an earlier question would erase the turns after it, so that happens in a copy.
+  if (previous.length > kept.length + 2) conversation = { ...original, id: archive.newId() };
+  const prompt = question === undefined ? kept : [...kept, { role: "user", content: question }];
+  if (!kept.length && question) {
+    conversation.title = [...question.trim().replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
+  }
+  turn = answer(prompt).then((answered) => {
+    if (!answered) {
+      const { id } = conversation;
+      conversation = Object.assign(original, { messages: previous });
+      box.value = [question, box.value].filter(Boolean).join("\n");
+      if (id !== original.id || !previous.length) discard(id);
+    }
+    save();
+    draw();
+    drawPlace();
+  });
+}
+
+function discard(id) {
+  if (archive.entries().some((entry) => entry.id === id)) archive.remove(id);
+}
+
+/**
+ * @param {Message[]} prompt
+ * @returns {Promise<boolean>} whether the model answered
+ */
+async function answer(prompt) {
+  const message = (streaming = { role: "assistant", content: "", model: session.info.name });
+  conversation.messages = [...prompt, message];
+  save();
+  drawPlace();
+  box.focus({ preventScroll: true });
+
+  const messages = prompt.map(({ role, content, reasoning_content }) => ({ role, content, reasoning_content }));
+  const command = { type: "answer", system: conversation.system, messages, settings: samplerSettings() };
+  const showSpeed = speedometer();
+  const working = session.work(command, "Answering…", (event) => {
+    if (event.type === "dropped") {
+      message.dropped_turns = event.turns;
+    } else if (event.type === "piece") {
+      const field = event.kind === "reasoning" ? "reasoning_content" : "content";
+      message[field] = (message[field] ?? "") + event.text;
+      showSpeed(event.tokens);
+    }
+    drawSoon();
+    saveSoon();
+  });
+  scroller.scrollTop = scroller.scrollHeight;
+  const result = await working;
+  streaming = undefined;
+  byId("speed").textContent = "";
+  if (result) finish(message, result.reply);
+  return Boolean(result);
+}
+
+/** Shows the speed so far, given the count of tokens so far. */
+function speedometer() {
+  const start = performance.now();
+  let first;
+  return (tokens) => {
+    const time = performance.now();
+    first ??= { time, tokens };
+    byId("speed").textContent = speed({
+      tokens_per_second: time > first.time ? ((tokens - first.tokens) / (time - first.time)) * 1000 : 0,
+      first_token_seconds: (first.time - start) / 1000,
+    });
+  };
+}
+
+function finish(message, { finish_reason, usage }) {
+  const tokens = usage.completion_tokens;
+  Object.assign(message, { finish_reason, tokens, first_token_seconds: usage.prefill_seconds });
+  // The first token comes out of the prefill, and the one that ends the turn is not in the count.
+  const steps = finish_reason === "stop" ? tokens : tokens - 1;
+  if (steps > 0 && usage.decode_seconds > 0) message.tokens_per_second = steps / usage.decode_seconds;
+  const ending = { stop: "Done", length: "Reached the token limit", cancelled: "Stopped" }[finish_reason];
+  setStatus(`${ending} · ${counted(tokens, "token")}`);
+}
+
+session.onState((state) => {
+  swapButtons(send, stop, state === "answer", box);
+  send.disabled = state !== "ready";
+  draw();
+});
+byId("composer").onsubmit = (event) => {
+  event.preventDefault();
+  const question = box.value;
+  if (session.state !== "ready" || !question.trim()) return;
+  box.value = "";
+  ask(conversation.messages, question);
+};
+box.onkeydown = (event) => {
+  if (event.key === "Escape" && streaming) session.stop();
+  if (!isPlainEnter(event)) return;
+  event.preventDefault();
+  byId("composer").requestSubmit();
+};
+stop.onclick = session.stop;
+byId("new-chat").onclick = () => open();
+system.oninput = () => {
+  conversation.system = system.value;
+  remember("system", system.value);
+  save();
+};
+addEventListener("hashchange", () => open(location.hash.slice(1)));
+addEventListener("pagehide", () => streaming && save());
+addEventListener("markdown", () => {
+  views = new WeakMap();
+  draw();
+});

@@ -1,0 +1,89 @@
+// Small helpers for building the page. None of them parses HTML, so a string always stays text.
+
+const SVG = "http://www.w3.org/2000/svg";
+const COPIED_MS = 1500;
+const NEAR_END_PIXELS = 48;
+
+/** @type {(id: string) => any} */
+export const byId = (id) => document.getElementById(id);
+
+/**
+ * @param {string} tag
+ * @param {object} properties
+ * @param {(Node | string)[]} children
+ * @returns {any}
+ */
+export function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+/** @param {string} name one of the drawings in index.html */
+function icon(name) {
+  const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS(SVG, tag));
+  use.setAttribute("href", `#icon-${name}`);
+  svg.append(use);
+  return svg;
+}
+
+/** @type {(name: string, label: string, onclick: (event: MouseEvent) => unknown) => HTMLButtonElement} */
+export const iconButton = (name, label, onclick) =>
+  make("button", { type: "button", className: "icon", ariaLabel: label, title: label, onclick }, icon(name));
+
+/**
+ * @param {string} label
+ * @param {() => string} text
+ * @param {(problem: string) => void} onRefusal
+ */
+export function copyButton(label, text, onRefusal) {
+  const button = iconButton("copy", label, async () => {
+    try {
+      await navigator.clipboard.writeText(text());
+    } catch {
+      return onRefusal("The browser refused to copy; select the text and copy it yourself.");
+    }
+    show("done", "Copied");
+    setTimeout(() => show("copy", label), COPIED_MS);
+  });
+  function show(name, ariaLabel) {
+    Object.assign(button, { ariaLabel }).replaceChildren(icon(name));
+  }
+  return button;
+}
+
+/** Shows Stop in the place of the button that starts a job. Focus never stays on the hidden one. */
+export function swapButtons(start, stop, running, next = running ? stop : start) {
+  const losesFocus = document.activeElement === (running ? start : stop);
+  start.hidden = running;
+  stop.hidden = !running;
+  if (losesFocus) next.focus();
+}
+
+/** Makes a change, and follows the end of `scroller` unless the reader has scrolled away from it. */
+export function followingEnd(scroller, change) {
+  const following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+  change();
+  if (following) scroller.scrollTop = scroller.scrollHeight;
+}
+
+/** Calls `action` soon after it is asked for, but once in `milliseconds` at most. */
+export function throttled(action, milliseconds) {
+  let timer;
+  return () => {
+    timer ??= setTimeout(() => {
+      timer = undefined;
+      action();
+    }, milliseconds);
+  };
+}
+
+/** @param {KeyboardEvent} event */
+export const isPlainEnter = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing;
+
+/** @type {(name: string, json: string) => void} */
+export function saveFile(name, json) {
+  const href = URL.createObjectURL(new Blob([json], { type: "application/json" }));
+  make("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

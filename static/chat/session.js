@@ -1,0 +1,143 @@
+// The loaded model: choosing it, loading it, and lending it to one job at a time.
+
+import { readSite } from "../python.js";
+import { onWarning, packStatus, supportProblem, workOffline } from "../storage.js";
+import { Backend } from "./backend.js";
+import { byId, make } from "./dom.js";
+import { loadMarkdown } from "./markdown.js";
+import { report, setStatus, warn } from "./notices.js";
+import { recall, remember } from "./preferences.js";
+import { showStages } from "./stages.js";
+import { bytes, number } from "./units.js";
+
+const ASK_ABOVE_BYTES = 500e6;
+const STOP_PATIENCE_MS = 3000;
+
+/** @typedef {"checking" | "asking" | "loading" | "failed" | "ready" | "answer" | "run" | "measure"} State */
+/** @type {State} A job's state is its command's type. */
+export let state = "checking";
+/** @type {{name: string, quantization: string, context: number, adapter: string}} */
+export let info;
+
+const picker = byId("model");
+const listeners = [];
+/** @type {import("../python.js").Site} */
+let site;
+/** @type {Backend | undefined} */
+let backend;
+/** Counts loads, so that one that has been overtaken can tell. */
+let loads = 0;
+let stopTimer;
+
+/** @param {(state: State) => void} listener */
+export function onState(listener) {
+  listeners.push(listener);
+}
+
+/** @type {(next: State, status: string) => void} */
+function enter(next, status) {
+  state = document.body.dataset.state = next;
+  setStatus(status);
+  byId("consent").hidden = state !== "asking";
+  byId("loading").hidden = state !== "loading";
+  byId("retry").hidden = state !== "failed";
+  byId("dismiss-problem").hidden = state === "failed";
+  picker.disabled = ["answer", "run", "measure"].includes(state);
+  for (const listener of listeners) listener(state);
+}
+
+/** Loads the chosen model in a new worker. It never rejects: a failure is shown, with a way to try again. */
+export async function load(agreed = false) {
+  const thisLoad = ++loads;
+  backend?.terminate();
+  byId("adapter").textContent = byId("speed").textContent = "";
+  enter("checking", "Loading…");
+  try {
+    const problem = await supportProblem();
+    if (problem) throw new Error(problem);
+    if (!site) offerModels(await readSite());
+    const pack = site.packs.find(({ url }) => url === picker.value);
+    const url = new URL(`../${pack.url}`, import.meta.url).href;
+    const stored = await packStatus(url);
+    if (thisLoad !== loads) return;
+    if (!agreed && stored.size - stored.cached > ASK_ABOVE_BYTES) return askToDownload(pack.name, stored);
+
+    const onProgress = showStages(pack.name, stored);
+    enter("loading", "Loading…");
+    backend = new Backend(warn);
+    const [ready] = await Promise.all([backend.request({ type: "start", site, url }, onProgress), loadMarkdown(site)]);
+    if (thisLoad !== loads) return;
+    info = ready.info;
+    byId("adapter").textContent = `${info.adapter} · ${info.quantization} · ${number(info.context)}-token context`;
+    enter("ready", "Ready");
+    workOffline();
+  } catch (error) {
+    if (thisLoad !== loads) return;
+    backend?.terminate();
+    enter("failed", "The model is not loaded");
+    report(error.message);
+  }
+}
+
+function offerModels(listing) {
+  site = listing;
+  // A model that embeds cannot chat. A script can still load it by name.
+  const talkers = site.packs.filter(({ embeds }) => !embeds);
+  const packs = talkers.length ? talkers : site.packs;
+  const label = ({ name, size }) => `${name.replace(/^[\w.-]+\//, "")} (${bytes(size)})`;
+  picker.replaceChildren(...packs.map((pack) => make("option", { value: pack.url }, label(pack))));
+  if (packs.some(({ url }) => url === recall("model"))) picker.value = recall("model");
+}
+
+function askToDownload(name, { size, cached }) {
+  const already = cached ? `, of which ${bytes(cached)} is already here` : "";
+  byId("consent-text").textContent =
+    `${name} is ${bytes(size)}${already}. It runs on this device, and is kept in this browser for your next visit.`;
+  byId("agree").textContent = `Download ${bytes(size - cached)}`;
+  enter("asking", `Waiting for your consent to download ${bytes(size - cached)}`);
+}
+
+/**
+ * Runs a job, in the state "ready". A failure is shown, and then there is no result.
+ * @param {{type: "answer" | "run" | "measure"}} command
+ * @param {string} status
+ * @param {(event: any) => void} [onEvent]
+ * @returns {Promise<any | undefined>} the event that ended it
+ */
+export async function work(command, status, onEvent = () => {}) {
+  report("");
+  enter(command.type, status);
+  try {
+    const result = await backend.request(command, onEvent);
+    if (result.model_is_gone) load();
+    else enter("ready", "Ready");
+    return result;
+  } catch (error) {
+    if (error.name === "AbortError") warn("Python would not stop, so it was started again.");
+    else report(error.message);
+    // These take the weights with them. The conversation is the page's, and stays.
+    if (["DeviceError", "WorkerError", "AbortError"].includes(error.name)) load();
+    else enter("ready", "Ready");
+  } finally {
+    clearTimeout(stopTimer);
+    stopTimer = undefined;
+  }
+}
+
+export function stop() {
+  backend.stop();
+  // A script that never awaits cannot hear us.
+  if (state === "run") stopTimer ??= setTimeout(() => backend.terminate(), STOP_PATIENCE_MS);
+}
+
+onWarning(warn);
+picker.onchange = () => {
+  remember("model", picker.value);
+  report("");
+  load();
+};
+byId("agree").onclick = () => load(true);
+byId("retry").onclick = () => {
+  report("");
+  load();
+};

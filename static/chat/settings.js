@@ -1,0 +1,52 @@
+// The settings dialog. Its fields hold the sampler's settings, and their attributes are the checks.
+
+import { byId } from "./dom.js";
+import { warn } from "./notices.js";
+import { recall, remember } from "./preferences.js";
+
+/** @type {(HTMLInputElement | HTMLSelectElement)[]} */
+const fields = [...byId("sampler").querySelectorAll("[name]")];
+
+/** The keywords for `model.stream`. */
+export function samplerSettings() {
+  const value = (field) => (field.type === "number" ? field.valueAsNumber : field.value === "true");
+  return Object.fromEntries(fields.filter((field) => field.value).map((field) => [field.name, value(field)]));
+}
+
+/** Returns whether the field took the text. If not, it keeps what it had. */
+function fill(field, text) {
+  const before = field.value;
+  field.value = text;
+  if (field.value === text && field.validity.valid) return true;
+  field.value = before;
+  return false;
+}
+
+function wanted({ type, step, min, max }) {
+  if (type !== "number") return "true or false";
+  return `${step === "any" ? "a number" : "a whole number"} from ${min} to ${max}`;
+}
+
+// The address overrides what is remembered, for this visit. Its other names are left alone: links collect them.
+const address = new URLSearchParams(location.search);
+for (const field of fields) {
+  field.placeholder = "Default";
+  fill(field, recall(field.name) ?? "");
+  const preset = address.get(field.name);
+  if (preset && !fill(field, preset)) {
+    warn(`The address sets ${field.name} to “${preset}”, which is ignored; make it ${wanted(field)}.`);
+  }
+  field.oninput = () => field.validity.valid && remember(field.name, field.value);
+}
+
+byId("open-settings").onclick = () => byId("settings").showModal();
+// Escape and a click outside skip the checks that Done makes.
+byId("settings").oncancel = (event) => {
+  if (!byId("settings-form").reportValidity()) event.preventDefault();
+};
+byId("reset-sampler").onclick = () => {
+  for (const field of fields) {
+    field.value = "";
+    remember(field.name, null);
+  }
+};

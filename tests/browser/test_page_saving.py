@@ -1,0 +1,124 @@
+"""Conversations are kept, in a format that every later release must read."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.harness import DATA
+from tests.browser.scripted import ScriptedPage, tiny_site
+
+# Never change this file: it stands for what visitors have saved.
+VERSION_1 = (DATA / "conversations_v1.json").read_text()
+SHOWN = ["Why is the sky blue?", "Air scatters blue light most."]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with tiny_site() as url:
+        yield url
+
+
+@pytest.fixture
+def chat(page, url):
+    return ScriptedPage(page, url).ready()
+
+
+def stored(chat):
+    return chat.page.evaluate("({ ...localStorage })")
+
+
+def exported(chat, button):
+    with chat.page.expect_download() as download:
+        button.click()
+    return download.value.path().read_text()
+
+
+def import_file(chat, text):
+    with chat.page.expect_file_chooser() as chooser:
+        chat.button("Import").click()
+    chooser.value.set_files({"name": "chats.json", "mimeType": "application/json", "buffer": text.encode()})
+
+
+def test_a_conversation_survives_a_reload_even_in_the_middle_of_an_answer(chat):
+    chat.exchange("one", "1")
+    chat.submit("two")
+    chat.write("half of")
+    assert chat.reload().turns() == ["one", "1", "two", "half of"]
+    expect(chat.log).to_contain_text("Interrupted")
+    chat.exchange("three", "3")
+    assert chat.prompt() == ["one", "1", "two", "half of", "three"]
+
+    chat.page.once("dialog", lambda dialog: dialog.accept())
+    chat.button("Delete").click()
+    assert (chat.turns(), stored(chat)) == ([], {})
+
+
+def test_version_1_opens_from_storage_and_goes_on(chat):
+    chat.page.evaluate("text => localStorage['pyweb.conversation.sky'] = text", VERSION_1)
+    chat.reload().page.get_by_role("link", name=SHOWN[0]).click()
+    assert chat.turns() == SHOWN
+    chat.exchange("And the sea?", "It mirrors the sky.")
+    assert chat.commands("answer")[-1]["system"] == "Be brief."
+    assert chat.saved()[:2] == json.loads(VERSION_1)["conversations"][0]["messages"]
+
+
+def test_import_and_export_lose_nothing_and_a_bad_file_changes_nothing(chat):
+    import_file(chat, VERSION_1)
+    expect(chat.status).to_have_text("Imported 1 chat")
+    assert json.loads(exported(chat, chat.button("Export all"))) == json.loads(VERSION_1)
+    import_file(chat, VERSION_1)
+    expect(chat.status).to_contain_text("no new chats")
+    import_file(chat, VERSION_1.replace("Why is", "How is"))
+    expect(chat.page.get_by_role("link")).to_have_count(2)
+
+    before = stored(chat)
+    for text, cause in [
+        (VERSION_1[:-20], "not JSON"),
+        ("null", "does not hold pyweb's conversations"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "newer pyweb"),
+        (VERSION_1.replace('"tokens": 12', '"tokens": "12"'), "conversations[0].messages[1].tokens"),
+        (VERSION_1.replace("Rayleigh.", "x" * 6_000_000), "storage is full"),
+    ]:
+        import_file(chat, text)
+        expect(chat.alert).to_contain_text(cause)
+    assert stored(chat) == before
+
+
+def test_a_conversation_that_cannot_be_read_is_kept_and_can_be_exported(chat, url):
+    unreadable = {
+        "pyweb.conversation.cut": VERSION_1[:-20],
+        "pyweb.conversation.sky": VERSION_1.replace('"version": 1', '"version": 2'),
+    }
+    chat.page.evaluate("entries => void Object.assign(localStorage, entries)", unreadable)
+    chat.page.goto(url + "?again#sky")
+    chat.ready().exchange("one", "1")
+    import_file(chat, VERSION_1)
+    expect(chat.status).to_have_text("Imported 1 chat")
+
+    rows = chat.page.get_by_role("listitem").filter(has_text="Unreadable chat").all()
+    texts = set()
+    for row in rows:
+        row.get_by_role("link").click()
+        expect(chat.alert).to_contain_text("It is kept as it is")
+        texts.add(exported(chat, row.get_by_role("button", name="Export")))
+    assert texts == set(unreadable.values())
+    assert stored(chat).items() > unreadable.items()
+
+
+def test_two_tabs_on_one_conversation_both_keep_their_turns(chat):
+    chat.exchange("one", "1")
+    other = ScriptedPage(chat.page.context.new_page(), chat.page.url).ready()
+    other.exchange("two", "2")
+    expect(chat.page.get_by_role("link")).to_have_count(1)
+    chat.exchange("three", "3")
+    assert other.reload().turns() == ["one", "1", "two", "2"]
+    assert chat.reload().turns() == ["one", "1", "three", "3"]
+
+
+def test_full_storage_is_a_warning_and_the_conversation_can_still_be_exported(chat):
+    chat.page.evaluate("() => { Storage.prototype.setItem = () => { throw new QuotaExceededError(); }; }")
+    chat.exchange("one", "1")
+    expect(chat.page.get_by_text("This chat cannot be saved")).to_be_visible()
+    (conversation,) = json.loads(exported(chat, chat.button("Export")))["conversations"]
+    assert [message["content"] for message in conversation["messages"]] == ["one", "1"]

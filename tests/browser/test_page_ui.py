@@ -1,0 +1,249 @@
+"""What the page does with its worker's messages, which are scripted here."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.harness import ChatPage
+from tests.browser.scripted import ScriptedPage, pretend_packs_are_large, tiny_site
+
+HOSTILE = [
+    "<img src=x onerror='window.ran=1'>",
+    "<script>window.ran=1</script>",
+    "a <code><img src=x onerror='window.ran=1'> b",
+    "<style>@import 'x.css';</style>",
+    "<svg onload='window.ran=1'><image href='x.png'/></svg>",
+    "[click](javascript:window.ran=1)",
+    "[click](JaVa&#83;cript:window.ran=1)",
+    "<javascript:window.ran=1>",
+    "[click](data:text/html,hello)",
+    "[click](site.json)",
+    "![a cat](ORIGINcat.png)",
+]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with tiny_site() as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def loaded(browser, url):
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        yield ScriptedPage(context.new_page(), url).ready()
+
+
+@pytest.fixture
+def chat(loaded):
+    loaded.new_chat()
+    return loaded
+
+
+def test_markdown_is_rendered_as_it_streams_and_code_is_copied(chat):
+    chat.submit("Show me")
+    chat.write("# Title\n\n3. **bold** & [a link](https://example.org/)\n\n|a|\n|-:|\n|1|\n\n```python\nif a < b:")
+    expect(chat.log.locator("pre")).to_have_text("if a < b:")
+    expect(chat.log).to_have_attribute("aria-busy", "true")
+    heading = chat.log.get_by_role("heading", name="Title").element_handle()
+    chat.write("\n    pass\n```\n")
+    chat.end()
+
+    assert heading.evaluate("element => element.isConnected")
+    expect(chat.log.locator("ol[start='3'] > li")).to_have_text("bold & a link")
+    expect(chat.log.locator("td[align=right]")).to_have_text("1")
+    expect(chat.log.get_by_role("link")).to_have_attribute("rel", "noopener noreferrer")
+    expect(chat.log.locator("figcaption")).to_have_text("python")
+    chat.button("Copy code").click()
+    expect(chat.button("Copied")).to_be_visible()
+    assert chat.page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass"
+
+
+def test_markup_links_and_images_stay_text_and_fetch_nothing(browser, url):
+    # Without the server's policy, as on a static host.
+    with browser.new_context(bypass_csp=True) as context:
+        chat = ScriptedPage(context.new_page(), url).ready(name=HOSTILE[0], adapter=HOSTILE[0])
+        chat.requests.clear()
+        text = "\n\n".join(HOSTILE).replace("ORIGIN", url)
+        chat.submit(text)
+        chat.write(text, kind="reasoning")
+        chat.write(text)
+        chat.end()
+
+        assert chat.log.locator(".assistant .content p").all_text_contents() == text.split("\n\n")
+        assert chat.turns()[0] == chat.log.locator("details p").text_content() == text
+        expect(chat.page.get_by_role("contentinfo")).to_contain_text(HOSTILE[0])
+        assert chat.page.locator("body :is(img:not(h1 img), image, script, style), main a").count() == 0
+        assert chat.page.evaluate("window.ran") is None
+        assert chat.requests == []
+
+
+def test_a_reply_too_deep_to_render_is_shown_as_it_is(chat):
+    chat.exchange("Quote", ">" * 20_000)
+    assert chat.turns()[1] == ">" * 20_000
+
+
+def test_reasoning_is_folded_and_goes_back_to_the_model(chat):
+    chat.submit("Why?")
+    chat.write("Let me see.", kind="reasoning")
+    expect(chat.log.locator("summary")).to_have_text("Thinking…")
+    chat.write("Because.")
+    chat.end()
+    expect(chat.log.get_by_text("Let me see.")).to_be_hidden()
+    chat.log.get_by_text("Reasoning").click()
+    expect(chat.log.get_by_text("Let me see.")).to_be_visible()
+    chat.exchange("Sure?", "Yes.")
+    expected = {"role": "assistant", "content": "Because.", "reasoning_content": "Let me see."}
+    assert chat.commands("answer")[-1]["messages"][1] == expected
+
+
+def test_regenerate_replaces_the_answer_unless_it_fails(chat):
+    chat.exchange("one", "1")
+    chat.button("Regenerate").click()
+    assert chat.prompt() == ["one"]
+    chat.write("uno")
+    chat.end()
+    chat.button("Regenerate").click()
+    chat.write("ein")
+    chat.emit("error", name="BadArgument", text="no good")
+    assert chat.turns() == [message["content"] for message in chat.saved()] == ["one", "uno"]
+
+
+def test_editing_an_earlier_question_keeps_the_original_chat(chat):
+    chat.exchange("first draft", "1")
+    chat.exchange("two", "2")
+    chat.button("Edit").first.click()
+    chat.page.get_by_label("Your question").fill("second draft")
+    chat.page.keyboard.press("Enter")
+    assert chat.prompt() == ["second draft"]
+    chat.write("I")
+    chat.end()
+    assert chat.turns() == ["second draft", "I"]
+    chat.page.get_by_role("link", name="first draft").click()
+    assert chat.turns() == ["first draft", "1", "two", "2"]
+
+
+def test_the_keyboard_sends_stops_and_moves_between_tabs(chat):
+    keys = chat.page.keyboard
+    for key in ["Enter", "a", "Shift+Enter", "b"]:
+        keys.press(key)
+    assert chat.turns() == []
+    keys.press("Enter")
+    assert chat.prompt() == ["a\nb"]
+    keys.press("Escape")
+    assert chat.commands("stop")
+    chat.end("cancelled")
+    expect(chat.box).to_be_focused()
+
+    chat.page.get_by_role("tab", name="Chat").press("ArrowRight")
+    script = chat.page.get_by_label("Script")
+    expect(script).to_have_value(re.compile(r"async def main\(\)"))
+    script.fill("if a:")
+    for key in ["Enter", "Tab", "b", "Control+Enter"]:
+        keys.press(key)
+    assert chat.commands("run")[-1]["source"] == "if a:\n        b"
+    chat.emit("ran", outcome="finished")
+    keys.press("Escape")
+    keys.press("Tab")
+    expect(chat.page.get_by_label("Output")).to_be_focused()
+
+
+def test_the_address_presets_the_settings_and_the_dialog_changes_them(page, url):
+    chat = ScriptedPage(page, url + "?temperature=0&max_tokens=1.5&top_p=.5&seed=warm&top_k=&utm_source=x").ready()
+    expect(page.get_by_text("The address sets")).to_contain_text(["max_tokens to “1.5”", "seed to “warm”"])
+    chat.exchange("one", "1")
+    assert chat.commands("answer")[-1]["settings"] == {"temperature": 0, "top_p": 0.5}
+
+    chat.button("Settings").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Thinking").select_option("Off")
+    page.get_by_label("Min-p").fill("2")
+    chat.button("Done").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    page.get_by_label("Min-p").fill("0.1")
+    chat.button("Done").click()
+    page.goto(url)
+    chat.ready().exchange("two", "2")
+    command = chat.commands("answer")[-1]
+    assert (command["system"], command["settings"]) == ("Be brief.", {"min_p": 0.1, "thinking": False})
+
+
+def test_a_large_download_waits_for_consent_and_shows_its_pace(page, url):
+    pretend_packs_are_large(page, 600e6)
+    page.clock.install(time=0)
+    page.clock.pause_at(1)
+    chat = ScriptedPage(page, url)
+    agree = page.get_by_role("button", name=re.compile("Download 60[01] MB"))
+    expect(agree).to_be_visible()
+    assert chat.commands("start") == []
+    assert [request.url.rsplit("/")[-1] for request in chat.requests if "/packs/" in request.url] == ["manifest.json"]
+
+    agree.click()
+    chat.loading().emit("progress", stage="download", done=100e6, total=600e6)
+    page.clock.run_for(2000)
+    chat.emit("progress", stage="download", done=140e6, total=600e6)
+    expect(page.get_by_text("140 MB of 600 MB · 20 MB/s · 23 s left")).to_be_visible()
+
+    chat.emit("error", name="LoadError", text="Cannot load a shard")
+    assert chat.wait_for_error() == "Cannot load a shard"
+    expect(chat.send).to_be_disabled()
+    chat.button("Try again").click()
+    agree.click()
+    chat.ready()
+
+
+def test_speed_is_live_and_a_script_that_never_yields_is_ended(page, url):
+    page.clock.install(time=0)
+    page.clock.pause_at(1)
+    chat = ScriptedPage(page, url).ready()
+    chat.submit("Hello")
+    page.clock.run_for(300)
+    chat.write("a", tokens=1)
+    page.clock.run_for(500)
+    chat.write("b", tokens=11)
+    expect(page.get_by_role("contentinfo")).to_contain_text("20.0 tokens/s · first token in 0.30 s")
+    chat.end()
+    expect(chat.log).to_contain_text("21 tokens · 42.0 tokens/s · first token in 0.25 s")
+
+    page.get_by_role("tab", name="Python").click()
+    chat.button("Run").click()
+    chat.stop.click()
+    assert not chat.commands("terminate")
+    page.clock.run_for(3000)
+    chat.loading()
+    assert chat.commands("terminate")
+    assert len(chat.commands("start")) == 2
+
+
+def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(browser, url):
+    with browser.new_context(viewport={"width": 320, "height": 600}) as context:
+        chat = ScriptedPage(context.new_page(), url).ready(adapter="long " * 40)
+        chat.exchange("w" * 200, f"{'x' * 200}\n\n```\n{'y' * 200}\n```\n\n|{'z' * 200}|\n|-|\n")
+        for view in ["Python", "Benchmark", "Chat"]:
+            chat.page.get_by_role("tab", name=view).click()
+            wide = "all => all.filter((each) => each.scrollWidth > 320).map((each) => each.id || each.tagName)"
+            assert chat.page.locator("html, main, [role=tabpanel], #scroller").evaluate_all(wide) == []
+        expect(chat.send).to_be_in_viewport(ratio=1)
+        chat.new_chat()
+        chat.button("Menu").click()
+        chat.page.get_by_role("link", name="www").click()
+        expect(chat.page.get_by_role("navigation")).to_be_hidden()
+        assert chat.turns()[0] == "w" * 200
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("Object.defineProperty(window, 'isSecureContext', { value: false })", "https"),
+        ("delete Navigator.prototype.gpu", "no WebGPU"),
+        ("GPU.prototype.requestAdapter = async () => null", "no GPU"),
+    ],
+)
+def test_a_browser_that_cannot_run_a_model_says_so_before_any_download(page, url, script, cause):
+    page.add_init_script(script)
+    chat = ChatPage(page, url)
+    assert cause in chat.wait_for_error()
+    expect(chat.send).to_be_disabled()
+    assert page.workers == []
+    assert not [request for request in chat.requests if "/runtime/" in request.url or "/packs/" in request.url]

@@ -1,0 +1,68 @@
+"""The Python behind the page, run natively."""
+
+import asyncio
+import json
+import runpy
+import sys
+
+import pytest
+
+import pyweb.sync
+from pyweb.resources import STATIC
+from pyweb.server.console import MOST_CHARACTERS
+from pyweb.server.page import Page, fit
+from tests.support import TINY
+
+CONTEXT = 400
+EXAMPLES = sorted((STATIC / "chat" / "examples").glob("*.py"))
+
+
+def run_in_page(source):
+    """What the script printed, and the event that ended it."""
+    events = []
+    page = Page(lambda message: events.append(json.loads(message)))
+
+    async def visit():
+        await page.obey(json.dumps({"type": "load", "url": str(TINY / "llama"), "context": CONTEXT}))
+        await page.obey(json.dumps({"type": "run", "source": source}))
+
+    asyncio.run(visit())
+    return "".join(event["text"] for event in events if event["type"] == "output"), events[-1]
+
+
+@pytest.mark.parametrize(("max_tokens", "room"), [(1, 1), (40, 40), (None, CONTEXT / 4), (10_000, CONTEXT / 4)])
+def test_only_as_many_old_turns_are_dropped_as_leave_room_for_the_answer(max_tokens, room):
+    system = {"role": "system", "content": "Be brief."}
+    messages = [{"role": ("user", "assistant")[index % 2], "content": f"Number {index}."} for index in range(61)]
+    with pyweb.sync.load(TINY / "llama", device="cpu", context=CONTEXT) as model:
+        prompt, dropped = fit(model, system["content"], messages, {"max_tokens": max_tokens})
+        assert prompt == [system, *messages[2 * dropped :]]
+        assert model.count_tokens(prompt) <= CONTEXT - room < model.count_tokens([system, *messages[2 * dropped - 2 :]])
+        assert fit(model, " ", messages[:3], {"max_tokens": max_tokens}) == (messages[:3], 0)
+
+
+@pytest.mark.parametrize("ending", ["", "await main()", "if __name__ == '__main__': print('native')"])
+def test_main_runs_once(ending):
+    output, event = run_in_page(f"async def main():\n    print(model.info.context)\n{ending}")
+    assert (output, event["outcome"]) == (f"{CONTEXT}\n", "finished")
+
+
+@pytest.mark.parametrize(("source", "cause"), [("def broken(:", "SyntaxError"), ("raise SystemExit(3)", "SystemExit")])
+def test_a_failing_script_shows_only_its_own_lines(source, cause):
+    trace = run_in_page(source)[1]["traceback"]
+    assert source in trace
+    assert cause in trace
+    assert "console.py" not in trace
+
+
+def test_endless_output_is_cut_and_a_closed_model_is_reported():
+    output, event = run_in_page("for _ in range(1000): print('x' * 1000)\nawait model.close()")
+    assert output[MOST_CHARACTERS:] == "\n[Only the first 200,000 characters are shown.]\n"
+    assert event["model_is_gone"]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_the_examples_run_natively(example, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [example.name, str(TINY / "llama")])
+    assert asyncio.iscoroutinefunction(runpy.run_path(str(example), run_name="__main__")["main"])
+    assert capsys.readouterr().out.strip()
