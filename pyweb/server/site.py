@@ -20,7 +20,7 @@ from pyweb.weights.pack import Pack
 
 Files = dict[str, Path | bytes]
 
-_CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat.js", "chat/")
+_CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat/")
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,12 @@ def _add_application(files: Files, application: Application) -> dict[str, object
     files.update(wheels)
     files["app/script.zip"] = application.archive()
     files["index.html"] = application.page.encode() if application.page else form
-    # Python gets the included files from the archive. Only a page needs them one by one.
-    published = application.included if application.page else {}
-    for name, path in published.items():
+    for name, path in application.page_files.items():
         top = name.split("/")[0].lower()
         if top in ("packs", "runtime", "site.json", RECORD) or name.lower() in files or top in files:
             raise BadArgument(f"--include would publish {path} as {name}, which the site needs for itself; rename it.")
     # Read now: a file may be edited while the server runs, and site.json has its hash.
-    files.update({name: path.read_bytes() for name, path in published.items()})
+    files.update({name: path.read_bytes() for name, path in application.page_files.items()})
     return {"script": application.script.name, "archive": "app/script.zip", "wheels": list(wheels)}
 
 

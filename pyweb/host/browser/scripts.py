@@ -1,6 +1,7 @@
 """The JavaScript that the browser host needs: from our own site, or in anybody else's Pyodide from our wheel."""
 
 import functools
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ async def import_url(url: str) -> Any:
     except JsException as error:
         raise Unsupported(
             f"This page would not run pyweb's JavaScript ({' '.join(error.message.split()):.200}); "
-            "its content security policy must allow 'unsafe-eval' and blob: scripts."
+            "if it has a content security policy, that must allow 'unsafe-eval' and blob: scripts."
         ) from None
 
 
@@ -61,7 +62,8 @@ def module_url(source: str) -> str:
 def _packaged_url(name: str) -> str:
     source = (STATIC / name).read_text(encoding="utf-8")
     # Nothing can be relative to a blob's URL.
-    return module_url(_SIBLING_IMPORT.sub(lambda match: _packaged_url(match[1]), source))
+    source = _SIBLING_IMPORT.sub(lambda match: _packaged_url(match[1]), source)
+    return module_url(source.replace("import.meta.url", json.dumps(site().root + name)))
 
 
 def _is_our_site() -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from pyweb.errors import BadArgument
-from pyweb.server.application.includes import included_files
+from pyweb.server.application.includes import as_seen_from, find_files
 from pyweb.server.application.own_page import OwnPage
 from pyweb.server.application.packages import Package, read_packages
 from pyweb.server.application.script import Script
@@ -21,10 +21,13 @@ logger = logging.getLogger("pyweb")
 @dataclass(frozen=True)
 class Application:
     script: Script
+    included: Mapping[str, Path]
+    """By their paths from the script."""
+    packages: Sequence[Package]
     page: OwnPage | None
     """None for the generated form."""
-    included: Mapping[str, Path]
-    packages: Sequence[Package]
+    page_files: Mapping[str, Path]
+    """The included files again, by their paths from the page."""
 
     def archive(self) -> bytes:
         """The script's folder, as the browser's Python sees it."""
@@ -37,23 +40,23 @@ def read_application(
 ) -> Application:
     script = Script(script_path)
     packages = read_packages(wheels)
-    included = included_files(includes, script_path.parent)
+    found = {include: find_files(include) for include in includes}
+    included = as_seen_from(script_path.parent, found)
     if not included.get(script.name, script_path).samefile(script_path):
         raise BadArgument(f"--include {included[script.name]} has the script's own name; rename one of them.")
     own_modules = {name.split("/")[0].removesuffix(".py") for name in included}
     script.check_imports(own_modules.union(*(package.modules for package in packages)))
     if page_path is None:
-        return Application(script, None, included, packages)
+        return Application(script, included, packages, None, {})
 
     page = OwnPage(read_text(page_path))
     if "<" not in page.html:
         raise BadArgument(f"--page {page_path} has no HTML in it; name the page, or leave it out for a form.")
-    _warn_of_missing(page, page_path.name, included)
-    # The page is index.html already, should it lie in an included folder.
-    included = {
-        name: path for name, path in included.items() if not (name == "index.html" and path.samefile(page_path))
-    }
-    return Application(script, page, included, packages)
+    for_page = as_seen_from(page_path.parent, found)
+    _warn_of_missing(page, page_path.name, for_page)
+    if "index.html" in for_page and for_page["index.html"].samefile(page_path):
+        del for_page["index.html"]  # The site has it already.
+    return Application(script, included, packages, page, for_page)
 
 
 def _warn_of_missing(page: OwnPage, name: str, included: Mapping[str, Path]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pyweb.errors import BadArgument
@@ -11,18 +11,21 @@ from pyweb.server.exporting import RECORD
 logger = logging.getLogger("pyweb")
 
 
-def included_files(includes: Sequence[Path], home: Path) -> dict[str, Path]:
-    """Each file by its path from `home`, the script's folder. What lies elsewhere goes beside the script."""
+def find_files(include: Path) -> list[Path]:
+    if not (include.is_dir() or include.is_file()):
+        raise BadArgument(f"--include {include} is no folder or file; name one that exists.")
+    found = list(_walk(include, (include.resolve(),))) if include.is_dir() else [include]
+    if not found:
+        raise BadArgument(f"--include {include} has no files to publish; put some in it, or leave it out.")
+    return found
+
+
+def as_seen_from(home: Path, found: Mapping[Path, Sequence[Path]]) -> dict[str, Path]:
+    """Each include's files by their paths from the folder `home`. An include that lies elsewhere is put in it."""
     files: dict[str, Path] = {}
-    for include in includes:
-        if not (include.is_dir() or include.is_file()):
-            raise BadArgument(f"--include {include} is no folder or file; name one that exists.")
-        found = list(_walk(include, (include.resolve(),))) if include.is_dir() else [include]
-        if not found:
-            raise BadArgument(f"--include {include} has no files to publish; put some in it, or leave it out.")
-        place = _place(include, home)
-        for path in found:
-            name = (place / path.relative_to(include)).as_posix()
+    for include, paths in found.items():
+        for path in paths:
+            name = (_place(include, home) / path.relative_to(include)).as_posix()
             _check_usable(name, path)
             if not files.setdefault(name, path).samefile(path):
                 raise BadArgument(f"{files[name]} and {path} would both be {name} on the site; rename one of them.")

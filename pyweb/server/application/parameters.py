@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import math
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,8 +35,9 @@ class Parameter:
     def describe(self) -> dict[str, object]:
         fields: dict[str, object] = {"name": self.name, "kind": self.kind, "nullable": self.nullable}
         fields["required"] = self.default is inspect.Parameter.empty
-        if isinstance(_plain(self.default), str | int | float):
-            fields["default"] = _plain(self.default)
+        default = _plain(self.default)
+        if isinstance(default, str | int) or (isinstance(default, float) and math.isfinite(default)):
+            fields["default"] = default
         return fields | ({"choices": [_plain(choice) for choice in self.choices]} if self.choices else {})
 
     def convert(self, value: object) -> object:

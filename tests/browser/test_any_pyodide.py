@@ -1,0 +1,130 @@
+"""Our wheel in somebody else's Pyodide: a worker on another origin, with micropip and none of our page's files."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+from urllib.request import urlopen
+
+import pytest
+
+from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE, PYODIDE_PYTHON, TOKENIZERS
+from pyweb.server.runtime import fetch_runtime
+from pyweb.server.wheels import build_wheel, own_wheel
+from tests.browser.harness import serving
+from tests.browser.static_host import static_host
+from tests.cli.support import MODEL, result_of
+
+WORKER = """
+import { loadPyodide } from "./pyodide/pyodide.mjs";
+const ready = loadPyodide({ packages: ["micropip"] });
+onmessage = ({ data }) =>
+  ready.then((python) => python.runPythonAsync(data)).then(postMessage, (e) => postMessage(`${e}`));
+"""
+RUN = "code => new Promise((resolve) => { worker.onmessage = ({ data }) => resolve(data); worker.postMessage(code); })"
+FROM_THE_CDN = f"https://cdn.jsdelivr.net/npm/{TOKENIZERS.name}@{TOKENIZERS.version}/dist/tokenizers.min.mjs"
+
+
+def write_distribution(folder, runtime):
+    """Pyodide, with micropip and MarkupSafe in its lock file, as the full distribution has them."""
+    folder.mkdir()
+    for name in PYODIDE.files:
+        shutil.copy(runtime / name, folder)
+    lock = json.loads((folder / "pyodide-lock.json").read_text())
+    micropip = f"micropip=={lock['packages']['micropip']['version']}"
+    target = ["--no-deps", "--only-binary=:all:", f"--python-version={PYODIDE_PYTHON}", f"--dest={folder}"]
+    subprocess.run([sys.executable, "-m", "pip", "download", *target, micropip], check=True, capture_output=True)
+    markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
+    (folder / markupsafe.filename).write_bytes(markupsafe.content)
+
+    wheels = {wheel.name.split("-")[0]: wheel for wheel in folder.glob("*.whl")}
+    lock["packages"] = {
+        name: lock["packages"][name]
+        | {"file_name": wheel.name, "sha256": hashlib.sha256(wheel.read_bytes()).hexdigest()}
+        for name, wheel in wheels.items()
+    }
+    (folder / "pyodide-lock.json").write_text(json.dumps(lock))
+
+
+def write_index(folder, runtime):
+    for pin in (NUMPY, JINJA):
+        ((wheel, sha256),) = pin.files.items()
+        (folder / pin.name).mkdir(parents=True)
+        shutil.copy(runtime / wheel, folder / pin.name)
+        link = f'<a href="/simple/{pin.name}/{wheel}#sha256={sha256}">{wheel}</a>'
+        (folder / pin.name / "index.html").write_text(link)
+
+
+@pytest.fixture(scope="module")
+def notebook(browser, tmp_path_factory):
+    folder, runtime = tmp_path_factory.mktemp("notebook"), fetch_runtime()
+    write_distribution(folder / "pyodide", runtime)
+    write_index(folder / "simple", runtime)
+    (folder / "worker.js").write_text(WORKER)
+    (folder / "index.html").write_text('<script>worker = new Worker("worker.js", { type: "module" })</script>')
+    with (
+        static_host(folder) as url,
+        serving(*MODEL, "--allow-origin", url) as ours,
+        browser.new_context() as context,
+    ):
+        # Nothing leaves this machine: a test that wants the CDN plays it.
+        context.route(
+            lambda address: not address.startswith(("http://127.0.0.1:", "blob:")), lambda route: route.abort()
+        )
+        requests = []
+        context.on("request", lambda request: requests.append(request.url))
+        page = context.new_page()
+        page.goto(url)
+
+        def run(code):
+            return page.evaluate(RUN, code)
+
+        install = f"await micropip.install({ours + own_wheel().filename!r}, index_urls={url + 'simple'!r})"
+        said = run(f"import micropip\n{install}\nimport pyweb\n'installed'")
+        assert said == "installed", said
+        yield SimpleNamespace(run=run, context=context, requests=requests, ours=ours, pack=ours + "packs/llama/")
+
+
+def test_micropip_resolves_the_wheel_to_numpy_and_jinja_alone(notebook):
+    assert notebook.run("' '.join(sorted(micropip.list()))") == "jinja2 markupsafe micropip numpy pyweb"
+
+
+def test_a_pack_on_another_origin_answers_as_it_does_natively(notebook):
+    native = result_of("run", *MODEL, "--device", "cpu", "--temperature", "0", "--max-tokens", "8", "Hello")
+    ids = notebook.run(f"""
+async with await pyweb.load({notebook.pack!r}) as model:
+    reply = await model.generate("Hello", temperature=0, max_tokens=8)
+str(reply.token_ids)""")
+    assert ids == str(native["token_ids"]) != "[]", ids
+    asked_of_us = {url.removeprefix(notebook.ours) for url in notebook.requests if url.startswith(notebook.ours)}
+    others = {path for path in asked_of_us if not path.startswith("packs/llama/")}
+    assert others == {own_wheel().filename, f"packs/tokenizers-{TOKENIZERS.version}.js"}
+    assert FROM_THE_CDN not in notebook.requests
+
+
+def test_the_tokenizers_script_runs_only_with_its_hash_and_the_cdn_is_the_second_place(notebook):
+    def answer_with(body):
+        return lambda route: route.fulfill(body=body, headers={"Access-Control-Allow-Origin": "*"})
+
+    on_site = f"{notebook.ours}packs/tokenizers-{TOKENIZERS.version}.js"
+    with urlopen(on_site) as response:
+        genuine = response.read()
+    altered = genuine + b"\nglobalThis.altered = true;"
+    load = f"""
+from pyweb.host.browser import tokenizer
+tokenizer._checked_library.clear()
+async with await pyweb.load({notebook.pack!r}) as model:
+    text = model.tokenizer.decode(model.tokenizer.encode("Hello"), skip_special_tokens=True)
+text"""
+    notebook.context.route(on_site, answer_with(altered))
+    notebook.context.route(FROM_THE_CDN, answer_with(altered))
+    error = notebook.run(load).strip().splitlines()[-1]
+    assert error.startswith("pyweb.errors.LoadError")
+    assert all(f"{url}: its bytes do not match" in error for url in (on_site, FROM_THE_CDN)), error
+
+    notebook.context.route(FROM_THE_CDN, answer_with(genuine))
+    assert notebook.run(load) == "Hello"
+    assert notebook.run("import js; hasattr(js, 'altered')") is False
+    notebook.context.unroute(on_site)
