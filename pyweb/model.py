@@ -1,5 +1,7 @@
 """`load` and `Model`: the public API."""
 
+import asyncio
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -19,6 +21,8 @@ from pyweb.text.tokenizer import Tokenizer
 from pyweb.text.transcriber import Transcriber
 from pyweb.weights.formats import Floats
 from pyweb.weights.pack import Pack
+
+_LOG = logging.getLogger("pyweb")
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """A user's message, or a conversation of OpenAI-style messages."""
@@ -41,23 +45,42 @@ async def load(
         raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
     context = None if context is None else whole_number("context", context, least=2)
     progress = progress or no_progress
-    # A missing GPU should be heard of before a download, but a misspelt name before any notice about the GPU.
-    opened = await host.open_device(device) if device == "gpu" else None
+    # The driver starts while the files are read. A GPU that is required and missing ends a download early.
+    opening = asyncio.ensure_future(host.open_device(device))
+    reading = asyncio.ensure_future(_read(source, quant, context, progress))
     try:
-        pack = await open_pack(source, quant, progress)
-        opened = opened or await host.open_device(device)
-        return await load_pack(pack, opened, context, progress)
+        await asyncio.wait([opening, reading], return_when=asyncio.FIRST_EXCEPTION)
+        opened, (pack, tokenizer) = await opening, await reading
+        if device == "auto" and opened.capabilities.kind == "cpu":
+            _LOG.warning("No GPU found, so the model runs on the CPU; for speed, %s.", host.DRIVER_ADVICE)
+        return await load_pack(pack, opened, context, progress, tokenizer)
     except BaseException:
-        if opened:
-            opened.close()
+        reading.cancel()
+        outcome, _ = await asyncio.gather(opening, reading, return_exceptions=True)
+        if not isinstance(outcome, BaseException):
+            outcome.close()
         raise
 
 
+async def _read(source: Source, quant: str, context: int | None, progress: Progress) -> tuple[Pack, Tokenizer]:
+    pack = await open_pack(source, quant, progress)
+    models.build(pack.config, context, embeds=pack.pooling is not None)  # its errors should come before any notice
+    return pack, await _open_tokenizer(pack)
+
+
+async def _open_tokenizer(pack: Pack) -> Tokenizer:
+    return Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition(), pack.folder.location))
+
+
 async def load_pack(
-    pack: Pack, device: Device, context: int | None = None, progress: Progress = no_progress
+    pack: Pack,
+    device: Device,
+    context: int | None = None,
+    progress: Progress = no_progress,
+    tokenizer: Tokenizer | None = None,
 ) -> "Model":
     network, blueprint = models.build(pack.config, context, embeds=pack.pooling is not None)
-    tokenizer = Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition(), pack.folder.location))
+    tokenizer = tokenizer or await _open_tokenizer(pack)
     engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
     return Model(pack, blueprint, tokenizer, engine)
 

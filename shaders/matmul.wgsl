@@ -1,6 +1,7 @@
 // Many rows of input times a matrix: prefill, which is bound by arithmetic.
 // A workgroup walks along the columns with a tile of tokens and outputs in workgroup memory, each weight dequantized
 // once. A thread keeps a block of sums in registers, and fetches the next pass's operands while it computes this one's.
+// With too few tiles to occupy a GPU, each is split along the columns too, and matmul_merge adds the splits up.
 # import "lib/teams.wgsl" as team
 # import "lib/weights.wgsl" as stored
 {{ team.declare(tile.teams, gpu) }}
@@ -17,6 +18,8 @@ const OUTPUTS = {{ tile.outputs }}u;
 const SIDE_ROWS = OUTPUTS / {{ sides }}u;
 const PASS_GROUPS = {{ tile.groups }}u;
 const QUADS = PASS_GROUPS * 8u;
+const SPLITS = {{ tile.splits }}u;
+const SPLIT_GROUPS = (GROUPS + SPLITS * PASS_GROUPS - 1u) / (SPLITS * PASS_GROUPS) * PASS_GROUPS;
 
 var<workgroup> inputs: array<vec4f, QUADS * TOKENS>;
 var<workgroup> weights: array<vec4f, QUADS * OUTPUTS>;
@@ -36,22 +39,35 @@ fn input_index(token: u32, quad: u32) -> u32 { return quad * TOKENS + (token ^ (
     # endfor
 # endmacro
 
+# macro multiply(quad)
+    # for t in range(tile.own_tokens)
+    let input{{ t }} = inputs[input_index(own_token, {{ quad }}) + {{ t * token_stride }}u];
+    # endfor
+    # for o in range(tile.own_outputs)
+    let weight{{ o }} = weights[{{ quad }} * OUTPUTS + own_output + {{ o * output_stride }}u];
+    # for t in range(tile.own_tokens)
+    sum{{ t }}_{{ o }} = add_dot(sum{{ t }}_{{ o }}, input{{ t }}, weight{{ o }});
+    # endfor
+    # endfor
+# endmacro
+
 # for segment in segments
-fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
+fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32) {
     let first_token = token_block * TOKENS;
     let last_token = frame.count - 1u;
     if first_token > last_token { return; }
 
     // What this thread brings to the tile: a quad of a few tokens, and at most one group of weights.
-    let staged_token = thread / QUADS;
+    let staged_token = thread / QUADS % (THREADS / QUADS);
     let staged_quad = thread % QUADS;
     let staged_output = thread % OUTPUTS;
-    let staged_group = thread / OUTPUTS;
-    let staged_side = select(2u, staged_output / SIDE_ROWS, staged_group < PASS_GROUPS);
+    let staged_group = thread / OUTPUTS % PASS_GROUPS;
+    let staged_side = select(2u, staged_output / SIDE_ROWS, thread < OUTPUTS * PASS_GROUPS);
     let weight_row = min(block * SIDE_ROWS + staged_output % SIDE_ROWS, {{ segment.outputs - 1 }}u);
     // What it takes from the tile: every {{ token_stride }}th token and every {{ output_stride }}th output, from these on.
-    let own_token = thread / {{ output_stride }}u;
-    let own_output = thread % {{ output_stride }}u;
+    // Each 32 threads cover 8 outputs by 4 tokens in a zigzag, so that neighbours share the reads of both.
+    let own_output = ((thread & 1u) | ((thread >> 1u) & 6u)) + thread / 32u % {{ output_stride // 8 }}u * 8u;
+    let own_token = (((thread >> 1u) & 1u) | ((thread >> 3u) & 2u)) + thread / {{ output_stride * 4 }}u % {{ token_stride // 4 }}u * 4u;
 
     # for t in range(tile.own_tokens)
     {% for o in range(tile.own_outputs) %}var sum{{ t }}_{{ o }} = 0.0; {% endfor +%}
@@ -60,9 +76,9 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
     # for w, source in segment.sources
     var next_{{ w }}: {{ w }}_Group;
     # endfor
-    {{ fetch(segment, "0u") }}
+    {{ fetch(segment, "split * SPLIT_GROUPS") }}
 
-    for (var group = 0u; group < GROUPS; group += PASS_GROUPS) {
+    for (var group = split * SPLIT_GROUPS; group < min((split + 1u) * SPLIT_GROUPS, GROUPS); group += PASS_GROUPS) {
         # for turn in range(input_turns)
         inputs[input_index(staged_token + {{ turn }}u * THREADS / QUADS, staged_quad)] = next{{ turn }};
         # endfor
@@ -78,17 +94,14 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
         workgroupBarrier();
 
         {{ fetch(segment, "group + PASS_GROUPS") }}
-        for (var quad = 0u; quad < QUADS; quad++) {
-            # for t in range(tile.own_tokens)
-            let input{{ t }} = inputs[input_index(own_token + {{ t * token_stride }}u, quad)];
-            # endfor
-            # for o in range(tile.own_outputs)
-            let weight{{ o }} = weights[quad * OUTPUTS + own_output + {{ o * output_stride }}u];
-            # for t in range(tile.own_tokens)
-            sum{{ t }}_{{ o }} = add_dot(sum{{ t }}_{{ o }}, input{{ t }}, weight{{ o }});
-            # endfor
-            # endfor
-        }
+        // Unrolling gains a tenth and takes several times as long to compile, which a short prompt would not repay.
+        # if tile.tokens > 32
+        # for quad in range(quads)
+        { {{ multiply(quad ~ "u") }} }
+        # endfor
+        # else
+        for (var quad = 0u; quad < QUADS; quad++) { {{ multiply("quad") }} }
+        # endif
         workgroupBarrier();
     }
 
@@ -99,7 +112,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
         let token = first_token + own_token + {{ t * token_stride }}u;
         let row = block * SIDE_ROWS + own_output + {{ o * output_stride }}u;
         if token <= last_token && row < {{ segment.outputs }}u {
-            finish(token, {{ segment.column }}u + row, sum{{ t }}_{{ o }}, sum{{ t }}_{{ o + (sides - 1) * own_rows }});
+            finish(token * SPLITS + split, {{ segment.column }}u + row, sum{{ t }}_{{ o }}, sum{{ t }}_{{ o + (sides - 1) * own_rows }});
         }
     }
     # endfor

@@ -13,7 +13,7 @@
 alias Sums = vec{{ tile.own_outputs }}f;
 
 # for segment in segments
-fn segment{{ loop.index0 }}(block: u32, token_block: u32, thread: u32) {
+fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32) {
     let first_row = (block * THREADS + thread) * {{ own_rows }}u;
     let first_token = token_block * {{ tile.tokens }}u;
     let count = {{ "frame.count" if tile.tokens > 1 else "1u" }};

@@ -42,7 +42,7 @@ fn sum_of_squares(thread: u32) -> f32 {
 }
 
 # for segment in segments
-fn segment{{ loop.index0 }}(block: u32, token: u32, thread: u32) {
+fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32) {
     let lane = thread % LANES;
     let first_row = (block * TEAMS + thread / LANES) * {{ own_rows }}u;
     var sums = Sums();

@@ -5,6 +5,11 @@ import sys
 from pyweb.host.protocols import Blob, Device, Folder, TokenizerBinding
 
 IN_BROWSER: bool = sys.platform == "emscripten"
+DRIVER_ADVICE = (
+    "install your GPU's Vulkan driver (Debian: mesa-vulkan-drivers)"
+    if sys.platform == "linux"
+    else "update your GPU's driver"
+)
 
 
 async def open_device(choice: str, *, features: bool = True) -> Device:

@@ -13,7 +13,7 @@ from pyweb.step import PAGE, Step, live_rows
 from pyweb.weights.formats import Floats
 
 _LARGEST_F16 = 65504
-_BUSY_WORKGROUPS = 256
+_BUSY_WORKGROUPS = 512
 """Enough to occupy a large GPU. Splitting further only makes the merge the cost."""
 _UNSPLIT_POSITIONS = 256
 
@@ -48,7 +48,7 @@ def _decode(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tens
     most_heads = 1 if unsplit else max(1, 8 // own_octets)
     together = max(count for count in range(1, most_heads + 1) if heads.group % count == 0)
     blocks = len(kv_heads) * heads.group // together
-    chunks = 1 if unsplit else min(ceil_div(reach, 128), ceil_div(_BUSY_WORKGROUPS, blocks))
+    chunks = 1 if unsplit else min(ceil_div(reach, max(teams.count * 4, 64)), ceil_div(_BUSY_WORKGROUPS, blocks))
     why = f"flash-decoding in {chunks} chunk(s): {teams}"
     _split(graph, "attend_decode", (chunks, blocks), tensors, why, heads, kv_heads, teams=teams, together=together)
 
@@ -60,9 +60,11 @@ def _prompt(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tens
     grid = (ceil_div(len(kv_heads) * (heads.group + 2), teams.count), graph.rows)
     graph.launch("prologue", grid, tensors, str(teams), heads=heads, kv_heads=kv_heads, teams=teams)
 
-    threads, lanes = 32 if software else 128, min(max(power_of_two(heads.octets), 4), 16)
+    # Narrower teams make for more queries a tile, which pays once reading the cache is the cost.
+    widest = 8 if _reach(graph, heads) > 1024 and heads.octets <= 16 else 16
+    threads, lanes = 32 if software else 128, min(max(power_of_two(heads.octets), 4), widest)
     tiles = ceil_div(graph.rows * heads.group, threads // lanes * 4)
-    wanted = 1 if software else _BUSY_WORKGROUPS // (tiles * len(kv_heads))
+    wanted = 1 if software else 2 * _BUSY_WORKGROUPS // (tiles * len(kv_heads))
     chunks = max(1, min(wanted, _reach(graph, heads) // _UNSPLIT_POSITIONS))
     why = f"a prompt: tiles of {threads // lanes * 4} queries in {chunks} chunk(s)"
     grid3 = (chunks, len(kv_heads), tiles)

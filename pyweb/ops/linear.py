@@ -1,16 +1,18 @@
 """Products with weight matrices, fused with the norm before them and the activation or residual after."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from pyweb.graph import Tensor, Value, ceil_div
 from pyweb.host.protocols import STORAGE_BUFFERS
 from pyweb.ops.activations import ACTIVATIONS
-from pyweb.ops.linear_variants import choose_variant
+from pyweb.ops.linear_variants import Variant, choose_variant
 from pyweb.ops.matrix import Matrix, Source
-from pyweb.ops.norm import Normed
+from pyweb.ops.norm import Normed, RmsNorm
 from pyweb.weights.formats import Floats
+
+_MERGE_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,25 @@ class Segment:
     first_workgroup: int
     sources: tuple[tuple[str, Source], ...]
     """Each side's binding and layout."""
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """What shaders/lib/epilogue.wgsl needs."""
+
+    out: Value
+    biases: tuple[Tensor | None, ...]
+    activation: str | None
+    residual: Value | None
+
+    @property
+    def tensors(self) -> dict[str, Tensor | None]:
+        return {"out": self.out, "residual": self.residual, **{f"bias{i}": bias for i, bias in enumerate(self.biases)}}
+
+    @property
+    def constants(self) -> dict[str, Hashable]:
+        present = {"biases": tuple(bias is not None for bias in self.biases), "residual": self.residual is not None}
+        return {"outputs": self.out.shape[-1], "activation": self.activation, **present}
 
 
 def linear(x: Value | Normed, layer: Linear, *, activation: str | None = None, residual: Value | None = None) -> Value:
@@ -54,8 +75,22 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
         return out
 
     variant = choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
-    shared = {"frame": graph.step if x.rows > 1 else None, "x": x, "out": out, "residual": residual}
-    shared |= {"norm_weight": norm.weight if norm else None} | {f"bias{i}": side.bias for i, side in enumerate(sides)}
+    ending = _Ending(out, tuple(side.bias for side in sides), activation, residual)
+    if variant.splits == 1:
+        _launch(x, norm, sides, variant, ending)
+        return out
+    partials = graph.value(x.rows, variant.splits, outputs)
+    _launch(x, norm, sides, variant, _Ending(partials, (None,), None, None))
+    grid, tensors = (ceil_div(outputs, _MERGE_THREADS), x.rows), ending.tensors | {"partials": partials}
+    shape = {"splits": variant.splits, "threads": _MERGE_THREADS}
+    graph.launch("matmul_merge", grid, tensors, "a thread a number", **shape, **ending.constants)
+    return out
+
+
+def _launch(x: Value, norm: RmsNorm | None, sides: tuple[Linear, ...], variant: Variant, ending: _Ending) -> None:
+    graph = x.graph
+    shared = ending.tensors | {"frame": graph.step if x.rows > 1 else None, "x": x}
+    shared["norm_weight"] = norm.weight if norm else None
     segments_a_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
     for runs in _runs_of_outputs(sides, segments_a_dispatch):
         segments: list[Segment] = []
@@ -68,20 +103,16 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
             workgroups += ceil_div(stop - start, variant.outputs // len(sides))
         graph.launch(
             variant.kernel,
-            (workgroups, ceil_div(x.rows, variant.tokens)),
+            (workgroups, ceil_div(x.rows, variant.tokens), variant.splits),
             tensors,
             variant.why,
             tile=variant,
             segments=tuple(segments),
             cols=x.width,
-            outputs=outputs,
-            biases=tuple(side.bias is not None for side in sides),
-            activation=activation,
-            residual=residual is not None,
             eps=norm and norm.eps,
             norm_offset=norm and norm.offset,
+            **ending.constants,
         )
-    return out
 
 
 def _runs_of_outputs(sides: tuple[Linear, ...], at_once: int) -> Iterator[list[tuple[int, int]]]:

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pyweb.graph import ceil_div
+from pyweb.graph import ceil_div, round_up
 from pyweb.host.protocols import Capabilities
 from pyweb.ops.matrix import Matrix
 from pyweb.ops.teams import Teams
 from pyweb.weights.formats import GROUP
+
+_CORES = 128
+"""Of a large GPU. WebGPU does not tell; a smaller one has so many rounds of tiles that the last is a detail."""
+_LEAST_GROUPS_A_SPLIT = 8
+_COST_OF_A_SPLIT = 0.03
 
 
 @dataclass(frozen=True)
@@ -24,39 +29,56 @@ class Variant:
     groups: int
     """Groups of columns in one pass."""
     teams: Teams
+    splits: int = 1
+    """Workgroups that share a tile's columns."""
+
+
+@dataclass(frozen=True)
+class _Tile:
+    side: int
+    own_tokens: int
+    own_outputs: int
+    groups: int
+    speed: float
+    """As measured on a full GPU, relative to the largest."""
+    to_a_core: int
+    """How many it takes to keep a core busy."""
+
+
+_SMALL, _MEDIUM, _LARGE = _Tile(32, 2, 4, 2, 0.5, 4), _Tile(64, 4, 8, 1, 0.9, 3), _Tile(128, 8, 8, 1, 1.0, 1)
 
 
 def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> Variant:
-    """Few outputs take small tiles, so that there are enough workgroups; many take large ones, which share more."""
     outputs, groups = sides[0].rows * len(sides), ceil_div(sides[0].cols, GROUP)
     if gpu.kind == "software":
-        return plain(min(tokens, 8), own_outputs=4)
+        rows, why = min(tokens, 8), "no barriers, which a software adapter pays dearly for"
+        return Variant("matmul_plain", why, rows, 64, rows, 4, 1, Teams(16, 1, False))
     if tokens == 1:
-        if outputs >= 16_384:
-            return matvec(gpu, groups, threads=128, lanes=16, own_outputs=4, depth=1)
-        return matvec(gpu, groups, threads=128, lanes=16 if outputs > 4096 else 32, own_outputs=2, depth=2)
-    if tokens <= 32:
-        return gemm(tokens=32, outputs=32, own_tokens=2, own_outputs=4, groups=2)
-    if tokens * outputs >= 1 << 21 and gpu.workgroup_bytes >= 24 << 10:
-        return gemm(tokens=64, outputs=128, own_tokens=8, own_outputs=8, groups=1)
-    return gemm(tokens=64, outputs=64, own_tokens=4, own_outputs=8, groups=1)
+        return _matvec(gpu, outputs, groups)
+    return _matmul(gpu, tokens, outputs, groups, can_split=len(sides) == 1)
 
 
-def plain(tokens: int, own_outputs: int) -> Variant:
-    why = "no barriers, which a software adapter pays dearly for"
-    return Variant("matmul_plain", why, tokens, 16 * own_outputs, tokens, own_outputs, 1, Teams(16, 1, False))
-
-
-def gemm(tokens: int, outputs: int, own_tokens: int, own_outputs: int, groups: int) -> Variant:
-    threads = tokens // own_tokens * outputs // own_outputs
-    why = f"tiles of {tokens} by {outputs}, {groups * GROUP} columns a pass, to fit workgroup memory"
-    return Variant("matmul", why, tokens, outputs, own_tokens, own_outputs, groups, Teams(threads, 1, False))
-
-
-def matvec(gpu: Capabilities, groups: int, threads: int, lanes: int, own_outputs: int, depth: int) -> Variant:
-    """`depth` bounds how many groups of a row each lane has in flight."""
-    teams = Teams.of(gpu, threads, lanes)
-    room = (gpu.workgroup_bytes - 2 * teams.scratch_bytes - threads * 4) // (9 * 16)
-    passes = ceil_div(groups, teams.lanes * min(depth, room // teams.lanes))
+def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
+    """Few outputs are bound by latency, so every lane asks for its share at once. Many want more rows a staging."""
+    own_outputs, groups_in_flight = (4, 1) if outputs >= 16_384 else (2, 2)
+    teams = Teams.of(gpu, threads=128, lanes=16 if outputs > 4096 else 32)
+    passes = ceil_div(groups, teams.lanes * groups_in_flight)
     staged = ceil_div(groups, passes * teams.lanes) * teams.lanes
     return Variant("matvec", f"one row: {teams}", 1, teams.count * own_outputs, 1, own_outputs, staged, teams)
+
+
+def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split: bool) -> Variant:
+    """The tile and the number of splits that waste least, counting the cores that idle in the last round."""
+
+    def cost(choice: tuple[_Tile, int]) -> float:
+        tile, splits = choice
+        workgroups = ceil_div(tokens, tile.side) * ceil_div(outputs, tile.side) * splits
+        rounded = round_up(workgroups, _CORES * tile.to_a_core)
+        return rounded * tile.side**2 / splits / tile.speed * (1 + _COST_OF_A_SPLIT * splits)
+
+    tiles = [_SMALL] if tokens <= 32 else [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
+    most_splits = min(max(groups // _LEAST_GROUPS_A_SPLIT, 1), 6) if can_split else 1
+    tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, most_splits + 1)), key=cost)
+    teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
+    why = f"tiles of {tile.side} by {tile.side} in {splits} split(s), which fit workgroup memory and leave fewest idle"
+    return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, tile.groups, teams, splits)

@@ -1,7 +1,7 @@
-// What the product kernels share: their inputs, and what becomes of a finished sum.
+// What the product kernels share: their inputs, and their entry point.
 # import "lib/quads.wgsl" as quads
 # import "lib/weights.wgsl" as weights
-# include "lib/activations.wgsl"
+# include "lib/epilogue.wgsl"
 
 const COLS = {{ cols }}u;
 const GROUPS = (COLS + 31u) / 32u;
@@ -23,24 +23,9 @@ fn norm_factor(squares: f32) -> f32 { return inverseSqrt(squares / f32(COLS) + {
 fn weighted(input: vec4f, quad: u32) -> vec4f { return input; }
 fn norm_factor(squares: f32) -> f32 { return 1.0; }
 # endif
-# for has_bias in biases
-{{ reads("bias" ~ loop.index0, "array<f32>") if has_bias }}
-# endfor
-{{ reads("residual", "array<f32>") if residual }}
-{{ writes("out", "array<f32>") }}
 
 // Spelt out, because `sum + dot(a, b)` costs a fifth operation.
 fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
-
-// `sum` and `up` are the two sides of a gated product. Any other has one side, and gives it twice.
-fn finish(token: u32, column: u32, sum: f32, up: f32) {
-    let at = token * {{ outputs }}u + column;
-    var value = {{ activation or "" }}(sum{{ " + bias0[column]" if biases[0] }});
-    # if biases | length == 2
-    value *= up{{ " + bias1[column]" if biases[1] }};
-    # endif
-    out[at] = value{{ " + residual[at]" if residual }};
-}
 
 // Each segment has its own copy of the kernel, since each may have its own weight format.
 @compute @workgroup_size(THREADS)
@@ -48,7 +33,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let thread = {{ team.thread(tile.teams) }};
     # for segment in segments | reverse
     {{ "else " if not loop.first }}if workgroup_id.x >= {{ segment.first_workgroup }}u {
-        segment{{ loop.revindex0 }}(workgroup_id.x - {{ segment.first_workgroup }}u, workgroup_id.y, thread);
+        segment{{ loop.revindex0 }}(workgroup_id.x - {{ segment.first_workgroup }}u, workgroup_id.y, workgroup_id.z, thread);
     }
     # endfor
 }

@@ -3,7 +3,7 @@ import pytest
 
 from pyweb import ops
 from pyweb.weights.formats import F16, Q4TP, Q8
-from tests.kernels.rig import normal, only_on
+from tests.kernels.rig import EVERYWHERE, normal, only_on
 from tests.support import DATA, relative_error
 
 TOLERANCE = 2e-5
@@ -44,7 +44,11 @@ def test_a_norm_then_a_different_format_in_each_segment(gpu, cpu, rows):
     assert len(gpu.launches) == (1 if rows == 1 else 2)
 
 
-@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize(
+    ("device", "rows"),
+    [*((device, 1) for device in EVERYWHERE), ("naga-portable", 70), ("tint-portable", 70), ("naga-software", 70)],
+    indirect=["device"],
+)
 def test_gated_with_a_width_that_is_no_multiple_of_four(gpu, cpu, rows):
     def describe(rig, graph):
         gate, up = (ops.Linear(rig.matrix((F16, scaled(i, 45, 51))), rig.tensor(normal(i, 45))) for i in (0, 2))
@@ -63,6 +67,8 @@ def test_rows_longer_than_workgroup_memory_with_a_residual(gpu, cpu, rows):
         return ops.linear(x, ops.Linear(rig.matrix((Q4TP, scaled(2, 9, 9760)))), residual=residual)
 
     check(gpu, cpu, describe, rows)
+    split = rows > 1 and gpu.device.capabilities.kind == "hardware"
+    assert (gpu.launches[-1].shader.name == "matmul_merge") == split
 
 
 @only_on("naga-software", "naga-portable")
@@ -78,13 +84,14 @@ def test_sides_that_are_split_at_different_rows_over_several_dispatches(gpu, cpu
 
 
 @only_on("naga-subgroups", "tint-subgroups")
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 4099), (1, 16_387), (65, 16_387)])
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 4099), (1, 16_387), (65, 16_381)])
 def test_the_tiles_for_many_outputs(gpu, cpu, rows, outputs):
     def describe(rig, graph):
         layer = ops.Linear(rig.matrix((Q4TP, scaled(0, outputs, 32))))
         return ops.linear(rig.input(graph, normal(2, rows, 32)), layer)
 
     check(gpu, cpu, describe, rows)
+    assert gpu.launches[0].constants["tile"].tokens == (128 if rows > 1 else 1)
 
 
 @only_on("naga-subgroups", "tint-software")

@@ -1,7 +1,7 @@
 """Finds a WebGPU adapter and asks it what it can do, or settles for the CPU."""
 
+import asyncio
 import dataclasses
-import logging
 import os
 import sys
 import tempfile
@@ -10,13 +10,11 @@ from typing import Any
 import wgpu
 
 from pyweb.errors import DeviceError
+from pyweb.host import DRIVER_ADVICE
 from pyweb.host.native.cpu import CpuDevice
 from pyweb.host.native.device import NativeDevice, device_errors
 from pyweb.host.protocols import STORAGE_BUFFERS, Capabilities, Device, Dispatch
 
-_ADVICE = "install your GPU's Vulkan driver (Debian: mesa-vulkan-drivers)" if sys.platform == "linux" else (
-    "update your GPU's driver"
-)  # fmt: skip
 _DEFAULT_LIMITS = {
     "max-storage-buffers-per-shader-stage": STORAGE_BUFFERS,
     "max-storage-buffer-binding-size": 128 << 20,
@@ -37,13 +35,16 @@ fn main(@builtin(subgroup_size) width: u32, @builtin(local_invocation_index) thr
 async def open_native_device(choice: str, features: bool) -> Device:
     if choice == "cpu":
         return CpuDevice()
-    adapter = _best_adapter()
-    if choice == "auto" and (adapter is None or _is_software(adapter)):
-        logging.getLogger("pyweb").warning("No GPU found, so the model runs on the CPU; for speed, %s.", _ADVICE)
+    # A driver takes a second to start, which the event loop can use to read the model.
+    device, adapter = await asyncio.to_thread(_open, choice, features)
+    if device is None:
         return CpuDevice()
-    if adapter is None:
-        raise DeviceError(f"no WebGPU adapter was found; {_ADVICE}, or use the cpu device")
-    return await _open(adapter, features)
+    if features and "subgroup" in adapter.features:
+        size = await _probe_subgroup_size(device)
+        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's own width promises nothing there.
+        narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size
+        device.capabilities = dataclasses.replace(device.capabilities, subgroup_size=narrowest)
+    return device
 
 
 def list_adapters() -> list[str]:
@@ -73,7 +74,12 @@ def _name(adapter: Any) -> str:
     return f"{adapter.info['device']} ({adapter.info['backend_type']})"
 
 
-async def _open(adapter: Any, features: bool) -> NativeDevice:
+def _open(choice: str, features: bool) -> tuple[NativeDevice | None, Any]:
+    adapter = _best_adapter()
+    if choice == "auto" and (adapter is None or _is_software(adapter)):
+        return None, adapter
+    if adapter is None:
+        raise DeviceError(f"no WebGPU adapter was found; {DRIVER_ADVICE}, or use the cpu device")
     limits = {name: adapter.limits[name] for name in _DEFAULT_LIMITS} if features else _DEFAULT_LIMITS
     wanted = [name for name in ("subgroup", "timestamp-query") if features and name in adapter.features]
     capabilities = Capabilities(
@@ -86,13 +92,7 @@ async def _open(adapter: Any, features: bool) -> NativeDevice:
     )
     with device_errors():
         handle = adapter.request_device_sync(required_features=wanted, required_limits=limits)
-    device = NativeDevice(handle, capabilities)
-    if "subgroup" in wanted:
-        size = await _probe_subgroup_size(device)
-        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's own width promises nothing there.
-        narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size
-        device.capabilities = dataclasses.replace(capabilities, subgroup_size=narrowest)
-    return device
+    return NativeDevice(handle, capabilities), adapter
 
 
 async def _probe_subgroup_size(device: NativeDevice) -> int:

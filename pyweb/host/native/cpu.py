@@ -2,80 +2,67 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from pyweb.errors import DeviceError
+from pyweb.host.native.worker import Worker
 from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
+
+_OUT_OF_MEMORY = "the machine is out of memory; use a smaller model or context"
 
 
 class CpuDevice:
     def __init__(self) -> None:
         self.capabilities = Capabilities("NumPy", "cpu", binding_bytes=1 << 62, memory_bytes=_available_memory())
-        # One worker keeps the order of a GPU's queue, and leaves the event loop free.
-        self._queue = ThreadPoolExecutor(1, "pyweb-cpu")
-        self._closed = False
-        self._failure: Exception | None = None
+        self._worker = Worker("pyweb-cpu")
 
     def allocate(self, size: int) -> Buffer:
         try:
             return np.zeros(size, np.uint8)
         except MemoryError as error:
-            raise DeviceError("the machine is out of memory; use a smaller model or context") from error
+            raise DeviceError(_OUT_OF_MEMORY) from error
 
     def free(self, buffer: Buffer) -> None:
         """The garbage collector does it."""
 
     def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
         source = np.frombuffer(data if isinstance(data, bytes) else data.handle, np.uint8)
-        self._enqueue(lambda: np.copyto(buffer[offset : offset + len(source)], source))
+        self._worker.post(lambda: np.copyto(buffer[offset : offset + len(source)], source))
 
     def copy(self, source: Buffer, target: Buffer, size: int) -> None:
-        self._enqueue(lambda: np.copyto(target[:size], source[:size]))
+        self._worker.post(lambda: np.copyto(target[:size], source[:size]))
 
     async def compile(self, name: str, source: str, writable: Sequence[bool]) -> Pipeline:
         raise DeviceError(f"the cpu device cannot run the shader {name}; use its NumPy twin")
 
     def link(self, dispatches: Sequence[Dispatch]) -> Program:
         def run() -> None:
-            for dispatch in dispatches:
-                if not self._closed:
-                    dispatch.pipeline()
+            try:
+                with np.errstate(all="ignore"):  # as on a GPU: whoever reads the logits checks them
+                    for dispatch in dispatches:
+                        if not self._worker.stopped:
+                            dispatch.pipeline()
+            except MemoryError as error:
+                raise DeviceError(_OUT_OF_MEMORY) from error
 
         return run
 
     def submit(self, programs: Sequence[Program]) -> None:
         for program in programs:
-            self._enqueue(program)
+            self._worker.post(program)
 
     def read(self, buffer: Buffer, size: int, after: Sequence[Program] = ()) -> Awaitable[bytes]:
-        def collect() -> bytes:
-            if self._failure:
-                raise DeviceError(f"the cpu device failed ({self._failure!r}); load the model again") from self._failure
-            return bytes(buffer[:size])
-
         self.submit(after)
-        return asyncio.wrap_future(self._queue.submit(collect))
+        return asyncio.wrap_future(self._worker.ask(lambda: bytes(buffer[:size])))
 
     async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
         raise DeviceError("the cpu device has no GPU clock; profile on the gpu device")
 
     def close(self) -> None:
-        self._closed = True
-        self._queue.shutdown(cancel_futures=True)
-
-    def _enqueue(self, job: Callable[[], None]) -> None:
-        def guarded() -> None:
-            try:
-                with np.errstate(all="ignore"):  # as on a GPU: whoever reads the logits checks them
-                    job()
-            except Exception as error:
-                self._failure = self._failure or error
-
-        self._queue.submit(guarded)
+        self._worker.stop(finish=False)
 
 
 def _available_memory() -> int | None:

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 import wgpu
 
 from pyweb.errors import DeviceError
 from pyweb.host.native.encoding import make_encoder, tick_seconds
+from pyweb.host.native.worker import Worker
 from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
 
 _SMALL_READ = 4096
@@ -27,9 +29,13 @@ def device_errors() -> Iterator[None]:
 
 
 class NativeDevice:
+    """The caller's thread encodes, and a worker finishes and submits. On a fast GPU, both together take longer than a
+    step does; the worker's half runs without the GIL, so the two overlap."""
+
     def __init__(self, device: Any, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
         self._device = device
+        self._queue, self._reader = Worker("pyweb-submit"), Worker("pyweb-read")
         self._staged_bytes = 0
         self._idle_readbacks = [self._readback(_SMALL_READ) for _ in range(_SMALL_READS_AT_ONCE)]
 
@@ -39,15 +45,17 @@ class NativeDevice:
             return self._device.create_buffer(size=size, usage=usage)
 
     def free(self, buffer: Buffer) -> None:
-        self._flush_writes()  # a staged write to a destroyed buffer would fail the next submit
-        buffer.destroy()
+        if self._queue.stopped:
+            buffer.destroy()
+        else:
+            self._flush_writes()  # a staged write to a destroyed buffer would fail the next submit
+            self._queue.post(buffer.destroy)
 
     def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
         view = data if isinstance(data, bytes) else data.handle
         if len(view) % 4:
             view = bytes(view) + bytes(-len(view) % 4)
-        with device_errors():
-            self._device.queue.write_buffer(buffer, offset, view)
+        self._queue.post(lambda: self._device.queue.write_buffer(buffer, offset, view))
         self._staged_bytes += len(view)
         if self._staged_bytes > _STAGED_BYTES:  # wgpu keeps a copy of each write until the next submit
             self._flush_writes()
@@ -60,14 +68,18 @@ class NativeDevice:
             {"binding": i, "visibility": "COMPUTE", "buffer": {"type": "storage" if writes else "read-only-storage"}}
             for i, writes in enumerate(writable)
         ]
-        with device_errors():
+
+        def build() -> Pipeline:
             layout = self._device.create_bind_group_layout(entries=entries)
             pipeline = self._device.create_compute_pipeline(
                 label=name,
                 layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
                 compute={"module": self._device.create_shader_module(label=name, code=source), "entry_point": "main"},
             )
-        return pipeline, layout
+            return pipeline, layout
+
+        with device_errors():
+            return await asyncio.to_thread(build)
 
     def link(self, dispatches: Sequence[Dispatch]) -> Program:
         launches = []
@@ -86,12 +98,9 @@ class NativeDevice:
         reuse = size <= _SMALL_READ and self._idle_readbacks
         readback = self._idle_readbacks.pop() if reuse else self._readback(max(size, _SMALL_READ))
         self._run(after, (buffer, 0, readback, 0, size))
-        with device_errors():
-            mapped = readback.map_async("READ_NOSYNC", 0, size)  # plain READ makes an extra, empty submit
-        reading = asyncio.ensure_future(self._collect(readback, size, mapped))
-        # The promise reports to this event loop, so it must not outlive one that is cancelling its tasks to end.
-        reading.add_done_callback(lambda _: self._recycle(readback, mapped))
-        return reading
+        # Away from the event loop, since a promise belongs to the loop that it is made in. READ would submit again.
+        mapping = self._queue.ask(lambda: readback.map_async("READ_NOSYNC", 0, size))
+        return asyncio.wrap_future(self._reader.ask(lambda: self._collect(readback, size, mapping)))
 
     async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
         with device_errors():
@@ -108,28 +117,26 @@ class NativeDevice:
                 self.link([dispatch])(compute_pass)
                 compute_pass.end()
             encoder.resolve_query_set(queries, 0, queries.count, resolved, 0)
-            self._device.queue.submit([encoder.finish()])
+        self._submit(encoder)
         ticks = memoryview(await self.read(resolved, resolved.size)).cast("q")
         tick = tick_seconds(self._device.queue)
         return [max(end - start, 0) * tick for start, end in zip(ticks[::2], ticks[1::2], strict=True)]
 
     def close(self) -> None:
-        self._staged_bytes = 0
+        self._queue.stop(finish=True)
+        self._reader.stop(finish=True)
         self._device.destroy()
 
-    async def _collect(self, readback: Any, size: int, mapped: Awaitable[None]) -> bytes:
+    def _collect(self, readback: Any, size: int, mapping: Future[Any]) -> bytes:
         with device_errors():
-            await mapped
-            return bytes(readback.read_mapped(0, size, copy=False))
-
-    def _recycle(self, readback: Any, mapped: Any) -> None:
-        with suppress(wgpu.GPUError, RuntimeError):  # whoever awaits the read hears of those
-            mapped.sync_wait()
+            mapping.result().sync_wait()
+            data = bytes(readback.read_mapped(0, size, copy=False))
             readback.unmap()
-            if readback.size == _SMALL_READ:
-                self._idle_readbacks.append(readback)
-            else:
-                readback.destroy()
+        if size <= _SMALL_READ:
+            self._idle_readbacks.append(readback)
+        else:
+            readback.destroy()
+        return data
 
     def _readback(self, size: int) -> Any:
         with device_errors():
@@ -149,5 +156,8 @@ class NativeDevice:
                 compute_pass.end()
             if then_copy:
                 encoder.copy_buffer_to_buffer(*then_copy)
-            self._device.queue.submit([encoder.finish()])
+        self._submit(encoder)
+
+    def _submit(self, encoder: Any) -> None:
+        self._queue.post(lambda: self._device.queue.submit([encoder.finish()]))
         self._staged_bytes = 0
