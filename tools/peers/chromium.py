@@ -7,11 +7,12 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import uvicorn
+from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -34,19 +35,26 @@ await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
 _FLAGS = ["--headless", "--enable-unsafe-webgpu", "--disable-background-networking", "--disable-component-update"]
 
 
-async def run_python(program: str, packs: Sequence[Pack], seconds: float = 300) -> Any:
-    """The value of `program`'s last expression, a JSON text. $CHROMIUM names the browser."""
+async def run_python(program: str, packs: Sequence[Pack]) -> Any:
+    """The value of `program`'s last expression, a JSON text."""
+    app = create_app(packs)
+    app.router.routes[:0] = [
+        Route("/job.js", Response(_WORKER, media_type="text/javascript")),
+        Route("/job.py", Response(program)),
+    ]
+    return await visit(app, _PAGE)
+
+
+async def visit(app: Starlette, page: str, headers: Mapping[str, str] | None = None, seconds: float = 300) -> Any:
+    """Opens `page` on `app`'s origin in $CHROMIUM, and waits until it posts a `json` text or an `error` to /outcome."""
     outcome: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
 
     async def receive(request: Request) -> Response:
         outcome.set_result(await request.json())
         return Response()
 
-    app = create_app(packs)
     app.router.routes[:0] = [
-        Route("/job.html", Response(_PAGE, media_type="text/html")),
-        Route("/job.js", Response(_WORKER, media_type="text/javascript")),
-        Route("/job.py", Response(program)),
+        Route("/job.html", Response(page, headers=headers, media_type="text/html")),
         Route("/outcome", receive, methods=["POST"]),
     ]
     server = uvicorn.Server(uvicorn.Config(app, log_level="error"))

@@ -24,5 +24,5 @@ def measure(model: Path, prompt_tokens: int, tokens: int, depth: int, matrix_cor
         name = "prefill_tok_s" if test["n_prompt"] else "decode_tok_s"
         result[name] = statistics.median(test["samples_ts"])
         result[f"{name}_range"] = [min(test["samples_ts"]), max(test["samples_ts"])]
-        result["adapter"] = f"{test['gpu_info']} ({test['backends']}, build {test['build_number']})"
+        result["adapter"] = f"{test['gpu_info']} ({test['backends']})"
     return result

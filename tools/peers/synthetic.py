@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
@@ -11,30 +10,7 @@ from pyweb.models import wanted_tensors
 from pyweb.weights.formats import F32, GROUP, Q4TP, Q8, Planes
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.writer import PackWriter
-
-_QWEN3 = {
-    "model_type": "qwen3",
-    "vocab_size": 151_936,
-    "head_dim": 128,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 40_960,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-}
-
-
-def _qwen3(hidden: int, inner: int, layers: int, heads: int) -> dict[str, Any]:
-    sizes = {"hidden_size": hidden, "intermediate_size": inner}
-    return _QWEN3 | sizes | {"num_hidden_layers": layers, "num_attention_heads": heads}
-
-
-SHAPES = {
-    "tiny": _qwen3(256, 512, 2, 8) | {"vocab_size": 1024},
-    "0.6b": _qwen3(1024, 3072, 28, 16),
-    "1.7b": _qwen3(2048, 6144, 28, 16),
-    "4b": _qwen3(2560, 9728, 36, 32),
-}
+from tools.peers.shapes import SHAPES
 
 _random = np.random.default_rng(0)
 
@@ -56,10 +32,10 @@ def _scales(rows: int, cols: int, deviation: float) -> np.ndarray:
     return (_random.uniform(0.7, 1.3, (rows, cols // GROUP)) / deviation / cols**0.5).astype(np.float16)
 
 
-def _planes(tensor: StoredTensor, rows: int) -> Planes:
+def _planes(tensor: StoredTensor, rows: int, neutral: float) -> Planes:
     cols = tensor.cols
     if tensor.format is F32:
-        return {"values": _random.uniform(0.8, 1.2, (1, cols)).astype(np.float32).view(np.uint8)}
+        return {"values": _random.uniform(neutral - 0.2, neutral + 0.2, (rows, cols)).astype(np.float32).view(np.uint8)}
     if tensor.format is Q8:
         values = _random.integers(-127, 128, (rows, cols), dtype=np.int8)
         return {"values": values.view(np.uint8), "scales": _scales(rows, cols, 73).view(np.uint8)}
@@ -68,24 +44,55 @@ def _planes(tensor: StoredTensor, rows: int) -> Planes:
     return {"nibbles": _nibbles(rows, cols), "ladder": ladder.view(np.uint8), "codes": codes}
 
 
-def write_q4tp_pack(shape: str, folder: Path) -> None:
-    config = SHAPES[shape]
-    vocabulary = {token: i for i, token in enumerate(_vocabulary(config["vocab_size"]))}
+def tokenizer_json(size: int) -> str:
+    """It gives a token a byte."""
+    vocabulary = {token: i for i, token in enumerate(_vocabulary(size))}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     tokenizer = {"version": "1.0", "added_tokens": [], "normalizer": None, "post_processor": None}
     tokenizer |= {"pre_tokenizer": byte_level, "decoder": byte_level}
     tokenizer |= {"model": {"type": "BPE", "vocab": vocabulary, "merges": [["z", "q"]]}}
+    return json.dumps(tokenizer)
+
+
+def write_q4tp_pack(shape: str, folder: Path) -> None:
+    config = SHAPES[shape]
     writer = PackWriter(folder)
     writer.add_file("config.json", json.dumps(config).encode())
-    writer.add_file("tokenizer.json", json.dumps(tokenizer).encode())
+    writer.add_file("tokenizer.json", tokenizer_json(config["vocab_size"]).encode())
     for name, spec in wanted_tensors(config).items():
         tensor = StoredTensor(spec.shape, {"matrix": Q4TP, "table": Q8, "vector": F32}[spec.role])
-        writer.add_tensor(name, tensor, lambda start, stop, tensor=tensor: _planes(tensor, stop - start))
+        # Norms should scale by about 1, and these families add 1 to the weights of all but one kind.
+        neutral = float(config["model_type"] == "qwen3" or name.endswith("linear_attn.norm.weight"))
+        writer.add_tensor(name, tensor, lambda i, j, tensor=tensor, neutral=neutral: _planes(tensor, j - i, neutral))
     writer.finish(f"{shape}-q4tp", "q4tp")
 
 
-def write_gguf(shape: str, path: Path) -> None:
-    """Q4_0 throughout."""
+def _q4_0(rows: int, cols: int) -> list[np.ndarray]:
+    return [_scales(rows, cols, 4.3)[..., None].view(np.uint8), _nibbles(rows, cols).reshape(rows, -1, 16)]
+
+
+def _q4_k(rows: int, cols: int) -> list[np.ndarray]:
+    """Each group's 6-bit minimum equals its scale, and `dmin` is 8 times `d`, so that the weights' mean is zero."""
+    supers = _scales(rows, cols, 4.3 * 36)[:, ::8, None] * np.float16([1, 8])
+    low, high = _random.integers(0, 256, (2, rows, cols // 256, 4), dtype=np.uint8)
+    return [supers.view(np.uint8), low, low, high % 16 * 17, _nibbles(rows, cols).reshape(rows, -1, 128)]
+
+
+def _q6_k(rows: int, cols: int) -> list[np.ndarray]:
+    values_and_scales = _random.integers(0, 256, (rows, cols // 256, 208), dtype=np.uint8)
+    return [values_and_scales, _scales(rows, cols, 18.5 * 74)[:, ::8, None].copy().view(np.uint8)]
+
+
+def _q4_k_m_type(name: str, layers: int) -> str:
+    """As llama-quantize mixes them: more bits for the head, and for V and the down projection of half the layers."""
+    if "v_proj" in name or "down_proj" in name:
+        layer, eighth = int(name.split(".")[2]), layers // 8
+        return "Q6_K" if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2 else "Q4_K"
+    return "Q6_K" if "embed" in name else "Q4_K"
+
+
+def write_gguf(shape: str, quant: str, path: Path) -> None:
+    """A Qwen3 file, in `Q4_0` throughout or in `Q4_K_M`."""
     config = SHAPES[shape]
     writer = gguf.GGUFWriter(path, "qwen3")
     for add, setting in [
@@ -109,10 +116,10 @@ def write_gguf(shape: str, path: Path) -> None:
         if spec.role == "vector":
             writer.add_tensor(gguf_name, _random.uniform(0.8, 1.2, spec.shape).astype(np.float32))
             continue
-        rows, cols = spec.shape
-        scales, nibbles = _scales(rows, cols, 4.3)[..., None].view(np.uint8), _nibbles(rows, cols).reshape(rows, -1, 16)
-        blocks = np.concatenate([scales, nibbles], axis=2).reshape(rows, -1)
-        writer.add_tensor(gguf_name, blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+        kind = _q4_k_m_type(name, config["num_hidden_layers"]) if quant == "Q4_K_M" else quant
+        fields = {"Q4_0": _q4_0, "Q4_K": _q4_k, "Q6_K": _q6_k}[kind](*spec.shape)
+        blocks = np.concatenate(fields, axis=2).reshape(spec.shape[0], -1)
+        writer.add_tensor(gguf_name, blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

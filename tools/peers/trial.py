@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 
 import pyweb
-from pyweb.benchmark import measure
+from pyweb import host
+from pyweb.benchmark import measure, profile
+from pyweb.model import load_pack
+from pyweb.sources import open_pack
 
 _PROMPT = [(token * 7919) % 1000 for token in range(300)]
 _DECODED = 3
@@ -17,7 +20,14 @@ async def some_logits(model: pyweb.Model) -> list[list[float]]:
     return np.concatenate([await model.logits(_PROMPT[:end], last=1) for end in ends])[:, ::16].tolist()
 
 
-async def trial(source: str, prompt_tokens: int, tokens: int, depth: int) -> dict[str, Any]:
-    context = max(2048, depth + prompt_tokens + tokens + 2)
-    async with await pyweb.load(source, device="gpu", context=context) as model:
-        return await measure(model, prompt_tokens, tokens, depth) | {"logits": await some_logits(model)}
+async def trial(source: str, sizes: dict[str, int], features: bool = True, sampled: bool = False) -> dict[str, Any]:
+    """`sizes` are `measure`'s. Without `features`, the device keeps to WebGPU's default limits."""
+    device = await host.open_device("gpu", features=features)
+    async with await load_pack(await open_pack(source), device, context=sizes["depth"] + 2048) as model:
+        sampling: Any = {"temperature": 0.7, "top_k": 40, "top_p": 0.9} if sampled else None
+        result = await measure(model, **sizes, sampling=sampling)
+        result["logits"] = await some_logits(model)
+        if device.capabilities.timestamps:
+            result["decode_profile"] = await profile(model, sizes["depth"] + sizes["tokens"] // 2)
+            result["prefill_profile"] = await profile(model, sizes["depth"], sizes["prompt_tokens"])
+        return result

@@ -1,0 +1,56 @@
+"""Times MiniLM's shape in pyweb and in sentence-transformers, which needs torch with CUDA."""
+
+import random
+import statistics
+import string
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import pyweb.sync
+from tools.peers.shapes import SHAPES
+from tools.peers.synthetic import tokenizer_json
+
+_TEXTS = 4000
+_BATCH = 256
+
+
+def measure(folder: Path) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """The quantization, the runner and its result. Texts have 8 to 64 tokens, and tokenizing is timed too."""
+    peer, draw = _make_model(folder), random.Random(0)
+    texts = ["".join(draw.choices(string.ascii_lowercase[:20], k=draw.randint(8, 64))) for _ in range(_TEXTS)]
+    expected = peer.encode(texts, batch_size=_BATCH)
+    yield "f32", "sentence-transformers", _speed(lambda: peer.encode(texts, batch_size=_BATCH))
+    with pyweb.sync.load(folder, device="gpu") as model:
+        cosine = float((model.embed(texts) * expected).sum(axis=1).min())
+        if not cosine >= 0.999:
+            raise SystemExit(f"pyweb's vectors differ from sentence-transformers': a cosine of {cosine}")
+        yield model.info.quantization, "native", _speed(lambda: model.embed(texts)) | {"cosine": cosine}
+
+
+def _make_model(folder: Path) -> Any:
+    import transformers
+    from sentence_transformers import SentenceTransformer, models
+
+    bare = folder.with_suffix(".bare")
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**SHAPES["minilm"])).save_pretrained(bare)
+    (bare / "tokenizer.json").write_text(tokenizer_json(SHAPES["minilm"]["vocab_size"]), encoding="utf-8")
+    transformers.PreTrainedTokenizerFast(tokenizer_file=str(bare / "tokenizer.json"), pad_token="~").save_pretrained(
+        bare
+    )
+    modules = [models.Transformer(str(bare), max_seq_length=256), models.Pooling(384), models.Normalize()]
+    model = SentenceTransformer(modules=modules)
+    model.save(str(folder), create_model_card=False)
+    return model
+
+
+def _speed(embed: Callable[[], np.ndarray]) -> dict[str, Any]:
+    speeds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        embed()
+        speeds.append(_TEXTS / (time.perf_counter() - started))
+    return {"texts_s": statistics.median(speeds), "texts_s_range": [min(speeds), max(speeds)]}

@@ -1,0 +1,45 @@
+"""Times wllama, which is llama.cpp on WebGPU, from its unpacked npm package."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.responses import FileResponse
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from tools.peers.chromium import visit
+
+_PAGE = """<!doctype html><script type="module">
+let outcome;
+try {
+  const { Wllama } = await import("./wllama/esm/index.js");
+  const engine = new Wllama({ default: "./wllama/esm/wasm/wllama.wasm" });
+  await engine.loadModelFromUrl(`${location.origin}/model.gguf`, { n_ctx: 2048, n_parallel: 1 });
+  const speeds = { prefill_tok_s: [], decode_tok_s: [] };
+  const fixed = { temperature: 0, cache_prompt: false, ignore_eos: true };
+  for (let run = 0; run < 4; run++) {
+    const prefill = await engine.createCompletion({ ...fixed, prompt: "x".repeat(%d), max_tokens: 1 });
+    const decode = await engine.createCompletion({ ...fixed, prompt: "x", max_tokens: %d });
+    speeds.prefill_tok_s.push(prefill.timings.prompt_per_second);
+    speeds.decode_tok_s.push(decode.timings.predicted_per_second);
+  }
+  outcome = { json: JSON.stringify(speeds) };
+} catch (error) {
+  outcome = { error: String(error) };
+}
+await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
+</script>"""
+# It needs these for its threads, and should be timed at its best.
+_ISOLATION = {"Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp"}
+
+
+async def measure(package: Path, model: Path, prompt_tokens: int, tokens: int) -> dict[str, Any]:
+    routes = [Route("/model.gguf", FileResponse(model)), Mount("/wllama", StaticFiles(directory=package))]
+    result: dict[str, Any] = {}
+    for name, (_, *warm) in (
+        await visit(Starlette(routes=routes), _PAGE % (prompt_tokens, tokens), _ISOLATION)
+    ).items():
+        result |= {name: statistics.median(warm), f"{name}_range": [min(warm), max(warm)]}
+    return result
