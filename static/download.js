@@ -40,7 +40,8 @@ export async function download(url, wanted = {}) {
 
 /** @returns {Error} of one line, with the `cause` */
 export function failure(url, cause) {
-  return new Error(`Cannot load ${url}: ${cause.message}; check the address and the server, then try again.`, { cause });
+  const text = `Cannot load ${url}: ${cause.message}; check the address and the server, then try again.`;
+  return new Error(text, { cause });
 }
 
 /**

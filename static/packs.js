@@ -6,8 +6,9 @@ const MANIFEST = "manifest.json";
 const DOWNLOADS_AT_ONCE = 4;
 /** Without a cache, this many shards wait in memory. */
 const SHARDS_AHEAD = 2;
-/** How long a silent server holds up a pack that is stored. */
+/** How long a silent server holds up a pack that is stored, and how long it is then left alone. */
 const STORED_PATIENCE_MS = 3000;
+const LEFT_ALONE_MS = 60_000;
 
 export const root = new URL(".", import.meta.url).href;
 /** A pack's cache is named by this and its URL, so that the sites of one origin never delete each other's. */
@@ -17,6 +18,8 @@ const listeners = [];
 let lastListener = console.warn;
 /** @type {Map<string, Pack>} the latest version of each, by URL */
 const packs = new Map();
+/** @type {Map<string, number>} when each one's server last failed to answer */
+const unreachable = new Map();
 
 /** @param {(text: string) => void} listener told of what went wrong without stopping anything, in this thread */
 export function onWarning(listener) {
@@ -76,13 +79,21 @@ const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 export const storedManifest = (folder) => stored(folder, fileUrl(folder, MANIFEST));
 
 /** The server's manifest comes first: it alone says which version of every other file is wanted. */
-async function readManifest(folder) {
+async function fetchManifest(folder) {
   const copy = await storedManifest(folder);
-  const wanted = { cache: "no-cache", silenceMs: copy && STORED_PATIENCE_MS };
-  const bytes = await download(fileUrl(folder, MANIFEST), wanted).catch(async (error) => {
-    if (!copy || error.cause instanceof Refusal) throw error;
-    return new Uint8Array(await copy.arrayBuffer());
-  });
+  if (!(copy && Date.now() - unreachable.get(folder) < LEFT_ALONE_MS)) {
+    try {
+      return await download(fileUrl(folder, MANIFEST), { cache: "no-cache", silenceMs: copy && STORED_PATIENCE_MS });
+    } catch (error) {
+      if (!copy || error.cause instanceof Refusal) throw error;
+      unreachable.set(folder, Date.now());
+    }
+  }
+  return new Uint8Array(await copy.arrayBuffer());
+}
+
+async function readManifest(folder) {
+  const bytes = await fetchManifest(folder);
   const text = new TextDecoder().decode(bytes);
   if (packs.get(folder)?.manifest !== text) {
     try {
@@ -135,7 +146,8 @@ class Pack {
     const lane = async () => {
       for (const file of waiting) await this.#store(file);
     };
-    this.#filling ??= Promise.all(Array.from({ length: DOWNLOADS_AT_ONCE }, lane)).finally(() => (this.#filling = null));
+    const lanes = () => Promise.all(Array.from({ length: DOWNLOADS_AT_ONCE }, lane));
+    this.#filling ??= lanes().finally(() => (this.#filling = null));
     return this.#filling;
   }
 
@@ -221,7 +233,8 @@ class Pack {
     try {
       await (await this.#cache()).put(key, new Response(body, { headers: { "Content-Length": size } }));
     } catch (error) {
-      if (!networkFault?.()) this.#giveUpStoring(error.name === "QuotaExceededError" ? "it has no room" : error.message);
+      if (networkFault?.()) return;
+      this.#giveUpStoring(error.name === "QuotaExceededError" ? "it has no room" : error.message);
     }
   }
 

@@ -97,6 +97,7 @@ async function tryUpdate() {
     const latest = await fetchListing(current ? PATIENCE_MS : FILE_PATIENCE_MS);
     if (!latest) return current ? null : "This page will not work offline: its server did not answer.";
     if (latest.text !== current?.text) await install(latest);
+    await prune(latest);
     return null;
   } catch (error) {
     const full = error.name === "QuotaExceededError";
@@ -134,11 +135,11 @@ async function install(version) {
   };
   await Promise.all(Object.entries(version.files).map(keep));
   await writeVersion(CURRENT, version);
-  await prune(cache, version);
 }
 
 /** Deletes what neither the current version nor any open page needs. */
-async function prune(cache, current) {
+async function prune(current) {
+  const cache = await caches.open(CACHE);
   const keys = (await cache.keys()).map(({ url }) => url);
   const needed = new Set([CURRENT]);
   const versions = [current];

@@ -64,8 +64,8 @@ export async function workOffline() {
     if (!navigator.serviceWorker) throw new Error("the browser offers this page no service worker");
     // Registering asks the server, which may be gone. The browser looks for a newer script by itself.
     const known = await navigator.serviceWorker.getRegistration(root);
-    const registration =
-      known?.scope === root && known.active ? known : await navigator.serviceWorker.register(`${root}service-worker.js`);
+    const isOurs = known?.scope === root && known.active;
+    const registration = isOurs ? known : await navigator.serviceWorker.register(`${root}service-worker.js`);
     const { port1, port2 } = new MessageChannel();
     (registration.active ?? registration.waiting ?? registration.installing).postMessage("keep", [port2]);
     const { data: problem } = await new Promise((resolve) => (port1.onmessage = resolve));

@@ -29,10 +29,11 @@ def create_app(
     """It answers to localhost, any address and the names in `hosts`. Pages from `origins` may read its files."""
     runtime = runtime or ensure_runtime()
     named_by_hash = re.compile(rf"runtime/{re.escape(runtime.name)}/.*|packs/.*/[0-9a-f]{{64}}\.safetensors")
-    files = {
-        path: ServedFile(path, content, immutable=bool(named_by_hash.fullmatch(path)))
-        for path, content in site_files(site if isinstance(site, Site) else Site(site), runtime).items()
-    }
+    files = {}
+    for path, content in site_files(site if isinstance(site, Site) else Site(site), runtime).items():
+        if isinstance(content, Path) and not path.startswith(("packs/", "runtime/")):
+            content = content.read_bytes()  # An upgrade of pyweb must not change a running site under its site.json.
+        files[path] = ServedFile(path, content, immutable=bool(named_by_hash.fullmatch(path)))
 
     def send(request: Request) -> Response:
         if file := files.get(request.path_params["path"] or "index.html"):

@@ -68,7 +68,7 @@ class ServedFile:
         if zipped:
             return self._stream(self._gzip(version), headers | {"Content-Encoding": "gzip"})
         if isinstance(self._content, bytes):
-            return self._stream(self._content, headers)
+            return self._stream_range(self._content, request, headers | {"Accept-Ranges": "bytes"})
         return FileResponse(self._content, headers=headers, media_type=self._type)
 
     def _version(self) -> tuple[str, int]:
@@ -86,13 +86,24 @@ class ServedFile:
                 self._compressed = version, gzip.compress(self._read(), compresslevel=6, mtime=0)
             return self._compressed[1]
 
-    def _stream(self, body: bytes, headers: dict[str, str]) -> Response:
+    def _stream_range(self, body: bytes, request: Request, headers: dict[str, str]) -> Response:
+        """What `FileResponse` does for a path. HTTP lets a server answer any other form of range with the whole."""
+        asked = re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", request.headers.get("Range", ""))
+        if not asked or request.headers.get("If-Range", headers["ETag"]) != headers["ETag"]:
+            return self._stream(body, headers)
+        first, last = int(asked[1]), min(int(asked[2] or len(body)), len(body) - 1)
+        if first > last:
+            return Response(status_code=416, headers={"Content-Range": f"bytes */{len(body)}"})
+        headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
+        return self._stream(memoryview(body)[first : last + 1], headers, status=206)
+
+    def _stream(self, body: bytes | memoryview, headers: dict[str, str], status: int = 200) -> Response:
         # Sent whole, a body would be copied into the buffer of every slow client's socket.
         async def pieces() -> AsyncIterator[bytes]:
             for start in range(0, len(body), PIECE_BYTES):
-                yield body[start : start + PIECE_BYTES]
+                yield bytes(body[start : start + PIECE_BYTES])
 
-        return StreamingResponse(pieces(), headers=headers | {"Content-Length": str(len(body))}, media_type=self._type)
+        return StreamingResponse(pieces(), status, headers | {"Content-Length": str(len(body))}, self._type)
 
 
 def _short_hash(data: bytes) -> str:

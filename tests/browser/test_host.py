@@ -10,7 +10,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
 
 from pyweb.server.app import create_app
-from tests.browser.harness import Python, hosting
+from pyweb.sources import open_pack
+from tests.browser.harness import TINY, Python, finish, hosting
 
 CONTENT = random.Random(0).randbytes(3 << 20)
 CONTENT_SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -39,7 +40,8 @@ def site():
             return Response(bytes(LARGE))
         return Response(CONTENT) if name in ("whole", "cut-once", "flipped-once", "a b#?%") else Response("", 404)
 
-    app = Starlette(routes=[Route("/sub/path/files/{name}", file), Mount("/sub/path", create_app([]))])
+    pack = finish(open_pack(TINY / "llama", "f16"))
+    app = Starlette(routes=[Route("/sub/path/files/{name}", file), Mount("/sub/path", create_app([pack]))])
     with hosting(app) as url:
         yield url + "sub/path/"
 
@@ -104,3 +106,17 @@ def test_a_large_file_leaves_the_wasm_heap_alone(python):
     before = python.page.evaluate(heap)
     assert python.run("result = (await files.fetch('large')).slice(4, stop).size", stop=LARGE) == LARGE - 4
     assert python.page.evaluate(heap) == before < LARGE
+
+
+def test_a_pack_that_finds_no_room_is_read_whole_and_python_logs_why(python, site):
+    limit = {"origin": site.removesuffix("/sub/path/"), "quotaSize": 50_000}
+    python.page.context.new_cdp_session(python.page).send("Storage.overrideQuotaForOrigin", limit)
+    code = """
+import io, logging
+from pyweb.sources import open_pack
+logging.basicConfig(stream=(log := io.StringIO()))
+pack = await open_pack("packs/llama/")
+result = {piece.name async for piece in pack.slices()} == set(pack.tensors), log.getvalue()
+"""
+    is_whole, log = python.run(code)
+    assert is_whole and log.count("it has no room") == 1

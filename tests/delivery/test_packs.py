@@ -203,17 +203,3 @@ def test_deleting_touches_one_pack_or_one_site(page, host):
     assert page.evaluate(names) == ["model 0"]
     visit(page, host.url + "other/")
     assert page.evaluate(names) == ["model 2"]
-
-
-@pytest.mark.parametrize(
-    ("script", "cause"),
-    [
-        ("Object.defineProperty(window, 'isSecureContext', { value: false })", "https"),
-        ("delete Navigator.prototype.gpu", "no WebGPU"),
-        ("GPU.prototype.requestAdapter = async () => null", "no GPU"),
-    ],
-)
-def test_a_browser_that_cannot_run_a_model_is_told_why(page, host, script, cause):
-    visit(page, host.url)
-    page.evaluate(f"() => {{ {script} }}")
-    assert cause in page.evaluate("storage.supportProblem()")

@@ -58,7 +58,7 @@ def test_only_files_named_by_their_contents_are_immutable_and_all_revalidate(cli
         assert client.get(paths[name], headers={"If-None-Match": '"other"'}).content == response.content
 
 
-@pytest.mark.parametrize("name", ["shard", "wasm"])
+@pytest.mark.parametrize("name", ["shard", "wasm", "our wheel"])
 def test_a_range_is_of_the_file_s_own_bytes(client, paths, name):
     whole = client.get(paths[name]).content
     part = client.get(paths[name], headers={"Range": "bytes=1000-"})
