@@ -51,6 +51,15 @@ export function save(conversation) {
   lastSeen.set(conversation, text);
 }
 
+/**
+ * Whether another tab has saved a later version that we can read.
+ * @param {Conversation} conversation
+ */
+export function hasMovedOn(conversation) {
+  const stored = read(conversation.id);
+  return Boolean(stored.conversation) && stored.text !== lastSeen.get(conversation);
+}
+
 /** @param {string} id */
 export function remove(id) {
   localStorage.removeItem(PREFIX + id);

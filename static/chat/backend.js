@@ -16,7 +16,9 @@ export class Backend {
       else if (ENDINGS.includes(data.type)) this.#end()?.resolve(data);
       else this.#request?.onEvent(data);
     };
-    this.#worker.onerror = ({ message }) => this.#fail("WorkerError", message ?? "Python did not start; is the server up?");
+    this.#worker.onerror = ({ message }) => {
+      this.#fail("WorkerError", message ?? "Python did not start; is the server up?");
+    };
   }
 
   /**

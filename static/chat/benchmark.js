@@ -9,23 +9,25 @@ import { bytes, number, rate } from "./units.js";
 
 const [form, run, stop] = ["trial", "run-trial", "stop-trial"].map(byId);
 
-function figure(name, value, detail) {
-  return make("div", {}, make("dt", {}, name), make("dd", {}, value), make("dd", { className: "hint" }, detail));
+function figure(name, value, ...details) {
+  const hints = details.map((detail) => make("dd", { className: "hint" }, detail));
+  return make("div", {}, make("dt", {}, name), make("dd", {}, value), ...hints);
 }
 
 /** @type {(kernel: Kernel, largest: number) => HTMLElement} */
 function kernelRow({ kernel, dispatches, seconds, bytes_per_second, share }, largest) {
   const bar = make("div", { className: "bar" });
   bar.style.width = `${(100 * share) / largest}%`;
-  const cells = [`${number(share * 100, 1)}%`, number(seconds * 1e3, 3), rate(bytes_per_second / 1e9), number(dispatches)];
+  const percent = `${number(share * 100, 1)}%`;
+  const cells = [percent, number(seconds * 1e3, 3), rate(bytes_per_second / 1e9), number(dispatches)];
   return make("tr", {}, make("th", { scope: "row" }, kernel, bar), ...cells.map((text) => make("td", {}, text)));
 }
 
 function draw(result) {
-  const range = (speeds) => `tokens/s, ${speeds.map(rate).join(" to ")}`;
+  const range = (speeds) => speeds.map(rate).join(" to ");
   byId("figures").replaceChildren(
-    figure("Prefill", rate(result.prefill_tok_s), range(result.prefill_tok_s_range)),
-    figure("Decode", rate(result.decode_tok_s), range(result.decode_tok_s_range)),
+    figure("Prefill", rate(result.prefill_tok_s), "tokens/s", range(result.prefill_tok_s_range)),
+    figure("Decode", rate(result.decode_tok_s), "tokens/s", range(result.decode_tok_s_range)),
     figure("Dispatches", number(result.dispatches_per_token), "for each token"),
     figure("GPU memory", bytes(result.gpu_bytes), result.adapter),
   );

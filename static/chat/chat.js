@@ -2,7 +2,7 @@
 
 import { readSite } from "../python.js";
 import * as archive from "./archive.js";
-import { byId, followingEnd, isPlainEnter, swapButtons, throttled } from "./dom.js";
+import { byId, followEndOnResize, followingEnd, isPlainEnter, swapButtons, throttled } from "./dom.js";
 import { loadMarkdown } from "./markdown.js";
 import { Answer, Question } from "./messages.js";
 import { setStatus, warn } from "./notices.js";
@@ -33,6 +33,7 @@ let turn = Promise.resolve();
 
 export function startChat() {
   show(location.hash.slice(1));
+  followEndOnResize(scroller);
   // Saved answers should be readable even where no model can load. The session reports a failure.
   if (conversation.messages.length) readSite().then(loadMarkdown).catch(console.warn);
 }
@@ -46,7 +47,12 @@ async function open(id) {
   }
   showView("chat");
   scroller.scrollTop = scroller.scrollHeight;
-  box.focus();
+  focusBox();
+}
+
+/** Not on a phone, whose keyboard would cover the answer. */
+function focusBox() {
+  if (!matchMedia("(pointer: coarse)").matches) box.focus();
 }
 
 function show(id) {
@@ -110,7 +116,7 @@ const saveSoon = throttled(() => streaming && save(), SAVE_EVERY_MS);
  */
 function ask(kept, question) {
   const original = conversation;
-  const previous = original.messages;
+  const { messages: previous, title } = original;
   // Editing an earlier question would erase the turns after it, so that happens in a copy.
   if (previous.length > kept.length + 2) conversation = { ...original, id: archive.newId() };
   const prompt = question === undefined ? kept : [...kept, { role: "user", content: question }];
@@ -120,7 +126,7 @@ function ask(kept, question) {
   turn = answer(prompt).then((answered) => {
     if (!answered) {
       const { id } = conversation;
-      conversation = Object.assign(original, { messages: previous });
+      conversation = Object.assign(original, { messages: previous, title });
       box.value = [question, box.value].filter(Boolean).join("\n");
       if (id !== original.id || !previous.length) discard(id);
     }
@@ -143,7 +149,7 @@ async function answer(prompt) {
   conversation.messages = [...prompt, message];
   save();
   drawPlace();
-  box.focus({ preventScroll: true });
+  focusBox();
 
   const messages = prompt.map(({ role, content, reasoning_content }) => ({ role, content, reasoning_content }));
   const command = { type: "answer", system: conversation.system, messages, settings: samplerSettings() };
@@ -217,6 +223,10 @@ system.oninput = () => {
   save();
 };
 addEventListener("hashchange", () => open(location.hash.slice(1)));
+addEventListener("storage", () => {
+  if (!streaming && archive.hasMovedOn(conversation)) show(conversation.id);
+  else sidebar.draw();
+});
 addEventListener("pagehide", () => streaming && save());
 addEventListener("markdown", () => {
   views = new WeakMap();

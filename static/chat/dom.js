@@ -23,6 +23,7 @@ export function make(tag, properties = {}, ...children) {
 function icon(name) {
   const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS(SVG, tag));
   use.setAttribute("href", `#icon-${name}`);
+  svg.setAttribute("viewBox", "0 0 24 24");
   svg.append(use);
   return svg;
 }
@@ -60,11 +61,23 @@ export function swapButtons(start, stop, running, next = running ? stop : start)
   if (losesFocus) next.focus();
 }
 
+const isAtEnd = (scroller, height = scroller.clientHeight) =>
+  scroller.scrollHeight - scroller.scrollTop - height < NEAR_END_PIXELS;
+
 /** Makes a change, and follows the end of `scroller` unless the reader has scrolled away from it. */
 export function followingEnd(scroller, change) {
-  const following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PIXELS;
+  const following = isAtEnd(scroller);
   change();
   if (following) scroller.scrollTop = scroller.scrollHeight;
+}
+
+/** Keeps the end in sight when a notice or a phone's keyboard takes some of the room. */
+export function followEndOnResize(scroller) {
+  let height = scroller.clientHeight;
+  new ResizeObserver(() => {
+    if (isAtEnd(scroller, height)) scroller.scrollTop = scroller.scrollHeight;
+    height = scroller.clientHeight;
+  }).observe(scroller);
 }
 
 /** Calls `action` soon after it is asked for, but once in `milliseconds` at most. */

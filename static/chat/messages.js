@@ -29,7 +29,12 @@ export class Question {
     this.#message = message;
     this.#onEdit = onEdit;
     this.#content = make("p", { className: "content plain", dir: "auto" }, message.content);
-    this.#actions = make("div", { className: "actions" }, copyButton("Copy", () => message.content, report), this.#edit);
+    this.#actions = make(
+      "div",
+      { className: "actions" },
+      copyButton("Copy", () => message.content, report),
+      this.#edit,
+    );
     this.element = make("article", { className: "user", ariaLabel: "You" }, this.#content, this.#actions);
   }
 
@@ -98,7 +103,10 @@ export class Answer {
     this.element.classList.toggle("streaming", streaming);
     this.#dropped.hidden = !dropped_turns;
     const oldest = dropped_turns === 1 ? "turn was" : `${dropped_turns} turns were`;
-    setText(this.#dropped, dropped_turns ? `The context is full, so the oldest ${oldest} dropped for this answer.` : "");
+    setText(
+      this.#dropped,
+      dropped_turns ? `The context is full, so the oldest ${oldest} dropped for this answer.` : "",
+    );
     this.#reasoning.hidden = !reasoning_content;
     setText(this.#summary, reasoning_content ? (streaming && !content ? "Thinking…" : "Reasoning") : "");
     setText(this.#thoughts, reasoning_content ?? "");

@@ -21,7 +21,6 @@ export class Sidebar {
       await this.#import(picker.files[0]);
       picker.value = "";
     };
-    addEventListener("storage", () => this.draw());
   }
 
   draw() {
@@ -54,7 +53,10 @@ export class Sidebar {
       else report(`This chat cannot be opened: ${problem}. It is kept as it is, and you can export it.`);
     };
     const save = () => saveFile(`pyweb-chat-${id}.json`, conversation ? encode([conversation], 2) : text);
-    const buttons = [iconButton("export", "Export", save), iconButton("delete", "Delete", () => this.#delete(id, title))];
+    const buttons = [
+      iconButton("export", "Export", save),
+      iconButton("delete", "Delete", () => this.#delete(id, title)),
+    ];
     for (const button of buttons) button.ariaDescription = title;
     return make("li", { className: conversation ? "" : "unreadable" }, link, ...buttons);
   }

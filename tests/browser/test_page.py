@@ -140,12 +140,12 @@ def test_a_full_context_drops_the_oldest_turn_and_says_so(chat):
 
 
 def test_stop_ends_an_answer(chat):
-    def set_most_tokens(text):
+    def set_max_tokens(text):
         chat.button("Settings").click()
-        chat.page.get_by_label("Most tokens").fill(text)
+        chat.page.get_by_label("Max tokens").fill(text)
         chat.button("Done").click()
 
-    set_most_tokens("")
+    set_max_tokens("")
     # Clicked from inside the page, since a tiny model might finish before Playwright could.
     chat.page.evaluate("""() => new MutationObserver((_, observer) => {
         observer.disconnect();
@@ -155,7 +155,7 @@ def test_stop_ends_an_answer(chat):
     assert reply["finish_reason"] == "cancelled"
     assert contents(chat)[1] == reply["text"] != ""
     expect(chat.status).to_contain_text("Stopped")
-    set_most_tokens("8")
+    set_max_tokens("8")
 
 
 def test_a_script_awaits_the_loaded_model_and_loads_a_pack_by_its_name(chat):

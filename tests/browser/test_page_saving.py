@@ -106,14 +106,17 @@ def test_a_conversation_that_cannot_be_read_is_kept_and_can_be_exported(chat, ur
     assert stored(chat).items() > unreadable.items()
 
 
-def test_two_tabs_on_one_conversation_both_keep_their_turns(chat):
+def test_a_second_tab_follows_the_first_and_neither_overwrites_the_other(chat):
     chat.exchange("one", "1")
     other = ScriptedPage(chat.page.context.new_page(), chat.page.url).ready()
-    other.exchange("two", "2")
-    expect(chat.page.get_by_role("link")).to_have_count(1)
-    chat.exchange("three", "3")
-    assert other.reload().turns() == ["one", "1", "two", "2"]
-    assert chat.reload().turns() == ["one", "1", "three", "3"]
+    chat.submit("two")
+    expect(other.log).to_contain_text("two")
+    other.exchange("three", "3")
+    chat.write("2")
+    chat.page.wait_for_function("() => Object.values(localStorage).some((text) => text.includes('three'))")
+    chat.end()
+    assert chat.reload().turns() == ["one", "1", "two", "2"]
+    assert other.reload().turns() == ["one", "1", "two", "", "three", "3"]
 
 
 def test_full_storage_is_a_warning_and_the_conversation_can_still_be_exported(chat):

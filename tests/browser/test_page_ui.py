@@ -74,7 +74,7 @@ def test_markup_links_and_images_stay_text_and_fetch_nothing(browser, url):
         assert chat.log.locator(".assistant .content p").all_text_contents() == text.split("\n\n")
         assert chat.turns()[0] == chat.log.locator("details p").text_content() == text
         expect(chat.page.get_by_role("contentinfo")).to_contain_text(HOSTILE[0])
-        assert chat.page.locator("body :is(img:not(h1 img), image, script, style), main a").count() == 0
+        assert chat.page.locator("body :is(img:not(#brand img), image, script, style), main a").count() == 0
         assert chat.page.evaluate("window.ran") is None
         assert chat.requests == []
 
