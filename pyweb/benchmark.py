@@ -1,7 +1,9 @@
 """Times a model through its streams, detokenizing included, in whichever host it runs."""
 
+import itertools
 import random
 import statistics
+import time
 from typing import Any
 
 from pyweb.engine.profile import profile_step
@@ -9,16 +11,19 @@ from pyweb.model import Model
 from pyweb.results import Usage
 from pyweb.settings import Settings
 
+_WARM_UP_SECONDS = 0.3
+"""An idle GPU has lowered its clock, and takes this long to raise it."""
+
 
 async def measure(
     model: Model, prompt_tokens: int, tokens: int, depth: int = 0, runs: int = 5, sampling: Settings | None = None
 ) -> dict[str, Any]:
-    """Medians and ranges over `runs` runs, after one to warm up. Prefill and decode each begin `depth` tokens in."""
+    """Medians and ranges over `runs` runs, after a warm-up. Prefill and decode each begin `depth` tokens in."""
     model._check_generates()
     engine, draw = model._engine, random.Random(0)
     vocabulary = range(min(model.tokenizer.size, engine.vocabulary))
     history = draw.choices(vocabulary, k=depth)
-    first_tokens = iter(draw.sample(vocabulary, 2 * (runs + 1)))  # all different, so that only `history` is reused
+    first_tokens = itertools.cycle(vocabulary)  # never the same twice running, so that only `history` is reused
 
     async def run(fed: int, generated: int) -> Usage:
         prompt = [*history, next(first_tokens), *draw.choices(vocabulary, k=fed - 1)]
@@ -29,9 +34,16 @@ async def measure(
         assert stream.reply is not None
         return stream.reply.usage
 
+    async def timed(fed: int, generated: int) -> list[Usage]:
+        await run(fed, generated)  # records the programs
+        warm_until = time.perf_counter() + _WARM_UP_SECONDS * (engine.workspace.device.capabilities.kind == "hardware")
+        while time.perf_counter() < warm_until:
+            await run(fed, generated)
+        return [await run(fed, generated) for _ in range(runs)]
+
     # Decode goes first, while the cache is no larger than it needs. Its first token is the prefill's.
-    decodes = [await run(1, tokens + 1) for _ in range(runs + 1)][1:]
-    prefills = [await run(prompt_tokens, 1) for _ in range(runs + 1)][1:]
+    decodes = await timed(1, tokens + 1)
+    prefills = await timed(prompt_tokens, 1)
     speeds = {
         "prefill_tok_s": [prompt_tokens / usage.prefill_seconds for usage in prefills],
         "decode_tok_s": [(usage.completion_tokens - 1) / usage.decode_seconds for usage in decodes],

@@ -27,11 +27,15 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
     let stream = scramble(settings.seed_low + scramble(settings.index + scramble(settings.seed_high)));
 
     var own = Leader(LOWEST, 0u, 0.0, best.broken);
-    for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
-        let below_best = gap(scores[token], best.score);
-        if key_of(scores[token]) >= cut && below_best >= settings.lowest_gap {
-            let noise = gumbel(scramble(scramble(token ^ stream) + scramble(stream)));
-            own = better(own, Leader(below_best + noise, token, 0.0, 0u));
+    for (var first = block.x * THREADS + thread; first < VOCABULARY; first += 4u * BLOCKS * THREADS) {
+        let tokens = four_tokens(first);
+        let four = four_scores(tokens);
+        for (var i = 0u; i < 4u; i++) {
+            let below_best = gap(four[i], best.score);
+            if tokens[i] < VOCABULARY && key_of(four[i]) >= cut && below_best >= settings.lowest_gap {
+                let noise = gumbel(scramble(scramble(tokens[i] ^ stream) + scramble(stream)));
+                own = better(own, Leader(below_best + noise, tokens[i], 0.0, 0u));
+            }
         }
     }
     let drawn = best_of_workgroup(own, thread);

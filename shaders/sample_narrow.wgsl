@@ -26,16 +26,20 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
         atomicStore(&levels[CURRENT + BINS + 2u], search.cut);
     }
 
-    for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
-        let key = key_of(scores[token]);
-        if key >= search.cut && (key & KNOWN_BITS) == search.prefix {
+    for (var first = block.x * THREADS + thread; first < VOCABULARY; first += 4u * BLOCKS * THREADS) {
+        let tokens = four_tokens(first);
+        let four = four_scores(tokens);
+        # for i in range(4)
+        let key{{ i }} = key_of(four[{{ i }}]);
+        if tokens[{{ i }}] < VOCABULARY && key{{ i }} >= search.cut && (key{{ i }} & KNOWN_BITS) == search.prefix {
             # if filter == "top_p"
-            let amount = u32(round(exp(gap(scores[token], best.score)) / best.mass * 0x1p31f));
+            let amount = u32(round(exp(gap(four[{{ i }}], best.score)) / best.mass * 0x1p31f));
             # else
             let amount = 1u;
             # endif
-            if amount > 0u { atomicAdd(&bins[(key >> {{ shift }}u) % {{ 2 ** bits }}u], amount); }
+            if amount > 0u { atomicAdd(&bins[(key{{ i }} >> {{ shift }}u) % {{ 2 ** bits }}u], amount); }
         }
+        # endfor
     }
     workgroupBarrier();
     for (var bin = thread; bin < BINS; bin += THREADS) {

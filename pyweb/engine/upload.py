@@ -12,6 +12,8 @@ from pyweb.results import Progress
 from pyweb.weights.formats import F32
 from pyweb.weights.pack import Slice, StoredTensor
 
+_STAGED_BYTES = 256 << 20
+
 
 class Weights(Protocol):
     @property
@@ -38,7 +40,12 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
         workspace.allocate(constant, compute().tobytes())
     await workspace.settle()  # running out of memory should not wait for the download
 
+    unsettled = 0
     async for piece in weights.slices(progress):
+        # Writes are staged in memory of their own, which would pile up behind a fast source.
+        if (unsettled := unsettled + sum(plane.size for plane in piece.planes.values())) > _STAGED_BYTES:
+            await workspace.settle()
+            unsettled = 0
         match places.get(piece.name):
             case Matrix() as matrix, offset:
                 matrix.fill(

@@ -8,6 +8,14 @@ const LEVEL_WORDS = {{ level_words }}u;  // the bins, then the Search that they 
 // The cut's known high bits; how much is wanted of the keys that begin so; and the cut of a finished search.
 struct Search { prefix: u32, wanted: u32, cut: u32 }
 
+// A thread takes four of its tokens a turn, so that their loads overlap.
+fn four_tokens(first: u32) -> vec4u { return first + vec4u(0u, 1u, 2u, 3u) * BLOCKS * THREADS; }
+
+fn four_scores(tokens: vec4u) -> vec4f {
+    let at = min(tokens, vec4u(VOCABULARY - 1u));
+    return vec4f(scores[at.x], scores[at.y], scores[at.z], scores[at.w]);
+}
+
 // Orders like the score. Both zeros get the same key.
 fn key_of(score: f32) -> u32 {
     let bits = bitcast<u32>(score);
@@ -20,43 +28,56 @@ fn search_so_far(thread: u32) -> Search { return Search(); }
 # set filter, shift, bits = levels[level - 1]
 const PREVIOUS = {{ level - 1 }}u * LEVEL_WORDS;
 const OWN_BINS = BINS / THREADS;
+const RUN = {{ (threads ** 0.5) | int }}u;  // threads to a run, and runs to a workgroup
 
-var<workgroup> running: array<u32, THREADS>;
+var<workgroup> thread_totals: array<u32, THREADS>;
+var<workgroup> run_totals: array<u32, RUN>;
 var<workgroup> found: Search;
 
 // Finds the bin of the previous level in which the wanted amount runs out. Every workgroup does so for itself.
 fn search_so_far(thread: u32) -> Search {
+    // All loads come first, so that the wait for memory is paid once.
+    let earlier = Search({% for i in range(3) %}atomicLoad(&levels[PREVIOUS + BINS + {{ i }}u]), {% endfor %});
     let top_bin = BINS - 1u - thread * OWN_BINS;
-    var own = 0u;
-    for (var i = 0u; i < OWN_BINS; i++) { own += atomicLoad(&levels[PREVIOUS + top_bin - i]); }
-    var through = own;
-    for (var distance = 1u; distance < THREADS; distance *= 2u) {
-        running[thread] = through;
-        workgroupBarrier();
-        if thread >= distance { through += running[thread - distance]; }
-        workgroupBarrier();
+    var amounts: array<u32, OWN_BINS>;
+    for (var first = 0u; first < OWN_BINS; first += 8u) {
+        # for i in range(8)
+        amounts[first + {{ i }}u] = atomicLoad(&levels[PREVIOUS + top_bin - first - {{ i }}u]);
+        # endfor
     }
-    running[thread] = through;
-    workgroupBarrier();
+    var own = 0u;
+    for (var i = 0u; i < OWN_BINS; i++) { own += amounts[i]; }
 
-    let total = running[THREADS - 1u];
+    // How much lies in the bins above this thread's: first within its run, then in the runs before.
+    thread_totals[thread] = own;
+    workgroupBarrier();
+    var above = 0u;
+    for (var i = 0u; i < RUN; i++) { above += select(0u, thread_totals[thread / RUN * RUN + i], i < thread % RUN); }
+    if thread % RUN == RUN - 1u { run_totals[thread / RUN] = above + own; }
+    workgroupBarrier();
+    var total = 0u;
+    for (var run = 0u; run < RUN; run++) {
+        total += run_totals[run];
+        above += select(0u, run_totals[run], run < thread / RUN);
+    }
+
     # if shift + bits < 32
-    let asked = atomicLoad(&levels[PREVIOUS + BINS + 1u]);
+    let asked = earlier.wanted;
     # elif filter == "top_k"
     let asked = settings.top_k;
     # else
     let asked = u32(ceil(f32(total) * settings.top_p));
     # endif
     let wanted = max(min(asked, total), 1u);
-    if through - own < wanted && wanted <= through {
-        var left = wanted - (through - own);
-        var bin = top_bin;
-        for (; atomicLoad(&levels[PREVIOUS + bin]) < left; bin--) { left -= atomicLoad(&levels[PREVIOUS + bin]); }
-        let prefix = atomicLoad(&levels[PREVIOUS + BINS]) | (bin << {{ shift }}u);
+    if above < wanted && wanted <= above + own {
+        var left = wanted - above;
+        var i = 0u;
+        for (; amounts[i] < left; i++) { left -= amounts[i]; }
+        let prefix = earlier.prefix | ((top_bin - i) << {{ shift }}u);
         # if shift == 0
         found = Search(0u, 0u, prefix);
         # else
-        found = Search(prefix, left, atomicLoad(&levels[PREVIOUS + BINS + 2u]));
+        found = Search(prefix, left, earlier.cut);
         # endif
     }
     workgroupBarrier();
