@@ -2,17 +2,18 @@
 {{ reads("settings", "Settings") }}
 {{ reads("scores", "array<f32>") }}
 {{ reads("leaders", "array<Leader>") }}
+{{ writes("histogram", "array<atomic<u32>>") }}
 # include "lib/sampler.wgsl"
 # include "lib/radix.wgsl"
 # set filter, shift, bits = levels[level]
 
-const CURRENT = {{ level }}u * LEVEL_WORDS;
 const KNOWN_BITS = {{ 2 ** 32 - 2 ** (shift + bits) }}u;
 
 var<workgroup> bins: array<atomic<u32>, BINS>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) thread: u32) {
+    clear_next(block.x, thread);
     // wgpu does not clear workgroup memory, whatever the standard says.
     for (var bin = thread; bin < BINS; bin += THREADS) { atomicStore(&bins[bin], 0u); }
     workgroupBarrier();
@@ -21,9 +22,9 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
     # endif
     let search = search_so_far(thread);
     if block.x == 0u && thread == 0u {
-        atomicStore(&levels[CURRENT + BINS], search.prefix);
-        atomicStore(&levels[CURRENT + BINS + 1u], search.wanted);
-        atomicStore(&levels[CURRENT + BINS + 2u], search.cut);
+        atomicStore(&histogram[BINS], search.prefix);
+        atomicStore(&histogram[BINS + 1u], search.wanted);
+        atomicStore(&histogram[BINS + 2u], search.cut);
     }
 
     for (var first = block.x * THREADS + thread; first < VOCABULARY; first += 4u * BLOCKS * THREADS) {
@@ -44,6 +45,6 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
     workgroupBarrier();
     for (var bin = thread; bin < BINS; bin += THREADS) {
         let amount = atomicLoad(&bins[bin]);
-        if amount > 0u { atomicAdd(&levels[CURRENT + bin], amount); }
+        if amount > 0u { atomicAdd(&histogram[bin], amount); }
     }
 }

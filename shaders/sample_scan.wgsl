@@ -1,17 +1,14 @@
-// Applies the repetition penalty, finds each block's best token, and clears the histograms.
+// Applies the repetition penalty, finds each block's best token, and clears the first histogram.
 {{ reads("settings", "Settings") }}
 {{ reads("logits", "array<f32>") }}
 {{ reads("seen", "array<u32>") }}
 {{ writes("scores", "array<f32>") }}
 {{ writes("leaders", "array<Leader>") }}
-{{ writes("levels", "array<u32>") if levels }}
 # include "lib/sampler.wgsl"
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) thread: u32) {
-    # if levels
-    for (var i = block.x * THREADS + thread; i < {{ levels | length * level_words }}u; i += BLOCKS * THREADS) { levels[i] = 0u; }
-    # endif
+    clear_next(block.x, thread);
     var own = NOBODY;
     for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
         let logit = logits[token];

@@ -26,7 +26,7 @@ _SETTINGS = np.dtype(
     [(name, "<f4") for name in ("sharpness", "top_p", "lowest_gap", "penalty")]
     + [(name, "<u4") for name in ("top_k", "seed_low", "seed_high", "index")]
 )
-_LEVEL_WORDS = 2048 + 4
+_HISTOGRAM_WORDS = 2048 + 4
 
 
 @dataclass(frozen=True)
@@ -82,26 +82,23 @@ def sample(logits: Value, sampler: Sampler, searches: tuple[str, ...] | None) ->
     blocks = min(ceil_div(vocabulary, threads * 4), threads)
     # A cut is found by radix search: three histograms, each over the next bits of the scores.
     levels = tuple((search, shift, bits) for search in searches or () for shift, bits in ((21, 11), (10, 11), (0, 10)))
-    tensors = state | {
-        "logits": logits,
-        "scores": graph.value(vocabulary),
-        "leaders": graph.value(blocks, 4),
-        "draws": graph.value(blocks, 4),
-        "levels": graph.value(max(len(levels), 1), _LEVEL_WORDS),
-    }
+    histograms = {level: graph.value(_HISTOGRAM_WORDS) for level in range(len(levels))}
+    tensors = state | {"logits": logits, "scores": graph.value(vocabulary)}
+    tensors |= {"leaders": graph.value(blocks, 4), "draws": graph.value(blocks, 4)}
 
-    def launch(kernel: str, workgroups: int, **constants: int) -> None:
-        shape = {"vocabulary": vocabulary, "threads": threads, "blocks": blocks, "level_words": _LEVEL_WORDS}
+    def launch(kernel: str, workgroups: int, level: int) -> None:
+        around = {name: histograms.get(level + i) for i, name in enumerate(("previous", "histogram", "next"), -1)}
+        shape = {"vocabulary": vocabulary, "threads": threads, "blocks": blocks, "clears": around["next"] is not None}
         why = f"{blocks} blocks of the vocabulary"
-        graph.launch(kernel, (workgroups,), tensors, why, levels=levels, **shape, **constants)
+        graph.launch(kernel, (workgroups,), tensors | around, why, levels=levels, level=level, **shape)
 
-    launch("sample_scan", blocks)
+    launch("sample_scan", blocks, level=-1)
     for level in range(len(levels)):
-        launch("sample_narrow", blocks, level=level)
+        launch("sample_narrow", blocks, level)
     if searches is not None:
-        launch("sample_draw", blocks, level=len(levels))
+        launch("sample_draw", blocks, len(levels))
         tensors["leaders"] = tensors["draws"]
-    launch("sample_pick", 1)
+    launch("sample_pick", 1, len(levels))
 
 
 def sample_twin(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from pyweb.errors import BadArgument, Error, LoadError
 from pyweb.host.native.files import Unreachable, map_file
@@ -10,14 +11,16 @@ from pyweb.results import Progress
 from pyweb.weights import cache
 from pyweb.weights.conversion import Calibrate, Conversion, WantedTensors
 from pyweb.weights.copying import Copy, check_files, read_manifest
-from pyweb.weights.gguf.files import LocalGguf, is_gguf, listing
-from pyweb.weights.gguf.repacking import Repacking
+from pyweb.weights.gguf.files import GgufRepository, LocalGguf, is_gguf, listing
 from pyweb.weights.manifest import MANIFEST, is_manifest
 from pyweb.weights.naming import check_quant, hub_gguf, is_hub_id, is_url
 from pyweb.weights.repository import LocalRepository, Repository
 from pyweb.weights.staging import file_names, locked, replace
 
-Recipe = Conversion | Copy | Repacking
+if TYPE_CHECKING:
+    from pyweb.weights.gguf.repacking import Repacking
+
+Recipe: TypeAlias = "Conversion | Copy | Repacking"
 
 
 def cached_pack(source: str | Path, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
@@ -95,11 +98,11 @@ def _identify(source: str | Path) -> str | Path:
     raise LoadError(f"There is no folder {source}. Name a checkpoint's or pack's folder, or a Hub id like owner/model.")
 
 
-def _find(source: str | Path, quant: str, wanted_tensors: WantedTensors) -> Path | Recipe:
+def _find(source: str | Path, quant: str, wanted_tensors: WantedTensors) -> "Path | Recipe":
     """A whole pack that is already on the disk, or the way to make one."""
     found: Path | Recipe
     if isinstance(source, Path) and source.is_file():
-        found = Repacking(LocalGguf(source.parent, source.name), source.name, source.name, wanted_tensors)
+        found = _repacking(LocalGguf(source.parent, source.name), source.name, source.name, wanted_tensors)
     elif isinstance(source, Path):
         found = _in_folder(source, quant, wanted_tensors)
     elif is_url(source):
@@ -150,14 +153,20 @@ def _on_hub(name: str, quant: str, wanted_tensors: WantedTensors) -> Recipe:
 
     try:
         online = hub.HubRepository(repository_id)
-        return Repacking(online, file, name, wanted_tensors) if file else recipe(online)
+        return _repacking(online, file, name, wanted_tensors) if file else recipe(online)
     except Unreachable:
         with suppress(LoadError):  # An incomplete download: the network is the real trouble.
             if file and (stored := hub.downloaded_gguf(repository_id, file)):
-                return Repacking(stored, file, name, wanted_tensors)
+                return _repacking(stored, file, name, wanted_tensors)
             if not file and (downloaded := hub.downloaded_copy(name)):
                 return recipe(downloaded)
         raise
+
+
+def _repacking(repository: GgufRepository, file: str, name: str, wanted_tensors: WantedTensors) -> Recipe:
+    from pyweb.weights.gguf.repacking import Repacking  # The gguf library is slow to import.
+
+    return Repacking(repository, file, name, wanted_tensors)
 
 
 def _check_not_gguf(repository: Repository, form: str) -> None:

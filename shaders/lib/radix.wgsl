@@ -1,9 +1,6 @@
 // The search for the lowest score that top-k or top-p keeps. Each level is a histogram over the next bits of the
 // scores' keys, of counts or of probabilities. Its bins are integers, so the order of adding cannot matter.
-{{ writes("levels", "array<atomic<u32>>") }}
-
-const BINS = 2048u;
-const LEVEL_WORDS = {{ level_words }}u;  // the bins, then the Search that they were gathered under
+const BINS = 2048u;  // a histogram is its bins, and then the Search that they were gathered under
 
 // The cut's known high bits; how much is wanted of the keys that begin so; and the cut of a finished search.
 struct Search { prefix: u32, wanted: u32, cut: u32 }
@@ -26,7 +23,9 @@ fn key_of(score: f32) -> u32 {
 fn search_so_far(thread: u32) -> Search { return Search(); }
 # else
 # set filter, shift, bits = levels[level - 1]
-const PREVIOUS = {{ level - 1 }}u * LEVEL_WORDS;
+// Bound as plain quads: every workgroup reads all of it, and atomic loads would queue up one by one.
+{{ reads("previous", "array<vec4u>") }}
+
 const OWN_BINS = BINS / THREADS;
 const RUN = {{ (threads ** 0.5) | int }}u;  // threads to a run, and runs to a workgroup
 
@@ -36,17 +35,10 @@ var<workgroup> found: Search;
 
 // Finds the bin of the previous level in which the wanted amount runs out. Every workgroup does so for itself.
 fn search_so_far(thread: u32) -> Search {
-    // All loads come first, so that the wait for memory is paid once.
-    let earlier = Search({% for i in range(3) %}atomicLoad(&levels[PREVIOUS + BINS + {{ i }}u]), {% endfor %});
-    let top_bin = BINS - 1u - thread * OWN_BINS;
-    var amounts: array<u32, OWN_BINS>;
-    for (var first = 0u; first < OWN_BINS; first += 8u) {
-        # for i in range(8)
-        amounts[first + {{ i }}u] = atomicLoad(&levels[PREVIOUS + top_bin - first - {{ i }}u]);
-        # endfor
-    }
+    let earlier = Search(previous[BINS / 4u].x, previous[BINS / 4u].y, previous[BINS / 4u].z);
+    let top_quad = (BINS - thread * OWN_BINS) / 4u - 1u;
     var own = 0u;
-    for (var i = 0u; i < OWN_BINS; i++) { own += amounts[i]; }
+    for (var i = 0u; i < OWN_BINS / 4u; i++) { own += dot(previous[top_quad - i], vec4u(1u)); }
 
     // How much lies in the bins above this thread's: first within its run, then in the runs before.
     thread_totals[thread] = own;
@@ -71,9 +63,9 @@ fn search_so_far(thread: u32) -> Search {
     let wanted = max(min(asked, total), 1u);
     if above < wanted && wanted <= above + own {
         var left = wanted - above;
-        var i = 0u;
-        for (; amounts[i] < left; i++) { left -= amounts[i]; }
-        let prefix = earlier.prefix | ((top_bin - i) << {{ shift }}u);
+        var bin = top_quad * 4u + 3u;
+        for (; previous[bin / 4u][bin % 4u] < left; bin--) { left -= previous[bin / 4u][bin % 4u]; }
+        let prefix = earlier.prefix | (bin << {{ shift }}u);
         # if shift == 0
         found = Search(0u, 0u, prefix);
         # else

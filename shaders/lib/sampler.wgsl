@@ -29,6 +29,15 @@ fn better(a: Leader, b: Leader) -> Leader {
     return Leader(score, select(a.token, b.token, b_wins), mass, a.broken | b.broken);
 }
 
+{{ writes("next", "array<u32>") if clears }}
+
+// Empties the histogram that the next kernel fills, if there is one.
+fn clear_next(block: u32, thread: u32) {
+    # if clears
+    for (var i = block * THREADS + thread; i < 2048u; i += BLOCKS * THREADS) { next[i] = 0u; }
+    # endif
+}
+
 var<workgroup> contenders: array<Leader, THREADS>;
 
 // The best of all the workgroup's threads, in each of them.

@@ -1,3 +1,4 @@
 from tools.peers.compare import main
 
-main()
+if __name__ == "__main__":
+    main()

@@ -39,7 +39,7 @@ CASES = [
     *_beside_llama_cpp("qwen3-0.6b"),
     *_in_detail("qwen3-0.6b"),
     *_beside_llama_cpp("qwen3-4b"),
-    *(Case(shape, "q4tp", runner) for shape in ("qwen3.5-0.8b", "gemma-3-1b") for runner in ("native", "Chromium")),
+    *(Case(shape, "q4tp", runner) for runner in ("native", "Chromium") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
     *_beside_llama_cpp("tiny"),  # for trying the tool without a GPU
     Case("tiny", "Q4_0", "native", "start"),
 ]

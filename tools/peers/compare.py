@@ -31,7 +31,13 @@ print(time.time())
 pyweb.sync.load(sys.argv[1], device="gpu").generate("Why is the sky blue?", raw=True, max_tokens=1)
 print(time.time())
 """
-_BARE_WGPU = "import time, wgpu; wgpu.gpu.request_adapter_sync().request_device_sync(); print(time.time())"
+_BARE_WGPU = """
+import time, wgpu
+device = wgpu.gpu.request_adapter_sync().request_device_sync()
+module = device.create_shader_module(code="@compute @workgroup_size(1) fn main() {}")
+device.create_compute_pipeline(layout="auto", compute={"module": module})
+print(time.time())
+"""
 
 
 class Prepared(NamedTuple):
@@ -53,7 +59,7 @@ def prepare(shape: str, quant: str, folder: Path) -> Prepared:
     return Prepared(source, asyncio.run(on_the_cpu()))
 
 
-def first_token_seconds(source: Path) -> dict[str, Any]:
+def first_token_seconds(source: str) -> dict[str, Any]:
     """In a new process with the pack cached: from its start, and from calling `load`. Also wgpu's own start."""
 
     def seconds(program: str) -> list[float]:
@@ -78,11 +84,11 @@ async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[
     sizes["depth"] = DEEP if case.condition == "deep" else 0
     if case.runner == "llama.cpp":
         return llama_cpp.measure(model.source, **sizes, matrix_cores=case.condition != "no matrix cores")
+    pack = await open_pack(model.source)
     if case.condition == "start":
-        return first_token_seconds(model.source)
+        return first_token_seconds(pack.folder.location)
 
     arguments = sizes, case.condition != "default limits", case.condition == "sampled"
-    pack = await open_pack(model.source)
     if case.runner == "native":
         result = await trial.trial(pack.folder.location, *arguments)
     else:
@@ -113,11 +119,12 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     # Each model is made in a process of its own, and all before any timing begins.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         models = {key: pool.submit(prepare, *key, folder) for key in dict.fromkeys(case[:2] for case in cases)}
+    if "minilm" in options.shapes:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # which takes CUDA away with it
+            for quant, runner, result in pool.submit(embedding.measure, folder / "minilm").result():
+                report(Case("minilm", quant, runner), result)
     for case in cases:
         report(case, asyncio.run(run(case, models[case[:2]].result(), options)))
-    if "minilm" in options.shapes:
-        for quant, runner, result in embedding.measure(folder / "minilm"):
-            report(Case("minilm", quant, runner), result)
 
 
 def main() -> None:

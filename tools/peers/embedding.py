@@ -4,7 +4,7 @@ import random
 import statistics
 import string
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,18 @@ _TEXTS = 4000
 _BATCH = 256
 
 
-def measure(folder: Path) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def measure(folder: Path) -> list[tuple[str, str, dict[str, Any]]]:
     """The quantization, the runner and its result. Texts have 8 to 64 tokens, and tokenizing is timed too."""
     peer, draw = _make_model(folder), random.Random(0)
     texts = ["".join(draw.choices(string.ascii_lowercase[:20], k=draw.randint(8, 64))) for _ in range(_TEXTS)]
     expected = peer.encode(texts, batch_size=_BATCH)
-    yield "f32", "sentence-transformers", _speed(lambda: peer.encode(texts, batch_size=_BATCH))
+    theirs = _speed(lambda: peer.encode(texts, batch_size=_BATCH))
     with pyweb.sync.load(folder, device="gpu") as model:
         cosine = float((model.embed(texts) * expected).sum(axis=1).min())
         if not cosine >= 0.999:
             raise SystemExit(f"pyweb's vectors differ from sentence-transformers': a cosine of {cosine}")
-        yield model.info.quantization, "native", _speed(lambda: model.embed(texts)) | {"cosine": cosine}
+        ours = _speed(lambda: model.embed(texts)) | {"cosine": cosine}
+    return [("f32", "sentence-transformers", theirs), (model.info.quantization, "native", ours)]
 
 
 def _make_model(folder: Path) -> Any:

@@ -19,7 +19,7 @@ try {
   await engine.loadModelFromUrl(`${location.origin}/model.gguf`, { n_ctx: 2048, n_parallel: 1 });
   const speeds = { prefill_tok_s: [], decode_tok_s: [] };
   const fixed = { temperature: 0, cache_prompt: false, ignore_eos: true };
-  for (let run = 0; run < 4; run++) {
+  for (let run = 0; run < 3; run++) {
     const prefill = await engine.createCompletion({ ...fixed, prompt: "x".repeat(%d), max_tokens: 1 });
     const decode = await engine.createCompletion({ ...fixed, prompt: "x", max_tokens: %d });
     speeds.prefill_tok_s.push(prefill.timings.prompt_per_second);

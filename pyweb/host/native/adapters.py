@@ -35,16 +35,8 @@ fn main(@builtin(subgroup_size) width: u32, @builtin(local_invocation_index) thr
 async def open_native_device(choice: str, features: bool) -> Device:
     if choice == "cpu":
         return CpuDevice()
-    # A driver takes a second to start, which the event loop can use to read the model.
-    device, adapter = await asyncio.to_thread(_open, choice, features)
-    if device is None:
-        return CpuDevice()
-    if features and "subgroup" in adapter.features:
-        size = await _probe_subgroup_size(device)
-        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's own width promises nothing there.
-        narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size
-        device.capabilities = dataclasses.replace(device.capabilities, subgroup_size=narrowest)
-    return device
+    # A driver takes a second or more to start and to compile its first shader, which the caller can use to read files.
+    return await asyncio.to_thread(lambda: asyncio.run(_open(choice, features)))
 
 
 def list_adapters() -> list[str]:
@@ -74,10 +66,10 @@ def _name(adapter: Any) -> str:
     return f"{adapter.info['device']} ({adapter.info['backend_type']})"
 
 
-def _open(choice: str, features: bool) -> tuple[NativeDevice | None, Any]:
+async def _open(choice: str, features: bool) -> Device:
     adapter = _best_adapter()
     if choice == "auto" and (adapter is None or _is_software(adapter)):
-        return None, adapter
+        return CpuDevice()
     if adapter is None:
         raise DeviceError(f"no WebGPU adapter was found; {DRIVER_ADVICE}, or use the cpu device")
     limits = {name: adapter.limits[name] for name in _DEFAULT_LIMITS} if features else _DEFAULT_LIMITS
@@ -92,7 +84,13 @@ def _open(choice: str, features: bool) -> tuple[NativeDevice | None, Any]:
     )
     with device_errors():
         handle = adapter.request_device_sync(required_features=wanted, required_limits=limits)
-    return NativeDevice(handle, capabilities), adapter
+    device = NativeDevice(handle, capabilities)
+    if "subgroup" in wanted:
+        size = await _probe_subgroup_size(device)
+        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's own width promises nothing there.
+        narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size
+        device.capabilities = dataclasses.replace(capabilities, subgroup_size=narrowest)
+    return device
 
 
 async def _probe_subgroup_size(device: NativeDevice) -> int:
