@@ -1,0 +1,52 @@
+"""A pack's DASH routers: which layers have one, and the settings that they share."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+
+from pyweb.weights.parsing import damaged, is_count, json_object
+
+ROUTERS = "routers.json"
+CANDIDATES = 16
+"""How many of the best blocks share out the probability."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    layers: tuple[str, ...] = ()
+    """Attention modules, such as `model.layers.3.self_attn`. Any other stays dense."""
+    width: int = 128
+    block: int = 32
+    top_k: int = 12
+    local_blocks: int = 4
+    sink_blocks: int = 1
+    """That many first blocks are always read, with no prior, and count towards `top_k`."""
+    theta: float = 10_000.0
+    eps: float = 1e-6
+
+    @property
+    def window(self) -> int:
+        return self.block * self.local_blocks
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), indent=1).encode()
+
+
+def read_routing(data: bytes, where: str) -> Routing:
+    fields = json_object(data, where)
+    try:
+        routing = Routing(**{name: fields[name] for name in Routing.__annotations__} | {"layers": (*fields["layers"],)})
+    except (KeyError, TypeError):
+        raise damaged(where, "it lacks one of the routers' settings") from None
+    sizes = routing.width, routing.block, routing.top_k, routing.local_blocks, routing.sink_blocks
+    if not (
+        all(map(is_count, sizes))
+        and all(isinstance(layer, str) for layer in routing.layers)
+        and all(type(each) in (int, float) and 0 < each < math.inf for each in (routing.theta, routing.eps))
+        and routing.width in range(4, 257, 4)
+        and routing.block in (16, 32, 64)
+        and 0 < routing.local_blocks <= 64
+        and routing.sink_blocks < routing.top_k <= CANDIDATES
+    ):
+        raise damaged(where, "one of the routers' settings is out of range")
+    return routing
