@@ -93,6 +93,14 @@ class Workspace:
         self.device.free(tensor.buffer)
         self._tensors.remove(tensor)
 
+    def enlarge(self, smaller: Tensor | None, larger: Tensor) -> Tensor:
+        """Allocates `larger`, and moves into its start whatever `smaller` holds."""
+        self.allocate(larger)
+        if smaller and smaller.buffer is not None:
+            self.device.copy(smaller.buffer, larger.buffer, min(smaller.nbytes, larger.nbytes))
+            self.free(smaller)
+        return larger
+
     def close(self) -> None:
         """Frees everything now. Recordings have cycles, so the garbage collector would come to it much later."""
         self._scratch.clear()

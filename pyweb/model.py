@@ -38,7 +38,10 @@ async def load(
     progress: Progress | None = None,
 ) -> "Model":
     """Loads a Hub id, a checkpoint folder, or a pack's folder or URL. A checkpoint is converted once and cached."""
-    for name, value, choices in (("device", device, ("auto", "gpu", "cpu")), ("attention", attention, ("dense",))):
+    for name, value, choices in (
+        ("device", device, ("auto", "gpu", "cpu")),
+        ("attention", attention, ("dense", "dash")),
+    ):
         if value not in choices:
             raise BadArgument(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
     if progress is not None and not callable(progress):
@@ -47,13 +50,13 @@ async def load(
     progress = progress or no_progress
     # The driver starts while the files are read. A GPU that is required and missing ends a download early.
     opening = asyncio.ensure_future(host.open_device(device))
-    reading = asyncio.ensure_future(_read(source, quant, context, progress))
+    reading = asyncio.ensure_future(_read(source, quant, context, attention, progress))
     try:
         await asyncio.wait([opening, reading], return_when=asyncio.FIRST_EXCEPTION)
         opened, (pack, tokenizer) = await opening, await reading
         if device == "auto" and opened.capabilities.kind == "cpu":
             _LOG.warning("No GPU found, so the model runs on the CPU; for speed, %s.", host.DRIVER_ADVICE)
-        return await load_pack(pack, opened, context, progress, tokenizer)
+        return await load_pack(pack, opened, context, progress, tokenizer, attention)
     except BaseException:
         reading.cancel()
         outcome, _ = await asyncio.gather(opening, reading, return_exceptions=True)
@@ -62,10 +65,23 @@ async def load(
         raise
 
 
-async def _read(source: Source, quant: str, context: int | None, progress: Progress) -> tuple[Pack, Tokenizer]:
+async def _read(
+    source: Source, quant: str, context: int | None, attention: str, progress: Progress
+) -> tuple[Pack, Tokenizer]:
     pack = await open_pack(source, quant, progress)
-    models.build(pack.config, context, embeds=pack.pooling is not None)  # its errors should come before any notice
+    _build(pack, context, attention)  # its errors should come before any notice
     return pack, await _open_tokenizer(pack)
+
+
+def _build(pack: Pack, context: int | None, attention: str) -> tuple[models.Network, models.Blueprint]:
+    routing = pack.routing if attention == "dash" else None
+    if attention == "dash" and pack.pooling:
+        raise Unsupported(f"{pack.name} is an embedding model, which attends densely; leave attention out")
+    if attention == "dash" and routing is None:
+        raise Unsupported(
+            f"{pack.name} has no DASH routers; give its pack some with `pyweb fit-router`, or attend densely"
+        )
+    return models.build(pack.config, context, pack.pooling is not None, routing)
 
 
 async def _open_tokenizer(pack: Pack) -> Tokenizer:
@@ -78,8 +94,9 @@ async def load_pack(
     context: int | None = None,
     progress: Progress = no_progress,
     tokenizer: Tokenizer | None = None,
+    attention: str = "dense",
 ) -> "Model":
-    network, blueprint = models.build(pack.config, context, embeds=pack.pooling is not None)
+    network, blueprint = _build(pack, context, attention)
     tokenizer = tokenizer or await _open_tokenizer(pack)
     engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
     return Model(pack, blueprint, tokenizer, engine)
@@ -106,6 +123,10 @@ class Model:
         if device.kind == "cpu":
             return Info(*self._description, "cpu", device.adapter, 0)
         return Info(*self._description, "gpu", device.adapter, workspace.allocated_bytes)
+
+    @property
+    def closed(self) -> bool:
+        return self._engine.turns.closed
 
     async def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
         async with self.stream(prompt, **settings) as stream:
@@ -146,7 +167,7 @@ class Model:
             )
         prepared = prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
         async with self._engine.turns.take():
-            return await embed(self._engine, prepared, self._pooling.normalize)
+            return await embed(self._engine, prepared, self._pooling)
 
     async def close(self) -> None:
         """Frees the device's memory. Requests that are under way end with an error."""

@@ -1,11 +1,24 @@
 // Flash-decoding, with the prologue folded in. A workgroup takes one chunk of positions for query heads that share a
 // KV head. Each team walks its own positions, four at a time, with whole rows read at once and a softmax in registers.
+// With DASH it walks a read set. Each row has its own, so a prompt runs here too, after a prologue of its own.
 # import "lib/teams.wgsl" as team
+# if folded
 # set reads_qkv = true
+# endif
+# set row = "0u" if folded else "row"
 {{ team.declare(teams, gpu) }}
 # include "lib/heads.wgsl"
 # include "lib/kv.wgsl"
+# if folded
 # include "lib/prologue.wgsl"
+# else
+{{ reads("queries", "array<Octet>") }}
+{{ team.sum("team_sum", "vec4f", teams) }}
+const OWN_OCTETS = (OCTETS + LANES - 1u) / LANES;
+# endif
+# if routing
+# include "lib/read_set.wgsl"
+# endif
 # include "lib/attended.wgsl"
 {{ writes("cache", "array<vec4u>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
@@ -17,6 +30,7 @@ const PADDED_OCTETS = OWN_OCTETS * LANES;
 var<workgroup> exchange: array<Octet, max(TEAMS, TOGETHER) * PADDED_OCTETS>;
 var<workgroup> softmaxes: array<vec2f, TEAMS>;
 
+# if folded
 // Every workgroup readies its own queries. The one whose chunk has the newest slot also appends it.
 fn prologue(first_head: u32, kv_head: u32, newest: u32, appends: bool, thread: u32) {
     for (var first_job = 0u; first_job < TOGETHER + 2u; first_job += TEAMS) {
@@ -35,12 +49,13 @@ fn prologue(first_head: u32, kv_head: u32, newest: u32, appends: bool, thread: u
     storageBarrier();
     workgroupBarrier();
 }
+# endif
 
 fn team_result(team: u32, quad: u32) -> Partial {
     return Partial(softmaxes[team].x, softmaxes[team].y, exchange[team * PADDED_OCTETS + quad / 2u][quad % 2u]);
 }
 
-fn merge_teams(head: u32, chunk: u32, thread: u32) {
+fn merge_teams({{ "row: u32, " if not folded }}head: u32, chunk: u32, thread: u32) {
     for (var quad = thread; quad < QUADS; quad += THREADS) {
         var result = Partial(UNSEEN, 0.0, vec4f());
         for (var first = 0u; first < TEAMS; first += 4u) {
@@ -48,7 +63,7 @@ fn merge_teams(head: u32, chunk: u32, thread: u32) {
             result = combine(result, team_result(first + {{ i }}u, quad));
             # endfor
         }
-        emit(0u, head, chunk, quad, result);
+        emit({{ row }}, head, chunk, quad, result);
     }
 }
 
@@ -59,24 +74,43 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let chunk = workgroup_id.x;
     let kv_head = workgroup_id.y * TOGETHER / GROUP;
     let first_head = FIRST_KV_HEAD * GROUP + workgroup_id.y * TOGETHER;
+    # if not routing
     let first = first_visible(frame.rows[0]);
     let newest = frame.rows[0].start + frame.rows[0].position;
     let span = chunk_slots(first, newest + 1u, chunk, TEAMS * 4u);
-
     prologue(first_head, kv_head, newest, span.x <= newest && newest < span.y, thread);
+    # else
+    let row = workgroup_id.z;
+    if row >= frame.count { return; }
+    let last = places(frame.rows[row].position) - 1u;
+    let span = chunk_slots(0u, last + 1u, chunk, TEAMS * 4u);
+    {{ "prologue(first_head, kv_head, frame.rows[0].position, span.x <= last && last < span.y, thread);" if folded }}
+    # endif
+
     # for h in range(together)
     var largest{{ h }} = UNSEEN;
     var total{{ h }} = 0.0;
     # for i in own
+    # if folded
     let query{{ h }}_{{ i }} = exchange[{{ h }}u * PADDED_OCTETS + {{ i }}u * LANES + lane];
+    # else
+    let query{{ h }}_{{ i }} = f32({{ i }}u * LANES + lane < OCTETS)
+        * queries[(row * QUERY_HEADS + first_head + {{ h }}u) * OCTETS + min({{ i }}u * LANES + lane, OCTETS - 1u)];
+    # endif
     var values{{ h }}_{{ i }} = Octet();
     # endfor
     # endfor
 
     for (var stride = span.x; stride < span.y; stride += TEAMS * 4u) {
+        # if routing
+        let four = four_at(row, stride + thread / LANES * 4u);
+        let seen = four.seen;
+        let rows = key_index(kv_head, four.first);
+        # else
         let slots = stride + thread / LANES * 4u + vec4u(0u, 1u, 2u, 3u);
         let seen = (slots >= vec4u(first)) & (slots <= vec4u(newest));
         let rows = key_index(kv_head, min(slots.x, newest / 4u * 4u));
+        # endif
         # for i in own
         let octet{{ i }} = rows + min({{ i }}u * LANES + lane, OCTETS - 1u);
         # for p in range(4)
@@ -93,7 +127,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
             terms[{{ p }}] = add_dot(terms[{{ p }}], query{{ h }}_{{ i }}, key{{ p }}_{{ i }});
             # endfor
             # endfor
-            let scores = select(vec4f(UNSEEN), team_sum(terms, thread), seen);
+            let scores = select(vec4f(UNSEEN), team_sum(terms, thread){{ " + four.prior" if routing }}, seen);
             let largest = max(max(largest{{ h }}, scores.x), max(max(scores.y, scores.z), scores.w));
             let weights = select(vec4f(), exp(scores - largest), seen);
             let fade = exp(largest{{ h }} - largest);
@@ -113,6 +147,6 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     exchange[thread / LANES * PADDED_OCTETS + {{ i }}u * LANES + lane] = values{{ h }}_{{ i }};
     # endfor
     workgroupBarrier();
-    merge_teams(first_head + {{ h }}u, chunk, thread);
+    merge_teams({{ "row, " if not folded }}first_head + {{ h }}u, chunk, thread);
     # endfor
 }

@@ -14,5 +14,5 @@ DeviceOption = Annotated[str, typer.Option(help="auto, gpu or cpu.")]
 ContextOption = Annotated[
     int | None, typer.Option(help="Most tokens in a conversation.", show_default="the model's, at most 8192")
 ]
-AttentionOption = Annotated[str, typer.Option(help="How the model attends: dense.")]
+AttentionOption = Annotated[str, typer.Option(help="dense, or dash for a pack with routers.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -56,6 +56,8 @@ def _bytes_moved(launch: Launch, slots: int) -> int:
     sizes = {name: tensor.nbytes for name, tensor in zip(launch.shader.buffers, launch.tensors, strict=True)}
     if "cache" in sizes:
         heads = launch.constants["heads"]
-        seen = 0 if launch.shader.name == "prologue" else min(slots, heads.window or slots)
+        routing = launch.constants.get("routing")
+        reach = routing.rows_read if routing else heads.window or slots
+        seen = 0 if launch.shader.name == "prologue" else min(slots, reach)
         sizes["cache"] = seen * len(launch.constants["kv_heads"]) * heads.octets * 32
-    return sum(size for name, size in sizes.items() if name not in ("frame", "table", "rotations", "positions"))
+    return sum(size for name, size in sizes.items() if name not in ("frame", "table", "rotations", "positions", "keys"))

@@ -10,6 +10,7 @@ from pyweb.models.common.blueprint import Blueprint
 from pyweb.models.common.config import Config
 from pyweb.models.common.networks import Decoder, Network
 from pyweb.models.common.rope import longest_context
+from pyweb.weights.routing import Routing
 from pyweb.weights.spec import TensorSpec
 
 __all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "Network", "build", "wanted_tensors"]
@@ -18,10 +19,12 @@ FAMILIES = sorted(module.name for module in pkgutil.iter_modules(__path__) if no
 DEFAULT_CONTEXT = 8192
 
 
-def build(settings: Mapping[str, Any], context: int | None = None, embeds: bool = False) -> tuple[Network, Blueprint]:
+def build(
+    settings: Mapping[str, Any], context: int | None = None, embeds: bool = False, routing: Routing | None = None
+) -> tuple[Network, Blueprint]:
     """The network that a `config.json` describes, and the list of all that it needs on a device.
 
-    One that `embeds` has no output head.
+    One that `embeds` has no output head. With `routing`, the layers that it names attend through DASH.
     """
     config = _text_part(Config(settings))
     family = config.choice("model_type", FAMILIES)
@@ -33,7 +36,7 @@ def build(settings: Mapping[str, Any], context: int | None = None, embeds: bool 
     longest = longest_context(config)
     if context is not None and context > longest:
         raise BadArgument(f"a context of {context} tokens is more than this model's {longest}; ask for that or less")
-    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds)
+    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds, routing)
     return module.network(config, blueprint), blueprint
 
 

@@ -9,6 +9,7 @@ from pyweb.ops.linear import Linear, gated, linear
 from pyweb.ops.matrix import Matrix
 from pyweb.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm
 from pyweb.ops.pool import sum_rows
+from pyweb.ops.routing import Router, route
 from pyweb.ops.take import take_rows
 
 __all__ = [
@@ -22,12 +23,14 @@ __all__ = [
     "Matrix",
     "Normed",
     "RmsNorm",
+    "Router",
     "attention",
     "delta_rule",
     "embed",
     "gated",
     "gated_head_norm",
     "linear",
+    "route",
     "sum_rows",
     "take_rows",
 ]

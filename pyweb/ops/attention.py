@@ -8,9 +8,11 @@ from pyweb.graph import Graph, Tensor, Value, ceil_div, power_of_two
 from pyweb.ops.activations import sigmoid
 from pyweb.ops.heads import Heads, prologue_twin
 from pyweb.ops.kv_cache import KvCache
+from pyweb.ops.routing import ReadSet, priors_twin
 from pyweb.ops.teams import Teams
 from pyweb.step import PAGE, Step, live_rows
 from pyweb.weights.formats import Floats
+from pyweb.weights.routing import Routing
 
 _LARGEST_F16 = 65504
 _BUSY_WORKGROUPS = 512
@@ -18,8 +20,14 @@ _BUSY_WORKGROUPS = 512
 _UNSPLIT_POSITIONS = 256
 
 
-def attention(qkv: Value, cache: KvCache, rotations: Tensor | None, norm_weight: Tensor | None = None) -> Value:
-    """Appends the step's keys and values to `cache`, and attends to it.
+def attention(
+    qkv: Value,
+    cache: KvCache,
+    rotations: Tensor | None,
+    norm_weight: Tensor | None = None,
+    reads: ReadSet | None = None,
+) -> Value:
+    """Appends the step's keys and values to `cache`, and attends to all of it, or to `reads`.
 
     `rotations` is `[position, pair, cos or sin]`; `norm_weight` is the queries' weight, then the keys'.
     """
@@ -27,39 +35,57 @@ def attention(qkv: Value, cache: KvCache, rotations: Tensor | None, norm_weight:
     assert qkv.width == heads.projected
     assert (rotations is None, norm_weight is None) == (heads.rotated == 0, heads.norm is None)
     out = graph.value(qkv.rows, heads.queries * heads.width)
+    routing, blocks = (reads.routing.without_layers(), reads.blocks) if reads else (None, None)
     for kv_heads, stored in cache.parts.items():
         if graph.on_cpu:
-            graph.compute(out, attention_twin, heads, graph.step, qkv, stored, rotations, norm_weight)
+            graph.compute(out, attention_twin, heads, graph.step, qkv, stored, rotations, norm_weight, routing, blocks)
             continue
         tensors = {"qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight, "out": out}
-        (_decode if qkv.rows == 1 else _prompt)(graph, heads, kv_heads, tensors)
+        if qkv.rows > 1:
+            tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
+        if qkv.rows > 1 and not routing:
+            _in_tiles(graph, heads, kv_heads, tensors)
+        else:
+            _row_by_row(graph, heads, kv_heads, tensors | {"read_set": blocks}, routing)
     return out
 
 
-def _decode(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
+def _row_by_row(
+    graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], routing: Routing | None
+) -> None:
     lanes = Teams.of(graph.gpu, 256, power_of_two(heads.octets)).lanes
     teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(256, 32 * lanes), lanes)
     own_octets = ceil_div(heads.octets, teams.lanes)
     while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes > graph.gpu.workgroup_bytes:
         teams = Teams.of(graph.gpu, teams.threads // 2, teams.lanes)
-    reach = _reach(graph, heads)
+    reach = routing.rows_read if routing else _reach(graph, heads)
     unsplit = reach <= _UNSPLIT_POSITIONS
     # Heads that share a workgroup share its reads, as far as registers go. A short cache wants workgroups instead.
     most_heads = 1 if unsplit else max(1, 8 // own_octets)
     together = max(count for count in range(1, most_heads + 1) if heads.group % count == 0)
     blocks = len(kv_heads) * heads.group // together
-    chunks = 1 if unsplit else min(ceil_div(reach, max(teams.count * 4, 64)), ceil_div(_BUSY_WORKGROUPS, blocks))
+    chunks = (
+        1
+        if unsplit
+        else min(ceil_div(reach, max(teams.count * 4, 64)), ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
+    )
     why = f"flash-decoding in {chunks} chunk(s): {teams}"
-    _split(graph, "attend_decode", (chunks, blocks), tensors, why, heads, kv_heads, teams=teams, together=together)
+    variant = {"teams": teams, "together": together, "routing": routing, "folded": graph.rows == 1}
+    _split(graph, "attend_decode", (chunks, blocks, graph.rows), tensors, why, heads, kv_heads, **variant)
 
 
-def _prompt(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
-    software = graph.gpu.kind == "software"
-    tensors = tensors | {"queries": graph.value(graph.rows, heads.queries, heads.octets * 8)}
-    teams = Teams.of(graph.gpu, 64, 1 if software else min(64, power_of_two(heads.octets)))
+def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> Value:
+    queries = graph.value(graph.rows, heads.queries, heads.octets * 8)
+    teams = Teams.of(graph.gpu, 64, 1 if graph.gpu.kind == "software" else min(64, power_of_two(heads.octets)))
     grid = (ceil_div(len(kv_heads) * (heads.group + 2), teams.count), graph.rows)
-    graph.launch("prologue", grid, tensors, str(teams), heads=heads, kv_heads=kv_heads, teams=teams)
+    graph.launch(
+        "prologue", grid, tensors | {"queries": queries}, str(teams), heads=heads, kv_heads=kv_heads, teams=teams
+    )
+    return queries
 
+
+def _in_tiles(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
+    software = graph.gpu.kind == "software"
     # Narrower teams make for more queries a tile, which pays once reading the cache is the cost.
     widest = 8 if _reach(graph, heads) > 1024 and heads.octets <= 16 else 16
     threads, lanes = 32 if software else 128, min(max(power_of_two(heads.octets), 4), widest)
@@ -96,7 +122,14 @@ def _split(
 
 
 def attention_twin(
-    heads: Heads, step: Step, qkv: Floats, cache: Floats, rotations: Floats | None, norm_weight: Floats | None
+    heads: Heads,
+    step: Step,
+    qkv: Floats,
+    cache: Floats,
+    rotations: Floats | None,
+    norm_weight: Floats | None,
+    routing: Routing | None = None,
+    blocks: Floats | None = None,
 ) -> Floats:
     rows = live_rows(step)
     q, gate, k, v = prologue_twin(heads, rows, qkv, rotations, norm_weight)
@@ -108,12 +141,13 @@ def attention_twin(
     stop = start + visible
     slots = np.arange(first.min(), stop.max())
     seen = cache[step["pages"][slots // PAGE], :, :, slots % PAGE, : heads.width]  # [slots, kv, 2, width]
-    hidden = (slots < first[:, None]) | (slots >= stop[:, None])
+    priors = np.float32(0) if routing is None or blocks is None else priors_twin(routing, position, blocks, slots)
+    bias = np.where((slots < first[:, None]) | (slots >= stop[:, None]), np.float32(-np.inf), priors)
     out = np.empty_like(q)
     for kv_head in range(heads.kv):
         group = slice(kv_head * heads.group, (kv_head + 1) * heads.group)
         scores = q[:, group].transpose(1, 0, 2) @ seen[:, kv_head, 0].T * heads.scale  # [group, rows, slots]
-        scores[:, hidden] = -np.inf
+        scores += bias
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         out[:, group] = (weights @ seen[:, kv_head, 1] / weights.sum(axis=-1, keepdims=True)).transpose(1, 0, 2)
     if heads.gated:

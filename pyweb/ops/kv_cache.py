@@ -26,8 +26,5 @@ class KvCache:
         dtype = np.float32 if device.capabilities.kind == "cpu" else np.float16
         for first in range(0, self.heads.kv, together):
             kv_heads = range(first, min(first + together, self.heads.kv))
-            larger = workspace.allocate(Tensor((ceil_div(slots, PAGE), len(kv_heads), 2, PAGE, width), dtype))
-            if smaller := self.parts.get(kv_heads):
-                device.copy(smaller.buffer, larger.buffer, min(smaller.nbytes, larger.nbytes))
-                workspace.free(smaller)
-            self.parts[kv_heads] = larger
+            larger = Tensor((ceil_div(slots, PAGE), len(kv_heads), 2, PAGE, width), dtype)
+            self.parts[kv_heads] = workspace.enlarge(self.parts.get(kv_heads), larger)

@@ -12,6 +12,7 @@ from pyweb.weights.header import read_header
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor, parse_manifest
 from pyweb.weights.parsing import damaged, json_object
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
+from pyweb.weights.routing import ROUTERS, read_routing
 
 __all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor"]
 
@@ -53,6 +54,7 @@ class Pack:
         self.generation_config = parsed("generation_config.json")
         self.tokenizer_config = _with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
         self.pooling = read_pooling(settings, manifest.name)
+        self.routing = read_routing(settings[ROUTERS], _locate(folder, ROUTERS)) if ROUTERS in settings else None
         self.chat_template = _chat_template(
             settings.get("chat_template.jinja")
             or self.tokenizer_config.get("chat_template")
@@ -64,7 +66,7 @@ class Pack:
     async def open(cls, folder: Folder) -> "Pack":
         """Reads the manifest and the settings, and no weights."""
         manifest = parse_manifest((await folder.fetch(MANIFEST)).read(), _locate(folder, MANIFEST))
-        names = [name for name in SETTINGS if name in manifest.files]
+        names = [name for name in (*SETTINGS, ROUTERS) if name in manifest.files]
         blobs = await asyncio.gather(*(_fetch(folder, manifest, name) for name in names))
         return cls(folder, manifest, {name: blob.read() for name, blob in zip(names, blobs, strict=True)})
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from pyweb.weights.parsing import damaged, is_count, json_object
 
@@ -28,6 +28,13 @@ class Routing:
     def window(self) -> int:
         return self.block * self.local_blocks
 
+    @property
+    def rows_read(self) -> int:
+        return self.top_k * self.block + self.window
+
+    def without_layers(self) -> "Routing":
+        return replace(self, layers=())
+
     def encode(self) -> bytes:
         return json.dumps(asdict(self), indent=1).encode()
 
@@ -35,7 +42,8 @@ class Routing:
 def read_routing(data: bytes, where: str) -> Routing:
     fields = json_object(data, where)
     try:
-        routing = Routing(**{name: fields[name] for name in Routing.__annotations__} | {"layers": (*fields["layers"],)})
+        routing = Routing(**{name: fields[name] for name in Routing.__annotations__})
+        routing = replace(routing, layers=tuple(routing.layers))
     except (KeyError, TypeError):
         raise damaged(where, "it lacks one of the routers' settings") from None
     sizes = routing.width, routing.block, routing.top_k, routing.local_blocks, routing.sink_blocks

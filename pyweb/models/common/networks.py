@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from pyweb import ops
+from pyweb.errors import Unsupported
 from pyweb.graph import Graph, Value
 from pyweb.models.common.blueprint import Blueprint
 from pyweb.models.common.config import Config
@@ -32,6 +33,9 @@ class Decoder:
         norm_offset: float = 0.0,
         table_scale: float = 1.0,
     ) -> None:
+        config.refuse("use_bidirectional_attention")
+        if not config.flag("is_causal", True):
+            raise Unsupported("is_causal in config.json is false; pyweb attends in both directions only in BERT models")
         self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
         self.table, self.table_scale = weights.table("model.embed_tokens", self.vocabulary, self.hidden), table_scale
         self.blocks = blocks

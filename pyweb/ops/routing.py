@@ -1,0 +1,130 @@
+"""DASH: a layer's router picks the few blocks of the cache that each token reads, besides a window of recent rows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyweb.graph import Tensor, Value, Workspace, ceil_div, power_of_two
+from pyweb.ops.linear import Linear, linear
+from pyweb.ops.norm import Normed, norm_twin
+from pyweb.ops.teams import Teams
+from pyweb.step import Step, live_rows
+from pyweb.weights.formats import Floats
+from pyweb.weights.routing import CANDIDATES, Routing
+
+LARGEST = 10_000
+"""Index values and their products are clamped to this."""
+
+
+@dataclass(eq=False)
+class Router:
+    """It serves one sequence, which begins at slot 0."""
+
+    routing: Routing
+    project: Linear
+    vectors: Tensor
+    """`q_norm`, `k_norm` and `head_cls`; then `idx_scale`, `floor` and `sigma`."""
+    rotations: Tensor
+    keys: Tensor = field(default_factory=lambda: Tensor((0,)))
+    """Every position's index key, so that a block can be summarized again after the cache is cut inside it."""
+    summaries: Tensor = field(default_factory=lambda: Tensor((0,)))
+
+    def grow(self, workspace: Workspace, slots: int) -> None:
+        blocks, width = ceil_div(slots, self.routing.block), self.routing.width
+        self.keys = workspace.enlarge(self.keys, Tensor((blocks * self.routing.block, width)))
+        self.summaries = workspace.enlarge(self.summaries, Tensor((blocks, width)))
+
+
+@dataclass(frozen=True)
+class ReadSet:
+    routing: Routing
+    blocks: Value
+    """For each row, `top_k` pairs of a block (or -1) and its prior: the sinks, and then the best first."""
+
+
+def route(x: Value | Normed, router: Router) -> ReadSet:
+    projected, routing = linear(x, router.project), router.routing
+    graph, rows = projected.graph, projected.rows
+    out = graph.value(rows, routing.top_k * 2)
+    if graph.on_cpu:
+        state = router.vectors, router.rotations, router.keys, router.summaries
+        graph.compute(out, route_twin, routing, graph.step, projected, *state)
+        return ReadSet(routing, out)
+
+    software, blocks = graph.gpu.kind == "software", ceil_div(graph.depth, routing.block)
+    tensors = {name: getattr(router, name) for name in ("vectors", "rotations", "keys", "summaries")}
+    tensors |= {"projected": projected, "out": out}
+    tensors |= {"queries": graph.value(rows, routing.width), "scores": graph.value(rows, blocks)}
+    # The layers' names would give each its own copy of every shader.
+    shape = {"routing": routing.without_layers(), "blocks": blocks}
+    teams = Teams.of(graph.gpu, 32 if software else 128, 1 if software else min(16, power_of_two(routing.width // 4)))
+    graph.launch("route_index", (ceil_div(2 * rows, teams.count),), tensors, str(teams), teams=teams, **shape)
+    graph.launch("route_summarize", (rows,), tensors, "a thread a channel", **shape)
+    graph.launch("route_score", (ceil_div(blocks, teams.count), rows), tensors, str(teams), teams=teams, **shape)
+    threads = 32 if software else min(max(blocks, 32), 256)
+    graph.launch("route_choose", (rows,), tensors, "ranking by counting", threads=threads, **shape)
+    return ReadSet(routing, out)
+
+
+def route_twin(
+    routing: Routing, step: Step, projected: Floats, vectors: Floats, rotations: Floats, keys: Floats, summaries: Floats
+) -> Floats:
+    positions, size = live_rows(step)["position"].astype(np.int64), routing.block
+    q_norm, k_norm, head_cls, constants = np.split(vectors, np.arange(1, 4) * routing.width)
+    queries = index_twin(projected[:, : routing.width], q_norm, routing.eps, rotations[positions])
+    keys[positions] = index_twin(projected[:, routing.width :], k_norm, routing.eps, rotations[positions])
+    finished = positions[(positions + 1) % size == 0] // size
+    summaries[finished] = summarize(keys.reshape(-1, size, routing.width)[finished], head_cls)
+    chosen = [
+        read_set(routing, query, summaries, int(t), constants) for query, t in zip(queries, positions, strict=True)
+    ]
+    return np.reshape(chosen, (len(positions), -1))
+
+
+def index_twin(x: Floats, weight: Floats, eps: float, rotations: Floats) -> Floats:
+    """Index queries or keys, `[rows, width]`, from their projections and each row's `[pair, cos or sin]`."""
+    first, second = np.split(norm_twin(x, weight, eps, offset=1.0), 2, axis=-1)
+    cos, sin = np.moveaxis(rotations, -1, 0)
+    rotated: Floats = np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.clip(-LARGEST, LARGEST)
+
+
+def summarize(keys: Floats, head_cls: Floats) -> Floats:
+    """`[blocks, rows, width]` to `[blocks, width]`."""
+    logits = (keys @ head_cls).clip(-LARGEST, LARGEST) / np.float32(len(head_cls) ** 0.5)
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    summaries: Floats = np.einsum("br,brw->bw", weights / weights.sum(axis=-1, keepdims=True), keys)
+    return summaries
+
+
+def read_set(routing: Routing, query: Floats, summaries: Floats, position: int, constants: Floats) -> Floats:
+    """`[top_k, block or prior]` for the token at `position`."""
+    idx_scale, floor, sigma = constants
+    candidates = ceil_div(max(position + 1 - routing.window, 0), routing.block)
+    sinks = min(routing.sink_blocks, candidates)
+    chosen = np.tile(np.array([-1, 0], np.float32), (routing.top_k, 1))
+    chosen[:sinks, 0] = range(sinks)
+    if candidates > sinks:
+        scores = idx_scale * (summaries[sinks:candidates] @ query).clip(-LARGEST, LARGEST) / len(query) ** 0.5
+        best = np.argsort(-scores, kind="stable")[:CANDIDATES]
+        logs = np.log(np.maximum(_entmax(scores[best].astype(np.float64)), floor))[: routing.top_k - sinks]
+        chosen[sinks : sinks + len(logs)] = np.stack([best[: len(logs)] + sinks, (logs - logs.mean()) / sigma], axis=1)
+    return chosen
+
+
+def _entmax(falling: NDArray[np.float64]) -> NDArray[np.float64]:
+    """entmax-1.5. For each size of support the threshold solves a quadratic; the largest size that holds is right."""
+    halves, sizes = (falling - falling[0]) / 2, np.arange(1, len(falling) + 1)
+    means = np.cumsum(halves) / sizes
+    thresholds = means - np.sqrt(np.maximum(1 / sizes - (np.cumsum(halves**2) / sizes - means**2), 0))
+    probabilities: NDArray[np.float64] = np.maximum(halves - thresholds[(thresholds <= halves).sum() - 1], 0) ** 2
+    return probabilities
+
+
+def priors_twin(routing: Routing, positions: NDArray[np.int64], blocks: Floats, slots: NDArray[np.int64]) -> Floats:
+    """What each row adds to its score of each slot: 0 in its window, a chosen block's prior, or minus infinity."""
+    chosen = blocks.reshape(len(positions), -1, 2)
+    by_block = np.full((len(positions), slots.max() // routing.block + 2), -np.inf, np.float32)  # the last is for -1
+    np.put_along_axis(by_block, chosen[..., 0].astype(np.int64), chosen[..., 1], axis=1)
+    return np.where(slots > positions[:, None] - routing.window, np.float32(0), by_block[:, slots // routing.block])
