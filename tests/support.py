@@ -31,3 +31,14 @@ def altered(family, folder, file="config.json", **changes):
     settings = json.loads((folder / file).read_text()) | changes
     (folder / file).write_text(json.dumps({name: value for name, value in settings.items() if value is not None}))
     return folder
+
+
+def rename_tensors(path, rename):
+    data = path.read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    header = {
+        name if name == "__metadata__" else rename(name): entry
+        for name, entry in json.loads(data[8 : 8 + length]).items()
+    }
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[8 + length :])

@@ -44,7 +44,7 @@ class Block:
 
 
 def network(config: Config, weights: Blueprint) -> Decoder:
-    config.refuse("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+    config.refuse("attn_logit_softcapping", "final_logit_softcapping")
     period = config.size("sliding_window_pattern")
     kinds = config.layer_types((FULL, SLIDING), [SLIDING if (i + 1) % period else FULL for i in range(config.layers)])
     blocks = [Block(layer, config, kind) for layer, kind in zip(layer_weights(weights, config), kinds, strict=True)]

@@ -17,6 +17,7 @@ DEFAULTS = {"max_position_embeddings": 32_768}
 
 
 def network(config: Config, weights: Blueprint) -> Decoder:
+    config = Config({"attention_bias": False}).over(config)  # some configs set it, but the output never has one
     queries, kv, width = head_shape(config)
 
     def block(layer: Blueprint, window: int | None) -> Block:

@@ -20,6 +20,14 @@ INDEX = "model.safetensors.index.json"
 NESTINGS = ("model.language_model.", "language_model.model.", "")
 """What checkpoints write in place of `model.`: a multimodal model's two ways, and that of one saved with no head."""
 STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+_COMPARED_AT_ONCE = 1 << 22
+
+
+class MissingTensor(LoadError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ def weight_files(repository: Repository, tensors: Collection[str]) -> list[str]:
     homes = json_object((repository.fetch([INDEX]) / INDEX).read_bytes(), where).get("weight_map")
     if not isinstance(homes, dict):
         raise damaged(where, "it has no weight_map")
-    tensors = [_stored_name(repository, tensor, homes) for tensor in tensors]
+    tensors = list(_stored_names(repository, tensors, homes).values())
     for tensor in tensors:
         if not is_inner_path(homes[tensor]):
             raise damaged(where, f"{homes[tensor]!r} is not a name that a shard may have")
@@ -79,7 +87,7 @@ def open_tensors(
         for path in (folder / file for file in files)
         for name, entry in read_header(map_file(path), str(path)).items()
     }
-    found = {name: found[_stored_name(repository, name, found)] for name in shapes}
+    found = {name: found[stored] for name, stored in _stored_names(repository, shapes, found).items()}
     for name, shape in shapes.items():
         entry = found[name].entry
         if entry.dtype not in STORAGE:
@@ -92,12 +100,31 @@ def open_tensors(
     return found
 
 
-def _stored_name(repository: Repository, tensor: str, stored: Collection[str]) -> str:
-    nested = [nesting + tensor.removeprefix("model.") for nesting in NESTINGS]
-    for name in tensor, *nested, f"language_model.{tensor}", f"bert.{tensor}":
-        if name in stored:
-            return name
-    raise LoadError(
-        f"{repository.name} lacks the tensor {tensor}, which its config.json calls for. "
-        "Check that the two belong together."
-    )
+def stores_own_head(repository: Repository, shape: tuple[int, ...], progress: Progress) -> bool:
+    """Whether there is an output head that is no mere copy of the token table."""
+    shapes = dict.fromkeys((TABLE, HEAD), shape)
+    try:
+        table, head = open_tensors(repository, weight_files(repository, shapes), shapes, progress).values()
+    except MissingTensor:
+        return False
+    total = math.prod(shape)
+    blocks = ((start, min(_COMPARED_AT_ONCE, total - start)) for start in range(0, total, _COMPARED_AT_ONCE))
+    return not all(np.array_equal(table.read(*block), head.read(*block)) for block in blocks)
+
+
+def _stored_names(repository: Repository, tensors: Collection[str], stored: Collection[str]) -> dict[str, str]:
+    def find(tensor: str) -> str:
+        names = [tensor, *(tensor.replace(new, old) for new, old in _OLD_NAMES.items() if tensor.endswith(new))]
+        if tensor == TABLE and HEAD not in tensors:  # Of two tied tensors, either may be the one that was saved.
+            names.append(HEAD)
+        for name in names:
+            nested = [nesting + name.removeprefix("model.") for nesting in NESTINGS]
+            for spelling in name, *nested, f"language_model.{name}", f"bert.{name}":
+                if spelling in stored:
+                    return spelling
+        raise MissingTensor(
+            f"{repository.name} lacks the tensor {tensor}, which its config.json calls for. "
+            "Check that the two belong together."
+        )
+
+    return {tensor: find(tensor) for tensor in tensors}

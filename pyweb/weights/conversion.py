@@ -1,5 +1,6 @@
 """Turns a checkpoint into a pack."""
 
+import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ import numpy as np
 
 from pyweb.errors import BadArgument, LoadError, Unsupported
 from pyweb.results import Progress
-from pyweb.weights.checkpoint import CheckpointTensor, open_tensors, weight_files
+from pyweb.weights.checkpoint import HEAD, TABLE, CheckpointTensor, open_tensors, stores_own_head, weight_files
 from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Q4TP, Q8, Floats, Format, Planes
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.pack import SETTINGS, TOKENIZER
@@ -76,7 +77,8 @@ class Conversion:
         self._config = json_object(data, f"{repository.name}/config.json")
         present = [name for name in POOLING_FILES if name in repository.files]
         pooling = {name: (repository.fetch([name]) / name).read_bytes() for name in present}
-        self._specs = wanted_tensors(self._config, embeds=read_pooling(pooling, repository.name) is not None)
+        self._wanted = partial(wanted_tensors, embeds=read_pooling(pooling, repository.name) is not None)
+        self._specs = self._wanted(self._config)
         self._weight_files = weight_files(repository, self._specs)
         if TOKENIZER not in repository.files:
             raise Unsupported(f"{repository.name} has no {TOKENIZER}. Transformers' `save_pretrained` writes one.")
@@ -95,10 +97,13 @@ class Conversion:
         writer = PackWriter(folder)
         names = [name for name in (*SETTINGS, TOKENIZER) if name in self._repository.files]
         originals = self._repository.fetch(names)
-        for name in names:
-            data = (originals / name).read_bytes()
+        files = {name: (originals / name).read_bytes() for name in names}
+        for name, data in files.items():
             if name.endswith(".json") and name not in POOLING_FILES:
                 json_object(data, f"{self._repository.name}/{name}")
+        if self._untie(progress):
+            files["config.json"] = json.dumps(self._config, indent=2).encode()
+        for name, data in files.items():
             writer.add_file(name, data)
 
         shapes = {name: spec.shape for name, spec in self._specs.items()}
@@ -134,6 +139,17 @@ class Conversion:
                 with self._blaming(name):
                     writer.add_tensor(name, tensors[name], partial(_encode_rows, pool, source, tensors[name], advance))
         writer.finish(self._repository.name, self.quant)
+
+    def _untie(self, progress: Progress) -> bool:
+        """As in Transformers, a stored head that differs from the token table overrules a config that ties them."""
+        untied = self._config | {"tie_word_embeddings": False}
+        specs = self._wanted(untied)
+        if HEAD in self._specs or HEAD not in specs:
+            return False
+        if not stores_own_head(self._repository, specs[TABLE].shape, progress):
+            return False
+        self._config, self._specs, self._weight_files = untied, specs, weight_files(self._repository, specs)
+        return True
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:

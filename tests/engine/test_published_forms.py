@@ -7,24 +7,13 @@ import pytest
 
 import pyweb
 import pyweb.sync
-from tests.support import LOGITS_TOLERANCE, altered, relative_error, transformers_logits
+from tests.support import LOGITS_TOLERANCE, altered, relative_error, rename_tensors, transformers_logits
 
 
 def error_against(family, folder):
     tokens, expected = transformers_logits(family)
     with pyweb.sync.load(folder, quant="f16", device="cpu") as model:
         return relative_error(model.logits(tokens), expected)
-
-
-def rename_tensors(path, rename):
-    data = path.read_bytes()
-    length = int.from_bytes(data[:8], "little")
-    header = {
-        name if name == "__metadata__" else rename(name): entry
-        for name, entry in json.loads(data[8 : 8 + length]).items()
-    }
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data[8 + length :])
 
 
 @pytest.mark.parametrize("nesting", ["language_model.model.", "model.language_model."])
@@ -51,6 +40,29 @@ def test_yarn_lengthens_the_context_of_a_config_that_kept_its_own(tmp_path):
         assert model.info.context == 256 * 32
 
 
-def test_an_option_that_is_not_supported_is_named(tmp_path):
-    with pytest.raises(pyweb.Unsupported, match="final_logit_softcapping"):
-        pyweb.sync.load(altered("gemma3", tmp_path / "model", final_logit_softcapping=30.0))
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_a_stored_head_that_differs_overrules_a_tied_flag(tmp_path, family):
+    assert error_against(family, altered(family, tmp_path / "model", tie_word_embeddings=True)) < LOGITS_TOLERANCE
+
+
+def test_tied_embeddings_that_were_saved_as_the_head(tmp_path):
+    folder = altered("llama", tmp_path / "model")
+    rename_tensors(folder / "model.safetensors", lambda name: name.replace("model.embed_tokens", "lm_head"))
+    assert error_against("llama", folder) < LOGITS_TOLERANCE
+
+
+def test_qwen2s_output_has_no_bias_whatever_its_config_says(tmp_path):
+    assert error_against("qwen2", altered("qwen2", tmp_path / "model", attention_bias=True)) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "option", "value"),
+    [
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("qwen3_embedding", "is_causal", False),
+        ("llama", "use_bidirectional_attention", True),
+    ],
+)
+def test_an_option_that_is_not_supported_is_named(tmp_path, family, option, value):
+    with pytest.raises(pyweb.Unsupported, match=option):
+        pyweb.sync.load(altered(family, tmp_path / "model", **{option: value}))
