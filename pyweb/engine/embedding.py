@@ -57,7 +57,8 @@ def prepare_texts(
         raise BadArgument(f"prefix must be a string, not {type(prefix).__name__}")
     prompt = pooling.prompts[kind] if prefix is None else prefix
     wrapped, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    closing = len(wrapped) - wrapped.index(bare[0]) - len(bare)  # special tokens after a text
+    opening = wrapped.index(bare[0])  # special tokens before a text
+    closing = len(wrapped) - opening - len(bare)  # and after it
     skipped = len(tokenizer.encode(prompt)) - closing if prompt and not pooling.includes_prompt else 0
 
     def prepare(index: int, text: object) -> Text:
@@ -68,7 +69,8 @@ def prepare_texts(
             raise ContextOverflow(
                 f"text {index} has {len(tokens)} tokens and the model takes {most}; split it, or ask to truncate"
             )
-        del tokens[most - closing : len(tokens) - closing]
+        cut = opening if pooling.truncates_left else most - closing
+        del tokens[cut : cut + max(len(tokens) - most, 0)]
         if not (own := range(skipped, len(tokens))):
             raise BadArgument(f"text {index} has no tokens to pool; leave empty texts out")
         return Text(np.array(tokens, np.uint32), {"mean": own, "cls": own[:1], "lasttoken": own[-1:]}[pooling.mode])
@@ -76,7 +78,7 @@ def prepare_texts(
     return [prepare(index, text) for index, text in enumerate(texts)]
 
 
-async def embed(engine: Engine, texts: Sequence[Text], normalize: bool) -> Floats:
+async def embed(engine: Engine, texts: Sequence[Text], pooling: Pooling) -> Floats:
     width = engine.programs.sums.shape[1]
     vectors = np.zeros((len(texts), width), np.float32)
     in_flight: deque[tuple[list[int], asyncio.Future[bytes]]] = deque()
@@ -100,8 +102,8 @@ async def embed(engine: Engine, texts: Sequence[Text], normalize: bool) -> Float
     if not np.isfinite(vectors).all():
         raise DeviceError("the model's vectors are not finite numbers; its weights may be damaged, so convert it again")
     counts = np.array([len(text.pooled) for text in texts], np.float32)
-    vectors /= np.maximum(np.linalg.norm(vectors, axis=1) if normalize else counts, 1e-12)[:, None]
-    return vectors
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1) if pooling.normalize else counts, 1e-12)[:, None]
+    return np.ascontiguousarray(vectors[:, : pooling.width])  # cut after normalizing, as sentence-transformers does
 
 
 def _steps(texts: Sequence[Text], engine: Engine) -> Iterator[list[_Share]]:

@@ -14,6 +14,7 @@ POOLING_FILES = _MODULES, _POOLING, _TRANSFORMER, _PROMPTS = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+_TOKENIZER = "tokenizer_config.json"
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 """By the names of the flags that older files have."""
 
@@ -25,6 +26,9 @@ class Pooling:
     normalize: bool
     lowercase: bool
     most_tokens: int | None
+    truncates_left: bool
+    width: int | None
+    """How many of a vector's first numbers are kept, if not all."""
     prompts: Mapping[str, str]
     """For a `query` and for a `document`."""
 
@@ -40,18 +44,23 @@ def read_pooling(files: Mapping[str, bytes], model: str) -> Pooling | None:
         )
     if _POOLING not in files:
         raise LoadError(f"{model} lacks {_POOLING}, which says how it is pooled. Download the model again.")
-    pooling, transformer, prompts = (
-        json_object(files.get(name, b"{}"), f"{model}/{name}") for name in POOLING_FILES[1:]
+    pooling, transformer, prompts, tokenizer = (
+        json_object(files.get(name, b"{}"), f"{model}/{name}") for name in (*POOLING_FILES[1:], _TOKENIZER)
     )
     most_tokens = transformer.get("max_seq_length")
     if most_tokens is not None and not (is_count(most_tokens) and most_tokens > 2):
         raise damaged(f"{model}/{_TRANSFORMER}", "its max_seq_length is not a number of tokens")
+    width = prompts.get("truncate_dim")
+    if width is not None and not (is_count(width) and width > 0):
+        raise damaged(f"{model}/{_PROMPTS}", "its truncate_dim is not a width")
     return Pooling(
         mode=_mode(pooling, model),
         includes_prompt=bool(pooling.get("include_prompt", True)),
         normalize="Normalize" in modules,
         lowercase=bool(transformer.get("do_lower_case")),
         most_tokens=most_tokens,
+        truncates_left=tokenizer.get("truncation_side") == "left",
+        width=width,
         prompts=_prompts(prompts, f"{model}/{_PROMPTS}"),
     )
 
@@ -78,4 +87,4 @@ def _prompts(config: Mapping[str, Any], where: str) -> dict[str, str]:
         raise damaged(where, "its prompts are not texts by name")
     names = {"query": ["query"], "document": ["document", "passage", "corpus"]}
     default = str(config.get("default_prompt_name"))
-    return {kind: next(filter(None, map(prompts.get, [*own, default])), "") for kind, own in names.items()}
+    return {kind: next((prompts[n] for n in (*own, default) if n in prompts), "") for kind, own in names.items()}

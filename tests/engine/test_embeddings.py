@@ -7,7 +7,7 @@ import pytest
 
 import pyweb
 import pyweb.sync
-from tests.support import DATA, TINY, altered
+from tests.support import DATA, TINY, altered, rename_tensors
 
 EXPECTED = np.load(DATA / "embeddings.npz")
 TEXTS = json.loads(str(EXPECTED["texts"]))
@@ -69,6 +69,33 @@ def test_the_first_token_can_be_the_pool(tmp_path):
     last = first_states("last", [""], pooling_mode="lasttoken")
     assert least_cosine((first + last) / 2, EXPECTED["bert document"][[TEXTS.index("")]]) >= 0.9999
     assert least_cosine(first / np.linalg.norm(first), last / np.linalg.norm(last)) < 0.99
+
+
+def embed_with(folder, texts, **options):
+    with pyweb.sync.load(folder, quant="f16", device="cpu") as model:
+        return model.embed(texts, **options)
+
+
+def test_berts_older_tensor_names(tmp_path):
+    def older(name):
+        return "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+
+    folder = altered("bert", tmp_path / "model")
+    rename_tensors(folder / "model.safetensors", older)
+    assert least_cosine(embed_with(folder, TEXTS[:4]), EXPECTED["bert document"][:4]) >= 0.9999
+
+
+def test_a_saved_width_and_an_empty_prompt_that_overrules_the_default(tmp_path):
+    settings = {"truncate_dim": 24, "prompts": {"query": "Ask: ", "document": ""}, "default_prompt_name": "query"}
+    folder = altered("bert", tmp_path / "model", "config_sentence_transformers.json", **settings)
+    assert least_cosine(embed_with(folder, TEXTS[:4]), EXPECTED["bert document"][:4, :24]) >= 0.9999
+
+
+def test_a_tokenizer_that_truncates_on_the_left(tmp_path):
+    folder = altered("bert", tmp_path / "model", "tokenizer_config.json", truncation_side="left")
+    ending = "~" * 98  # the limit of 100 tokens, less the two special ones
+    found = embed_with(folder, ["the sky" * 50 + ending], truncate=True)
+    assert least_cosine(found, embed_with(TINY / "bert", [ending])) >= 0.999999
 
 
 def test_errors(tmp_path):
