@@ -112,6 +112,7 @@ UNSUPPORTED = [
     ({"general.architecture": "phi3"}, {}, "'phi3'; pyweb supports llama, qwen2, qwen3, gemma3"),
     ({"general.type": "adapter"}, {}, "'adapter'"),
     ({"llama.expert_count": 8}, {}, "expert_count 8"),
+    ({"llama.pooling_type": 3}, {}, "embedding models only as sentence-transformers"),
     ({"llama.rope.dimension_count": 8}, {}, "dimension_count 8; pyweb supports only 16"),
     ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope'; pyweb supports none, linear, yarn"),
     ({"tokenizer.ggml.pre": "default"}, {}, "'default'; pyweb supports llama-bpe"),

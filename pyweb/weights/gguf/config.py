@@ -52,6 +52,8 @@ def _refuse_variants(model: Metadata, width: int) -> None:
     for key, neutral in {"attention.scale": 0.0, "rope.scaling.attn_factor": 1.0}.items():
         if (number := model.number(key, neutral)) != neutral:
             raise model.unsupported(key, number, "only models without it")
+    if pooling := model.whole("pooling_type", 0):  # The file lacks the prompts that such a model needs.
+        raise model.unsupported("pooling_type", pooling, "embedding models only as sentence-transformers checkpoints")
     if not model.flag("attention.causal", True):
         raise model.unsupported("attention.causal", False, "only causal models from GGUF files")
 
