@@ -56,7 +56,10 @@ def build_site(
             flag for flag, value in (("--page", page), ("--include", includes), ("--package", packages)) if value
         ]:
             raise BadArgument(f"{given[0]} belongs to a script; name one with --script.")
-        return Site(list(_open_packs(sources or [DEFAULT_MODEL], quant, context, progress).values()), context)
+        offered = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, progress).values())
+        if all(pack.pooling for pack in offered):  # No error, since other sites may load the packs.
+            notice("An embedding model cannot chat; add a --model that can, or call it from a --script.")
+        return Site(offered, context)
 
     if context is not None:
         raise BadArgument("--context is for the chat; in a script, pass context= to pyweb.load.")

@@ -11,6 +11,7 @@ import urllib.request
 
 import pytest
 
+from pyweb.cli.site_options import build_site
 from tests.browser.harness import ROOT, TINY, serving
 
 SERVE = [sys.executable, "-m", "pyweb", "serve", "--model", str(TINY / "llama")]
@@ -38,6 +39,12 @@ def test_it_prints_a_loopback_url_and_ends_quietly_on_ctrl_c():
             process.kill()
     assert (process.returncode, output) == (0, "")
     assert "Traceback" not in notices
+
+
+def test_a_chat_with_only_embedding_models_gets_a_notice(capsys):
+    for names, noticed in (["bert"], True), (["bert", "llama"], False):
+        build_site([str(TINY / name) for name in names])
+        assert ("cannot chat" in capsys.readouterr().err) == noticed
 
 
 def test_a_busy_port_is_one_line():
