@@ -1,13 +1,15 @@
-"""The families and embeddings in a real Pyodide, whose NumPy and GPU compiler are not the native ones."""
+"""The families, embeddings and DASH in a real Pyodide, whose NumPy and GPU compiler are not the native ones."""
 
 import json
 
 import numpy as np
 import pytest
 
+import pyweb.sync
 from pyweb.server.app import create_app
 from pyweb.sources import open_pack
 from tests.browser.harness import Python, finish, hosting
+from tests.routers import TOKENS, write_routed_pack
 from tests.support import DATA, LOGITS_TOLERANCE, TINY, relative_error, transformers_logits
 
 DECODERS = ["gemma3", "qwen3_5"]  # the others add no kernel to these and to the page's tests
@@ -15,8 +17,14 @@ EMBEDDERS = ["bert", "qwen3_embedding"]
 
 
 @pytest.fixture(scope="module")
-def python(browser):
-    with hosting(create_app([finish(open_pack(TINY / name, "f16")) for name in DECODERS + EMBEDDERS])) as url:
+def routed(tmp_path_factory):
+    return finish(write_routed_pack(tmp_path_factory.mktemp("routed")))
+
+
+@pytest.fixture(scope="module")
+def python(browser, routed):
+    sources = [routed, *(TINY / name for name in DECODERS + EMBEDDERS)]
+    with hosting(create_app([finish(open_pack(source, "f16")) for source in sources])) as url:
         yield Python(browser.new_page(), url)
 
 
@@ -45,3 +53,15 @@ async with await pyweb.load(name) as model:
     )
     cosines = (found * expected).sum(axis=1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
     assert cosines.min() >= 0.9999
+
+
+def test_dash(python, routed):
+    code = """
+import pyweb
+async with await pyweb.load("routed", attention="dash") as model:
+    result = [(await model.logits(tokens[:end], last=1))[0].tolist() for end in (129, 130)]
+"""
+    with pyweb.sync.load(routed, device="cpu", attention="dash") as model:
+        assert (
+            relative_error(np.array(python.run(code, tokens=TOKENS)), model.logits(TOKENS, last=2)) < LOGITS_TOLERANCE
+        )
