@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
 from pyweb.models import wanted_tensors
-from pyweb.weights.formats import F32, GROUP, Q4TP, Q8, Planes
+from pyweb.weights.formats import F16, F32, GROUP, Q4TP, Q8, Planes
 from pyweb.weights.manifest import StoredTensor
+from pyweb.weights.quantize import encode
+from pyweb.weights.routing import ROUTERS, Routing
 from pyweb.weights.writer import PackWriter
 from tools.peers.shapes import SHAPES
 
@@ -54,7 +57,7 @@ def tokenizer_json(size: int) -> str:
     return json.dumps(tokenizer)
 
 
-def write_q4tp_pack(shape: str, folder: Path) -> None:
+def write_q4tp_pack(shape: str, folder: Path, routed: bool = False) -> None:
     config = SHAPES[shape]
     writer = PackWriter(folder)
     writer.add_file("config.json", json.dumps(config).encode())
@@ -64,7 +67,24 @@ def write_q4tp_pack(shape: str, folder: Path) -> None:
         # Norms should scale by about 1, and these families add 1 to the weights of all but one kind.
         neutral = float(config["model_type"] == "qwen3" or name.endswith("linear_attn.norm.weight"))
         writer.add_tensor(name, tensor, lambda i, j, tensor=tensor, neutral=neutral: _planes(tensor, j - i, neutral))
+    if routed:
+        _add_routers(writer, config)
     writer.finish(f"{shape}-q4tp", "q4tp")
+
+
+def _add_routers(writer: PackWriter, config: dict[str, Any]) -> None:
+    routing = Routing(tuple(f"model.layers.{i}.self_attn" for i in range(config["num_hidden_layers"])))
+    writer.add_file(ROUTERS, routing.encode())
+    for layer in routing.layers:
+        values = {name: _random.normal(0, 0.1, routing.width) for name in ("q_norm", "k_norm", "head_cls")}
+        values["constants"] = np.array([1.0, 1e-2, 4.0])
+        values["qk_proj.weight"] = _random.normal(0, 0.03, (2 * routing.width, config["hidden_size"]))
+        for name, array in values.items():
+            tensor = StoredTensor(array.shape, F16 if array.ndim == 2 else F32)
+            planes = encode(tensor.format, np.atleast_2d(array).astype(np.float32))
+            writer.add_tensor(
+                f"{layer}.router.{name}", tensor, lambda i, j, planes=planes: {"values": planes["values"][i:j]}
+            )
 
 
 def _q4_0(rows: int, cols: int) -> list[np.ndarray]:
