@@ -16,6 +16,7 @@ _STAGES = {
     "download": "Downloading",
     "convert": "Converting",
     "calibrate": "Calibrating",
+    "fit": "Fitting routers",
     "measure": "Measuring",
     "weights": "Loading",
     "compile": "Compiling",

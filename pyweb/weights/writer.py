@@ -28,12 +28,13 @@ def write_file(path: Path, data: bytes | memoryview) -> None:
 
 
 class PackWriter:
-    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES, base: Manifest | None = None) -> None:
+        """`base` lists what is in the folder already."""
         self._folder = folder
         self._shard_bytes = shard_bytes
-        self._files: dict[str, File] = {}
-        self._tensors: dict[str, StoredTensor] = {}
-        self._shards: list[Shard] = []
+        self._files: dict[str, File] = {**base.files} if base else {}
+        self._tensors: dict[str, StoredTensor] = {**base.tensors} if base else {}
+        self._shards: list[Shard] = [*base.shards] if base else []
         self._start_shard()
 
     def add_file(self, name: str, data: bytes) -> None:

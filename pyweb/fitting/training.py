@@ -1,0 +1,62 @@
+"""Trains one layer's router with Adam, starting from the layer's own projections."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pyweb.fitting.dense import Layer
+from pyweb.fitting.student import Router, Scoring, turns
+from pyweb.fitting.teacher import Lesson
+from pyweb.weights.formats import Floats
+from pyweb.weights.routing import Routing
+
+PROJECTION_RATE = 0.1
+"""Relative to the size that a projection's entries start with."""
+VECTOR_RATE = 0.03
+WHITENING = 0.25
+"""The power of the inputs' second moments that is divided out. A few channels are far louder than the others."""
+_MOMENTUM, _MEMORY = 0.9, 0.99
+
+
+def train(
+    routing: Routing, layer: Layer, lessons: Sequence[Lesson], epochs: int, on_step: Callable[[], object]
+) -> Router:
+    length = len(lessons[0].x)
+    random, angles = np.random.default_rng(0), turns(routing, length)
+    moments = np.mean([each.x.T @ each.x / length for each in lessons], axis=0, dtype=np.float64)
+    energy, axes = np.linalg.eigh(moments)
+    energy = energy.clip(0) + 0.01 * energy.mean() + 1e-20
+    router = _start(routing, layer.affinity(slice(routing.window, length)), energy, axes, random)
+
+    # Adam works along the inputs' principal axes, where a step of one size suits every direction.
+    gains = energy**-WHITENING
+    basis = (axes * gains / np.sqrt(np.sum(energy * gains**2))).astype(np.float32)
+    means, squares = ([np.zeros_like(each) for each in router] for _ in range(2))
+    order = np.concatenate([random.permutation(len(lessons)) for _ in range(epochs)])
+    for step, index in enumerate(order, 1):
+        rate = min(step / 10, 1 - (step - 1) / len(order)) * (1 - _MEMORY**step) ** 0.5 / (1 - _MOMENTUM**step)
+        gradient = Scoring(routing, router, lessons[index], angles).gradient()
+        for weight, slope, mean, square in zip(router, gradient, means, squares, strict=True):
+            slope = slope @ basis if weight.ndim == 2 else slope
+            mean += (1 - _MOMENTUM) * (slope - mean)
+            square += (1 - _MEMORY) * (slope * slope - square)
+            move = rate * mean / (np.sqrt(square) + 1e-12)
+            weight -= PROJECTION_RATE * move @ basis.T if weight.ndim == 2 else VECTOR_RATE * move
+        on_step()
+    return router
+
+
+def _start(routing: Routing, affinity: Floats, energy: Floats, axes: Floats, random: np.random.Generator) -> Router:
+    """The affinity's best approximation on these inputs, its strongest parts in the channels that turn slowest."""
+    half, hidden = routing.width // 2, len(energy)
+    colour, whiten = axes * energy**0.5, axes * energy**-0.5
+    left, strengths, right = np.linalg.svd(colour.T @ affinity @ colour)
+    channels = np.arange(routing.width).reshape(2, half).T.ravel()[::-1][:hidden]
+    sizes = np.sqrt(strengths[: len(channels), None] / (strengths[: len(channels)].mean() + 1e-20))
+
+    def projection(directions: Floats) -> Floats:
+        rows = random.normal(0, 0.1 * hidden**-0.5, (routing.width, hidden))  # a channel of zeros would never learn
+        rows[channels] += directions[: len(channels)] * sizes
+        return np.asarray(rows @ whiten.T, np.float32)
+
+    return Router(projection(left.T), projection(right), *np.zeros((3, routing.width), np.float32))
