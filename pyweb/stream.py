@@ -64,6 +64,11 @@ class Stream:
         )
         return Reply(text, list(self._tokens), self._finish_reason, usage, reasoning)
 
+    @property
+    def completion_tokens(self) -> int:
+        """How many have been generated so far. A piece of text may hold several, and some may be unread."""
+        return len(self._tokens)
+
     def cancel(self) -> None:
         """Ends the stream now. Its reply is what has been read."""
         if self.reply is None:

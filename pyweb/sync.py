@@ -83,6 +83,10 @@ class Model:
     def info(self) -> Info:
         return self._inner.info
 
+    @property
+    def closed(self) -> bool:
+        return self._inner.closed
+
     def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
         return _wait(lambda: self._inner.generate(prompt, **settings))
 
@@ -117,6 +121,10 @@ class Stream:
     @property
     def reply(self) -> Reply | None:
         return self._inner.reply
+
+    @property
+    def completion_tokens(self) -> int:
+        return self._inner.completion_tokens
 
     def cancel(self) -> None:
         _wait(self._inner.__aexit__)

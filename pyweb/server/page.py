@@ -77,7 +77,7 @@ class Page:
         if dropped:
             self._tell("dropped", turns=dropped)
         async for event in stream.events():
-            self._tell("piece", kind=event.kind, text=event.text, tokens=len(stream._tokens))
+            self._tell("piece", kind=event.kind, text=event.text, tokens=stream.completion_tokens)
         assert stream.reply is not None
         self._tell("reply", reply=asdict(stream.reply))
 
@@ -92,7 +92,7 @@ class Page:
             return {"outcome": "finished"}
 
         ending = await self._unless_stopped(script()) or {"outcome": "was stopped"}
-        if self._model._engine.turns.closed:
+        if self._model.closed:
             ending["model_is_gone"] = True
         self._tell("ran", **ending)
 

@@ -61,6 +61,15 @@ def test_endless_output_is_cut_and_a_closed_model_is_reported():
     assert event["model_is_gone"]
 
 
+def test_a_stream_counts_its_tokens_as_they_come_and_a_model_knows_that_it_is_closed():
+    with pyweb.sync.load(TINY / "llama", device="cpu") as model:
+        stream = model.stream("Hello", temperature=0, max_tokens=8)
+        counts = [stream.completion_tokens, *(stream.completion_tokens for _ in stream)]
+        assert (counts[0], counts[-1]) == (0, 8) and counts == sorted(counts)
+        assert not model.closed
+    assert model.closed
+
+
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_the_examples_run_natively(example, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [example.name, str(TINY / "llama")])
