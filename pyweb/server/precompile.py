@@ -1,5 +1,6 @@
 """Makes a copy of the browser runtime whose Python is bytecode, with pyodide-build, where that can run."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -36,11 +37,13 @@ def precompiled(runtime: Path, progress: Progress) -> Path:
         with tempfile.TemporaryDirectory(dir=runtime.parent, prefix=".precompiling-") as scratch:
             return _make_copy(runtime, _find_compiler(Path(scratch)), Path(scratch), progress)
     except (_CannotCompile, OSError) as error:
-        _log.warning(
-            f"The browser runtime is not precompiled, so pages start slower: {error}. "
-            f"Run `python{PYODIDE_PYTHON} -m pip install pyodide-build`, with that Python on PATH."
-        )
+        _notify_once(runtime, str(error))
         return runtime
+
+
+@functools.cache
+def _notify_once(runtime: Path, cause: str) -> None:
+    _log.warning("Pages start slower without precompiling: %s.", cause)
 
 
 def _name(runtime: Path, folder: Path) -> str:
@@ -80,7 +83,7 @@ def _find_compiler(scratch: Path) -> list[str]:
                     return command
         except (_CannotCompile, OSError, KeyError):
             continue
-    raise _CannotCompile(f"no Python {PYODIDE_PYTHON} with pyodide-build was found")
+    raise _CannotCompile(f"install pyodide-build for python{PYODIDE_PYTHON}")
 
 
 def _candidates() -> Iterator[list[str]]:

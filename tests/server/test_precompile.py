@@ -56,7 +56,7 @@ def test_the_copy_has_the_same_names_is_reused_and_is_mended(runtime, monkeypatc
 
 
 @pytest.mark.parametrize("fault", ["absent", "another Python's", "failing"])
-def test_otherwise_the_plain_runtime_is_used_with_a_notice(runtime, monkeypatch, caplog, fault):
+def test_otherwise_the_plain_runtime_is_used_with_one_notice(runtime, monkeypatch, caplog, fault):
     if fault == "absent":
         monkeypatch.setenv("PATH", "")
     elif fault == "another Python's":
@@ -64,7 +64,7 @@ def test_otherwise_the_plain_runtime_is_used_with_a_notice(runtime, monkeypatch,
     else:
         with zipfile.ZipFile(runtime / WHEEL, "a") as wheel:
             wheel.writestr("numpy/broken.py", "(")
-    assert precompile.precompiled(runtime, no_progress) == runtime
+    assert [precompile.precompiled(runtime, no_progress) for _ in range(2)] == [runtime, runtime]
     (notice,) = caplog.messages
-    assert "not precompiled" in notice and ("SyntaxError" if fault == "failing" else "no Python 9.9") in notice
+    assert "without precompiling" in notice and ("SyntaxError" if fault == "failing" else "python9.9") in notice
     assert list(runtime.parent.iterdir()) == [runtime]
