@@ -27,7 +27,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pyweb.server.app import create_app
 from pyweb.server.check import PATIENCE_MS, check_in
-from pyweb.server.driver import FLAGS, find_chromium, hosted
+from pyweb.server.driver import chromium_flags, find_chromium, hosted
 from pyweb.server.pins import NUMPY
 from pyweb.server.runtime import ensure_runtime, fetch_runtime
 from pyweb.server.site import Site
@@ -163,7 +163,9 @@ def _returning_visitor() -> Iterator[Page]:
     with (
         tempfile.TemporaryDirectory() as profile,
         sync_playwright() as playwright,
-        playwright.chromium.launch_persistent_context(profile, executable_path=find_chromium(), args=FLAGS) as browser,
+        playwright.chromium.launch_persistent_context(
+            profile, executable_path=find_chromium(), args=chromium_flags()
+        ) as browser,
     ):
         yield browser.new_page()
 

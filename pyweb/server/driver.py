@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,20 @@ if TYPE_CHECKING:
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 # Linux has WebGPU, and any system a software adapter, only with the first.
 FLAGS = ("--enable-unsafe-webgpu", "--disable-background-networking", "--disable-component-update")
+# Headless, it leaves the GPU alone unless told. With these and no GPU, asking for an adapter fails or never ends.
+VULKAN_FLAGS = (
+    "--enable-gpu",
+    "--ignore-gpu-blocklist",
+    "--use-angle=vulkan",
+    "--enable-features=Vulkan",
+    "--disable-vulkan-surface",
+)
+
+
+def chromium_flags() -> tuple[str, ...]:
+    from pyweb.host.native import adapters  # Importing wgpu is slow.
+
+    return FLAGS + VULKAN_FLAGS if sys.platform == "linux" and adapters.has_vulkan_gpu() else FLAGS
 
 
 @contextmanager
@@ -52,7 +67,7 @@ def blank_page() -> Iterator["Page"]:
     try:
         with (
             sync_playwright() as playwright,
-            playwright.chromium.launch(executable_path=program, args=FLAGS) as browser,
+            playwright.chromium.launch(executable_path=program, args=chromium_flags()) as browser,
         ):
             page = browser.new_page()
             page.set_default_timeout(0)

@@ -44,6 +44,12 @@ def list_adapters() -> list[str]:
     return [f"{_name(adapter)}, {adapter.info['adapter_type']}" for adapter in wgpu.gpu.enumerate_adapters_sync()]
 
 
+def has_vulkan_gpu() -> bool:
+    _quiet_mesa()
+    adapters = wgpu.gpu.enumerate_adapters_sync()
+    return any(adapter.info["backend_type"] == "Vulkan" and not _is_software(adapter) for adapter in adapters)
+
+
 def _quiet_mesa() -> None:
     # Without it, Mesa prints a complaint about Wayland for each adapter.
     if sys.platform == "linux":
