@@ -10,10 +10,10 @@ from pyweb.fitting.teacher import Lesson
 from pyweb.weights.formats import Floats
 from pyweb.weights.routing import Routing
 
-PROJECTION_RATE = 0.1
+PROJECTION_RATE = 0.3
 """Relative to the size that a projection's entries start with."""
 VECTOR_RATE = 0.03
-WHITENING = 0.25
+WHITENING = 0.2
 """The power of the inputs' second moments that is divided out. A few channels are far louder than the others."""
 _MOMENTUM, _MEMORY = 0.9, 0.99
 
