@@ -75,7 +75,7 @@ def test_a_file_from_llama_quantize_keeps_its_values(device, path):
 def test_permuted_rows_come_back_whatever_the_slices(alignment, path, monkeypatch):
     """Neither a block nor a shard ends where a head does."""
     monkeypatch.setattr(gguf_tensors, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(PackWriter.__init__, "__defaults__", (18_000,))
+    monkeypatch.setattr("pyweb.weights.gguf.repacking.PackWriter", lambda folder: PackWriter(folder, 18_000))
     metadata, tensors = from_checkpoint(TINY / "llama", dtype=np.float16)
     pack = load(write_gguf(path, metadata | {"general.alignment": alignment}, tensors))
     assert pack.quant == "f16"
