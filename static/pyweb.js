@@ -4,7 +4,7 @@ import { onWarning, supportProblem, workOffline } from "./storage.js";
 
 /**
  * @typedef {object} Progress
- * @property {string} stage "python", then for each model "weights" (in bytes), "compile" and "done"
+ * @property {string} stage "runtime" (in bytes), "python", then for each model "weights" (in bytes), "compile", "done"
  * @property {string} [model] as the script names it
  * @property {number} done
  * @property {number} total
@@ -68,7 +68,6 @@ async function* invoke(name, values = {}, { signal } = {}) {
 async function boot() {
   const problem = await supportProblem();
   if (problem) throw new Error(problem);
-  tell("onProgress", { stage: "python", done: 0, total: 1 });
   worker = new Worker(new URL("app/worker.js", import.meta.url), { type: "module" });
   worker.onmessage = ({ data: { type, ...fields } }) => {
     if (type === "progress") tell("onProgress", fields);

@@ -1,6 +1,6 @@
 // Runs pyweb/server/page.py off the main thread, and carries its messages to and from chat/backend.js.
 
-import { startPython } from "./python.js";
+import { startFailure, startPython } from "./python.js";
 import { onWarning, prefetchPack } from "./storage.js";
 
 const progress = (stage, done, total) => postMessage({ type: "progress", stage, done, total });
@@ -10,9 +10,8 @@ async function start({ site, url }) {
   onWarning((text) => postMessage({ type: "warning", text }));
   // Python meets the same fault when it asks for the file, and reports it.
   prefetchPack(url, (done, total) => progress("download", done, total)).catch(console.warn);
-  progress("python", 0, 0);
   // A global, so that the browser's console can reach Python.
-  self.pyodide = await startPython(site);
+  self.pyodide = await startPython(site, progress);
   const page = self.pyodide.pyimport("pyweb.server.page").Page((json) => postMessage(JSON.parse(json)));
   progress("python", 1, 1);
   self.onmessage = ({ data }) => page.obey(JSON.stringify(data));
@@ -22,7 +21,5 @@ async function start({ site, url }) {
 self.onmessage = ({ data }) =>
   start(data).catch((error) => {
     console.error(error);
-    // A Python error's message is its whole traceback.
-    const cause = String(error.message ?? error).trim().split("\n").at(-1);
-    postMessage({ type: "error", name: error.name, text: `Python did not start: ${cause}` });
+    postMessage(startFailure(error));
   });

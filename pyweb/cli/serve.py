@@ -68,7 +68,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not cert and not ipaddress.ip_address(address).is_loopback:
             notice("Other machines' browsers offer WebGPU only behind https; give --cert and --key, or use a proxy.")
-        served = ", ".join(f"{pack.name} ({pack.quant}, {pack.size / 1e6:,.1f} MB)" for pack in site.packs)
+        served = ", ".join(f"{pack.name} ({pack.quant}, {pack.manifest.size / 1e6:,.1f} MB)" for pack in site.packs)
         notice(f"Serving {served or 'no model'}; Ctrl+C stops.")
         print(_url("https" if cert else "http", host, port), flush=True)
         config = uvicorn.Config(

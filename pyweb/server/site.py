@@ -52,8 +52,12 @@ def site_files(site: Site, runtime: Path) -> Files:
     return files
 
 
+def _read(file: Path | bytes) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()
+
+
 def _sha256(file: Path | bytes) -> str:
-    return hashlib.sha256(file if isinstance(file, bytes) else file.read_bytes()).hexdigest()
+    return hashlib.sha256(_read(file)).hexdigest()
 
 
 def _add_application(files: Files, application: Application) -> dict[str, object]:
@@ -74,7 +78,8 @@ def _add_application(files: Files, application: Application) -> dict[str, object
 def _add_pack(files: Files, pack: Pack, aliases: Mapping[str, Pack]) -> dict[str, object]:
     url = _unused_url(files, pack.name)
     files.update({url + name: file for name, file in public_files(pack).items()})
-    listed: dict[str, object] = {"name": pack.name, "url": url, "size": pack.size, "embeds": pack.pooling is not None}
+    size, embeds = pack.manifest.size, pack.pooling is not None
+    listed: dict[str, object] = {"name": pack.name, "url": url, "size": size, "embeds": embeds}
     if names := [alias for alias, meant in aliases.items() if meant is pack]:
         listed["aliases"] = names
     return listed
@@ -105,4 +110,6 @@ def _add_runtime(files: Files, runtime: Path) -> dict[str, object]:
     wheels[pyweb.filename] = pyweb.content
     files.update(wheels)
     urls = {key: prefix + name for key, name in paths.items()}
-    return {"pyodide": prefix + "pyodide.mjs", **urls, "wheels": list(wheels)}
+    core = [prefix + name for name in PYODIDE.files if name.endswith((".wasm", ".zip"))]
+    sizes = {url: len(_read(files[url])) for url in (*core, *wheels)}
+    return {"pyodide": prefix + "pyodide.mjs", **urls, "core": core, "wheels": list(wheels), "sizes": sizes}

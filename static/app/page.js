@@ -1,29 +1,35 @@
 // The page of a script that brings none: its docstring, a form for each function, and how loading is going.
 
+import { ASK_ABOVE_BYTES, bytes, Transfer } from "../amounts.js";
 import { readSite } from "../python.js";
 import { start } from "../pyweb.js";
 import { packStatus, supportProblem } from "../storage.js";
 import { element, functionForm, paragraphs } from "./form.js";
 
-const ASK_ABOVE_BYTES = 500e6;
-
 const $ = (id) => document.getElementById(id);
-const megabytes = (bytes) => `${(bytes / 1e6).toLocaleString("en", { maximumFractionDigits: bytes < 1e7 ? 1 : 0 })} MB`;
 
 /** What is loading now, by model. A script may load several at once. */
 const loading = new Map();
 
-function showProgress(progress) {
-  const finished = progress.stage === "done" || (progress.stage === "python" && progress.done === progress.total);
-  if (finished) loading.delete(progress.model);
-  else loading.set(progress.model, progress);
-  const [{ stage, model, done, total } = {}] = loading.values();
-  const text = { python: "Starting Python…", compile: `Preparing ${model}…` }[stage] ?? `Loading ${model}…`;
+function showProgress({ stage, model, done, total }) {
+  if (stage === "done" || (stage === "python" && done === total)) loading.delete(model);
+  else {
+    const transfer = loading.get(model)?.transfer ?? new Transfer();
+    const amount = ["runtime", "weights"].includes(stage) ? transfer.describe(done, total) : "";
+    loading.set(model, { stage, model, transfer, amount, share: stage === "python" ? NaN : done / total });
+  }
+  const [first = {}] = loading.values();
+  showLoading(first);
+}
+
+function showLoading({ stage, model, amount = "", share }) {
+  const texts = { runtime: "Downloading Python…", python: "Starting Python…", compile: `Preparing ${model}…` };
+  const text = stage ? (texts[stage] ?? `Loading ${model}…`) : "";
   // A screen reader speaks at every change.
-  if ($("stage").textContent !== text) $("stage").textContent = stage ? text : "";
-  $("amount").textContent = stage === "weights" ? `${megabytes(done)} of ${megabytes(total)}` : "";
+  if ($("stage").textContent !== text) $("stage").textContent = text;
+  $("amount").textContent = amount;
   $("bar").hidden = !stage;
-  if (model && total) $("bar").value = done / total;
+  if (Number.isFinite(share)) $("bar").value = share;
   else $("bar").removeAttribute("value");
 }
 
@@ -46,7 +52,7 @@ async function agreeToDownload() {
   if (packs.reduce((sum, { size }) => sum + size, 0) <= ASK_ABOVE_BYTES) return;
   const statuses = await Promise.all(packs.map(({ url }) => packStatus(url)));
   const missing = statuses.reduce((sum, { size, cached }) => sum + size - cached, 0);
-  if (missing > ASK_ABOVE_BYTES) await pressed(`Start, and download up to ${megabytes(missing)}`);
+  if (missing > ASK_ABOVE_BYTES) await pressed(`Start, and download up to ${bytes(missing)}`);
 }
 
 async function open() {
@@ -62,8 +68,7 @@ async function open() {
 }
 
 open().catch(async (error) => {
-  loading.clear();
-  showProgress({ stage: "done" });
+  showLoading({});
   Object.assign($("problem"), { textContent: error.message, hidden: false });
   await pressed("Try again");
   location.reload();

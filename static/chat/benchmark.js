@@ -1,9 +1,10 @@
 // The Benchmark tab. `pyweb bench --browser` fills in its form, and reads its JSON.
 
+import { bytes, number } from "../amounts.js";
 import { byId, make, swapButtons } from "./dom.js";
 import { setStatus } from "./notices.js";
 import * as session from "./session.js";
-import { bytes, number, rate } from "./units.js";
+import { rate } from "./units.js";
 
 /** @typedef {{kernel: string, dispatches: number, seconds: number, bytes_per_second: number, share: number}} Kernel */
 
@@ -58,6 +59,7 @@ form.onsubmit = async (event) => {
 };
 stop.onclick = session.stop;
 session.onState((state) => {
+  if (state === "checking") showResults(false); // They were another model's.
   if (state === "ready") run.disabled = false;
   swapButtons(run, stop, state === "measure");
   run.disabled = state !== "ready";

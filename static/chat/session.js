@@ -1,5 +1,6 @@
 // The loaded model: choosing it, loading it, and lending it to one job at a time.
 
+import { ASK_ABOVE_BYTES, bytes, number } from "../amounts.js";
 import { readSite } from "../python.js";
 import { onWarning, packStatus, supportProblem, workOffline } from "../storage.js";
 import { Backend } from "./backend.js";
@@ -8,9 +9,7 @@ import { loadMarkdown } from "./markdown.js";
 import { report, setStatus, warn } from "./notices.js";
 import { recall, remember } from "./preferences.js";
 import { showStages } from "./stages.js";
-import { bytes, number } from "./units.js";
 
-const ASK_ABOVE_BYTES = 500e6;
 const STOP_PATIENCE_MS = 3000;
 
 /** @typedef {"checking" | "asking" | "loading" | "failed" | "ready" | "answer" | "run" | "measure"} State */
@@ -62,7 +61,7 @@ export async function load(agreed = false) {
     if (thisLoad !== loads) return;
     if (!agreed && stored.size - stored.cached > ASK_ABOVE_BYTES) return askToDownload(pack.name, stored);
 
-    const onProgress = showStages(pack.name, stored);
+    const onProgress = showStages(withoutOwner(pack.name), stored);
     enter("loading", "Loading…");
     backend = new Backend(warn);
     const [ready] = await Promise.all([backend.request({ type: "start", site, url }, onProgress), loadMarkdown(site)]);
@@ -79,12 +78,14 @@ export async function load(agreed = false) {
   }
 }
 
+const withoutOwner = (name) => name.replace(/^[\w.-]+\//, "");
+
 function offerModels(listing) {
   site = listing;
   // A model that embeds cannot chat. A script can still load it by name.
   const talkers = site.packs.filter(({ embeds }) => !embeds);
   const packs = talkers.length ? talkers : site.packs;
-  const label = ({ name, size }) => `${name.replace(/^[\w.-]+\//, "")} (${bytes(size)})`;
+  const label = ({ name, size }) => `${withoutOwner(name)} (${bytes(size)})`;
   picker.replaceChildren(...packs.map((pack) => make("option", { value: pack.url }, label(pack))));
   if (packs.some(({ url }) => url === recall("model"))) picker.value = recall("model");
 }

@@ -1,16 +1,15 @@
 // The card that shows how far loading has come.
 
+import { amount, bytes, Transfer } from "../amounts.js";
 import { byId, make } from "./dom.js";
-import { bytes, timeLeft } from "./units.js";
 
 const STAGES = {
   download: { label: "Download the model", countsBytes: true },
+  runtime: { label: "Download Python", countsBytes: true },
   python: { label: "Start Python" },
-  weights: { label: "Copy it to the GPU", countsBytes: true },
+  weights: { label: "Copy the model to the GPU", countsBytes: true },
   compile: { label: "Compile kernels" },
 };
-const SPEED_WINDOW_MS = 5000;
-const LEAST_TIMED_MS = 500;
 
 /**
  * @param {string} name the model's
@@ -36,8 +35,7 @@ class Row {
   #detail = make("span", { className: "hint" }, "Waiting");
   #countsBytes;
   #finished = false;
-  /** @type {{time: number, done: number}[]} */
-  #samples = [];
+  #transfer = new Transfer();
 
   constructor({ label, countsBytes = false }) {
     this.#countsBytes = countsBytes;
@@ -50,8 +48,7 @@ class Row {
     if (total > 0 && done >= total) return this.finish(this.#countsBytes ? bytes(total) : "Done");
     if (this.#countsBytes) {
       this.#bar.value = done / total;
-      const pace = timed ? this.#pace(done, total) : [];
-      this.#detail.textContent = [`${bytes(done)} of ${bytes(total)}`, ...pace].join(" · ");
+      this.#detail.textContent = timed ? this.#transfer.describe(done, total) : amount(done, total);
     } else {
       this.#bar.removeAttribute("value");
       this.#detail.textContent = "Working…";
@@ -62,16 +59,5 @@ class Row {
     this.#finished = true;
     this.#bar.value = 1;
     this.#detail.textContent = text;
-  }
-
-  /** The speed over the last few seconds, and the time left at that speed. */
-  #pace(done, total) {
-    const time = performance.now();
-    this.#samples.push({ time, done });
-    while (this.#samples.length > 2 && time - this.#samples[1].time > SPEED_WINDOW_MS) this.#samples.shift();
-    const [first] = this.#samples;
-    if (time - first.time < LEAST_TIMED_MS || done <= first.done) return [];
-    const perSecond = ((done - first.done) / (time - first.time)) * 1000;
-    return [`${bytes(perSecond)}/s`, timeLeft((total - done) / perSecond)];
   }
 }

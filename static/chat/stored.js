@@ -1,9 +1,9 @@
 // The dialog that lists the models kept in this browser, and deletes them.
 
+import { bytes } from "../amounts.js";
 import { deleteStored, listStored } from "../storage.js";
 import { byId, iconButton, make } from "./dom.js";
 import { closeDrawer } from "./sidebar.js";
-import { bytes } from "./units.js";
 
 const [dialog, total, deleteAll] = ["storage", "stored-total", "delete-stored"].map(byId);
 

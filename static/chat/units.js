@@ -1,24 +1,9 @@
 // Numbers as people read them.
 
-/** @type {(value: number, digits?: number) => string} */
-export const number = (value, digits = 0) =>
-  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+import { number } from "../amounts.js";
 
 /** @type {(count: number, noun: string) => string} */
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-
-/** @param {number} count */
-export function bytes(count) {
-  if (count >= 1e9) return `${number(count / 1e9, 2)} GB`;
-  if (count >= 1e6) return `${number(count / 1e6, count < 1e7 ? 1 : 0)} MB`;
-  return `${number(count / 1e3)} kB`;
-}
-
-/** @param {number} seconds */
-export function timeLeft(seconds) {
-  if (seconds >= 5400) return `${number(seconds / 3600, 1)} h left`;
-  return seconds >= 90 ? `${Math.round(seconds / 60)} min left` : `${Math.ceil(seconds)} s left`;
-}
 
 /** @param {number} perSecond */
 export const rate = (perSecond) => number(perSecond, perSecond < 100 ? 1 : 0);

@@ -69,12 +69,12 @@ class ScriptedPage(ChatPage):
         return self.ready()
 
 
-def pretend_packs_are_large(page, size):
-    """Manifests list a further file, which is never fetched, since there is no worker."""
+def pretend_packs_are_large(page, size, times=None):
+    """Manifests list a further file, which no worker may try to fetch."""
 
     def enlarge(route):
         manifest = route.fetch().json()
         manifest["files"]["large"] = {"size": size, "sha256": "0" * 64}
         route.fulfill(body=json.dumps(manifest))
 
-    page.route("**/manifest.json", enlarge)
+    page.route("**/manifest.json", enlarge, times=times)

@@ -15,6 +15,7 @@ from pyweb.results import no_progress
 from pyweb.server.trial import Trial
 from pyweb.sources import open_pack
 from tests.browser.harness import PATIENCE_MS, TINY, ChatPage, finish, serving
+from tests.browser.scripted import pretend_packs_are_large
 
 GREEDY = "?temperature=0&max_tokens=8&utm_source=ignored"
 CONTEXT = 512
@@ -82,8 +83,14 @@ def url(tmp_path_factory):
 @pytest.fixture(scope="module")
 def loaded(browser, url):
     with browser.new_context() as context:
-        chat = ChatPage(context.new_page(), url + GREEDY)
+        page = context.new_page()
+        pretend_packs_are_large(page, 600e6, times=1)
+        chat = ChatPage(page, url + GREEDY)
+        agree = page.get_by_role("button", name="Download 600 MB")
+        expect(agree).to_be_visible(timeout=PATIENCE_MS)
         expect(chat.send).to_be_disabled()
+        assert not page.workers
+        agree.click()
         yield chat.wait_until_ready()
 
 
@@ -107,7 +114,14 @@ def test_a_conversation_equals_the_native_one(chat):
 
 def test_loading_went_through_every_stage(chat):
     finished = {event["stage"] for event in chat.events("progress") if event["done"] == event["total"] > 0}
-    assert finished == {"download", "python", "weights", "compile"}
+    assert finished == {"download", "runtime", "python", "weights", "compile"}
+
+
+def test_pythons_files_are_counted_as_they_come_and_fetched_once(chat):
+    reports = [event for event in chat.events("progress") if event["stage"] == "runtime"]
+    assert any(0 < event["done"] < event["total"] for event in reports)
+    own = [request.url for request in chat.requests if not request.service_worker]
+    assert [sum(url.endswith(name) for url in own) for name in (".wasm", "python_stdlib.zip")] == [1, 1]
 
 
 def test_the_server_only_sends_files_and_nothing_comes_from_elsewhere(chat, url):
@@ -236,6 +250,7 @@ def test_choosing_another_model_and_deleting_what_is_stored(chat):
     assert len(contents(chat)) == 2
 
 
-def test_a_missing_runtime_file_is_shown(page, url):
-    page.context.route("**/numpy-*.whl", lambda route: route.fulfill(status=404))
-    assert "numpy-" in ChatPage(page, url).wait_for_error()
+@pytest.mark.parametrize("name", ["numpy-", "pyodide.asm.wasm"])
+def test_a_missing_runtime_file_is_shown(page, url, name):
+    page.context.route(f"**/{name}*", lambda route: route.fulfill(status=404))
+    assert name in ChatPage(page, url).wait_for_error()

@@ -60,7 +60,8 @@ def renamed(pack, name):
 
 def test_the_listing_leads_to_every_file_of_the_pack(get, pack):
     site = json.loads(get("site.json").body)
-    assert site["packs"] == [{"name": pack.name, "url": "packs/llama/", "size": pack.size, "embeds": False}]
+    size = sum(len(get(f"packs/llama/{name}").body) for name in pack.manifest.files)
+    assert site["packs"] == [{"name": pack.name, "url": "packs/llama/", "size": size, "embeds": False}]
     assert site["context"] == 100
     for name in ["manifest.json", *pack.manifest.files]:
         assert get("packs/llama/" + name).body == Path(pack.folder.location, name).read_bytes()
