@@ -1,4 +1,4 @@
-"""Our wheel in somebody else's Pyodide: a worker on another origin, with micropip and none of our page's files."""
+"""Our wheel in somebody else's Pyodide: a page on another origin, with micropip and none of our page's files."""
 
 import hashlib
 import json
@@ -24,6 +24,10 @@ onmessage = ({ data }) =>
   ready.then((python) => python.runPythonAsync(data)).then(postMessage, (e) => postMessage(`${e}`));
 """
 RUN = "code => new Promise((resolve) => { worker.onmessage = ({ data }) => resolve(data); worker.postMessage(code); })"
+RUN_HERE = """async (code) => {
+  const { loadPyodide } = await import(new URL("pyodide/pyodide.mjs", location).href);
+  return (await loadPyodide({ packages: ["micropip"] })).runPythonAsync(code);
+}"""
 FROM_THE_CDN = f"https://cdn.jsdelivr.net/npm/{TOKENIZERS.name}@{TOKENIZERS.version}/dist/tokenizers.min.mjs"
 
 
@@ -82,18 +86,27 @@ def notebook(browser, tmp_path_factory):
             return page.evaluate(RUN, code)
 
         install = f"await micropip.install({ours + own_wheel().filename!r}, index_urls={url + 'simple'!r})"
-        said = run(f"import micropip\n{install}\nimport pyweb\n'installed'")
+        setup = f"import micropip\n{install}\nimport pyweb\n"
+        said = run(setup + "'installed'")
         assert said == "installed", said
-        yield SimpleNamespace(run=run, context=context, requests=requests, ours=ours, pack=ours + "packs/llama/")
+        yield SimpleNamespace(
+            run=run,
+            run_on_main_thread=lambda code: page.evaluate(RUN_HERE, setup + code),
+            context=context,
+            requests=requests,
+            ours=ours,
+            pack=ours + "packs/llama/",
+        )
 
 
 def test_micropip_resolves_the_wheel_to_numpy_and_jinja_alone(notebook):
     assert notebook.run("' '.join(sorted(micropip.list()))") == "jinja2 markupsafe micropip numpy pyweb"
 
 
-def test_a_pack_on_another_origin_answers_as_it_does_natively(notebook):
+@pytest.mark.parametrize("run", ["run", "run_on_main_thread"])
+def test_a_pack_on_another_origin_answers_as_it_does_natively(notebook, run):
     native = result_of("run", *MODEL, "--device", "cpu", "--temperature", "0", "--max-tokens", "8", "Hello")
-    ids = notebook.run(f"""
+    ids = getattr(notebook, run)(f"""
 async with await pyweb.load({notebook.pack!r}) as model:
     reply = await model.generate("Hello", temperature=0, max_tokens=8)
 str(reply.token_ids)""")
