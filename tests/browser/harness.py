@@ -2,17 +2,18 @@
 
 import asyncio
 import json
-import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import uvicorn
 from playwright.sync_api import expect
+
+from pyweb.server.driver import hosted
+
+hosting = hosted
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -54,20 +55,6 @@ def serving(*arguments, python=sys.executable, cwd=ROOT):
             yield url
         finally:
             process.terminate()
-
-
-@contextmanager
-def hosting(app):
-    """Runs an ASGI app on a thread, and gives its URL."""
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/"
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 class ChatPage:
