@@ -69,11 +69,11 @@ async def _read(
     source: Source, quant: str, context: int | None, attention: str, progress: Progress
 ) -> tuple[Pack, Tokenizer]:
     pack = await open_pack(source, quant, progress)
-    _build(pack, context, attention)  # its errors should come before any notice
+    build_network(pack, context, attention)  # its errors should come before any notice
     return pack, await _open_tokenizer(pack)
 
 
-def _build(pack: Pack, context: int | None, attention: str) -> tuple[models.Network, models.Blueprint]:
+def build_network(pack: Pack, context: int | None, attention: str) -> tuple[models.Network, models.Blueprint]:
     routing = pack.routing if attention == "dash" else None
     if attention == "dash" and pack.pooling:
         raise Unsupported(f"{pack.name} is an embedding model, which attends densely; leave attention out")
@@ -96,7 +96,7 @@ async def load_pack(
     tokenizer: Tokenizer | None = None,
     attention: str = "dense",
 ) -> "Model":
-    network, blueprint = _build(pack, context, attention)
+    network, blueprint = build_network(pack, context, attention)
     tokenizer = tokenizer or await _open_tokenizer(pack)
     engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
     return Model(pack, blueprint, tokenizer, engine)

@@ -6,6 +6,7 @@ import { download, hash } from "./download.js";
  * @typedef {object} Site what site.json holds; its URLs start from the site's root
  * @property {{name: string, url: string, size: number}[]} packs
  * @property {number | null} context
+ * @property {"dense" | "dash"} attention
  * @property {Record<string, string>} files the SHA-256 of each file outside the packs, by its path
  * @property {Runtime} runtime
  */

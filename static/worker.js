@@ -15,7 +15,7 @@ async function start({ site, url }) {
   const page = self.pyodide.pyimport("pyweb.server.page").Page((json) => postMessage(JSON.parse(json)));
   progress("python", 1, 1);
   self.onmessage = ({ data }) => page.obey(JSON.stringify(data));
-  await page.obey(JSON.stringify({ type: "load", url, context: site.context }));
+  await page.obey(JSON.stringify({ type: "load", url, context: site.context, attention: site.attention }));
 }
 
 self.onmessage = ({ data }) =>

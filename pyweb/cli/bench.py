@@ -44,9 +44,9 @@ def bench(
         async with loaded:
             return await trial.run(loaded)
 
-    if browser and (device not in ("auto", "gpu") or attention != "dense"):
-        raise pyweb.BadArgument("the page runs dense attention on the GPU; leave out --device and --attention")
-    result = _in_browser(trial, model, quant, context) if browser else asyncio.run(natively())
+    if browser and device not in ("auto", "gpu"):
+        raise pyweb.BadArgument("the page runs on the GPU; leave out --device")
+    result = _in_browser(trial, model, quant, context, attention) if browser else asyncio.run(natively())
     if as_json:
         print_json(result)
         return
@@ -63,7 +63,7 @@ def bench(
             print(f"{row['kernel']:<36}{row['dispatches']:>10}{timing}")
 
 
-def _in_browser(trial: Trial, model: str, quant: str, context: int | None) -> dict[str, Any]:
+def _in_browser(trial: Trial, model: str, quant: str, context: int | None, attention: str) -> dict[str, Any]:
     # Imported late, so that the other commands start without them.
     from pyweb.cli.site_options import build_site
     from pyweb.server.app import create_app
@@ -72,7 +72,9 @@ def _in_browser(trial: Trial, model: str, quant: str, context: int | None) -> di
 
     find_chromium()
     with progress_bars() as progress:
-        app = create_app(build_site([model], quant, context, progress=progress), ensure_runtime(progress))
+        app = create_app(
+            build_site([model], quant, context, progress=progress, attention=attention), ensure_runtime(progress)
+        )
     with open_in_chromium(app) as page:
         return measure_in_page(page, trial)
 

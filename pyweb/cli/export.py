@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pyweb.cli.options import ContextOption, QuantOption
+from pyweb.cli.options import AttentionOption, ContextOption, QuantOption
 from pyweb.cli.site_options import IncludeOption, ModelsOption, PackageOption, PageOption, ScriptOption, build_site
 from pyweb.cli.terminal import notice, progress_bars
 from pyweb.server.exporting import check_replaceable, write_site
@@ -18,6 +18,7 @@ def export(
     model: ModelsOption = None,
     quant: QuantOption = "auto",
     context: ContextOption = None,
+    attention: AttentionOption = "dense",
     script: ScriptOption = None,
     page: PageOption = None,
     include: IncludeOption = None,
@@ -26,7 +27,7 @@ def export(
     """Write the page, the browser runtime and the models as a static site."""
     check_replaceable(out)  # before any download
     with progress_bars() as progress:
-        site = build_site(model, quant, context, script, page, include, package, progress)
+        site = build_site(model, quant, context, script, page, include, package, progress, attention)
         size = write_site(site_files(site, ensure_runtime(progress)), out, progress)
     models = ", ".join(pack.name for pack in site.packs) or "no model"
     notice(

@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from pyweb.cli.options import ContextOption, QuantOption
+from pyweb.cli.options import AttentionOption, ContextOption, QuantOption
 from pyweb.cli.site_options import IncludeOption, ModelsOption, PackageOption, PageOption, ScriptOption, build_site
 from pyweb.cli.terminal import notice, printable, progress_bars
 from pyweb.errors import BadArgument
@@ -23,6 +23,7 @@ def serve(
     models: ModelsOption = None,
     quant: QuantOption = "auto",
     context: ContextOption = None,
+    attention: AttentionOption = "dense",
     script: ScriptOption = None,
     page: PageOption = None,
     includes: IncludeOption = None,
@@ -58,7 +59,7 @@ def serve(
     with contextlib.ExitStack() as stack:
         listener = None if check else stack.enter_context(_listen(host, port))
         with progress_bars() as progress:
-            site = build_site(models, quant, context, script, page, includes, packages, progress)
+            site = build_site(models, quant, context, script, page, includes, packages, progress, attention)
             app = create_app(site, ensure_runtime(progress), hosts=hosts, origins=origins)
         if listener is None:
             for finding in check_site(app, site):

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from pyweb import models
 from pyweb.cli.options import DEFAULT_MODEL
 from pyweb.cli.terminal import notice
 from pyweb.errors import BadArgument
+from pyweb.model import build_network
 from pyweb.results import Progress, no_progress
 from pyweb.server.application.bundle import read_application
 from pyweb.server.site import Site
@@ -48,24 +48,29 @@ def build_site(
     includes: Sequence[Path] | None = None,
     packages: Sequence[Path] | None = None,
     progress: Progress = no_progress,
+    attention: str = "dense",
 ) -> Site:
     """The developer's own files are checked first, before any download."""
     context = None if context is None else whole_number("context", context, least=2)
+    if attention not in ("dense", "dash"):
+        raise BadArgument(f"--attention must be dense or dash, not {attention!r:.60}.")
     if script is None:
         if given := [
             flag for flag, value in (("--page", page), ("--include", includes), ("--package", packages)) if value
         ]:
             raise BadArgument(f"{given[0]} belongs to a script; name one with --script.")
-        offered = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, progress).values())
+        offered = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, attention, progress).values())
         if all(pack.pooling for pack in offered):  # No error, since other sites may load the packs.
             notice("An embedding model cannot chat; add a --model that can, or call it from a --script.")
-        return Site(offered, context)
+        return Site(offered, context, attention=attention)
 
-    if context is not None:
-        raise BadArgument("--context is for the chat; in a script, pass context= to pyweb.load.")
+    if name := "context" if context is not None else "attention" if attention != "dense" else None:
+        raise BadArgument(f"--{name} is for the chat; in a script, pass {name}= to pyweb.load.")
     application = read_application(script, page, includes or (), packages or ())
     mentioned = application.script.mentions
-    packs = _open_packs(sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else []), quant, None, progress)
+    packs = _open_packs(
+        sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else []), quant, None, attention, progress
+    )
     # A source may be a private path, so it is listed only if the script, which is public, spells it out anyway.
     aliases = {source: pack for source, pack in packs.items() if source != pack.name and mentioned(source)}
     names = [*aliases, *(pack.name for pack in packs.values())]
@@ -75,9 +80,11 @@ def build_site(
     return Site(list(packs.values()), None, application, aliases)
 
 
-def _open_packs(sources: Sequence[str], quant: str, context: int | None, progress: Progress) -> dict[str, Pack]:
+def _open_packs(
+    sources: Sequence[str], quant: str, context: int | None, attention: str, progress: Progress
+) -> dict[str, Pack]:
     packs = {source: asyncio.run(open_pack(source, quant, progress)) for source in dict.fromkeys(sources)}
     for pack in packs.values():
         # A context or config that the page would refuse is better heard of here.
-        models.build(pack.config, context, embeds=pack.pooling is not None)
+        build_network(pack, context, attention)
     return packs

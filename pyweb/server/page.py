@@ -45,8 +45,8 @@ class Page:
         """Calls overlap: a `stop` arrives while the job that it stops is still running."""
         try:
             match json.loads(message):
-                case {"type": "load", "url": url, "context": context}:
-                    await self._load(url, context)
+                case {"type": "load", "url": url, "context": context, "attention": attention}:
+                    await self._load(url, context, attention)
                 case {"type": "answer", "system": system, "messages": messages, "settings": settings}:
                     await self._answer(system, messages, settings)
                 case {"type": "run", "source": source}:
@@ -63,11 +63,11 @@ class Page:
             traceback.print_exc()
             self._tell("error", name=type(error).__name__, text=f"{error!r}; the browser's console has the details.")
 
-    async def _load(self, url: str, context: int | None) -> None:
+    async def _load(self, url: str, context: int | None, attention: str) -> None:
         def progress(stage: str, done: int, total: int) -> None:
             self._tell("progress", stage=stage, done=done, total=total)
 
-        self._model = await pyweb.load(url, context=context, progress=progress)
+        self._model = await pyweb.load(url, context=context, attention=attention, progress=progress)
         self._tell("ready", info=asdict(self._model.info))
 
     async def _answer(self, system: str, messages: Messages, settings: Settings) -> None:

@@ -33,6 +33,7 @@ class Site:
     """A developer's own, in place of the chat."""
     aliases: Mapping[str, Pack] = field(default_factory=dict)
     """What its script calls the packs natively, such as `./model`."""
+    attention: str = "dense"
 
 
 def site_files(site: Site, runtime: Path) -> Files:
@@ -42,6 +43,7 @@ def site_files(site: Site, runtime: Path) -> Files:
     listing: dict[str, object] = {
         "packs": [_add_pack(files, pack, site.aliases) for pack in site.packs],
         "context": site.context,
+        "attention": site.attention,
         "runtime": _add_runtime(files, runtime),
     }
     if site.application:

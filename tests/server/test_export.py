@@ -194,6 +194,7 @@ def test_options_that_would_do_nothing_or_break_the_site_are_refused(project):
     for options, message in [
         ({"page": page}, "--page belongs to a script"),
         ({"script": script, "context": 100}, "pass context= to pyweb.load"),
+        ({"script": script, "attention": "dash"}, "pass attention= to pyweb.load"),
         ({"script": script, "includes": [project / "none"]}, "no folder or file"),
         ({"script": script, "page": page, "includes": [project / "packs"]}, "packs/a.txt, which the site needs"),
         ({"script": script, "page": page, "includes": [project / "python.js"]}, "python.js, which the site needs"),

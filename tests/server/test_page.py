@@ -23,7 +23,9 @@ def run_in_page(source):
     page = Page(lambda message: events.append(json.loads(message)))
 
     async def visit():
-        await page.obey(json.dumps({"type": "load", "url": str(TINY / "llama"), "context": CONTEXT}))
+        await page.obey(
+            json.dumps({"type": "load", "url": str(TINY / "llama"), "context": CONTEXT, "attention": "dense"})
+        )
         await page.obey(json.dumps({"type": "run", "source": source}))
 
     asyncio.run(visit())
