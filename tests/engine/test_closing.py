@@ -1,6 +1,5 @@
 import asyncio
 import gc
-import multiprocessing
 import subprocess
 import sys
 import weakref
@@ -51,13 +50,16 @@ asyncio.run(main())
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def answer():
-    with pyweb.sync.load(TINY / "llama", device="cpu") as model:
-        return model.generate("Hello", temperature=0, max_tokens=4).token_ids
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_blocking_api_works_in_a_forked_child():
-    expected = answer()
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(answer).get(120) == expected
+    # In a process of its own: pytest's has other tests' GPU drivers and browsers in it, whose threads a fork loses.
+    program = f"""
+import multiprocessing, pyweb.sync
+def answer():
+    with pyweb.sync.load({str(TINY / "llama")!r}, device="cpu") as model:
+        return model.generate("Hello", temperature=0, max_tokens=4).token_ids
+expected = answer()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(answer).get(120) == expected
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
