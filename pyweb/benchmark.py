@@ -48,7 +48,7 @@ async def measure(
         "prefill_tok_s": [prompt_tokens / usage.prefill_seconds for usage in prefills],
         "decode_tok_s": [(usage.completion_tokens - 1) / usage.decode_seconds for usage in decodes],
     }
-    async with engine.turns.take():
+    async with engine.lock.take():
         step = await engine.programs.decode(depth + 1 + tokens), await engine.programs.choose(None)
     info = model.info
     return {

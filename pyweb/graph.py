@@ -175,17 +175,17 @@ class Graph:
         if max(grid) > WORKGROUPS_A_DIMENSION:
             raise Unsupported(f"the kernel {kernel} would need {max(grid):,} workgroups in a row; use the cpu device")
         shader = wgsl.render(kernel, self.gpu, **constants)
-        offered = {"frame": self.step} | {name: tensor for name, tensor in tensors.items() if tensor}
+        offered = {"step": self.step} | {name: tensor for name, tensor in tensors.items() if tensor}
         self.launches.append(Launch(shader, [offered[name] for name in shader.buffers], (x, y, z), why, constants))
 
-    def compute(self, out: Value | None, twin: Callable[..., Any], /, *arguments: Any) -> None:
+    def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
         """Records a NumPy twin's call. It gets arrays in place of tensors, and only the rows that the step has."""
 
         def live(tensor: Tensor) -> NDArray[Any]:
             return tensor.array[: int(self.step.array["count"])] if isinstance(tensor, Value) else tensor.array
 
         def run() -> None:
-            result = twin(*(live(each) if isinstance(each, Tensor) else each for each in arguments))
+            result = reference(*(live(each) if isinstance(each, Tensor) else each for each in arguments))
             if out:
                 out.array[: len(result)] = result
 

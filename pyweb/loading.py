@@ -74,14 +74,14 @@ def check_options(context: object, attention: object) -> int | None:
 
 
 def build_network(pack: Pack, context: int | None, attention: str) -> tuple[models.Network, models.Blueprint]:
-    routing = pack.routing if attention == "dash" else None
+    dash = pack.dash if attention == "dash" else None
     if attention == "dash" and pack.pooling:
         raise Unsupported(f"{pack.name} is an embedding model, which attends densely; leave attention out")
-    if attention == "dash" and routing is None:
+    if attention == "dash" and dash is None:
         raise Unsupported(
             f"{pack.name} has no DASH routers; give its pack some with `pyweb fit-router`, or attend densely"
         )
-    return models.build(pack.config, context, pack.pooling is not None, routing)
+    return models.build(pack.config, context, pack.pooling is not None, dash)
 
 
 async def open_tokenizer(pack: Pack) -> Tokenizer:

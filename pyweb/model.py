@@ -8,7 +8,7 @@ from pyweb import models
 from pyweb.engine.embedding import embed, longest_text, prepare_texts
 from pyweb.engine.engine import Engine
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.requesting import Encoded, Prompt, Requester
+from pyweb.requesting import Encoded, Prompt, RequestBuilder
 from pyweb.results import Info, Reply
 from pyweb.settings import Settings, check_keywords, whole_number
 from pyweb.stream import Stream
@@ -26,7 +26,7 @@ class Model:
         self._pooling = pack.pooling
         self._context = min(blueprint.context, longest_text(pack, engine)) if pack.pooling else blueprint.context
         self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, self._context)
-        self._requester = Requester(pack, tokenizer, engine, self._context)
+        self._requests = RequestBuilder(pack, tokenizer, engine, self._context)
 
     @property
     def info(self) -> Info:
@@ -38,7 +38,7 @@ class Model:
 
     @property
     def closed(self) -> bool:
-        return self._engine.turns.closed
+        return self._engine.lock.closed
 
     async def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
         async with self.stream(prompt, **settings) as stream:
@@ -51,12 +51,12 @@ class Model:
         """Checks the request at once. The work begins when the stream is first read."""
         check_keywords(settings)
         self._check_generates()
-        return Stream(self._engine, self._requester.request(self._requester.encode(prompt, settings), settings))
+        return Stream(self._engine, self._requests.request(self._requests.encode(prompt, settings), settings))
 
     def count_tokens(self, prompt: Prompt, **settings: Unpack[Settings]) -> int:
         """The `prompt_tokens` that a request with these arguments would have."""
         check_keywords(settings)
-        return len(self._requester.encode(prompt, settings).tokens)
+        return len(self._requests.encode(prompt, settings).tokens)
 
     async def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
         """`[tokens, vocabulary]`, or only the last few rows."""
@@ -66,9 +66,9 @@ class Model:
         if not isinstance(token_ids, Sized):  # it may never end
             token_ids = itertools.islice(token_ids, self._context + 1)
         tokens = [whole_number("a token id", token, least=0) for token in token_ids]
-        self._requester.check_tokens(tokens, room=0)
+        self._requests.check_tokens(tokens, room=0)
         rows = len(tokens) if last is None else min(whole_number("last", last, least=1), len(tokens))
-        async with self._engine.turns.take():
+        async with self._engine.lock.take():
             return await self._engine.logits(tokens, rows)
 
     async def embed(
@@ -80,7 +80,7 @@ class Model:
                 f"{self.info.name} has no modules.json to say how it is pooled; use a sentence-transformers model"
             )
         prepared = prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
-        async with self._engine.turns.take():
+        async with self._engine.lock.take():
             return await embed(self._engine, prepared, self._pooling)
 
     async def close(self) -> None:
@@ -99,4 +99,4 @@ class Model:
 
     def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
         """For the benchmark, whose prompts are tokens and whose replies must not end early."""
-        return Stream(self._engine, self._requester.request(Encoded(text, tokens), settings, end_tokens))
+        return Stream(self._engine, self._requests.request(Encoded(text, tokens), settings, end_tokens))

@@ -5,14 +5,14 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pyweb.calling.format import Format
-from pyweb.calling.recognising import recognise
+from pyweb.calling.format import CallFormat
+from pyweb.calling.recognising import detect_format
 from pyweb.calling.replies import reply_rule
-from pyweb.calling.splitter import CallSplitter
-from pyweb.calling.tools import Offer, as_offer
+from pyweb.calling.splitter import ToolCallParser
+from pyweb.calling.tools import ToolSet, as_tool_set
 from pyweb.engine.engine import Engine
 from pyweb.errors import BadArgument, ContextOverflow, Unsupported
-from pyweb.grammar import Grammars
+from pyweb.grammar import GrammarCompiler
 from pyweb.settings import Settings, default_sampling, resolve_sampling, schema_rule, stop_strings, token_limit
 from pyweb.stream import Request
 from pyweb.text import reasoning
@@ -21,7 +21,7 @@ from pyweb.text.detokenizer import Detokenizer
 from pyweb.text.messages import as_messages
 from pyweb.text.stops import end_token_ids, message_ends
 from pyweb.text.tokenizer import Tokenizer
-from pyweb.transcriber import Transcriber
+from pyweb.transcriber import OutputParser
 from pyweb.weights.pack import Pack
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -33,10 +33,10 @@ class Encoded(NamedTuple):
 
     text: str
     tokens: list[int]
-    offer: Offer | None = None
+    offer: ToolSet | None = None
 
 
-class Requester:
+class RequestBuilder:
     def __init__(self, pack: Pack, tokenizer: Tokenizer, engine: Engine, context: int) -> None:
         self._tokenizer, self._engine, self._context = tokenizer, engine, context
         self._embeds = pack.pooling is not None
@@ -46,7 +46,7 @@ class Requester:
         self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
 
     def encode(self, prompt: Prompt, settings: Settings) -> Encoded:
-        offer = as_offer(settings.get("tools"), settings.get("tool_choice"))
+        offer = as_tool_set(settings.get("tools"), settings.get("tool_choice"))
         if settings.get("raw") or self._embeds:
             if offer:
                 raise BadArgument("tools need the chat template, which raw=True turns off; leave one of them out")
@@ -65,22 +65,26 @@ class Requester:
     def request(self, prompt: Encoded, settings: Settings, end_tokens: frozenset[int] | None = None) -> Request:
         text, tokens, offer = prompt
         end_tokens = self._end_tokens if end_tokens is None else end_tokens
-        self._engine.turns.check_open()
+        self._engine.lock.check_open()
         self.check_tokens(tokens, room=1)
         max_tokens = token_limit(settings, room=self._context - len(tokens))
         sampling = resolve_sampling(settings, self._sampling)
         stops = stop_strings(settings)
         reasons = self._reasons and not settings.get("raw")
-        splitter = reasoning.ReasoningSplitter(text, reasons)
+        splitter = reasoning.ReasoningParser(text, reasons)
         answer = schema_rule(settings)
         rule = reply_rule(splitter.part, answer, (self._format, offer) if offer else None)
 
         shown = self._tags if rule is not None or offer else reasoning.TAGS if reasons else ()
-        calls = CallSplitter(self._format, offer, guided=rule is not None, among_text=answer is None) if offer else None
-        transcriber = Transcriber(Detokenizer(self._tokenizer, shown), splitter, calls, stops)
-        guide = None if rule is None else self._grammars.guide(rule, tokens)
+        calls = (
+            ToolCallParser(self._format, offer, constrained=rule is not None, among_text=answer is None)
+            if offer
+            else None
+        )
+        output_parser = OutputParser(Detokenizer(self._tokenizer, shown), splitter, calls, stops)
+        matcher = None if rule is None else self._grammars.matcher(rule, tokens)
         boundaries = message_ends(tokens, end_tokens, self._tokenizer) if self._engine.prefix.recurrent else []
-        return Request(tokens, boundaries, sampling, max_tokens, end_tokens, transcriber, guide, answer is not None)
+        return Request(tokens, boundaries, sampling, max_tokens, end_tokens, output_parser, matcher, answer is not None)
 
     def check_tokens(self, tokens: Sequence[int], room: int) -> None:
         if not tokens:
@@ -94,8 +98,8 @@ class Requester:
             raise BadArgument(f"there is no token {max(tokens)}: this model's ids are 0 to {vocabulary - 1}")
 
     @cached_property
-    def _format(self) -> Format:
-        return recognise(self._template)
+    def _format(self) -> CallFormat:
+        return detect_format(self._template)
 
     @cached_property
     def _tags(self) -> tuple[str, ...]:
@@ -106,5 +110,5 @@ class Requester:
         return tags
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._tokenizer, self._end_tokens, self._engine.programs.sampler.vocabulary, self._tags)
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self._tokenizer, self._end_tokens, self._engine.programs.sampler.vocabulary, self._tags)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import pyweb.host as host
+from pyweb import host
 from pyweb.errors import BadArgument, LoadError
 from pyweb.host.protocols import Folder
 from pyweb.models import wanted_tensors

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from pyweb.engine.engine import Engine
-from pyweb.grammar import Guide
+from pyweb.grammar import GrammarMatcher
 from pyweb.ops.sample import Sampling
 from pyweb.results import Event, FinishReason, Reply, Usage
-from pyweb.transcriber import Transcriber
+from pyweb.transcriber import OutputParser
 
 _PATIENCE = 0.25
 """Seconds that text may lie unread before its stream gives up the turn."""
@@ -27,8 +27,8 @@ class Request:
     sampling: Sampling
     max_tokens: int
     end_tokens: frozenset[int]
-    transcriber: Transcriber
-    guide: Guide | None
+    output_parser: OutputParser
+    matcher: GrammarMatcher | None
     has_schema: bool
 
 
@@ -123,7 +123,7 @@ class Stream:
 
     async def _produce(self) -> None:
         try:
-            async with self._engine.turns.take():
+            async with self._engine.lock.take():
                 await self._generate()
         except Exception as error:
             self._failure = error
@@ -134,7 +134,7 @@ class Stream:
         if not self._tokens:
             self._cached_tokens = engine.prefix.reusable(prompt)
         clock = time.perf_counter()
-        tokens = engine.generate(prompt, request.sampling, outputs, request.boundaries, request.guide)
+        tokens = engine.generate(prompt, request.sampling, outputs, request.boundaries, request.matcher)
         async with aclosing(tokens):
             async for token in tokens:
                 elapsed, clock = time.perf_counter() - clock, time.perf_counter()
@@ -145,18 +145,18 @@ class Stream:
                 self._take(token)
                 if self._finish_reason or (self._unread and clock - self._unread[0].made_at > _PATIENCE):
                     return
-                engine.turns.check_open()
+                engine.lock.check_open()
 
     def _take(self, token: int) -> None:
-        request, transcriber, events = self._request, self._request.transcriber, []
+        request, output_parser, events = self._request, self._request.output_parser, []
         if token not in request.end_tokens:
             self._tokens.append(token)
-            events += transcriber.push(token)
-        ended = token in request.end_tokens or (request.guide is not None and request.guide.finished)
-        if ended or transcriber.stopped or len(self._tokens) == request.max_tokens:
-            events += transcriber.flush(cut_off=not ended)
-            if ended or transcriber.stopped:
-                self._finish_reason = "tool_calls" if transcriber.called else "stop"
+            events += output_parser.push(token)
+        ended = token in request.end_tokens or (request.matcher is not None and request.matcher.finished)
+        if ended or output_parser.stopped or len(self._tokens) == request.max_tokens:
+            events += output_parser.flush(cut_off=not ended)
+            if ended or output_parser.stopped:
+                self._finish_reason = "tool_calls" if output_parser.called else "stop"
             else:
                 self._finish_reason = "length"
         if events:

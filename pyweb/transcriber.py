@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from pyweb.calling.splitter import CallSplitter
+from pyweb.calling.splitter import ToolCallParser
 from pyweb.results import Event, ToolCall
 from pyweb.text.detokenizer import Detokenizer
-from pyweb.text.reasoning import ReasoningSplitter
+from pyweb.text.reasoning import ReasoningParser
 from pyweb.text.stops import StopStrings
 
 
-class Transcriber:
+class OutputParser:
     """Detokenizes, parts the reasoning and the tool calls from the text, and watches the text for stop strings."""
 
     def __init__(
-        self, detokenizer: Detokenizer, reasoning: ReasoningSplitter, calls: CallSplitter | None, stops: StopStrings
+        self, detokenizer: Detokenizer, reasoning: ReasoningParser, calls: ToolCallParser | None, stops: StopStrings
     ) -> None:
         self._detokenizer, self._reasoning, self._calls, self._stops = detokenizer, reasoning, calls, stops
         self.called = False

@@ -16,7 +16,7 @@
 {{ team.sum("team_sum", "vec4f", teams) }}
 const OWN_OCTETS = (OCTETS + LANES - 1u) / LANES;
 # endif
-# if routing
+# if dash
 # include "lib/read_set.wgsl"
 # endif
 # include "lib/attended.wgsl"
@@ -74,17 +74,17 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let chunk = workgroup_id.x;
     let kv_head = workgroup_id.y * TOGETHER / GROUP;
     let first_head = FIRST_KV_HEAD * GROUP + workgroup_id.y * TOGETHER;
-    # if not routing
-    let first = first_visible(frame.rows[0]);
-    let newest = frame.rows[0].start + frame.rows[0].position;
+    # if not dash
+    let first = first_visible(step.rows[0]);
+    let newest = step.rows[0].start + step.rows[0].position;
     let span = chunk_slots(first, newest + 1u, chunk, TEAMS * 4u);
     prologue(first_head, kv_head, newest, span.x <= newest && newest < span.y, thread);
     # else
     let row = workgroup_id.z;
-    if row >= frame.count { return; }
-    let last = places(frame.rows[row].position) - 1u;
+    if row >= step.count { return; }
+    let last = places(step.rows[row].position) - 1u;
     let span = chunk_slots(0u, last + 1u, chunk, TEAMS * 4u);
-    {{ "prologue(first_head, kv_head, frame.rows[0].position, span.x <= last && last < span.y, thread);" if folded }}
+    {{ "prologue(first_head, kv_head, step.rows[0].position, span.x <= last && last < span.y, thread);" if folded }}
     # endif
 
     # for h in range(together)
@@ -102,7 +102,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     # endfor
 
     for (var stride = span.x; stride < span.y; stride += TEAMS * 4u) {
-        # if routing
+        # if dash
         let four = four_at(row, stride + thread / LANES * 4u);
         let seen = four.seen;
         let rows = key_index(kv_head, four.first);
@@ -127,7 +127,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
             terms[{{ p }}] = add_dot(terms[{{ p }}], query{{ h }}_{{ i }}, key{{ p }}_{{ i }});
             # endfor
             # endfor
-            let scores = select(vec4f(UNSEEN), team_sum(terms, thread){{ " + four.prior" if routing }}, seen);
+            let scores = select(vec4f(UNSEEN), team_sum(terms, thread){{ " + four.prior" if dash }}, seen);
             let largest = max(max(largest{{ h }}, scores.x), max(max(scores.y, scores.z), scores.w));
             let weights = select(vec4f(), exp(scores - largest), seen);
             let fade = exp(largest{{ h }} - largest);

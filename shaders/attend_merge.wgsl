@@ -15,7 +15,7 @@ fn chunk_result(row: u32, head: u32, chunk: u32, quad: u32) -> Partial {
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) quad: u32) {
     let head = FIRST_KV_HEAD * GROUP + workgroup.x;
     let row = workgroup.y;
-    if row >= frame.count { return; }
+    if row >= step.count { return; }
 
     var result = Partial(UNSEEN, 0.0, vec4f());
     // Several chunks a turn, so that their loads overlap.

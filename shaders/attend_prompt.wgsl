@@ -24,10 +24,10 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
 
     // Queries are counted by row, then by head within the group.
     let first_query = workgroup_id.z * TEAMS * 4u;
-    let last_query = min(first_query + TEAMS * 4u, frame.count * GROUP) - 1u;
+    let last_query = min(first_query + TEAMS * 4u, step.count * GROUP) - 1u;
     if first_query > last_query { return; }
-    let last_row = frame.rows[last_query / GROUP];
-    let span = chunk_slots(first_visible(frame.rows[first_query / GROUP]), last_row.start + last_row.visible, chunk, STRIDE);
+    let last_row = step.rows[last_query / GROUP];
+    let span = chunk_slots(first_visible(step.rows[first_query / GROUP]), last_row.start + last_row.visible, chunk, STRIDE);
 
     let own_queries = first_query + team * 4u + vec4u(0u, 1u, 2u, 3u);
     let rows = min(own_queries, vec4u(last_query)) / GROUP;
@@ -36,8 +36,8 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     var firsts: vec4u;
     var stops: vec4u;
     # for q in range(4)
-    firsts[{{ q }}] = first_visible(frame.rows[rows[{{ q }}]]);
-    stops[{{ q }}] = frame.rows[rows[{{ q }}]].start + frame.rows[rows[{{ q }}]].visible;
+    firsts[{{ q }}] = first_visible(step.rows[rows[{{ q }}]]);
+    stops[{{ q }}] = step.rows[rows[{{ q }}]].start + step.rows[rows[{{ q }}]].visible;
     {% for i in own %}var values{{ q }}_{{ i }} = Octet(); {% endfor +%}
     # endfor
     var largest = vec4f(UNSEEN);

@@ -14,14 +14,14 @@ const ROWS = {{ rows }}u;             // at least TAPS - 1, so that only a chann
 // The inputs are counted from the start of the history.
 fn input(index: u32, channel: u32) -> f32 {
     if index >= TAPS - 1u { return projected[(index - (TAPS - 1u)) * {{ heads.projected }}u + channel]; }
-    return select(state[HISTORY + index * CHANNELS + channel], 0.0, frame.rows[0].position == 0u);
+    return select(state[HISTORY + index * CHANNELS + channel], 0.0, step.rows[0].position == 0u);
 }
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let channel = id.x;
     if channel >= CHANNELS { return; }
-    for (var row = id.y * ROWS; row < min((id.y + 1u) * ROWS, frame.count); row++) {
+    for (var row = id.y * ROWS; row < min((id.y + 1u) * ROWS, step.count); row++) {
         var sum = 0.0;
         # for tap in range(heads.taps)
         sum += taps[channel * TAPS + {{ tap }}u] * input(row + {{ tap }}u, channel);
@@ -29,6 +29,6 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         mixed[row * CHANNELS + channel] = silu(sum);
     }
     if id.y == 0u {
-        for (var i = 0u; i + 1u < TAPS; i++) { state[HISTORY + i * CHANNELS + channel] = input(frame.count + i, channel); }
+        for (var i = 0u; i + 1u < TAPS; i++) { state[HISTORY + i * CHANNELS + channel] = input(step.count + i, channel); }
     }
 }

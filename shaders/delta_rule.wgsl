@@ -37,12 +37,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, place: Place) {
     let channel = head * VALUE_WIDTH + min(workgroup.x * TEAMS + thread / LANES, VALUE_WIDTH - 1u);
     # for i in own
     var memory{{ i }} = vec4f();
-    if owns_channel && lane + {{ i }}u < KEY_QUADS && frame.rows[0].position > 0u {
+    if owns_channel && lane + {{ i }}u < KEY_QUADS && step.rows[0].position > 0u {
         memory{{ i }} = state[channel * KEY_QUADS + lane + {{ i }}u];
     }
     # endfor
 
-    for (var row = 0u; row < frame.count; row++) {
+    for (var row = 0u; row < step.count; row++) {
         let first = row * {{ heads.channels // 4 }}u;
         let query = first + head / (VALUE_HEADS / KEY_HEADS) * KEY_QUADS;
         let value = mixed[first + 2u * KEY_HEADS * KEY_QUADS + channel / 4u][channel % 4u];

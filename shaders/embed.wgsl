@@ -13,7 +13,7 @@ fn store(row: u32, first: u32, values: vec4f) {
     for (var column = first; column < min(first + 4u, COLS); column++) {
         var value = values[column - first] * {{ scale }};
         # if learnt_positions
-        value += segments[column] + positions[frame.rows[row].position * COLS + column];
+        value += segments[column] + positions[step.rows[row].position * COLS + column];
         # endif
         out[row * COLS + column] = value;
     }
@@ -22,8 +22,8 @@ fn store(row: u32, first: u32, values: vec4f) {
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let group = id.x;
-    let token = frame.rows[id.y].token;
-    if id.y >= frame.count || group * 32u >= COLS || token < {{ first }}u || token >= {{ stop }}u { return; }
+    let token = step.rows[id.y].token;
+    if id.y >= step.count || group * 32u >= COLS || token < {{ first }}u || token >= {{ stop }}u { return; }
     let g = table_load(token - {{ first }}u, group);
     let terms = table_terms(g);
     # for i in range(8)

@@ -54,7 +54,7 @@ fn input_index(token: u32, quad: u32) -> u32 { return quad * TOKENS + (token ^ (
 # for segment in segments
 fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32) {
     let first_token = token_block * TOKENS;
-    let last_token = frame.count - 1u;
+    let last_token = step.count - 1u;
     if first_token > last_token { return; }
 
     // What this thread brings to the tile: a quad of a few tokens, and at most one group of weights.

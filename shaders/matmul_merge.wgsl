@@ -5,7 +5,7 @@
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    if id.x >= {{ outputs }}u || id.y >= frame.count { return; }
+    if id.x >= {{ outputs }}u || id.y >= step.count { return; }
     var sum = 0.0;
     # for split in range(splits)
     sum += partials[(id.y * {{ splits }}u + {{ split }}u) * {{ outputs }}u + id.x];

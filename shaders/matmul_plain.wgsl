@@ -16,7 +16,7 @@ alias Sums = vec{{ tile.own_outputs }}f;
 fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32) {
     let first_row = (block * THREADS + thread) * {{ own_rows }}u;
     let first_token = token_block * {{ tile.tokens }}u;
-    let count = {{ "frame.count" if tile.tokens > 1 else "1u" }};
+    let count = {{ "step.count" if tile.tokens > 1 else "1u" }};
     if first_token >= count || first_row >= {{ segment.outputs }}u { return; }
     let tokens = min(count - first_token, {{ tile.tokens }}u);
 

@@ -32,7 +32,7 @@ fn four_from(first: u32, column: u32, otherwise: f32) -> vec4f {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, place: Place) {
-    if workgroup.y >= frame.count { return; }
+    if workgroup.y >= step.count { return; }
     let thread = {{ team.thread(teams) }};
     let first = (workgroup.y * {{ heads }}u + workgroup.x) * COLS;
 

@@ -10,7 +10,7 @@
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let row = workgroup_id.y;
-    if row >= frame.count { return; }
+    if row >= step.count { return; }
     let thread = {{ team.thread(teams) }};
 
     // Each KV head has a job for each of its queries, then one for its key and one for its value.
@@ -22,7 +22,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     var octets = prepare_head(head_of(row, kind, index), thread);
 
     if job >= KV_HEADS * (GROUP + 2u) { return; }
-    let key = key_index(kv_head, frame.rows[row].start + frame.rows[row].position);
+    let key = key_index(kv_head, step.rows[row].start + step.rows[row].position);
     for (var octet = thread % LANES; octet < OCTETS; octet += LANES) {
         if kind == QUERY {
             queries[(row * QUERY_HEADS + index) * OCTETS + octet] = octets[octet / LANES];

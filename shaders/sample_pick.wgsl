@@ -17,8 +17,8 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     chosen[settings.index % arrayLength(&chosen)] = select(best.token, NOT_FINITE, best.broken != 0u);
     seen[best.token / 32u] |= 1u << (best.token % 32u);
     settings.index++;
-    let last = frame.rows[frame.count - 1u];
-    frame.rows[0] = Row(best.token, last.position + 1u, last.start, last.position + 2u);
-    frame.count = 1u;
-    frame.taken = 0u;
+    let last = step.rows[step.count - 1u];
+    step.rows[0] = Row(best.token, last.position + 1u, last.start, last.position + 2u);
+    step.count = 1u;
+    step.taken = 0u;
 }

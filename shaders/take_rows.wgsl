@@ -7,7 +7,7 @@ const COLS = {{ cols }}u;
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    if id.x < COLS && frame.taken + id.y < frame.count {
-        out[id.y * COLS + id.x] = x[(frame.taken + id.y) * COLS + id.x];
+    if id.x < COLS && step.taken + id.y < step.count {
+        out[id.y * COLS + id.x] = x[(step.taken + id.y) * COLS + id.x];
     }
 }

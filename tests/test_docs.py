@@ -22,7 +22,7 @@ from pyweb.cli.options import DEFAULT_MODEL
 from pyweb.fitting.fitter import Plan
 from pyweb.server.driver import hosted
 from pyweb.server.listening import listen
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from tests.calling.support import calling_model
 from tests.support import DATA, ROOT, SMOLLM, TINY, altered
 
@@ -58,7 +58,7 @@ class Reader:
         self.while_serving = lambda: None
         patch.setattr("pyweb.server.stopping.serve_until_stopped", serve)
         patch.setattr(sys.modules["pyweb.cli.serve"], "listen", lambda *_: listen("127.0.0.1", 0))
-        small = Plan(length=320, windows=2, epochs=1, routing=Routing(width=16, block=16, top_k=4, local_blocks=2))
+        small = Plan(length=320, windows=2, epochs=1, dash=DashConfig(width=16, block=16, top_k=4, local_blocks=2))
         patch.setattr("pyweb.fitting.fitter.Plan", lambda: small)
         patch.setattr("pyweb.fitting.sample._MODULES", 1)
         patch.setattr("secrets.randbits", lambda _: 0)

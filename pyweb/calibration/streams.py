@@ -9,7 +9,7 @@ import numpy as np
 
 from pyweb.graph import Graph, Tensor, Value, Workspace, ceil_div
 from pyweb.ops import Matrix
-from pyweb.ops.linear import product_twin
+from pyweb.ops.linear import product_reference
 from pyweb.step import PAGE, causal_rows, step_bytes, step_type
 from pyweb.weights.formats import Floats
 
@@ -51,9 +51,9 @@ class Streams(Graph):
             self._values[value] = Pair(*np.zeros((2, self._bounds[-1], *value.shape[1:]), value.dtype))
         return self._values[value]
 
-    def compute(self, out: Value | None, twin: Callable[..., Any], /, *arguments: Any) -> None:
+    def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
         x = residual = None
-        if twin is product_twin:
+        if reference is product_reference:
             x, residual = (each and self.values(each) for each in (arguments[0], arguments[2]))
         weights = {
             each: self._fetch(self._matrices[id(each.buffer)], x, residual)
@@ -63,7 +63,7 @@ class Streams(Graph):
         for step, (start, stop) in zip(self._steps, itertools.pairwise(self._bounds), strict=True):
             self.step.buffer[: len(step)] = step
             for stream in range(2):
-                result = twin(*(self._operand(each, weights, stream, slice(start, stop)) for each in arguments))
+                result = reference(*(self._operand(each, weights, stream, slice(start, stop)) for each in arguments))
                 if out:
                     self.values(out)[stream][start:stop] = result
             self._heartbeat()

@@ -7,12 +7,12 @@ from pyweb.calling.hints import TYPE_NAMES
 from pyweb.grammar import Rule, accepts, choice, literal, not_starting_with, sequence, text_until
 from pyweb.grammar.keywords import Keywords
 from pyweb.grammar.schema import as_json
-from pyweb.grammar.shapes import Value
+from pyweb.grammar.shapes import JsonValue
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-def bare_rule(value: Value, end: str) -> Rule:
+def bare_rule(value: JsonValue, end: str) -> Rule:
     """The value, and then `end`."""
     unquoted = not_starting_with(as_json(value), b'"')
     words = [literal(word) for word, meaning in _PYTHON_WORDS.items() if accepts(unquoted, meaning)]
@@ -25,7 +25,7 @@ def bare_rule(value: Value, end: str) -> Rule:
     return choice(*rules)
 
 
-def read_held(text: str, value: Value) -> Any:
+def read_held(text: str, value: JsonValue) -> Any:
     """What `bare_rule` allowed: it was written as JSON if that fits, and otherwise as a string."""
     written = _PYTHON_WORDS.get(text, text)
     is_string = text.startswith('"') or any(text in leaf.constants for leaf in value.leaves())

@@ -13,7 +13,7 @@ Call = tuple[str, dict[str, Any]]
 """A tool's name and its arguments."""
 
 
-class Format(ABC):
+class CallFormat(ABC):
     """`guided` says that a text was held to `rule`, so that its spelling needs no allowances."""
 
     tags: tuple[str, ...]
@@ -32,11 +32,11 @@ class Format(ABC):
         """How a call may begin, without white space. Only those that begin with a tag may follow text."""
 
     @abstractmethod
-    def length(self, text: str, guided: bool) -> int | None:
+    def length(self, text: str, constrained: bool) -> int | None:
         """Of the call that `text` opens with, well formed or not. None if it has not closed."""
 
     @abstractmethod
-    def read(self, text: str, tools: Mapping[str, Tool], guided: bool) -> Call | None:
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
         """None if it is malformed."""
 
     @abstractmethod

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from pyweb.calling.format import Call, Format, read_json
+from pyweb.calling.format import Call, CallFormat, read_json
 from pyweb.calling.tools import Tool
 from pyweb.grammar import Rule, accepts, json_value, literal, optional, sequence
 
@@ -14,25 +14,25 @@ PYTHON_TAG = "<|python_tag|>"
 _MARKS = re.compile(rf'"(?:[^"\\]++|\\.)*+"?|[{{}}]|{CLOSE}', re.DOTALL)
 
 
-class Qwen(Format):
+class Qwen(CallFormat):
     tags = (OPEN, CLOSE)
     example = OPEN + '{"name":"probe","arguments":{"key":"value"}}' + CLOSE
 
     def openings(self, tools: Mapping[str, Tool]) -> list[str]:
         return [OPEN + "{"]
 
-    def length(self, text: str, guided: bool) -> int | None:
+    def length(self, text: str, constrained: bool) -> int | None:
         marks = _MARKS.finditer(text) if CLOSE in text else ()
         return next((mark.end() for mark in marks if mark[0] == CLOSE), None)
 
-    def read(self, text: str, tools: Mapping[str, Tool], guided: bool) -> Call | None:
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
         return _read_call(text.removeprefix(OPEN).removesuffix(CLOSE), "arguments")
 
     def rule(self, tool: Tool) -> Rule:
         return sequence(literal(f"{OPEN}\n"), _call_rule(tool, "arguments"), literal(f"\n{CLOSE}"))
 
 
-class Llama3(Format):
+class Llama3(CallFormat):
     """Without its tag, only the name of a tool tells a call from an answer in JSON."""
 
     tags = (PYTHON_TAG,)
@@ -45,7 +45,7 @@ class Llama3(Format):
         bare = [*(f'{{"name":"{name}"' for name in tools), '{"type":"function"', '{"parameters":']
         return [PYTHON_TAG + "{", *bare, *(";" + opening for opening in bare)]
 
-    def length(self, text: str, guided: bool) -> int | None:
+    def length(self, text: str, constrained: bool) -> int | None:
         depth = 0
         for mark in _MARKS.finditer(text) if "}" in text else ():
             depth += (mark[0] == "{") - (mark[0] == "}")
@@ -53,11 +53,11 @@ class Llama3(Format):
                 return mark.end()
         return None
 
-    def read(self, text: str, tools: Mapping[str, Tool], guided: bool) -> Call | None:
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
         call = _read_call(text[text.index("{") :], "parameters")
         if call and call[0] in tools:
             # An answer in a schema may look like a call, and nothing has then held its arguments.
-            return None if guided and not accepts(self.rule(tools[call[0]]), text) else call
+            return None if constrained and not accepts(self.rule(tools[call[0]]), text) else call
         return call if text.startswith(PYTHON_TAG) else None
 
     def rule(self, tool: Tool) -> Rule:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from pyweb.calling.format import Format, squeezed
+from pyweb.calling.format import CallFormat, squeezed
 from pyweb.calling.json_formats import PYTHON_TAG, Llama3, Qwen
 from pyweb.calling.tagged_format import Qwen35
 from pyweb.errors import BadArgument, Unsupported
@@ -22,7 +22,7 @@ _OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.TAGS, PYTHON_TA
 _WAY_OUT = "use a Qwen or Llama 3 model, or ask for JSON with schema="
 
 
-def recognise(template: ChatTemplate) -> Format:
+def detect_format(template: ChatTemplate) -> CallFormat:
     def render(messages: Sequence[dict[str, Any]], **variables: Any) -> str:
         try:
             return _OPTIONAL_MARKS.sub("", squeezed(template.render(messages, tools=[_TOOL], **variables)))

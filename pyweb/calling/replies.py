@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from pyweb.calling.format import Format
-from pyweb.calling.tools import Offer, Tool
+from pyweb.calling.format import CallFormat
+from pyweb.calling.tools import Tool, ToolSet
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.grammar import (
     SPACE,
@@ -21,7 +21,7 @@ from pyweb.grammar import (
 from pyweb.text.reasoning import CLOSE, OPEN, Part
 
 
-def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[Format, Offer] | None) -> Rule | None:
+def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[CallFormat, ToolSet] | None) -> Rule | None:
     """None if the model may write what it likes."""
     if calling:
         format, offer = calling
@@ -41,7 +41,7 @@ def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[Format, Offe
     return sequence(SPACE, answer)
 
 
-def _any_call(format: Format, tools: Iterable[Tool]) -> Rule:
+def _any_call(format: CallFormat, tools: Iterable[Tool]) -> Rule:
     rules = []
     for tool in tools:
         try:
@@ -51,7 +51,7 @@ def _any_call(format: Format, tools: Iterable[Tool]) -> Rule:
     return choice(*rules)
 
 
-def _text_and_calls(format: Format, call: Rule) -> Rule:
+def _text_and_calls(format: CallFormat, call: Rule) -> Rule:
     """Free text, in which whatever opens a call must go on as one."""
     tag = format.tags[0]
     text_then_call = sequence(text_until(tag), after(call, tag.encode()))

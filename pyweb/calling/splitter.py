@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Iterator
 
-from pyweb.calling.format import Format, squeezed
-from pyweb.calling.tools import Offer
+from pyweb.calling.format import CallFormat, squeezed
+from pyweb.calling.tools import ToolSet
 from pyweb.results import ToolCall
 
 
-class CallSplitter:
+class ToolCallParser:
     """Gives the same text and calls however the answer is cut into pieces.
 
     What opens like a call is held until it closes, and is then a call, or else text after all. White space before a
@@ -16,9 +16,9 @@ class CallSplitter:
     `among_text`, the answer is all calls or all text, and the text may quote a call.
     """
 
-    def __init__(self, format: Format, offer: Offer, guided: bool, among_text: bool) -> None:
+    def __init__(self, format: CallFormat, offer: ToolSet, constrained: bool, among_text: bool) -> None:
         self._among_text = among_text
-        self._format, self._tools, self._guided = format, offer.tools, guided
+        self._format, self._tools, self._guided = format, offer.tools, constrained
         self._openings = format.openings(offer.tools)
         self._held = ""
         self._after_text = self._after_call = self._in_call = False

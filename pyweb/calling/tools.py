@@ -29,7 +29,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolSet:
     """The tools that the model is shown."""
 
     tools: dict[str, Tool]
@@ -37,23 +37,23 @@ class Offer:
     """Unless this is empty, the reply is one call, to one of these."""
 
 
-def as_offer(tools: object, choice: object) -> Offer | None:
+def as_tool_set(tools: object, choice: object) -> ToolSet | None:
     """None when there is nothing to call."""
     named = _by_name(() if tools is None else tools)
     match choice:
         case None | "auto":
-            return Offer(named, []) if named else None
+            return ToolSet(named, []) if named else None
         case "none":
             return None
         case "required" if named:
-            return Offer(named, list(named.values()))
+            return ToolSet(named, list(named.values()))
         case "required":
             raise BadArgument('tool_choice is "required", but there are no tools; give some, or leave it out')
         case str(name) | {"type": "function", "function": {"name": str(name)}}:
             if name not in named:
                 known = f"the tools are {', '.join(named):.200}" if named else "there are no tools"
                 raise BadArgument(f"tool_choice names {name!r:.60}, but {known}; name one, or leave it out")
-            return Offer(named, [named[name]])
+            return ToolSet(named, [named[name]])
     raise BadArgument(f'tool_choice must be "auto", "none", "required", a name or {_SHAPE}, not {choice!r:.60}')
 
 

@@ -45,7 +45,7 @@ def remove(
     _show(chosen, "removed from", as_json)
 
 
-def _show(entries: Sequence[cache.Entry], verb: str, as_json: bool) -> None:
+def _show(entries: Sequence[cache.CacheEntry], verb: str, as_json: bool) -> None:
     if as_json:
         print_json([asdict(entry) | {"path": str(entry.path)} for entry in entries])
         return

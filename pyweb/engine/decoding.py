@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple
 
 from pyweb.engine.pace import Pace
-from pyweb.engine.prefix import Prefix
+from pyweb.engine.prefix import PrefixCache
 from pyweb.engine.programs import Programs
 from pyweb.errors import DeviceError
-from pyweb.grammar import Guide
+from pyweb.grammar import GrammarMatcher
 from pyweb.host.protocols import Device, Program
 from pyweb.ops.sample import NOT_FINITE, RING, Sampling
 
@@ -29,10 +29,12 @@ class _Batch(NamedTuple):
 class DecodeLoop:
     """Each way to decode begins with the logits after the prefix on the device, and yields the tokens that follow."""
 
-    def __init__(self, device: Device, programs: Programs, prefix: Prefix, pace: Pace) -> None:
+    def __init__(self, device: Device, programs: Programs, prefix: PrefixCache, pace: Pace) -> None:
         self._device, self._programs, self._prefix, self.pace = device, programs, prefix, pace
 
-    async def ahead(self, sampling: Sampling, outputs: range, guide: Guide | None) -> AsyncGenerator[int, None]:
+    async def ahead(
+        self, sampling: Sampling, outputs: range, matcher: GrammarMatcher | None
+    ) -> AsyncGenerator[int, None]:
         """With many steps in flight, all under one mask. It ends early when that mask no longer holds."""
         prefix, pace, in_flight = self._prefix, self.pace, deque[_Batch]()
 
@@ -40,7 +42,7 @@ class DecodeLoop:
             earlier = sum(len(batch.indices) for batch in in_flight)
             in_flight.append(_Batch(indices, self._send(steps), time.perf_counter(), earlier + len(indices)))
 
-        choose, mask = await self._start(sampling, outputs), guide.mask() if guide else None
+        choose, mask = await self._start(sampling, outputs), matcher.mask() if matcher else None
         self._programs.sampler.allow(mask)
         try:
             send([choose], outputs[:1])
@@ -64,18 +66,18 @@ class DecodeLoop:
                         prefix.tokens.append(previous)
                     yield token
                     previous = token
-                    if guide and not (guide.unconstrained and guide.mask() is mask):
+                    if matcher and not (matcher.unconstrained and matcher.mask() is mask):
                         return
         finally:
             await asyncio.gather(*(batch.ring for batch in in_flight), return_exceptions=True)
 
     async def stepwise(
-        self, sampling: Sampling, outputs: range, guide: Guide, may_run_ahead: bool
+        self, sampling: Sampling, outputs: range, matcher: GrammarMatcher, may_run_ahead: bool
     ) -> AsyncGenerator[int, None]:
         """With a mask for each token. It ends early when the guide forces a token, or when `ahead` can take over."""
         prefix, choose = self._prefix, await self._start(sampling, outputs)
         for index in outputs:
-            self._programs.sampler.allow(guide.mask())
+            self._programs.sampler.allow(matcher.mask())
             ring, goes_on = self._send([choose]), index != outputs[-1]
             try:
                 # Only choosing needs the next mask, so the token runs through the model while that is worked out.
@@ -89,7 +91,7 @@ class DecodeLoop:
             if goes_on:
                 prefix.tokens.append(token)
             yield token
-            if guide.finished or (may_run_ahead and guide.unconstrained) or guide.forced() is not None:
+            if matcher.finished or (may_run_ahead and matcher.unconstrained) or matcher.forced() is not None:
                 return
 
     async def _start(self, sampling: Sampling, outputs: range) -> Program:

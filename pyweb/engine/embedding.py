@@ -93,7 +93,7 @@ async def embed(engine: Engine, texts: Sequence[Text], pooling: Pooling) -> Floa
 
     try:
         for shares in _steps(texts, engine):
-            engine.turns.check_open()
+            engine.lock.check_open()
             in_flight.append(([share.text for share in shares], await _send(engine, texts, shares)))
             if len(in_flight) == _STEPS_IN_FLIGHT:
                 await receive()

@@ -7,12 +7,12 @@ import numpy as np
 
 from pyweb.engine.decoding import NOT_FINITE_ADVICE, DecodeLoop
 from pyweb.engine.pace import Pace
-from pyweb.engine.prefix import Prefix
+from pyweb.engine.prefix import PrefixCache
 from pyweb.engine.programs import LOGIT_ROWS, Programs
-from pyweb.engine.turns import Turns
+from pyweb.engine.turns import EngineLock
 from pyweb.engine.upload import Weights, upload
 from pyweb.errors import DeviceError
-from pyweb.grammar import Guide
+from pyweb.grammar import GrammarMatcher
 from pyweb.graph import Workspace
 from pyweb.host.protocols import Device
 from pyweb.models import Blueprint, Network
@@ -25,10 +25,10 @@ from pyweb.weights.formats import Floats
 class Engine:
     """Whoever runs anything on it must hold the turn."""
 
-    def __init__(self, workspace: Workspace, programs: Programs, prefix: Prefix, pace: Pace) -> None:
+    def __init__(self, workspace: Workspace, programs: Programs, prefix: PrefixCache, pace: Pace) -> None:
         self.workspace, self.programs, self.prefix = workspace, programs, prefix
         self.vocabulary = programs.logits.shape[1]
-        self.turns = Turns()
+        self.lock = EngineLock()
         self._device = workspace.device
         self._decoder = DecodeLoop(workspace.device, programs, prefix, pace)
 
@@ -49,14 +49,14 @@ class Engine:
             progress("compile", 0, 1)
             await programs.warm_up()
             progress("compile", 1, 1)
-            return cls(workspace, programs, Prefix(workspace, blueprint), await Pace.measure(workspace))
+            return cls(workspace, programs, PrefixCache(workspace, blueprint), await Pace.measure(workspace))
         except BaseException:
             workspace.close()  # whoever catches the error may want the memory for a smaller model
             raise
 
     async def close(self) -> None:
-        self.turns.closed = True
-        async with self.turns.take(even_if_closed=True):
+        self.lock.closed = True
+        async with self.lock.take(even_if_closed=True):
             if self.workspace.allocated_bytes:
                 self.workspace.close()
                 self.programs.forget()
@@ -67,7 +67,7 @@ class Engine:
         sampling: Sampling,
         outputs: range,
         boundaries: Sequence[int] = (),
-        guide: Guide | None = None,
+        matcher: GrammarMatcher | None = None,
     ) -> AsyncGenerator[int, None]:
         """Yields a token for each index in `outputs`. The index and the seed decide a token's random numbers.
 
@@ -79,26 +79,31 @@ class Engine:
         for stop in prefix.worth_keeping(boundaries, len(prompt)):
             await self._feed_all(prompt[:stop])
             prefix.keep()
-        if guide and guide.forced() is not None:  # the prompt's time must not count as decoding
+        if matcher and matcher.forced() is not None:  # the prompt's time must not count as decoding
             await self._feed_all(prompt)
             await self.workspace.settle()
 
         may_run_ahead = True
-        while (remaining := outputs[len(tokens) - len(prompt) :]) and not (guide and guide.finished):
+        while (remaining := outputs[len(tokens) - len(prompt) :]) and not (matcher and matcher.finished):
             if prefix.recurrent and prefix.absorbed > len(prefix.tokens):
                 may_run_ahead = False  # each overshoot of a mask has the whole reply fed again, so one is enough
-            async with aclosing(self._stretch(tokens, sampling, remaining, guide, may_run_ahead)) as stretch:
+            async with aclosing(self._stretch(tokens, sampling, remaining, matcher, may_run_ahead)) as stretch:
                 async for token in stretch:
-                    if guide:
-                        guide.push(token)
+                    if matcher:
+                        matcher.push(token)
                     tokens.append(token)
                     yield token
 
     async def _stretch(
-        self, tokens: Sequence[int], sampling: Sampling, outputs: range, guide: Guide | None, may_run_ahead: bool
+        self,
+        tokens: Sequence[int],
+        sampling: Sampling,
+        outputs: range,
+        matcher: GrammarMatcher | None,
+        may_run_ahead: bool,
     ) -> AsyncGenerator[int, None]:
         """What follows `tokens`, for as long as one way of finding it holds."""
-        if guide and (forced := guide.forced()) is not None:
+        if matcher and (forced := matcher.forced()) is not None:
             yield forced  # it is fed later, in one chunk with the rest of its run
             return
         if self.prefix.absorbed > len(self.prefix.tokens):
@@ -106,10 +111,10 @@ class Engine:
         if len(self.prefix.tokens) < len(tokens):
             await self._feed_all(tokens)
             self._device.submit([(await self.programs.head(1)).program])
-        if guide and not (may_run_ahead and guide.unconstrained):
-            chosen = self._decoder.stepwise(sampling, outputs, guide, may_run_ahead)
+        if matcher and not (may_run_ahead and matcher.unconstrained):
+            chosen = self._decoder.stepwise(sampling, outputs, matcher, may_run_ahead)
         else:
-            chosen = self._decoder.ahead(sampling, outputs, guide)
+            chosen = self._decoder.ahead(sampling, outputs, matcher)
         async with aclosing(chosen):
             async for token in chosen:
                 yield token
@@ -141,7 +146,7 @@ class Engine:
 
     async def _feed(self, tokens: Sequence[int]) -> None:
         """Sends the next chunk of `tokens` that is not cached. Only the last goes unwaited, so a cancel is heard."""
-        self.turns.check_open()
+        self.lock.check_open()
         position = len(self.prefix.tokens)
         chunk = tokens[position : position + self.programs.chunk_rows]
         prefill = await self.programs.prefill(len(chunk), position + len(chunk))

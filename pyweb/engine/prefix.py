@@ -9,7 +9,7 @@ from pyweb.ops import DeltaState
 _CHECKPOINTS = 4
 
 
-class Prefix:
+class PrefixCache:
     """A KV cache can be cut anywhere. A recurrent state can only go on from where it is, or from a copy of it."""
 
     def __init__(self, workspace: Workspace, blueprint: Blueprint) -> None:

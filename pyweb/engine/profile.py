@@ -20,7 +20,7 @@ async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, 
     device = workspace.device
     if not device.capabilities.timestamps:
         raise Unsupported("profiling needs a GPU with the timestamp-query feature, which this device lacks")
-    async with engine.turns.take():
+    async with engine.lock.take():
         engine.prefix.rewind(0)  # the step writes to the cache
         if rows == 1:
             launches = (await programs.decode(depth + 1)).launches + (await programs.choose(None)).launches
@@ -59,8 +59,8 @@ def _bytes_moved(launch: Launch, slots: int) -> int:
     sizes = {name: tensor.nbytes for name, tensor in zip(launch.shader.buffers, launch.tensors, strict=True)}
     if "cache" in sizes:
         heads = launch.constants["heads"]
-        routing = launch.constants.get("routing")
-        reach = routing.rows_read if routing else heads.window or slots
+        dash = launch.constants.get("dash")
+        reach = dash.rows_read if dash else heads.window or slots
         seen = 0 if launch.shader.name == "prologue" else min(slots, reach)
         sizes["cache"] = seen * len(launch.constants["kv_heads"]) * heads.octets * 32
-    return sum(size for name, size in sizes.items() if name not in ("frame", "table", "rotations", "positions", "keys"))
+    return sum(size for name, size in sizes.items() if name not in ("step", "table", "rotations", "positions", "keys"))

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pyweb.errors import Error
 
 
-class Turns:
+class EngineLock:
     def __init__(self) -> None:
         self.closed = False
         self._loop: asyncio.AbstractEventLoop | None = None

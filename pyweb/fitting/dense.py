@@ -9,9 +9,9 @@ import numpy as np
 from pyweb.graph import Graph, Tensor, Value, Workspace, ceil_div
 from pyweb.models import Blueprint, Decoder
 from pyweb.ops import Heads, Matrix
-from pyweb.ops.attention import attention_twin
-from pyweb.ops.heads import prologue_twin
-from pyweb.ops.linear import product_twin
+from pyweb.ops.attention import attention_reference
+from pyweb.ops.heads import prologue_reference
+from pyweb.ops.linear import product_reference
 from pyweb.step import PAGE, causal_rows, step_bytes, step_type
 from pyweb.weights.formats import Floats
 
@@ -32,8 +32,10 @@ class Layer:
         """`[hidden, hidden]`: all heads' scores as one bilinear form, with the rotation averaged over `distances`."""
         heads, rows = replace(self.heads, norm=None), causal_rows([0] * self.weight.shape[1], 0)
         rows["position"] = 0
-        q = prologue_twin(heads, rows, self.weight.T, self.rotations[distances].mean(axis=0, keepdims=True), None)[0]
-        k = prologue_twin(heads, rows, self.weight.T, None, None)[2]
+        q = prologue_reference(heads, rows, self.weight.T, self.rotations[distances].mean(axis=0, keepdims=True), None)[
+            0
+        ]
+        k = prologue_reference(heads, rows, self.weight.T, None, None)[2]
         shared = q.reshape(len(rows), heads.kv, heads.group, heads.width).sum(axis=2)
         form: Floats = shared.reshape(len(rows), -1) @ k.reshape(len(rows), -1).T
         return form
@@ -57,10 +59,10 @@ class _Eager(Graph):
         super().__init__(workspace, step, rows, depth)
         self.seen: list[tuple[Callable[..., Any], list[Any]]] = []
 
-    def compute(self, out: Value | None, twin: Callable[..., Any], /, *arguments: Any) -> None:
+    def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
         operands = [each.array if isinstance(each, Tensor) else each for each in arguments]
-        self.seen.append((twin, operands))
-        result = twin(*operands)
+        self.seen.append((reference, operands))
+        result = reference(*operands)
         if out:
             out.buffer = np.ascontiguousarray(result, out.dtype)
 
@@ -92,14 +94,14 @@ class Dense:
             graph, rows = self._graph(tokens, start), stream[start : start + _CHUNK]
             given = rows.copy()
             rows[:] = self._network.blocks[block](Value(given.shape, buffer=given, graph=graph)).array
-            for twin, operands in graph.seen:
-                if twin is product_twin:
+            for reference, operands in graph.seen:
+                if reference is product_reference:
                     x, weight = operands[0], operands[3]
-                elif twin is attention_twin and not operands[0].window:
+                elif reference is attention_reference and not operands[0].window:
                     heads, _, qkv, _, rotations, norm_weight = operands[:6]
                     layer = Layer(self._modules[id(weight.base)], heads, weight, rotations)
                     places = causal_rows(tokens[start : start + _CHUNK], start)
-                    q, _, k, v = prologue_twin(heads, places, qkv, rotations, norm_weight)
+                    q, _, k, v = prologue_reference(heads, places, qkv, rotations, norm_weight)
                     chunks.append((x, q, k, v))
         return Trace(layer, *map(np.concatenate, zip(*chunks, strict=True))) if layer else None
 

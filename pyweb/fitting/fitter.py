@@ -29,7 +29,7 @@ from pyweb.results import Progress, no_progress
 from pyweb.sources import open_pack
 from pyweb.version import __version__
 from pyweb.weights.pack import Pack
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from pyweb.weights.staging import locked
 
 
@@ -39,7 +39,7 @@ class Plan:
     """Tokens in a window, if the model's context holds as many."""
     windows: int = 24
     epochs: int = 12
-    routing: Routing = Routing(theta=1e6)  # noqa: RUF009 (it is frozen)
+    dash: DashConfig = DashConfig(theta=1e6)  # noqa: RUF009 (it is frozen)
     """With this `theta`, a third of the channels hardly turn in a window, and can match a text at any distance."""
 
 
@@ -56,7 +56,7 @@ async def fit_routers(
         pack = await open_pack(folder)
         network, blueprint = _build(pack, plan)
         dense_layers = _checked_dense_layers(dense_layers, _full_layers(blueprint))
-        length = blueprint.context // plan.routing.block * plan.routing.block
+        length = blueprint.context // plan.dash.block * plan.dash.block
         tokenizer = await open_tokenizer(pack)
         windows = choose_windows(tokenizer, texts, length, plan.windows)
         if (largest := max(map(max, windows))) >= network.vocabulary:
@@ -77,9 +77,9 @@ async def fit_routers(
         dense = hardest_to_route(state.captures, dense_layers)
         routed = tuple(layer for layer in state.captures if layer not in dense)
         tensors = {name: values for name, values in state.tensors.items() if name.partition(ROUTER)[0] in routed}
-        install(folder, replace(plan.routing, layers=routed), tensors)
+        install(folder, replace(plan.dash, layers=routed), tensors)
         checkpoint.remove()
-    first = 2 * reach(plan.routing)
+    first = 2 * reach(plan.dash)
     kl, agreement = await divergence(folder, windows[-1], first, progress)
     return Report(str(folder), (len(windows) - 1) * length, first, length, kl, agreement, state.captures, dense)
 
@@ -106,7 +106,7 @@ def _build(pack: Pack, plan: Plan) -> tuple[models.Decoder, models.Blueprint]:
     network, blueprint = models.build(pack.config, context, embeds=True)  # the output head is never run
     if not (isinstance(network, models.Decoder) and _full_layers(blueprint)):
         raise Unsupported(f"no layer of {pack.name} attends to the whole context, so it has no use for routers")
-    if context < 2 * reach(plan.routing) + plan.routing.block:
+    if context < 2 * reach(plan.dash) + plan.dash.block:
         raise Unsupported(f"the context of {pack.name} is only {context} tokens, so it has no use for routers")
     return network, blueprint
 
@@ -150,10 +150,10 @@ def _fit_blocks(
 def _fit_block(
     dense: Dense, windows: Sequence[Sequence[int]], plan: Plan, state: State, advance: Callable[[int], None]
 ) -> None:
-    routing, lessons, example = plan.routing, [], None
+    dash, lessons, example = plan.dash, [], None
     for window, stream in zip(windows, state.streams, strict=True):
         if trace := dense.advance(state.blocks, window, stream):
-            lessons.append(teach(routing, trace))
+            lessons.append(teach(dash, trace))
             example = example or trace
         if not np.isfinite(stream).all():
             raise LoadError(f"layer {state.blocks} gives numbers that are not finite; convert the model again")
@@ -161,14 +161,14 @@ def _fit_block(
     if example is None:
         return
     *taught, held_out = lessons
-    router = train(routing, example.layer, taught, plan.epochs, lambda: advance(1))
-    angles = turns(routing, len(example.x))
+    router = train(dash, example.layer, taught, plan.epochs, lambda: advance(1))
+    angles = turns(dash, len(example.x))
     tensors = {
         "qk_proj.weight": np.concatenate([router.q_proj, router.k_proj]),
         "q_norm": router.q_norm,
         "k_norm": router.k_norm,
         "head_cls": router.head_cls,
-        "constants": fit_constants(routing, example, Scoring(routing, router, taught[0], angles)),
+        "constants": fit_constants(dash, example, Scoring(dash, router, taught[0], angles)),
     }
     state.tensors |= {example.layer.name + ROUTER + name: values for name, values in tensors.items()}
-    state.captures[example.layer.name] = capture(routing, held_out, Scoring(routing, router, held_out, angles).scores)
+    state.captures[example.layer.name] = capture(dash, held_out, Scoring(dash, router, held_out, angles).scores)

@@ -13,7 +13,7 @@ from pyweb.weights.copying import read_manifest
 from pyweb.weights.formats import F16, F32, Floats, Format, Planes
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor
 from pyweb.weights.quantize import encode
-from pyweb.weights.routing import ROUTERS, Routing
+from pyweb.weights.routing import ROUTERS, DashConfig
 from pyweb.weights.writer import PackWriter
 
 ROUTER = ".router."
@@ -52,7 +52,7 @@ def without_routers(manifest: Manifest) -> Manifest:
     )
 
 
-def install(folder: Path, routing: Routing, tensors: Mapping[str, Floats]) -> None:
+def install(folder: Path, dash: DashConfig, tensors: Mapping[str, Floats]) -> None:
     """Replaces any earlier routers, and keeps all else that is in the folder. Needs the lock."""
     old = read_manifest(folder)
     dense = without_routers(old)
@@ -63,7 +63,7 @@ def install(folder: Path, routing: Routing, tensors: Mapping[str, Floats]) -> No
         for name in MANIFEST, ROUTERS, *(old.files.keys() - dense.files.keys()):
             (draft / name).unlink(missing_ok=True)  # writing through a link would change the old pack
         writer = PackWriter(draft, base=dense)
-        writer.add_file(ROUTERS, routing.encode())
+        writer.add_file(ROUTERS, dash.encode())
         for name, values in tensors.items():
             stored = StoredTensor(values.shape, F16 if values.ndim == 2 else F32)
             writer.add_tensor(name, stored, partial(_rows, stored.format, values.reshape(stored.rows, -1)))

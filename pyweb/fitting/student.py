@@ -6,10 +6,10 @@ import numpy as np
 
 from pyweb.fitting.teacher import Lesson, routed
 from pyweb.weights.formats import Floats
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 
 
-class Router(NamedTuple):
+class RouterWeights(NamedTuple):
     """The weights that are learned, or a gradient with respect to them."""
 
     q_proj: Floats
@@ -19,9 +19,9 @@ class Router(NamedTuple):
     head_cls: Floats
 
 
-def turns(routing: Routing, length: int) -> Floats:
+def turns(dash: DashConfig, length: int) -> Floats:
     """`[cos or sin, position, pair]`"""
-    angles = np.arange(length)[:, None] * routing.theta ** (-np.arange(0, routing.width, 2) / routing.width)
+    angles = np.arange(length)[:, None] * dash.theta ** (-np.arange(0, dash.width, 2) / dash.width)
     return np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32)
 
 
@@ -46,19 +46,19 @@ class _Index:
 class Scoring:
     """One pass of a router over a lesson. `scores` is `[queries, blocks]`, and -inf where a block is no candidate."""
 
-    def __init__(self, routing: Routing, router: Router, lesson: Lesson, turns: Floats) -> None:
+    def __init__(self, dash: DashConfig, router: RouterWeights, lesson: Lesson, turns: Floats) -> None:
         length, first = len(lesson.x), len(lesson.x) - len(lesson.mass)
-        self._router, self._mass, self._scale = router, lesson.mass, routing.width**-0.5
-        self._queries = _Index(lesson.x[first:], router.q_proj, router.q_norm, turns[:, first:], routing.eps)
-        self._keys = _Index(lesson.x, router.k_proj, router.k_norm, turns, routing.eps)
+        self._router, self._mass, self._scale = router, lesson.mass, dash.width**-0.5
+        self._queries = _Index(lesson.x[first:], router.q_proj, router.q_norm, turns[:, first:], dash.eps)
+        self._keys = _Index(lesson.x, router.k_proj, router.k_norm, turns, dash.eps)
         self.queries = self._queries.vectors
-        self._blocks = self._keys.vectors.reshape(-1, routing.block, routing.width)
+        self._blocks = self._keys.vectors.reshape(-1, dash.block, dash.width)
         self._shares = _softmax(self._blocks @ router.head_cls * self._scale)
         self.summaries = (self._shares[:, None] @ self._blocks)[:, 0]
-        candidates = routed(routing, np.arange(first, length), np.arange(0, length, routing.block))
+        candidates = routed(dash, np.arange(first, length), np.arange(0, length, dash.block))
         self.scores: Floats = np.where(candidates, self.queries @ self.summaries.T * self._scale, -np.inf)
 
-    def gradient(self) -> Router:
+    def gradient(self) -> RouterWeights:
         """Of `-sum(mass * log(softmax(scores))) / sum(mass)`: a query counts by how much it has to lose."""
         d_scores = _softmax(self.scores) * self._mass.sum(axis=1, keepdims=True) - self._mass
         d_scores *= self._scale / self._mass.sum()
@@ -68,7 +68,7 @@ class Scoring:
         d_keys = self._shares[..., None] * d_summaries[:, None] + d_logits[..., None] * self._router.head_cls
         d_q_proj, d_q_norm = self._queries.backward(d_scores @ self.summaries)
         d_k_proj, d_k_norm = self._keys.backward(d_keys.reshape(self._keys.vectors.shape))
-        return Router(d_q_proj, d_k_proj, d_q_norm, d_k_norm, d_logits.ravel() @ self._keys.vectors)
+        return RouterWeights(d_q_proj, d_k_proj, d_q_norm, d_k_norm, d_logits.ravel() @ self._keys.vectors)
 
 
 def _rotate(x: Floats, cos: Floats, sin: Floats) -> Floats:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pyweb.fitting.dense import Trace
 from pyweb.weights.formats import Floats
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 
 Positions = NDArray[np.intp]
 
@@ -35,14 +35,14 @@ class Capture:
     """The blocks that truly hold the most."""
 
 
-def reach(routing: Routing) -> int:
+def reach(dash: DashConfig) -> int:
     """The rows that a query reads at most. Up to this position there is nothing to choose."""
-    return routing.top_k * routing.block + routing.window
+    return dash.top_k * dash.block + dash.window
 
 
-def routed(routing: Routing, positions: Positions, rows: Positions) -> NDArray[np.bool_]:
+def routed(dash: DashConfig, positions: Positions, rows: Positions) -> NDArray[np.bool_]:
     """`[positions, rows]`: which rows lie after the sink and before the window."""
-    return (rows >= routing.sink_blocks * routing.block) & (rows <= positions[:, None] - routing.window)
+    return (rows >= dash.sink_blocks * dash.block) & (rows <= positions[:, None] - dash.window)
 
 
 def attention(trace: Trace, positions: Positions, rows: int) -> Floats:
@@ -57,24 +57,24 @@ def attention(trace: Trace, positions: Positions, rows: int) -> Floats:
     return weights
 
 
-def teach(routing: Routing, trace: Trace) -> Lesson:
-    length, first = len(trace.x), reach(routing)
-    mass = np.zeros((length - first, length // routing.block), np.float32)
+def teach(dash: DashConfig, trace: Trace) -> Lesson:
+    length, first = len(trace.x), reach(dash)
+    mass = np.zeros((length - first, length // dash.block), np.float32)
     for start in range(first, length, _QUERIES_AT_ONCE):
         stop = min(start + _QUERIES_AT_ONCE, length)
         positions = np.arange(start, stop)
-        rows = attention(trace, positions, stop).mean(axis=0) * routed(routing, positions, np.arange(stop))
-        blocks = rows.reshape(len(positions), -1, routing.block).sum(axis=-1)
+        rows = attention(trace, positions, stop).mean(axis=0) * routed(dash, positions, np.arange(stop))
+        blocks = rows.reshape(len(positions), -1, dash.block).sum(axis=-1)
         mass[start - first : stop - first, : blocks.shape[1]] = blocks
     return Lesson(trace.x, mass)
 
 
-def capture(routing: Routing, lesson: Lesson, scores: Floats) -> Capture:
+def capture(dash: DashConfig, lesson: Lesson, scores: Floats) -> Capture:
     """Over the queries past twice the reach, of which a router must leave most rows out."""
-    mass, scores = lesson.mass[reach(routing) :], scores[reach(routing) :]
+    mass, scores = lesson.mass[reach(dash) :], scores[reach(dash) :]
 
     def share(ranks: Floats) -> float:
-        missed = np.argsort(-ranks, axis=1, kind="stable")[:, routing.top_k - routing.sink_blocks :]
+        missed = np.argsort(-ranks, axis=1, kind="stable")[:, dash.top_k - dash.sink_blocks :]
         return 1 - float(np.take_along_axis(mass, missed, axis=1).sum(axis=1).mean())
 
     recency = np.where(np.isfinite(scores), np.arange(mass.shape[1], dtype=np.float32), -np.inf)

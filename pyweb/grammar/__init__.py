@@ -1,14 +1,14 @@
 """Holds a reply to a grammar: rules over UTF-8 bytes, JSON Schema as such rules, and the tokens that they allow."""
 
-from pyweb.grammar.guide import Grammars, Guide
+from pyweb.grammar.guide import GrammarCompiler, GrammarMatcher
 from pyweb.grammar.reading import accepts, after, not_starting_with
 from pyweb.grammar.rules import SPACE, Rule, choice, literal, optional, repeat, sequence, text_until, text_without
 from pyweb.grammar.schema import as_schema, json_value
 
 __all__ = [
     "SPACE",
-    "Grammars",
-    "Guide",
+    "GrammarCompiler",
+    "GrammarMatcher",
     "Rule",
     "accepts",
     "after",

@@ -21,7 +21,7 @@ LONGEST_FORCED_BYTES = 512
 """A longer run is taken in pieces."""
 
 
-class Grammars:
+class GrammarCompiler:
     """A model's vocabulary, and the masks worked out for it so far.
 
     The special tokens in `shown` count as their text. The others are never allowed, but for `end_tokens` at the end.
@@ -36,14 +36,14 @@ class Grammars:
         self._shown = shown
         self._rules: set[Rule] = set()
 
-    def guide(self, rule: Rule, prompt_tokens: Sequence[int]) -> "Guide":
+    def matcher(self, rule: Rule, prompt_tokens: Sequence[int]) -> "GrammarMatcher":
         if rule is NOTHING:
             raise BadArgument("no reply can meet these constraints; loosen them")
         if rule not in self._rules and len(self._rules) >= MOST_RULES:
             self._rules.clear()
             self.masks.forget()
         self._rules.add(rule)
-        return Guide(self, rule, prompt_tokens)
+        return GrammarMatcher(self, rule, prompt_tokens)
 
     @cached_property
     def spellings(self) -> Spellings:
@@ -72,10 +72,10 @@ class Grammars:
         return [] if text else found[::-1]
 
 
-class Guide:
+class GrammarMatcher:
     """Where one reply stands in its rule."""
 
-    def __init__(self, grammars: Grammars, rule: Rule, prompt_tokens: Sequence[int]) -> None:
+    def __init__(self, grammars: GrammarCompiler, rule: Rule, prompt_tokens: Sequence[int]) -> None:
         self._grammars = grammars
         self._spellings = grammars.spellings
         self._rest = rule

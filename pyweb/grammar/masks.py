@@ -12,7 +12,7 @@ import numpy as np
 
 from pyweb.errors import Unsupported
 from pyweb.grammar.reading import after
-from pyweb.grammar.rules import Byte, Choice, Deferred, Repeat, Rule, Sequence, Text, Words
+from pyweb.grammar.rules import Byte, Choice, Concat, Deferred, Repeat, Rule, Text, Words
 from pyweb.grammar.scanners import ENDED, Scanner, less
 from pyweb.grammar.tails import END, Spellings, Tails
 
@@ -104,9 +104,9 @@ class Masks:
                     shared ^= 1 << byte
                     if going := self._read_all(Byte(1 << byte), [tails], allowed):
                         onward |= self._read_all(after(rule, bytes([byte])), going, allowed)
-            case Sequence():
+            case Concat():
                 going = {tails}
-                while going and isinstance(rule, Sequence):
+                while going and isinstance(rule, Concat):
                     going, rule = self._read_all(rule.first, going, allowed), rule.rest
                 onward = self._read_all(rule, going, allowed)
             case Choice():

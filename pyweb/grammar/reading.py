@@ -4,10 +4,10 @@ from pyweb.grammar.rules import (
     EMPTY,
     Byte,
     Choice,
+    Concat,
     Deferred,
     Repeat,
     Rule,
-    Sequence,
     Text,
     Words,
     choice,
@@ -49,7 +49,7 @@ def _after_byte(whole: Rule, byte: int) -> Rule:
             continue
         seen.add(task)
         match rule:
-            case Sequence(first, rest):
+            case Concat(first, rest):
                 waiting.append((first, sequence(rest, then)))
                 if first.may_be_empty:
                     waiting.append((rest, then))
@@ -81,7 +81,7 @@ def forced_text(rule: Rule, most: int) -> bytes:
 def in_open_text(rule: Rule) -> bool:
     """Whether it begins with the rest of a `text_without`, or of a `text_until` that has no upper bound."""
     match rule:
-        case Sequence(first, _):
+        case Concat(first, _):
             return in_open_text(first)
         case Choice(options):
             return any(map(in_open_text, options))

@@ -63,7 +63,7 @@ class Text(Rule):
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence(Rule):
+class Concat(Rule):
     """A linked list, so that it also serves as a parser's stack."""
 
     first: Rule
@@ -73,10 +73,10 @@ class Sequence(Rule):
         """The parts that may hold the first byte."""
         parts: list[Rule] = []
         rule: Rule = self
-        while isinstance(rule, Sequence) and rule.first.may_be_empty:
+        while isinstance(rule, Concat) and rule.first.may_be_empty:
             parts.append(rule.first)
             rule = rule.rest
-        return [*parts, rule.first if isinstance(rule, Sequence) else rule]
+        return [*parts, rule.first if isinstance(rule, Concat) else rule]
 
     @cached
     def may_be_empty(self) -> bool:
@@ -104,7 +104,7 @@ class Choice(Rule):
         """Options that begin alike are read as one. Otherwise each level of a recursive union would double them."""
         rests: dict[Rule, list[Rule]] = {}
         for option in self.options:
-            first, rest = (option.first, option.rest) if isinstance(option, Sequence) else (option, EMPTY)
+            first, rest = (option.first, option.rest) if isinstance(option, Concat) else (option, EMPTY)
             rests.setdefault(first, []).append(rest)
         return [sequence(first, choice(*each)) for first, each in rests.items()]
 
@@ -164,7 +164,7 @@ def sequence(*rules: Rule) -> Rule:
     if NOTHING in rules:
         return NOTHING
     parts = [rule for rule in reversed(rules) if rule is not EMPTY]
-    return reduce(lambda rest, first: Sequence(first, rest), parts) if parts else EMPTY
+    return reduce(lambda rest, first: Concat(first, rest), parts) if parts else EMPTY
 
 
 def choice(*rules: Rule) -> Rule:

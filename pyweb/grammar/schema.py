@@ -8,7 +8,7 @@ from typing import Any
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.grammar.rules import Deferred, Rule, choice
 from pyweb.grammar.schema_reader import SchemaReader
-from pyweb.grammar.shapes import DEEPEST, INDENTS, Layout, Value
+from pyweb.grammar.shapes import DEEPEST, INDENTS, JsonValue, Layout
 from pyweb.grammar.unions import tagged_objects
 
 Schema = dict[str, Any] | bool
@@ -36,18 +36,18 @@ def json_value(schema: Schema) -> Rule:
     return compiled(schema, as_json)
 
 
-def as_json(value: Value) -> Rule:
+def as_json(value: JsonValue) -> Rule:
     return choice(*(value.rule(Layout(0, indent)) for indent in INDENTS))
 
 
-def compiled(schema: Schema, write: Callable[[Value], Rule]) -> Rule:
+def compiled(schema: Schema, write: Callable[[JsonValue], Rule]) -> Rule:
     """Its values as `write` has them. An equal schema gives the same rule, and so finds its masks ready."""
     deferred = Deferred(_compile, (_as_text(schema), write))
     _ = deferred.rule  # for its errors
     return deferred
 
 
-def _compile(text: str, write: Callable[[Value], Rule]) -> Rule:
+def _compile(text: str, write: Callable[[JsonValue], Rule]) -> Rule:
     return write(read_schema(json.loads(text)))
 
 
@@ -83,14 +83,14 @@ def _as_dict(value: object) -> dict[Any, Any]:
     return dict(value)
 
 
-def read_schema(schema: Schema) -> Value:
+def read_schema(schema: Schema) -> JsonValue:
     reader = SchemaReader(schema)
     value = reader.read()
     ordered = _alternatives_first(reader.values)
     for union in (each for each in ordered if each in reader.one_ofs):
         objects = tagged_objects(union)
         reader.count(sum(len(each.properties) for each in objects))  # they are copies
-        union.alternatives = [Value(union.path, containers=[each]) for each in objects]
+        union.alternatives = [JsonValue(union.path, containers=[each]) for each in objects]
         reader.values += union.alternatives
     _find_depths(_alternatives_first(reader.values))
     if value.depth > DEEPEST:
@@ -101,7 +101,7 @@ def read_schema(schema: Schema) -> Value:
     return value
 
 
-def _alternatives_first(values: list[Value]) -> list[Value]:
+def _alternatives_first(values: list[JsonValue]) -> list[JsonValue]:
     try:
         return list(TopologicalSorter({value: value.alternatives for value in values}).static_order())
     except CycleError as error:
@@ -111,7 +111,7 @@ def _alternatives_first(values: list[Value]) -> list[Value]:
         ) from None
 
 
-def _find_depths(ordered: list[Value]) -> None:
+def _find_depths(ordered: list[JsonValue]) -> None:
     for depth in range(DEEPEST + 1):
         for value in ordered:
             if value.least_depth() == depth:
@@ -119,7 +119,7 @@ def _find_depths(ordered: list[Value]) -> None:
         ordered = [value for value in ordered if value.depth > depth]
 
 
-def _culprit(value: Value) -> Value:
+def _culprit(value: JsonValue) -> JsonValue:
     """The innermost part of an impossible value that is to blame."""
     seen = set()
     while value not in seen:

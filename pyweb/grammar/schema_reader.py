@@ -7,7 +7,7 @@ from pyweb.errors import BadArgument, Unsupported
 from pyweb.grammar.keywords import KEYWORDS_OF, TYPES, UNIONS, Keywords, checked, is_number, is_whole
 from pyweb.grammar.numbers import Bound, integer, number
 from pyweb.grammar.rules import Rule, choice, words
-from pyweb.grammar.shapes import Array, Object, String, Value, spell
+from pyweb.grammar.shapes import Array, JsonValue, Object, String, spell
 from pyweb.grammar.string_formats import STRING_FORMATS
 
 MOST_PARTS = 5_000
@@ -16,15 +16,15 @@ MOST_PARTS = 5_000
 
 class SchemaReader:
     def __init__(self, root: Any) -> None:
-        self.values: list[Value] = []
-        self.one_ofs: set[Value] = set()
+        self.values: list[JsonValue] = []
+        self.one_ofs: set[JsonValue] = set()
         self._root = root
         self._room = MOST_PARTS
-        self._unread: list[tuple[Value, Any]] = []
-        self._targets: dict[str, Value] = {}
+        self._unread: list[tuple[JsonValue, Any]] = []
+        self._targets: dict[str, JsonValue] = {}
         self._anything = self._value({}, "#")
 
-    def read(self) -> Value:
+    def read(self) -> JsonValue:
         whole = self._value(self._root, "#")
         for value, each in self._unread:  # it grows meanwhile
             if each is not False:
@@ -36,18 +36,18 @@ class SchemaReader:
         if self._room < 0:
             raise Unsupported(f"the schema has over {MOST_PARTS:,} parts; make it smaller")
 
-    def _value(self, schema: Any, path: str) -> Value:
+    def _value(self, schema: Any, path: str) -> JsonValue:
         self.count(1)
         if schema is True:
             return self._anything
-        self.values.append(value := Value(path))
+        self.values.append(value := JsonValue(path))
         self._unread.append((value, schema))
         return value
 
-    def _list(self, schema: Keywords, keyword: str, path: str) -> list[Value]:
+    def _list(self, schema: Keywords, keyword: str, path: str) -> list[JsonValue]:
         return [self._value(each, f"{path}/{keyword}/{index}") for index, each in enumerate(schema.get(keyword, []))]
 
-    def _fill(self, value: Value, schema: Keywords) -> None:
+    def _fill(self, value: JsonValue, schema: Keywords) -> None:
         # Without a type any would be valid, but the one that the keywords speak of is surely meant.
         types = schema.get("type", [name for name, own in KEYWORDS_OF.items() if own & set(schema)] or list(TYPES))
         types = {types} if isinstance(types, str) else set(types)
@@ -90,7 +90,7 @@ class SchemaReader:
             properties.setdefault(name, others if "additionalProperties" in schema else self._anything)
         return Object(list(properties.items()), frozenset(schema.get("required", [])), others)
 
-    def _target(self, reference: str, path: str) -> Value:
+    def _target(self, reference: str, path: str) -> JsonValue:
         if reference not in self._targets:
             where = f"the schema's $ref {reference!r:.200} at {path!r:.200}"
             start, *steps = unquote(reference).split("/")

@@ -60,13 +60,13 @@ class String(NamedTuple):
 
 
 @dataclass(eq=False)
-class Value:
+class JsonValue:
     """Any of its scalars, containers or alternatives."""
 
     path: str
     scalars: Rule = NOTHING
     containers: "list[Array | Object]" = field(default_factory=list)
-    alternatives: "list[Value]" = field(default_factory=list)
+    alternatives: "list[JsonValue]" = field(default_factory=list)
     constants: list[Any] = field(default_factory=list)
     string: String | None = None
     """These two are among the scalars already, and are kept for whoever must look into those."""
@@ -90,7 +90,7 @@ class Value:
             options += [value.scalars, *(container.rule(each) for container in value.containers for each in inner)]
         return choice(*options)
 
-    def leaves(self) -> list["Value"]:
+    def leaves(self) -> list["JsonValue"]:
         """What it may be, once all references and unions have been followed."""
         found, seen = [self], {self}
         for value in found:  # it grows meanwhile
@@ -112,12 +112,12 @@ class Value:
 
 @dataclass(eq=False)
 class Array:
-    prefix: list[Value]
-    items: Value
+    prefix: list[JsonValue]
+    items: JsonValue
     least: int
     most: int | None
 
-    def needed(self) -> list[Value]:
+    def needed(self) -> list[JsonValue]:
         return [*self.prefix, self.items][: self.least]
 
     def rule(self, layout: Layout) -> Rule:
@@ -135,11 +135,11 @@ class Array:
 class Object:
     """Its properties come in the schema's order, and any others after them."""
 
-    properties: list[tuple[str, Value]]
+    properties: list[tuple[str, JsonValue]]
     required: frozenset[str]
-    others: Value
+    others: JsonValue
 
-    def needed(self) -> list[Value]:
+    def needed(self) -> list[JsonValue]:
         return [value for name, value in self.properties if name in self.required]
 
     def rule(self, layout: Layout) -> Rule:
@@ -166,7 +166,7 @@ class Object:
         return optional(more) if DEEPEST - layout.level >= self._least_depths[start] else EMPTY
 
     @cached_property
-    def by_name(self) -> dict[str, Value]:
+    def by_name(self) -> dict[str, JsonValue]:
         return dict(self.properties)
 
     @cached_property

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from pyweb.errors import Unsupported
-from pyweb.grammar.shapes import Object, Value
+from pyweb.grammar.shapes import JsonValue, Object
 
 
-def tagged_objects(union: Value) -> list[Object]:
+def tagged_objects(union: JsonValue) -> list[Object]:
     """Those of all its branches, with the tag required: an object without it could fit several."""
     branches = [branch.objects() for branch in union.alternatives]
     if branches and all(branches):

@@ -10,7 +10,7 @@ from pyweb.models.common.blueprint import Blueprint
 from pyweb.models.common.config import Config
 from pyweb.models.common.networks import Decoder, Network
 from pyweb.models.common.rope import longest_context
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from pyweb.weights.spec import TensorSpec
 
 __all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "Network", "build", "wanted_tensors"]
@@ -20,7 +20,7 @@ DEFAULT_CONTEXT = 8192
 
 
 def build(
-    settings: Mapping[str, Any], context: int | None = None, embeds: bool = False, routing: Routing | None = None
+    settings: Mapping[str, Any], context: int | None = None, embeds: bool = False, dash: DashConfig | None = None
 ) -> tuple[Network, Blueprint]:
     """The network that a `config.json` describes, and the list of all that it needs on a device.
 
@@ -36,7 +36,7 @@ def build(
     longest = longest_context(config)
     if context is not None and context > longest:
         raise BadArgument(f"a context of {context} tokens is more than this model's {longest}; ask for that or less")
-    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds, routing)
+    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds, dash)
     return module.network(config, blueprint), blueprint
 
 

@@ -9,10 +9,11 @@ from pyweb.ops.linear import Linear, gated, linear
 from pyweb.ops.matrix import Matrix
 from pyweb.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm
 from pyweb.ops.pool import sum_rows
-from pyweb.ops.routing import Router, route
+from pyweb.ops.routing import DashRouter, dash_route
 from pyweb.ops.take import take_rows
 
 __all__ = [
+    "DashRouter",
     "DeltaHeads",
     "DeltaState",
     "HeadNorm",
@@ -23,14 +24,13 @@ __all__ = [
     "Matrix",
     "Normed",
     "RmsNorm",
-    "Router",
     "attention",
+    "dash_route",
     "delta_rule",
     "embed",
     "gated",
     "gated_head_norm",
     "linear",
-    "route",
     "sum_rows",
     "take_rows",
 ]

@@ -6,13 +6,13 @@ import numpy as np
 
 from pyweb.graph import Graph, Tensor, Value, ceil_div, power_of_two
 from pyweb.ops.activations import sigmoid
-from pyweb.ops.heads import Heads, prologue_twin
+from pyweb.ops.heads import Heads, prologue_reference
 from pyweb.ops.kv_cache import KvCache
-from pyweb.ops.routing import ReadSet, priors_twin
+from pyweb.ops.routing import ReadSet, priors_reference
 from pyweb.ops.teams import Teams
 from pyweb.step import PAGE, Step, live_rows
 from pyweb.weights.formats import Floats
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 
 _LARGEST_F16 = 65504
 _BUSY_WORKGROUPS = 512
@@ -35,30 +35,32 @@ def attention(
     assert qkv.width == heads.projected
     assert (rotations is None, norm_weight is None) == (heads.rotated == 0, heads.norm is None)
     out = graph.value(qkv.rows, heads.queries * heads.width)
-    routing, blocks = (reads.routing.without_layers(), reads.blocks) if reads else (None, None)
+    dash, blocks = (reads.dash.without_layers(), reads.blocks) if reads else (None, None)
     for kv_heads, stored in cache.parts.items():
         if graph.on_cpu:
-            graph.compute(out, attention_twin, heads, graph.step, qkv, stored, rotations, norm_weight, routing, blocks)
+            graph.compute(
+                out, attention_reference, heads, graph.step, qkv, stored, rotations, norm_weight, dash, blocks
+            )
             continue
         tensors = {"qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight, "out": out}
         if qkv.rows > 1:
             tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
-        if qkv.rows > 1 and not routing:
+        if qkv.rows > 1 and not dash:
             _in_tiles(graph, heads, kv_heads, tensors)
         else:
-            _row_by_row(graph, heads, kv_heads, tensors | {"read_set": blocks}, routing)
+            _row_by_row(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
     return out
 
 
 def _row_by_row(
-    graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], routing: Routing | None
+    graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], dash: DashConfig | None
 ) -> None:
     lanes = Teams.of(graph.gpu, 256, power_of_two(heads.octets)).lanes
     teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(256, 32 * lanes), lanes)
     own_octets = ceil_div(heads.octets, teams.lanes)
     while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes > graph.gpu.workgroup_bytes:
         teams = Teams.of(graph.gpu, teams.threads // 2, teams.lanes)
-    reach = routing.rows_read + 3 if routing else _reach(graph, heads)  # a window is read in aligned fours
+    reach = dash.rows_read + 3 if dash else _reach(graph, heads)  # a window is read in aligned fours
     unsplit, strides = reach <= _UNSPLIT_POSITIONS, ceil_div(reach, max(teams.count * 4, 64))
     # Heads that share a workgroup share its reads, as far as registers go. A short cache wants workgroups instead.
     short = unsplit or strides * len(kv_heads) * heads.group * graph.rows <= _BUSY_WORKGROUPS
@@ -67,7 +69,7 @@ def _row_by_row(
     blocks = len(kv_heads) * heads.group // together
     chunks = 1 if unsplit else min(strides, ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
     why = f"flash-decoding in {chunks} chunk(s): {teams}"
-    variant = {"teams": teams, "together": together, "routing": routing, "folded": graph.rows == 1}
+    variant = {"teams": teams, "together": together, "dash": dash, "folded": graph.rows == 1}
     _split(graph, "attend_decode", (chunks, blocks, graph.rows), tensors, why, heads, kv_heads, **variant)
 
 
@@ -118,18 +120,18 @@ def _split(
         graph.launch("attend_merge", (len(kv_heads) * heads.group, graph.rows), tensors, "a thread a quad", **shape)
 
 
-def attention_twin(
+def attention_reference(
     heads: Heads,
     step: Step,
     qkv: Floats,
     cache: Floats,
     rotations: Floats | None,
     norm_weight: Floats | None,
-    routing: Routing | None = None,
+    dash: DashConfig | None = None,
     blocks: Floats | None = None,
 ) -> Floats:
     rows = live_rows(step)
-    q, gate, k, v = prologue_twin(heads, rows, qkv, rotations, norm_weight)
+    q, gate, k, v = prologue_reference(heads, rows, qkv, rotations, norm_weight)
     start, position, visible = (rows[name].astype(np.int64) for name in ("start", "position", "visible"))
     new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
     cache[step["pages"][(start + position) // PAGE], :, :, (start + position) % PAGE, : heads.width] = new
@@ -138,7 +140,7 @@ def attention_twin(
     stop = start + visible
     slots = np.arange(first.min(), stop.max())
     seen = cache[step["pages"][slots // PAGE], :, :, slots % PAGE, : heads.width]  # [slots, kv, 2, width]
-    priors = np.float32(0) if routing is None or blocks is None else priors_twin(routing, position, blocks, slots)
+    priors = np.float32(0) if dash is None or blocks is None else priors_reference(dash, position, blocks, slots)
     bias = np.where((slots < first[:, None]) | (slots >= stop[:, None]), np.float32(-np.inf), priors)
     out = np.empty_like(q)
     for kv_head in range(heads.kv):

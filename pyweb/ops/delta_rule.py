@@ -61,7 +61,7 @@ def delta_rule(projected: Value, state: DeltaState, taps: Tensor, fading: Tensor
     assert projected.width == heads.projected
     out = graph.value(projected.rows, heads.values * heads.value_width)
     if graph.on_cpu:
-        graph.compute(out, delta_rule_twin, heads, graph.step, projected, state.tensor, taps, fading)
+        graph.compute(out, delta_rule_reference, heads, graph.step, projected, state.tensor, taps, fading)
         return out
     tensors = {"projected": projected, "state": state.tensor, "taps": taps, "fading": fading, "out": out}
     tensors["mixed"] = graph.value(projected.rows, heads.channels)
@@ -75,7 +75,7 @@ def delta_rule(projected: Value, state: DeltaState, taps: Tensor, fading: Tensor
     return out
 
 
-def delta_rule_twin(
+def delta_rule_reference(
     heads: DeltaHeads, step: Step, projected: Floats, state: Floats, taps: Floats, fading: Floats
 ) -> Floats:
     rows = len(projected)

@@ -5,7 +5,7 @@ from pyweb.ops.matrix import Matrix
 from pyweb.step import Step, live_rows
 from pyweb.weights.formats import GROUP, Floats
 
-_THREADS = 32
+_EMBED_THREADS = 32
 
 
 def embed(
@@ -15,12 +15,12 @@ def embed(
     assert (positions is None) == (segments is None)
     out = graph.value(graph.rows, table.cols)
     if graph.on_cpu:
-        graph.compute(out, embed_twin, graph.step, table.expanded, scale, positions, segments)
+        graph.compute(out, embed_reference, graph.step, table.expanded, scale, positions, segments)
         return out
     for part in table.parts:
         graph.launch(
             "embed",
-            (ceil_div(table.cols, GROUP * _THREADS), graph.rows),
+            (ceil_div(table.cols, GROUP * _EMBED_THREADS), graph.rows),
             {"table": part.tensor, "positions": positions, "segments": segments, "out": out},
             "a thread a group",
             source=part.source(part.first),
@@ -29,12 +29,14 @@ def embed(
             cols=table.cols,
             scale=scale,
             learnt_positions=positions is not None,
-            threads=_THREADS,
+            threads=_EMBED_THREADS,
         )
     return out
 
 
-def embed_twin(step: Step, table: Floats, scale: float, positions: Floats | None, segments: Floats | None) -> Floats:
+def embed_reference(
+    step: Step, table: Floats, scale: float, positions: Floats | None, segments: Floats | None
+) -> Floats:
     rows = live_rows(step)
     x: Floats = table[rows["token"]] * scale
     if positions is not None and segments is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyweb.graph import ceil_div
-from pyweb.ops.norm import norm_twin
+from pyweb.ops.norm import norm_reference
 from pyweb.step import Rows
 from pyweb.weights.formats import Floats
 
@@ -60,7 +60,7 @@ class Heads:
         return 2 * self.queries * self.width * min(depth, self.window or depth)
 
 
-def prologue_twin(
+def prologue_reference(
     heads: Heads, rows: Rows, qkv: Floats, rotations: Floats | None, norm_weight: Floats | None
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """Queries, their gates, keys and values, each `[rows, heads, width]`."""
@@ -80,7 +80,7 @@ def prologue_twin(
             return rotate(x)
         weight = norm_weight.reshape(2, -1)[which]
         if heads.norm.after_rotation:
-            return norm_twin(rotate(x), weight, heads.norm.eps, heads.norm.offset)
-        return rotate(norm_twin(x, weight, heads.norm.eps, heads.norm.offset))
+            return norm_reference(rotate(x), weight, heads.norm.eps, heads.norm.offset)
+        return rotate(norm_reference(x, weight, heads.norm.eps, heads.norm.offset))
 
     return prepare(q, 0), gate, prepare(k, 1), v

@@ -71,7 +71,7 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
     out = graph.value(x.rows, outputs)
     if graph.on_cpu:
         operands = [operand for side in sides for operand in (side.weight.expanded, side.bias)]
-        graph.compute(out, product_twin, x, activation, residual, *operands)
+        graph.compute(out, product_reference, x, activation, residual, *operands)
         return out
 
     variant = choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
@@ -89,7 +89,7 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
 
 def _launch(x: Value, norm: RmsNorm | None, sides: tuple[Linear, ...], variant: Variant, ending: _Ending) -> None:
     graph = x.graph
-    shared = ending.tensors | {"frame": graph.step if x.rows > 1 else None, "x": x}
+    shared = ending.tensors | {"step": graph.step if x.rows > 1 else None, "x": x}
     shared["norm_weight"] = norm.weight if norm else None
     segments_a_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
     for runs in _runs_of_outputs(sides, segments_a_dispatch):
@@ -122,7 +122,7 @@ def _runs_of_outputs(sides: tuple[Linear, ...], at_once: int) -> Iterator[list[t
     return (runs[i : i + at_once] for i in range(0, len(runs), at_once))
 
 
-def product_twin(
+def product_reference(
     x: Floats,
     activation: str | None,
     residual: Floats | None,
@@ -135,5 +135,5 @@ def product_twin(
     if activation:
         y = ACTIVATIONS[activation](y)
     if up_weight is not None:
-        y *= product_twin(x, None, None, up_weight, up_bias)
+        y *= product_reference(x, None, None, up_weight, up_bias)
     return y if residual is None else y + residual

@@ -63,7 +63,7 @@ def _normalize(
     graph, (width,) = x.graph, norm.weight.shape
     out = graph.value(*x.shape)
     if graph.on_cpu:
-        graph.compute(out, norm_twin, x, norm.weight, norm.eps, norm.offset, bias, residual, gates, first_gate)
+        graph.compute(out, norm_reference, x, norm.weight, norm.eps, norm.offset, bias, residual, gates, first_gate)
         return out
     teams = Teams.of(graph.gpu, *(1, 1) if graph.gpu.kind == "software" else (128, 16))
     graph.launch(
@@ -83,7 +83,7 @@ def _normalize(
     return out
 
 
-def norm_twin(
+def norm_reference(
     x: Floats,
     weight: Floats,
     eps: float,

@@ -14,12 +14,12 @@ def sum_rows(x: Value, spans: Tensor) -> Value:
     graph = x.graph
     out = graph.value(*x.shape)
     if graph.on_cpu:
-        graph.compute(out, sum_rows_twin, x, spans)
+        graph.compute(out, sum_rows_reference, x, spans)
     else:
         grid, tensors = (ceil_div(x.width, _THREADS), x.rows), {"x": x, "spans": spans, "out": out}
         graph.launch("sum_rows", grid, tensors, "a thread a column", cols=x.width, threads=_THREADS)
     return out
 
 
-def sum_rows_twin(x: Floats, spans: NDArray[np.uint32]) -> Floats:
+def sum_rows_reference(x: Floats, spans: NDArray[np.uint32]) -> Floats:
     return np.stack([x[first:stop].sum(axis=0) for first, stop in spans[: len(x)]])

@@ -23,7 +23,7 @@ NOT_FINITE = 0xFFFF_FFFF
 Words = NDArray[np.uint32]
 
 _SETTINGS = np.dtype(
-    [(name, "<f4") for name in ("sharpness", "top_p", "lowest_gap", "penalty")]
+    [(name, "<f4") for name in ("inverse_temperature", "top_p", "lowest_gap", "penalty")]
     + [(name, "<u4") for name in ("top_k", "seed_low", "seed_high", "index")]
 )
 _HISTOGRAM_WORDS = 2048 + 4
@@ -66,11 +66,20 @@ class Sampler:
 
     def start(self, sampling: Sampling, history: Sequence[int], index: int) -> None:
         """Gets ready to choose output number `index`, with the penalty on the tokens of `history`."""
-        sharpness = min(1 / sampling.temperature, 1e20) if sampling.temperature else 1.0
+        inverse_temperature = min(1 / sampling.temperature, 1e20) if sampling.temperature else 1.0
         lowest_gap = math.log(sampling.min_p) if sampling.min_p else -3e38
         seed_high, seed_low = divmod(sampling.seed % (1 << 64), 1 << 32)
         top_k = min(sampling.top_k, self.vocabulary)
-        values = (sharpness, sampling.top_p, lowest_gap, sampling.repetition_penalty, top_k, seed_low, seed_high, index)
+        values = (
+            inverse_temperature,
+            sampling.top_p,
+            lowest_gap,
+            sampling.repetition_penalty,
+            top_k,
+            seed_low,
+            seed_high,
+            index,
+        )
         self._device.write(self.settings.buffer, 0, np.array(values, _SETTINGS).tobytes())
         seen = np.zeros(self.seen.nbytes * 8, np.bool_)
         seen[list(history)] = True
@@ -83,7 +92,7 @@ def sample(logits: Value, sampler: Sampler, searches: tuple[str, ...] | None) ->
     assert logits.width >= vocabulary
     state = {"settings": sampler.settings, "seen": sampler.seen, "allowed": sampler.allowed, "chosen": sampler.chosen}
     if graph.on_cpu:
-        graph.compute(None, sample_twin, logits, vocabulary, searches, graph.step, *state.values())
+        graph.compute(None, sample_reference, logits, vocabulary, searches, graph.step, *state.values())
         return
 
     threads = 16 if graph.gpu.kind == "software" else 256
@@ -109,7 +118,7 @@ def sample(logits: Value, sampler: Sampler, searches: tuple[str, ...] | None) ->
     launch("sample_pick", 1, len(levels))
 
 
-def sample_twin(
+def sample_reference(
     logits: Floats,
     vocabulary: int,
     searches: tuple[str, ...] | None,
@@ -139,7 +148,7 @@ def _bits(words: Words, count: int) -> NDArray[np.bool_]:
 
 def _noisy(scores: Floats, searches: tuple[str, ...], settings: NDArray[np.void]) -> NDArray[np.float64]:
     """The scores with their noise, and minus infinity for those that a filter removes, in Transformers' order."""
-    gaps = (scores.astype(np.float64) - scores.max()) * settings["sharpness"]
+    gaps = (scores.astype(np.float64) - scores.max()) * settings["inverse_temperature"]
     kept = np.sort(gaps)[::-1]
     if "top_k" in searches:
         kept = kept[kept >= kept[settings["top_k"] - 1]]

@@ -12,12 +12,12 @@ def take_rows(x: Value, rows: int) -> Value:
     graph = x.graph
     out = graph.value(rows, x.width)
     if graph.on_cpu:
-        graph.compute(out, take_rows_twin, graph.step, x, rows)
+        graph.compute(out, take_rows_reference, graph.step, x, rows)
     else:
         grid = (ceil_div(x.width, _THREADS), rows)
         graph.launch("take_rows", grid, {"x": x, "out": out}, "a thread a number", cols=x.width, threads=_THREADS)
     return out
 
 
-def take_rows_twin(step: Step, x: Floats, rows: int) -> Floats:
+def take_rows_reference(step: Step, x: Floats, rows: int) -> Floats:
     return x[int(step["taken"]) :][:rows]

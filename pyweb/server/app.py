@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pyweb.errors import BadArgument
-from pyweb.server.api.failures import Failure
+from pyweb.server.api.failures import ApiError
 from pyweb.server.policy import UNKNOWN_HOST, HostCheck
 from pyweb.server.responses import ServedFile
 from pyweb.server.runtime import ensure_runtime
@@ -52,7 +52,7 @@ def create_app(
 
     middleware = []
     if api:
-        refusal = Failure(400, "host_not_allowed", UNKNOWN_HOST).response()  # OpenAI's clients show only JSON errors.
+        refusal = ApiError(400, "host_not_allowed", UNKNOWN_HOST).response()  # OpenAI's clients show only JSON errors.
         middleware.append(Middleware(_Divert, api=HostCheck(api, hosts, refusal)))
     middleware.append(Middleware(HostCheck, names=hosts, refusal=PlainTextResponse(UNKNOWN_HOST, status_code=400)))
     if origins:

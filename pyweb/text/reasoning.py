@@ -14,7 +14,7 @@ def can_reason(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
     return any(template.mentions(tag) or tokenizer.token_id(tag) is not None for tag in TAGS)
 
 
-class ReasoningSplitter:
+class ReasoningParser:
     """Reasoning can only come first: in an answer the tags are plain text. White space around a tag is dropped.
 
     The template may have ended `prompt_text` with either tag already. Unless `enabled`, everything is answer.

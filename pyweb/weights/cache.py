@@ -21,7 +21,7 @@ _KEY = re.compile(
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     kind: Literal["pack", "unfinished", "runtime"]
     name: str
     quant: str | None
@@ -57,21 +57,21 @@ def is_whole(path: Path) -> bool:
     return True
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[CacheEntry]:
     for path in sorted((cache_root() / "packs").glob("*")):
         if match := _KEY.fullmatch(path.name):
             try:
                 manifest = read_manifest(path)
             except Error:
-                yield Entry("unfinished", match["key"], None, _size(path), path)
+                yield CacheEntry("unfinished", match["key"], None, _size(path), path)
             else:
                 kind: Literal["pack", "unfinished"] = "pack" if path.name == match["key"] else "unfinished"
-                yield Entry(kind, manifest.name, manifest.quant, _size(path), path)
+                yield CacheEntry(kind, manifest.name, manifest.quant, _size(path), path)
     for path in sorted((cache_root() / "runtime").glob("pyodide-*/")):
-        yield Entry("runtime", "runtime", None, _size(path), path)
+        yield CacheEntry("runtime", "runtime", None, _size(path), path)
 
 
-def is_called(entry: Entry, name: str) -> bool:
+def is_called(entry: CacheEntry, name: str) -> bool:
     """By the name that is listed, by its folder, or by the source that it was loaded from."""
     path = Path(name).expanduser()
     sources = (name.rstrip("/"), str(path.resolve()), str(path.parent.resolve() / path.name))
@@ -79,7 +79,7 @@ def is_called(entry: Entry, name: str) -> bool:
     return name in (entry.name, entry.path.name, str(entry.path)) or entry.path.name.lstrip(".").startswith(prefixes)
 
 
-def remove(entry: Entry) -> None:
+def remove(entry: CacheEntry) -> None:
     def refuse() -> NoReturn:
         raise LoadError(f"{entry.name} is being written by another process. Try again when that has ended.")
 

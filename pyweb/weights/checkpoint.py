@@ -11,7 +11,7 @@ from pyweb.errors import LoadError, Unsupported
 from pyweb.host.native.files import map_file
 from pyweb.results import Progress
 from pyweb.weights.formats import Floats
-from pyweb.weights.header import ITEM_BYTES, Entry, read_header
+from pyweb.weights.header import ITEM_BYTES, HeaderEntry, read_header
 from pyweb.weights.parsing import damaged, is_inner_path, json_object
 from pyweb.weights.repository import Repository, read_text
 
@@ -33,7 +33,7 @@ class MissingTensor(LoadError):
 @dataclass(frozen=True)
 class CheckpointTensor:
     path: Path
-    entry: Entry
+    entry: HeaderEntry
 
     def read(self, start: int, count: int) -> Floats:
         """Consecutive numbers. They are read and not mapped, or the whole checkpoint would count as our memory."""

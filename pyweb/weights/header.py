@@ -12,7 +12,7 @@ ITEM_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4}
 
 
 @dataclass(frozen=True)
-class Entry:
+class HeaderEntry:
     dtype: str
     shape: tuple[int, ...]
     start: int
@@ -20,7 +20,7 @@ class Entry:
     stop: int
 
 
-def read_header(file: Blob, where: str) -> dict[str, Entry]:
+def read_header(file: Blob, where: str) -> dict[str, HeaderEntry]:
     """A file's tensors, checked to cover its data exactly."""
     position = 8 + int.from_bytes(file.slice(0, min(8, file.size)).read(), "little")
     if position > file.size:
@@ -49,12 +49,12 @@ def _unique(where: str, pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
-def _entry(name: str, fields: object, data_start: int, where: str) -> Entry:
+def _entry(name: str, fields: object, data_start: int, where: str) -> HeaderEntry:
     match fields:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if (
             is_shape(shape) and is_count(start) and is_count(stop) and start <= stop
         ):
             if dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]:
                 raise damaged(where, f"the size of tensor {name!r} does not fit its shape")
-            return Entry(dtype, tuple(shape), data_start + start, data_start + stop)
+            return HeaderEntry(dtype, tuple(shape), data_start + start, data_start + stop)
     raise damaged(where, f"tensor {name!r} lacks a valid type, shape or offsets")

@@ -12,7 +12,7 @@ from pyweb.weights.header import read_header
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor, parse_manifest
 from pyweb.weights.parsing import MOST_BYTES, check_size, damaged, json_object, plain_text, read_limited
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
-from pyweb.weights.routing import ROUTERS, read_routing
+from pyweb.weights.routing import ROUTERS, read_dash_config
 
 __all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "most_bytes"]
 
@@ -60,7 +60,7 @@ class Pack:
         self.generation_config = parsed("generation_config.json")
         self.tokenizer_config = _with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
         self.pooling = read_pooling(settings, manifest.name)
-        self.routing = read_routing(settings[ROUTERS], _locate(folder, ROUTERS)) if ROUTERS in settings else None
+        self.dash = read_dash_config(settings[ROUTERS], _locate(folder, ROUTERS)) if ROUTERS in settings else None
         self.chat_template = _chat_template(
             settings.get("chat_template.jinja")
             or self.tokenizer_config.get("chat_template")

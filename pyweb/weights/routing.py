@@ -11,7 +11,7 @@ CANDIDATES = 16
 
 
 @dataclass(frozen=True)
-class Routing:
+class DashConfig:
     layers: tuple[str, ...] = ()
     """Attention modules, such as `model.layers.3.self_attn`. Any other stays dense."""
     width: int = 128
@@ -31,28 +31,28 @@ class Routing:
     def rows_read(self) -> int:
         return self.top_k * self.block + self.window
 
-    def without_layers(self) -> "Routing":
+    def without_layers(self) -> "DashConfig":
         return replace(self, layers=())
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self), indent=1).encode()
 
 
-def read_routing(data: bytes, where: str) -> Routing:
+def read_dash_config(data: bytes, where: str) -> DashConfig:
     fields = json_object(data, where)
-    if missing := [name for name in Routing.__annotations__ if name not in fields]:
+    if missing := [name for name in DashConfig.__annotations__ if name not in fields]:
         raise damaged(where, f"it has no {missing[0]}")
-    routing = Routing(**{name: fields[name] for name in Routing.__annotations__})
-    sizes = routing.width, routing.block, routing.top_k, routing.local_blocks, routing.sink_blocks
+    dash = DashConfig(**{name: fields[name] for name in DashConfig.__annotations__})
+    sizes = dash.width, dash.block, dash.top_k, dash.local_blocks, dash.sink_blocks
     if not (
         all(map(is_count, sizes))
         and isinstance(fields["layers"], list)
-        and all(isinstance(layer, str) for layer in routing.layers)
-        and all(map(is_positive, (routing.theta, routing.eps)))
-        and routing.width in range(4, 257, 4)
-        and routing.block in (16, 32, 64)
-        and 0 < routing.local_blocks <= 64
-        and routing.sink_blocks < routing.top_k <= CANDIDATES
+        and all(isinstance(layer, str) for layer in dash.layers)
+        and all(map(is_positive, (dash.theta, dash.eps)))
+        and dash.width in range(4, 257, 4)
+        and dash.block in (16, 32, 64)
+        and 0 < dash.local_blocks <= 64
+        and dash.sink_blocks < dash.top_k <= CANDIDATES
     ):
         raise damaged(where, "one of the routers' settings is out of range")
-    return replace(routing, layers=tuple(routing.layers))
+    return replace(dash, layers=tuple(dash.layers))

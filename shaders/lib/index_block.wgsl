@@ -6,8 +6,8 @@
 var<workgroup> logits: array<f32, BLOCK>;
 
 fn index_block(block: u32, thread: u32) {
-    let start = frame.rows[0].position;
-    let stop = min(start + frame.count, (block + 1u) * BLOCK);
+    let start = step.rows[0].position;
+    let stop = min(start + step.count, (block + 1u) * BLOCK);
     for (var first = max(start, block * BLOCK); first < stop; first += TEAMS) {
         let position = first + thread / LANES;
         var key = index_vector(min(position, stop - 1u) - start, KEY, thread);
@@ -27,7 +27,7 @@ fn summarize(block: u32, thread: u32) {
             let key = keys[(block * BLOCK + min(row, BLOCK - 1u)) * QUADS + own_quad(i, thread)];
             term += dot(key, vector_quad(HEAD_CLS, own_quad(i, thread))) * counts(i, thread);
         }
-        let logit = bounded(team_sum(vec4f(term), thread)).x * {{ routing.width ** -0.5 }};
+        let logit = bounded(team_sum(vec4f(term), thread)).x * {{ dash.width ** -0.5 }};
         if row < BLOCK && thread % LANES == 0u { logits[row] = logit; }
     }
     workgroupBarrier();

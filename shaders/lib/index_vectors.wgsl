@@ -34,10 +34,10 @@ fn index_vector(row: u32, kind: u32, thread: u32) -> array<vec4f, OWN_QUADS> {
         let plain = vec4f(projected[at.x], projected[at.y], projected[at.z], projected[at.w]) * counts(i, thread);
         squares += dot(plain, plain);
         let weighted = plain * (1.0 + vector_quad(kind, quad));
-        let turns = rotations[frame.rows[row].position * QUADS + quad];
+        let turns = rotations[step.rows[row].position * QUADS + quad];
         quads[i] = weighted * turns.xzxz + weighted.zwxy * vec4f(-turns.yw, turns.yw);
     }
-    let factor = inverseSqrt(team_sum(vec4f(squares), thread).x / f32(INDEX_WIDTH) + {{ routing.eps }});
+    let factor = inverseSqrt(team_sum(vec4f(squares), thread).x / f32(INDEX_WIDTH) + {{ dash.eps }});
     for (var i = 0u; i < OWN_QUADS; i++) { quads[i] = bounded(quads[i] * factor); }
     return quads;
 }

@@ -3,7 +3,7 @@ const PAGE = 64u;
 const VALUES = PAGE * OCTETS;  // from a key to its value
 
 fn key_index(kv_head: u32, slot: u32) -> u32 {
-    return (frame.pages[slot / PAGE] * KV_HEADS + kv_head) * 2u * VALUES + slot % PAGE * OCTETS;
+    return (step.pages[slot / PAGE] * KV_HEADS + kv_head) * 2u * VALUES + slot % PAGE * OCTETS;
 }
 
 fn pack_octet(octet: Octet) -> vec4u {

@@ -15,7 +15,7 @@ struct Head { kind: u32, first: u32, position: u32 }
 // `index` counts among the heads of its kind.
 fn head_of(row: u32, kind: u32, index: u32) -> Head {
     let kv_column = QUERY_HEADS * QUERY_STRIDE + ((max(kind, KEY) - KEY) * {{ heads.kv }}u + index) * WIDTH;
-    return Head(kind, row * PROJECTED + select(kv_column, index * QUERY_STRIDE, kind == QUERY), frame.rows[row].position);
+    return Head(kind, row * PROJECTED + select(kv_column, index * QUERY_STRIDE, kind == QUERY), step.rows[row].position);
 }
 
 fn channel_weight(head: Head, channel: u32) -> f32 {

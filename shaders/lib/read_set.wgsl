@@ -1,5 +1,5 @@
 // What a routed row reads, as one run of places: its chosen blocks' rows, and then its window's.
-# include "lib/routing.wgsl"
+# include "lib/dash.wgsl"
 {{ reads("read_set", "array<vec2f>") }}
 
 const ROUTED = TOP_K * BLOCK;
@@ -10,7 +10,7 @@ fn places(position: u32) -> u32 { return ROUTED + position + 1u - window_start(p
 
 // The four slots at `place`, which is a multiple of 4. A chosen block may reach into the window; those rows are the window's.
 fn four_at(row: u32, place: u32) -> Four {
-    let position = frame.rows[row].position;
+    let position = step.rows[row].position;
     let start = window_start(position);
     if place < ROUTED {
         let chosen = read_set[row * TOP_K + place / BLOCK];

@@ -4,9 +4,9 @@ const THREADS = {{ threads }}u;
 const BLOCKS = {{ blocks }}u;
 const LOWEST = -3e38;
 
-// `sharpness` is 1 / temperature, and `lowest_gap` is log(min_p). `index` counts the tokens chosen.
+// `inverse_temperature` is 1 / temperature, and `lowest_gap` is log(min_p). `index` counts the tokens chosen.
 struct Settings {
-    sharpness: f32, top_p: f32, lowest_gap: f32, penalty: f32,
+    inverse_temperature: f32, top_p: f32, lowest_gap: f32, penalty: f32,
     top_k: u32, seed_low: u32, seed_high: u32, index: u32,
 }
 
@@ -15,7 +15,7 @@ struct Leader { score: f32, token: u32, mass: f32, broken: u32 }
 const NOBODY = Leader(LOWEST, 0u, 0.0, 0u);
 
 // How far a score is below the best one, as a logarithm of probabilities.
-fn gap(score: f32, best: f32) -> f32 { return max(score - best, -1e18) * settings.sharpness; }
+fn gap(score: f32, best: f32) -> f32 { return max(score - best, -1e18) * settings.inverse_temperature; }
 
 // A tie goes to the lower token.
 fn better(a: Leader, b: Leader) -> Leader {

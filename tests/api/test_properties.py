@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyweb.server.api.body import parse_body
-from pyweb.server.api.failures import Failure
+from pyweb.server.api.failures import ApiError
 from tests.api.support import BODIES, CHATS, TABLES, events, refusal
 from tests.text.properties import examples
 
@@ -82,5 +82,5 @@ def test_a_body_parses_back_and_damage_to_it_is_a_400(body, escaped, place, dama
     place %= len(data)
     try:
         json.dumps(parse_body(data[:place] + damage + data[place + 1 :]), ensure_ascii=False, allow_nan=False).encode()
-    except Failure as failure:
+    except ApiError as failure:
         assert failure.status == 400

@@ -87,13 +87,13 @@ def follow(tokenizer):
     properties = {"full_name": {"maxLength": 12}, "age": {"type": "integer", "maximum": 2**40}, "more": True}
     value = grammar.json_value({"properties": properties, "required": ["full_name"]})
     rule = grammar.sequence(grammar.text_until("</think>"), grammar.SPACE, value)
-    guide = grammar.Grammars(tokenizer, frozenset({2}), tokenizer.size, []).guide(rule, [1])
+    matcher = grammar.GrammarCompiler(tokenizer, frozenset({2}), tokenizer.size, []).matcher(rule, [1])
     seen = []
     for token in tokenizer.encode(
         'Hm.</think> {"full_name": "Zoë 🌍\\n", "age": 1099511627776, "more": [{"a": -1e3}]}'
     ):
-        seen.append([zlib.crc32(guide.mask()), guide.forced()])
-        guide.push(token)
+        seen.append([zlib.crc32(matcher.mask()), matcher.forced()])
+        matcher.push(token)
     return seen
 
 

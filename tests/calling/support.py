@@ -1,7 +1,7 @@
 """Tools, and the smallest chat templates that write each format."""
 
-from pyweb.calling.splitter import CallSplitter
-from pyweb.calling.tools import as_offer
+from pyweb.calling.splitter import ToolCallParser
+from pyweb.calling.tools import as_tool_set
 from tests.support import altered
 
 _CALLS = {
@@ -32,9 +32,9 @@ def tool(name, required=(), /, **properties):
     return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": parameters}}
 
 
-def split(format, tools, pieces, guided=False, cut_off=False, among_text=False):
+def split(format, tools, pieces, constrained=False, cut_off=False, among_text=False):
     """The text, and each call's name and arguments."""
-    splitter = CallSplitter(format, as_offer(tools, None), guided, among_text or not guided)
+    splitter = ToolCallParser(format, as_tool_set(tools, None), constrained, among_text or not constrained)
     parts = [part for piece in pieces for part in splitter.push(piece)] + splitter.flush(cut_off)
     calls = [(part.name, part.arguments) for part in parts if not isinstance(part, str)]
     return "".join(part for part in parts if isinstance(part, str)), calls

@@ -9,7 +9,7 @@ import pytest
 
 from pyweb.calling.functions import describe
 from pyweb.calling.hints import hint_schema
-from pyweb.calling.tools import as_offer
+from pyweb.calling.tools import as_tool_set
 from pyweb.errors import BadArgument, Unsupported
 
 
@@ -119,9 +119,9 @@ def definition(**function):
 )
 def test_bad_tools_are_refused_by_name(tools, choice, cause):
     with pytest.raises(BadArgument, match=cause):
-        as_offer(tools, choice)
+        as_tool_set(tools, choice)
 
 
 def test_only_functions_are_supported():
     with pytest.raises(Unsupported, match="'web_search'"):
-        as_offer([{"type": "web_search"}], None)
+        as_tool_set([{"type": "web_search"}], None)

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyweb.calling.recognising import recognise
-from pyweb.calling.tools import as_offer
+from pyweb.calling.recognising import detect_format
+from pyweb.calling.tools import as_tool_set
 from pyweb.errors import Unsupported
 from pyweb.grammar.reading import after
 from pyweb.text.messages import as_messages
-from pyweb.text.reasoning import ReasoningSplitter
+from pyweb.text.reasoning import ReasoningParser
 from tests.calling.support import split, tool
 from tests.text.real_templates import real_templates
 
@@ -65,7 +65,7 @@ def written(template, *calls, content=""):
     messages = as_messages([*QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}])
     whole = template.render(messages, tools=TOOLS, add_generation_prompt=False)
     turn = whole.rpartition("assistant")[2].removeprefix("<|end_header_id|>").strip()
-    return ReasoningSplitter("", enabled=True).push(turn.removesuffix("<|im_end|>").removesuffix("<|eot_id|>"))[1]
+    return ReasoningParser("", enabled=True).push(turn.removesuffix("<|im_end|>").removesuffix("<|eot_id|>"))[1]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -73,20 +73,20 @@ def written(template, *calls, content=""):
 @given(st.fixed_dictionaries({"text": TEXTS}, optional=OPTIONAL), st.integers(1, 30))
 def test_a_call_comes_back_and_fits_the_grammar(name, arguments, step):
     template = real_templates()[name]
-    format = recognise(template)
+    format = detect_format(template)
     assert type(format).__name__ == FORMATS[name]
     arguments = {key: arguments[key] for key in ["text", *OPTIONAL] if key in arguments}
     text = written(template, ("note", arguments))
-    assert after(format.rule(as_offer(TOOLS, None).tools["note"]), text.encode()).may_be_empty
-    for guided in (False, True):
-        found = split(format, TOOLS, [text[i : i + step] for i in range(0, len(text), step)], guided)
+    assert after(format.rule(as_tool_set(TOOLS, None).tools["note"]), text.encode()).may_be_empty
+    for constrained in (False, True):
+        found = split(format, TOOLS, [text[i : i + step] for i in range(0, len(text), step)], constrained)
         assert json.dumps(found) == json.dumps(("", [("note", arguments)]))  # as text, since True == 1
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_coder"])
 def test_text_and_then_several_calls(name):
     template, calls = real_templates()[name], [("ping", {}), ("note", {"text": "a"})]
-    assert split(recognise(template), TOOLS, written(template, *calls, content="I will.")) == ("I will.", calls)
+    assert split(detect_format(template), TOOLS, written(template, *calls, content="I will.")) == ("I will.", calls)
 
 
 @pytest.mark.parametrize(
@@ -98,4 +98,4 @@ def test_text_and_then_several_calls(name):
 )
 def test_other_templates_are_refused(name, cause):
     with pytest.raises(Unsupported, match=cause):
-        recognise(real_templates()[name])
+        detect_format(real_templates()[name])

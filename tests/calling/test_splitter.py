@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pyweb.calling.json_formats import Llama3, Qwen
 from pyweb.calling.tagged_format import Qwen35
-from pyweb.calling.tools import as_offer
+from pyweb.calling.tools import as_tool_set
 from pyweb.errors import Unsupported
 from pyweb.grammar.reading import after
 from tests.calling.support import split, tool
@@ -88,10 +88,10 @@ FRAGMENTS += ["<function=f>", "</function>", "<parameter=a>", "</parameter>", "<
 @pytest.mark.parametrize("format", CALLS)
 @examples(100)
 @given(cut_anywhere(FRAGMENTS), st.booleans(), st.booleans())
-def test_any_text_gives_the_same_parts_however_it_is_cut(format, pieces, guided, cut_off):
+def test_any_text_gives_the_same_parts_however_it_is_cut(format, pieces, constrained, cut_off):
     whole = "".join(pieces)
-    text, calls = split(format, TOOLS, pieces, guided, cut_off)
-    assert (text, calls) == split(format, TOOLS, [whole], guided, cut_off)
+    text, calls = split(format, TOOLS, pieces, constrained, cut_off)
+    assert (text, calls) == split(format, TOOLS, [whole], constrained, cut_off)
     assert calls or (whole.startswith(text) if cut_off else text == whole)
 
 
@@ -111,16 +111,16 @@ def test_a_call_after_a_malformed_one_is_found():
 
 @pytest.mark.parametrize("answer", ['{"name": "f"}', '{"name": "f", "parameters": {"n": "six"}}'])
 def test_an_answer_to_a_schema_is_not_taken_for_a_call_that_nothing_held(answer):
-    assert however_cut(LLAMA, answer, guided=True) == (answer, [])
+    assert however_cut(LLAMA, answer, constrained=True) == (answer, [])
 
 
 def test_an_answer_to_a_schema_may_quote_a_call():
     answer = f'"{tagged("")}"'
-    assert however_cut(QWEN35, answer, guided=True) == (answer, [])
+    assert however_cut(QWEN35, answer, constrained=True) == (answer, [])
 
 
 def rule_of(definition):
-    return QWEN35.rule(as_offer([definition], None).tools["f"])
+    return QWEN35.rule(as_tool_set([definition], None).tools["f"])
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_whatever_bare_value_the_grammar_allows_is_read_as_a_valid_one(schema, a
         text = f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
         if after(rule_of(definition), text.encode()).may_be_empty:
             accepted.append(value)
-            _, ((_, arguments),) = split(QWEN35, [definition], text, guided=True)
+            _, ((_, arguments),) = split(QWEN35, [definition], text, constrained=True)
             jsonschema.validate(arguments, parameters)
     assert accepted == (allowed or values)
 

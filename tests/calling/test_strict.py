@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from pyweb.calling.replies import reply_rule
-from pyweb.calling.tools import as_offer
+from pyweb.calling.tools import as_tool_set
 from pyweb.errors import Unsupported
 from pyweb.grammar import accepts, after
 from pyweb.grammar.reading import in_open_text
@@ -20,7 +20,7 @@ STRICT["function"]["strict"] = True
 
 
 def rule_for(format, *others, begins_in="answer"):
-    return reply_rule(begins_in, None, (format, as_offer([STRICT, *others], "auto")))
+    return reply_rule(begins_in, None, (format, as_tool_set([STRICT, *others], "auto")))
 
 
 @pytest.mark.parametrize("format", CALLS)
@@ -33,7 +33,7 @@ def test_text_is_free_until_it_opens_a_call(format):
     for wrong in [call.replace('"f"', '"g"').replace("=f", "=g"), call.replace("}", "long", 1), f"{format.tags[0]}?"]:
         assert after(rule, f"So: {wrong}".encode()) is NOTHING, wrong
     assert in_open_text(after(rule, b"Hello"))
-    assert split(format, [STRICT], f"So:\n{call}", guided=True, among_text=True) == ("So:", [CALL])
+    assert split(format, [STRICT], f"So:\n{call}", constrained=True, among_text=True) == ("So:", [CALL])
 
 
 def test_an_answer_that_opens_like_a_bare_call_is_one():
@@ -52,7 +52,7 @@ def test_whatever_call_the_masks_allow_is_valid(format):
     opening = f"So: {format.tags[0]}"
     for seed in range(5):
         text = opening + walk(after(rule_for(format), opening.encode()), random.Random(seed))
-        said, ((name, arguments),) = split(format, [STRICT], text, guided=True, among_text=True)
+        said, ((name, arguments),) = split(format, [STRICT], text, constrained=True, among_text=True)
         jsonschema.validate(arguments, STRICT["function"]["parameters"])
         assert name == "f" and said.startswith("So:") and format.tags[0] not in said
 

@@ -8,7 +8,7 @@ import wgpu
 from safetensors.numpy import load_file, save_file
 
 from pyweb.host.native.device import NativeDevice
-from pyweb.transcriber import Transcriber
+from pyweb.transcriber import OutputParser
 from tests.cli.in_process import error_of, pyweb, result_of
 from tests.cli.support import EMBED, MODEL, RUN, command, error_in
 from tests.support import ROOT, altered
@@ -56,14 +56,14 @@ def test_a_gpu_that_is_full_while_loading(monkeypatch):
 def test_a_gpu_that_is_lost_in_the_middle_of_an_answer(monkeypatch, answer):
     from wgpu.backends.wgpu_native import GPUQueue
 
-    push = Transcriber.push
+    push = OutputParser.push
 
-    def push_and_lose(transcriber, token):
-        if events := push(transcriber, token):
+    def push_and_lose(output_parser, token):
+        if events := push(output_parser, token):
             monkeypatch.setattr(GPUQueue, "submit", raising(wgpu.GPUValidationError("Parent device\n  is lost")))
         return events
 
-    monkeypatch.setattr(Transcriber, "push", push_and_lose)
+    monkeypatch.setattr(OutputParser, "push", push_and_lose)
     done = pyweb("run", *MODEL, "--device=gpu", "--temperature=0", "--max-tokens=200", "Hello")
     assert done.stdout.startswith(answer("Hello").text[0].encode()) and done.stdout.endswith(b"\n")
     done.stdout = b""

@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from pyweb.host.native.cpu import CpuDevice
-from pyweb.transcriber import Transcriber
+from pyweb.transcriber import OutputParser
 from pyweb.weights.writer import PackWriter
 from tests.cli.in_process import pyweb
 from tests.cli.support import EMBED, RUN, command
@@ -84,7 +84,7 @@ def interrupted(*arguments, **options):
 
 def test_ctrl_c_keeps_the_answer_so_far(monkeypatch, answer):
     whole = answer("Hello", max_tokens=400).token_ids
-    press_ctrl_c_in(monkeypatch, Transcriber, "push", 8)
+    press_ctrl_c_in(monkeypatch, OutputParser, "push", 8)
     reply = json.loads(interrupted(*RUN, "--max-tokens=400", "--json", "Hello"))
     assert reply["finish_reason"] == "cancelled"
     assert reply["token_ids"] == whole[: len(reply["token_ids"])] != whole
@@ -94,7 +94,7 @@ def test_ctrl_c_in_a_chat_ends_the_answer_or_the_line_and_the_chat_goes_on(monke
     typed = Mock(side_effect=["Hello", KeyboardInterrupt, "Go on", "/clear", "Hello", EOFError])
     monkeypatch.setattr(sys.modules["pyweb.cli.run"], "gather_prompt", lambda argument: None)
     monkeypatch.setattr("pyweb.cli.answering.read_message", typed)
-    press_ctrl_c_in(monkeypatch, Transcriber, "push", 8)
+    press_ctrl_c_in(monkeypatch, OutputParser, "push", 8)
     done = pyweb(*RUN, "--max-tokens=100", "--json")
     cut, following, afresh = (json.loads(line) for line in done.stdout.splitlines() if line)
     assert (done.returncode, cut["finish_reason"]) == (0, "cancelled")

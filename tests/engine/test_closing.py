@@ -43,7 +43,7 @@ async def test_a_closed_models_tokenizer_goes_without_the_garbage_collector():
 
 async def test_a_close_that_was_cancelled_can_be_repeated():
     model = await pyweb.load(TINY / "llama", device="gpu")
-    async with model._engine.turns.take():
+    async with model._engine.lock.take():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(model.close(), 0.01)
     assert model.info.gpu_bytes > 0

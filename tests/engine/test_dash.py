@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pyweb
-from pyweb.weights.routing import read_routing
+from pyweb.weights.routing import read_dash_config
 from tests.engine.test_requests import SAMPLED, load
 from tests.routers import SMALL, TOKENS, write_routed_pack
 from tests.support import LOGITS_TOLERANCE, TINY, relative_error, transformers_logits
@@ -30,8 +30,8 @@ async def test_chunked_prefill_equals_decoding_and_both_differ_from_dense(tmp_pa
 )
 async def test_reading_every_block_with_no_prior_is_transformers_attention(tmp_path, family, layer, device):
     tokens, expected = transformers_logits(family)
-    routing = dataclasses.replace(SMALL, layers=(f"model.layers.{layer}.self_attn",), top_k=4)
-    pack = await write_routed_pack(tmp_path, routing, sigma=1e9, family=family)
+    dash = dataclasses.replace(SMALL, layers=(f"model.layers.{layer}.self_attn",), top_k=4)
+    pack = await write_routed_pack(tmp_path, dash, sigma=1e9, family=family)
     async with await load(device, pack, attention="dash") as model:
         assert relative_error(await model.logits(tokens), expected) < LOGITS_TOLERANCE
 
@@ -58,6 +58,6 @@ async def test_a_pack_without_routers_names_the_command_that_makes_them():
 
 @pytest.mark.parametrize("change", [{"top_k": 17}, {"block": 33}, {"width": "128"}, {"layers": 3}, {"sink_blocks": 3}])
 def test_settings_that_make_no_sense(change):
-    assert read_routing(SMALL.encode(), "routers.json") == SMALL
+    assert read_dash_config(SMALL.encode(), "routers.json") == SMALL
     with pytest.raises(pyweb.LoadError, match=r"routers\.json"):
-        read_routing(json.dumps(dataclasses.asdict(SMALL) | change).encode(), "routers.json")
+        read_dash_config(json.dumps(dataclasses.asdict(SMALL) | change).encode(), "routers.json")

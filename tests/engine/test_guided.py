@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pyweb.grammar import Grammars, json_value, sequence, text_until, text_without
+from pyweb.grammar import GrammarCompiler, json_value, sequence, text_until, text_without
 from pyweb.ops.sample import Sampling
 from tests.engine.test_requests import load
 from tests.support import TINY
@@ -15,14 +15,14 @@ RECORD = {
 }
 
 
-async def one_at_a_time(model, guide, prompt, count):
+async def one_at_a_time(model, matcher, prompt, count):
     tokens, forced = list(prompt), 0
-    while len(tokens) < len(prompt) + count and not guide.finished:
-        forced += (token := guide.forced()) is not None
+    while len(tokens) < len(prompt) + count and not matcher.finished:
+        forced += (token := matcher.forced()) is not None
         if token is None:
-            allowed = np.flatnonzero(np.unpackbits(np.frombuffer(guide.mask(), np.uint8), bitorder="little"))
+            allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little"))
             token = int(allowed[(await model.logits(tokens, last=1))[0, allowed].argmax()])
-        guide.push(token)
+        matcher.push(token)
         tokens.append(token)
     return tokens[len(prompt) :], forced
 
@@ -31,17 +31,17 @@ async def one_at_a_time(model, guide, prompt, count):
 async def test_running_ahead_and_feeding_forced_text_change_no_token(family, device):
     async with await load("cpu", TINY / family) as reference, await load(device, TINY / family) as model:
         engine, prompt = model._engine, model.tokenizer.encode("Once there was")
-        grammars = Grammars(model.tokenizer, frozenset(), engine.programs.sampler.vocabulary, ())
+        grammars = GrammarCompiler(model.tokenizer, frozenset(), engine.programs.sampler.vocabulary, ())
         # Free text, in which steps are sent ahead, ends at a character that the model is known to come to.
-        free, _ = await one_at_a_time(reference, grammars.guide(text_until("\0\0"), prompt), prompt, 12)
+        free, _ = await one_at_a_time(reference, grammars.matcher(text_until("\0\0"), prompt), prompt, 12)
         text = model.tokenizer.decode(free)
         ending = max(set(text) - {"\ufffd"}, key=text.index)
         rule = sequence(text_until(ending), json_value(RECORD))
-        expected, forced = await one_at_a_time(reference, grammars.guide(rule, prompt), prompt, 200)
+        expected, forced = await one_at_a_time(reference, grammars.matcher(rule, prompt), prompt, 200)
         assert forced > 5
 
         found = [
-            token async for token in engine.generate(prompt, Sampling(), range(200), (), grammars.guide(rule, prompt))
+            token async for token in engine.generate(prompt, Sampling(), range(200), (), grammars.matcher(rule, prompt))
         ]
         assert found == expected
         assert model.tokenizer.decode(found).endswith("}")
@@ -55,11 +55,11 @@ async def test_running_ahead_and_feeding_forced_text_change_no_token(family, dev
 async def test_a_recurrent_model_feeds_its_reply_again_only_once(monkeypatch):
     async with await load("cpu", TINY / "qwen3_5") as model:
         engine, prompt = model._engine, model.tokenizer.encode("Once there was")
-        grammars = Grammars(model.tokenizer, frozenset(), engine.programs.sampler.vocabulary, ())
+        grammars = GrammarCompiler(model.tokenizer, frozenset(), engine.programs.sampler.vocabulary, ())
         # Noise has many parts of characters, and after each the mask changes.
-        expected, _ = await one_at_a_time(model, grammars.guide(text_without("\0\0"), prompt), prompt, 40)
+        expected, _ = await one_at_a_time(model, grammars.matcher(text_without("\0\0"), prompt), prompt, 40)
         fed, extend = [], engine.prefix.extend
         monkeypatch.setattr(engine.prefix, "extend", lambda tokens: (fed.append(len(tokens)), extend(tokens)))
-        guide = grammars.guide(text_without("\0\0"), prompt)
-        assert [token async for token in engine.generate(prompt, Sampling(), range(40), (), guide)] == expected
+        matcher = grammars.matcher(text_without("\0\0"), prompt)
+        assert [token async for token in engine.generate(prompt, Sampling(), range(40), (), matcher)] == expected
         assert len(prompt) < sum(fed) <= len(prompt) + len(expected)

@@ -41,10 +41,10 @@ def model():
 def script(model, text):
     """Has the model write `text` and then end its turn, for as long as any grammar lets it."""
 
-    async def generate(prompt, sampling, outputs, boundaries, guide):
+    async def generate(prompt, sampling, outputs, boundaries, matcher):
         for token in [*model.tokenizer.encode(text, add_special_tokens=False), 2][outputs.start :]:
-            if guide:
-                guide.push(token)
+            if matcher:
+                matcher.push(token)
             yield token
 
     model._inner._engine.generate = generate

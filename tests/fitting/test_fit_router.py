@@ -15,12 +15,12 @@ from pyweb.fitting.installing import pack_folder
 from pyweb.fitting.sample import default_texts
 from pyweb.sources import open_pack, save_pack
 from pyweb.weights import writer
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from tests.cli.support import command, error_of
 from tests.cli.support import pyweb as run
 from tests.support import ROOT, TINY, altered
 
-PLAN = Plan(length=320, windows=4, epochs=3, routing=Routing(width=16, block=16, top_k=4, local_blocks=2))
+PLAN = Plan(length=320, windows=4, epochs=3, dash=DashConfig(width=16, block=16, top_k=4, local_blocks=2))
 TEXT = built_in_text()[:6000]
 
 
@@ -62,7 +62,7 @@ def test_a_fit_adds_routers_and_keeps_all_else(pack):
     report = fit(pack, progress=lambda stage, *step: stage == "fit" and steps.append(step))
 
     opened, after = asyncio.run(open_pack(pack)), contents(pack)
-    assert opened.routing.layers == (*report.layers,) == ("model.layers.0.self_attn", "model.layers.1.self_attn")
+    assert opened.dash.layers == (*report.layers,) == ("model.layers.0.self_attn", "model.layers.1.self_attn")
     assert opened.tensors["model.layers.1.self_attn.router.qk_proj.weight"].shape == (32, 96)
     assert [name for name in before if before[name] != after[name]] == ["manifest.json"]
     assert shard.stat().st_ino == inode
@@ -86,7 +86,7 @@ def test_the_layer_that_routes_worst_can_stay_dense(pack):
         fit(pack, dense_layers=2)
     everything, report = fit(pack), fit(pack, dense_layers=1)
     (dense,), opened = report.dense_layers, asyncio.run(open_pack(pack))
-    (routed,) = opened.routing.layers
+    (routed,) = opened.dash.layers
     gaps = {layer: each.oracle - each.router for layer, each in report.layers.items()}
     assert gaps[dense] > gaps[routed]
     assert not [name for name in opened.tensors if name.startswith(f"{dense}.router")]
@@ -94,13 +94,13 @@ def test_the_layer_that_routes_worst_can_stay_dense(pack):
 
 
 def test_an_interrupted_fit_carries_on_to_the_same_pack(pack, tmp_path):
-    before, twin, steps = contents(pack), shutil.copytree(pack, tmp_path / "twin"), []
+    before, reference, steps = contents(pack), shutil.copytree(pack, tmp_path / "twin"), []
     interrupt_in_second_layer(pack)
     assert contents(pack) == before
     resumed = fit(pack, progress=lambda stage, done, total: stage == "fit" and steps.append(done / total))
     assert steps[0] == 0.5
-    assert replace(fit(twin), path=resumed.path) == resumed
-    assert contents(pack) == contents(twin)
+    assert replace(fit(reference), path=resumed.path) == resumed
+    assert contents(pack) == contents(reference)
 
 
 def test_another_text_starts_afresh(pack, caplog):
@@ -118,11 +118,11 @@ def test_a_damaged_checkpoint_starts_afresh(pack, caplog):
 
 
 def test_fitting_again_replaces_the_routers(pack, tmp_path):
-    twin = shutil.copytree(pack, tmp_path / "twin")
-    fit(pack, TEXT[100:], replace(PLAN, routing=replace(PLAN.routing, width=32)))
+    reference = shutil.copytree(pack, tmp_path / "twin")
+    fit(pack, TEXT[100:], replace(PLAN, dash=replace(PLAN.dash, width=32)))
     fit(pack)
-    fit(twin)
-    assert contents(pack) == contents(twin)
+    fit(reference)
+    assert contents(pack) == contents(reference)
 
 
 def test_a_full_disk_loses_neither_the_pack_nor_the_work(pack, monkeypatch, caplog):

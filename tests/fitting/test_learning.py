@@ -9,27 +9,27 @@ from pyweb.engine.upload import upload
 from pyweb.fitting import dense as dense_module
 from pyweb.fitting.dense import Dense, Layer, Trace
 from pyweb.fitting.prior import SIGMAS, fit_constants
-from pyweb.fitting.student import Router, Scoring, turns
+from pyweb.fitting.student import RouterWeights, Scoring, turns
 from pyweb.fitting.teacher import Lesson, capture, reach, routed, teach
 from pyweb.fitting.training import train
 from pyweb.graph import Workspace
 from pyweb.host.native.cpu import CpuDevice
 from pyweb.ops import Heads
-from pyweb.ops.norm import norm_twin
-from pyweb.ops.routing import index_twin, summarize
+from pyweb.ops.norm import norm_reference
+from pyweb.ops.routing import index_reference, summarize
 from pyweb.results import no_progress
 from pyweb.sources import open_pack
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from tests.support import LOGITS_TOLERANCE, TINY, relative_error, transformers_logits
 
-ROUTING = Routing(width=16, block=16, top_k=3, local_blocks=1, theta=1e6)
+ROUTING = DashConfig(width=16, block=16, top_k=3, local_blocks=1, theta=1e6)
 LENGTH, HIDDEN = 256, 12
 HEADS = Heads(queries=2, kv=1, width=HIDDEN, scale=1.0, rotated=HIDDEN)
 
 
 def random_problem():
     random = np.random.default_rng(0)
-    router = Router(*random.normal(size=(2, 16, HIDDEN)), *random.normal(0, 0.5, (3, 16)))
+    router = RouterWeights(*random.normal(size=(2, 16, HIDDEN)), *random.normal(0, 0.5, (3, 16)))
     candidates = routed(ROUTING, np.arange(reach(ROUTING), LENGTH), np.arange(0, LENGTH, 16))
     return router, Lesson(random.normal(size=(LENGTH, HIDDEN)), random.random(candidates.shape) * candidates)
 
@@ -40,7 +40,7 @@ def trace_of(x, q, k, v):
     return Trace(layer, *(each.astype(np.float32) for each in (x, np.stack([q, q], 1), k[:, None], v[:, None])))
 
 
-@pytest.mark.parametrize("name", Router._fields)
+@pytest.mark.parametrize("name", RouterWeights._fields)
 def test_the_gradient_matches_finite_differences(name):
     (router, lesson), angles = random_problem(), turns(ROUTING, LENGTH)
     direction = np.random.default_rng(1).normal(size=getattr(router, name).shape)
@@ -57,8 +57,8 @@ def test_the_gradient_matches_finite_differences(name):
 def test_what_is_trained_is_what_the_engine_runs():
     (router, lesson), angles = random_problem(), turns(ROUTING, LENGTH)
     scoring, rotations = Scoring(ROUTING, router, lesson, angles), np.moveaxis(angles, 0, -1)
-    queries = index_twin(lesson.x @ router.q_proj.T, router.q_norm, ROUTING.eps, rotations)
-    keys = index_twin(lesson.x @ router.k_proj.T, router.k_norm, ROUTING.eps, rotations)
+    queries = index_reference(lesson.x @ router.q_proj.T, router.q_norm, ROUTING.eps, rotations)
+    keys = index_reference(lesson.x @ router.k_proj.T, router.k_norm, ROUTING.eps, rotations)
     assert relative_error(scoring.queries, queries[reach(ROUTING) :]) < 1e-6
     assert relative_error(scoring.summaries, summarize(keys.reshape(-1, 16, 16), router.head_cls)) < 1e-6
 
@@ -115,6 +115,6 @@ def test_a_block_at_a_time_gives_the_logits_of_transformers(family, monkeypatch)
     for block in range(len(network.blocks)):
         dense.advance(block, tokens[::-1], other)  # which must leave nothing behind
         dense.advance(block, tokens, stream)
-    states = norm_twin(stream, network.norm.weight.array, network.norm.eps, network.norm.offset)
+    states = norm_reference(stream, network.norm.weight.array, network.norm.eps, network.norm.offset)
     assert relative_error(states @ network.head.weight.expanded.array.T, expected) < LOGITS_TOLERANCE
     workspace.close()

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from pyweb.grammar import Grammars
+from pyweb.grammar import GrammarCompiler
 from pyweb.grammar.reading import after
 from pyweb.text.tokenizer import Tokenizer, token_bytes
 from tests.text.vocabularies import binding_for, byte_level_definition
@@ -29,7 +29,7 @@ def straddling_tokenizer():
 
 def new_grammars(tokenizer=None, shown=()):
     tokenizer = tokenizer or straddling_tokenizer()
-    return Grammars(tokenizer, frozenset({END}), tokenizer.size + 7, shown)
+    return GrammarCompiler(tokenizer, frozenset({END}), tokenizer.size + 7, shown)
 
 
 shared_grammars = cache(new_grammars)
@@ -40,26 +40,26 @@ def spellings():
     return token_bytes(straddling_tokenizer())
 
 
-def allowed(guide):
-    return np.flatnonzero(np.unpackbits(np.frombuffer(guide.mask(), np.uint8), bitorder="little")).tolist()
+def allowed(matcher):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little")).tolist()
 
 
 def accepts(rule, text):
     return after(rule, text if isinstance(text, bytes) else text.encode()).may_be_empty
 
 
-def walk(rule, random, most=300, check=lambda guide, text: None):
+def walk(rule, random, most=300, check=lambda matcher, text: None):
     """A random reply that soon tries to close what it has opened, or None if it has not ended in `most` tokens."""
-    guide, tokens, spelt = shared_grammars().guide(rule, [1]), [], spellings()
+    matcher, tokens, spelt = shared_grammars().matcher(rule, [1]), [], spellings()
     for step in range(most):
-        check(guide, b"".join(spelt[token] for token in tokens))
-        options = allowed(guide)
-        assert (END in options) == guide.complete
-        assert (options == [END]) == guide.finished
-        assert guide.forced() is None or guide.forced() in options
+        check(matcher, b"".join(spelt[token] for token in tokens))
+        options = allowed(matcher)
+        assert (END in options) == matcher.complete
+        assert (options == [END]) == matcher.finished
+        assert matcher.forced() is None or matcher.forced() in options
         closing = [token for token in options if token == END or spelt[token][-1:] in b'"]}>']
         token = random.choice(closing if closing and random.random() < 0.1 + step / 50 else options)
-        guide.push(token)
+        matcher.push(token)
         if token == END:
             return straddling_tokenizer().decode(tokens)
         tokens.append(token)

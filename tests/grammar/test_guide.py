@@ -6,7 +6,8 @@ from functools import cache
 import pytest
 
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.grammar import SPACE, guide, json_value, literal, optional, sequence, text_until
+from pyweb.grammar import SPACE, json_value, literal, optional, sequence, text_until
+from pyweb.grammar import guide as matcher_module
 from pyweb.text.tokenizer import Tokenizer, token_bytes
 from tests.grammar.support import END, accepts, allowed, new_grammars, straddling_tokenizer, walk
 from tests.text.structures import native_tokenizer
@@ -42,18 +43,18 @@ def test_a_tokens_bytes_are_what_it_decodes_to(name):
 def test_an_unknown_decoder_is_refused(decoder):
     grammars = new_grammars(Tokenizer(binding_for(definition_of("metaspace") | {"decoder": decoder})))
     with pytest.raises(Unsupported, match="decoder"):
-        grammars.guide(json_value(True), [1])
+        grammars.matcher(json_value(True), [1])
 
 
 def test_a_text_that_no_token_spells_is_an_error():
     with pytest.raises(Unsupported, match="no token"):
-        new_grammars(tokenizer_of("metaspace")).guide(literal("z"), [1]).mask()
+        new_grammars(tokenizer_of("metaspace")).matcher(literal("z"), [1]).mask()
 
 
 def test_only_shown_special_tokens_count_as_text():
     rule = text_until("<|im_start|>")
-    assert not {0, 1, END} & set(allowed(new_grammars().guide(rule, [1])))
-    shown = new_grammars(shown=["<|im_start|>"]).guide(rule, [1])
+    assert not {0, 1, END} & set(allowed(new_grammars().matcher(rule, [1])))
+    shown = new_grammars(shown=["<|im_start|>"]).matcher(rule, [1])
     assert {0, 1, END} & set(allowed(shown)) == {1}
     shown.push(1)
     assert shown.finished and allowed(shown) == [END]
@@ -61,7 +62,7 @@ def test_only_shown_special_tokens_count_as_text():
 
 def test_a_token_that_is_not_allowed_changes_nothing():
     tokenizer, grammars = smollm2()
-    leader = grammars.guide(json_value({"type": "integer"}), [1])
+    leader = grammars.matcher(json_value({"type": "integer"}), [1])
     mask = leader.mask()
     assert len(mask) == 4 * -(-(tokenizer.size + 7) // 32)
     for token in [END, tokenizer.token_id("a"), tokenizer.size + 3, -1]:
@@ -75,7 +76,7 @@ def test_a_token_that_is_not_allowed_changes_nothing():
 @pytest.mark.parametrize("indent", [None, 2])
 def test_forced_tokens_are_those_of_the_whole_text(indent):
     tokenizer, grammars = smollm2()
-    leader, forced = grammars.guide(json_value(PERSON), [1]), []
+    leader, forced = grammars.matcher(json_value(PERSON), [1]), []
     for token in tokenizer.encode(json.dumps({"full_name": "Ada", "year_of_birth": 1815}, indent=indent)):
         assert leader.forced() in (None, token)
         forced += [token] if leader.forced() else []
@@ -89,7 +90,7 @@ def test_forced_tokens_spell_the_forced_text_and_never_a_special_token(name):
     grammars, spelt = new_grammars(tokenizer), token_bytes(tokenizer)
 
     def forced(text):
-        leader, found = grammars.guide(literal(text), tokenizer.encode("well\n")), []
+        leader, found = grammars.matcher(literal(text), tokenizer.encode("well\n")), []
         while (token := leader.forced()) is not None:
             leader.push(token)
             found.append(spelt[token])
@@ -103,7 +104,7 @@ def test_forced_tokens_spell_the_forced_text_and_never_a_special_token(name):
 def test_reasoning_is_unconstrained_and_its_mask_recurs():
     tokenizer, grammars = smollm2()
     reasoning = optional(sequence(SPACE, literal("<think>"), text_until("</think>")))
-    leader, masks = grammars.guide(sequence(reasoning, SPACE, json_value({"type": "string"})), [1]), []
+    leader, masks = grammars.matcher(sequence(reasoning, SPACE, json_value({"type": "string"})), [1]), []
     for text, unconstrained in [("\n", False), ("<think>", True), ("Well", True), ("</think>", False), ('"a', False)]:
         for token in tokenizer.encode(text):
             leader.push(token)
@@ -116,7 +117,7 @@ def test_an_equal_schema_finds_its_masks_ready():
     tokenizer, grammars = straddling_tokenizer(), new_grammars()
 
     def held_after_a_reply():
-        leader = grammars.guide(json_value(json.loads(json.dumps(PERSON))), [1])
+        leader = grammars.matcher(json_value(json.loads(json.dumps(PERSON))), [1])
         for token in tokenizer.encode('{"full_name": "Ada", "year_of_birth": 1815}', add_special_tokens=False):
             assert token in allowed(leader)
             leader.push(token)
@@ -126,8 +127,8 @@ def test_an_equal_schema_finds_its_masks_ready():
 
 
 def test_a_counter_does_not_make_memory_grow_without_bound(monkeypatch):
-    monkeypatch.setattr(guide, "MOST_HELD_BYTES", 1 << 17)
-    leader = new_grammars().guide(json_value({"items": {"const": 1}, "maxItems": 10**9}), [1])
+    monkeypatch.setattr(matcher_module, "MOST_HELD_BYTES", 1 << 17)
+    leader = new_grammars().matcher(json_value({"items": {"const": 1}, "maxItems": 10**9}), [1])
     tokens = straddling_tokenizer().encode("[" + "1, " * 400, add_special_tokens=False)
     tracemalloc.start()
     try:

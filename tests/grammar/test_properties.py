@@ -79,9 +79,9 @@ def test_a_value_in_the_usual_spelling_is_accepted_just_if_it_is_valid(schema, d
 @examples(60)
 @given(SCHEMAS.map(compiled) | RULES | RULES.map(lambda rule: sequence(rule, text_without("</a>"))), RANDOM)
 def test_masks_are_what_trying_each_token_gives(rule, random):
-    def check(guide, text):
+    def check(matcher, text):
         rest = after(rule, text)
         expected = {token for token, spelt in enumerate(spellings()) if spelt and after(rest, spelt) is not NOTHING}
-        assert set(allowed(guide)) - {END} == expected, text
+        assert set(allowed(matcher)) - {END} == expected, text
 
     walk(rule, random, most=12, check=check)

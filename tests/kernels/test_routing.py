@@ -8,26 +8,26 @@ import pytest
 from pyweb import ops
 from pyweb.step import causal_rows
 from pyweb.weights.formats import F16
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from tests.kernels.rig import normal, only_on
 from tests.support import DATA, relative_error
 
 
 class Layer:
-    def __init__(self, rig, routing, heads, qk_proj, vectors, slots=1024):
-        angles = np.outer(np.arange(slots), routing.theta ** -(np.arange(0, routing.width, 2) / routing.width))
+    def __init__(self, rig, dash, heads, qk_proj, vectors, slots=1024):
+        angles = np.outer(np.arange(slots), dash.theta ** -(np.arange(0, dash.width, 2) / dash.width))
         rotations = rig.tensor(np.stack([np.cos(angles), np.sin(angles)], axis=-1))
         self.project = ops.Linear(rig.matrix((F16, qk_proj.astype(np.float32))))
         self.rig, self.cache = rig, ops.KvCache(heads, slots)
-        self.router = ops.Router(routing, rig.tensor(vectors), rotations)
+        self.router = ops.DashRouter(dash, rig.tensor(vectors), rotations)
         self.router.grow(rig.workspace, slots)
 
     def route(self, graph, x):
-        return ops.route(ops.linear(self.rig.input(graph, x), self.project), self.router)
+        return ops.dash_route(ops.linear(self.rig.input(graph, x), self.project), self.router)
 
     def attend(self, x, qkv, start, stop):
         """The read sets and the outputs of those rows."""
-        rig, blocks = self.rig, self.rig.tensor(np.zeros((128, self.router.routing.top_k, 2)))
+        rig, blocks = self.rig, self.rig.tensor(np.zeros((128, self.router.dash.top_k, 2)))
         if not self.cache.parts:
             self.cache.grow(rig.workspace, self.cache.context)
 
@@ -49,11 +49,11 @@ def run(layer, x, qkv, cuts):
 def test_dash_vectors(gpu, cpu):
     given = np.load(DATA / "dash.npz")
     sizes = {name: int(given[name]) for name in ("block", "top_k", "local_blocks")}
-    routing = Routing(width=128, sink_blocks=0, theta=float(given["theta"]), eps=float(given["eps"]), **sizes)
+    dash = DashConfig(width=128, sink_blocks=0, theta=float(given["theta"]), eps=float(given["eps"]), **sizes)
     vectors = np.hstack([given[name] for name in ("q_norm", "k_norm", "head_cls", "idx_scale", "floor", "sigma")])
     qkv = np.hstack([given[name].reshape(900, -1) for name in "qkv"])
     for rig in gpu, cpu:
-        layer = Layer(rig, routing, ops.Heads(2, 2, 32, 32**-0.5, rotated=0), given["qk_proj"], vectors)
+        layer = Layer(rig, dash, ops.Heads(2, 2, 32, 32**-0.5, rotated=0), given["qk_proj"], vectors)
         # Chunks that end inside blocks, and then single tokens across a block's end.
         chosen, out = run(layer, given["x"], qkv, [*range(0, 890, 127), *range(890, 901)])
         np.testing.assert_array_equal(chosen[..., 0], given["blocks"])
@@ -61,7 +61,7 @@ def test_dash_vectors(gpu, cpu):
         assert relative_error(out, given["out"].reshape(900, -1)) < 5e-3
 
 
-RAGGED = Routing(width=20, block=16, top_k=3, local_blocks=1, sink_blocks=1)
+RAGGED = DashConfig(width=20, block=16, top_k=3, local_blocks=1, sink_blocks=1)
 VECTORS = np.hstack([normal(1, 60) / 2, [2.0, 1e-3, 1.5]])
 
 
@@ -82,10 +82,10 @@ def test_grouped_heads_and_a_sink_after_the_cache_is_cut_inside_a_block(gpu, cpu
 @only_on("naga-portable", "naga-software")
 @pytest.mark.parametrize("tied", [False, True])
 def test_choosing_among_the_blocks_of_131072_positions(gpu, cpu, tied):
-    routing, results = Routing(width=4), []
+    dash, results = DashConfig(width=4), []
     summaries = normal(0, 4096, 4)
     for rig in gpu, cpu:
-        layer = Layer(rig, routing, None, normal(1, 8, 32), np.hstack([normal(2, 12), [3, 1e-4, 2]]), slots=131_072)
+        layer = Layer(rig, dash, None, normal(1, 8, 32), np.hstack([normal(2, 12), [3, 1e-4, 2]]), slots=131_072)
         values = np.ones_like(summaries) if tied else summaries
         rig.device.write(layer.router.summaries.buffer, 0, values.tobytes())
 

@@ -41,7 +41,7 @@ SAMPLINGS = {
     ],
     indirect=["device"],
 )
-def test_the_same_tokens_as_the_twin(gpu, cpu, name):
+def test_the_same_tokens_as_the_reference(gpu, cpu, name):
     sampling, logits = SAMPLINGS[name], normal(0, 1500) * 2 - 3
     logits[1483:] = 50  # rows that the tokenizer has no token for
     history = np.argsort(-logits[:1483])[:3].tolist()

@@ -7,7 +7,7 @@ import pytest
 
 import pyweb.sync
 from pyweb import BadArgument, ContextOverflow
-from pyweb.calling.tools import as_offer
+from pyweb.calling.tools import as_tool_set
 from pyweb.text.messages import as_messages
 from pyweb.text.stops import StopStrings
 from tests.calling.support import tool
@@ -61,5 +61,5 @@ def test_the_tokenizer_counts_bytes(model):
 
 def test_counts_may_reach_their_limits():
     assert len(as_messages([HELLO] * 10_000)) == 10_000
-    assert len(as_offer([tool(f"f{index}") for index in range(1000)], None).tools) == 1000
+    assert len(as_tool_set([tool(f"f{index}") for index in range(1000)], None).tools) == 1000
     assert StopStrings([f"{index:a<1000}" for index in range(1000)]).push("b 999a") == "b "

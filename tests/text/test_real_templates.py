@@ -9,7 +9,7 @@ import pytest
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text import chat
 from pyweb.text.messages import as_messages
-from pyweb.text.reasoning import ReasoningSplitter
+from pyweb.text.reasoning import ReasoningParser
 from tests.text.real_templates import EXPECTED, real_templates
 
 
@@ -52,7 +52,7 @@ def test_every_template_renders_as_in_transformers(templates, monkeypatch):
     ],
 )
 def test_the_prompt_tells_whether_the_reply_begins_with_reasoning(templates, name, thinking, opening):
-    splitter = ReasoningSplitter(templates[name].render(as_messages("Why?"), thinking=thinking), enabled=True)
+    splitter = ReasoningParser(templates[name].render(as_messages("Why?"), thinking=thinking), enabled=True)
     assert (splitter.part == "answer") == (opening is None)
     if opening is not None:
         assert splitter.push(opening + "Hm.\n</think>\n\nBecause.") == ("Hm.", "Because.")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pyweb.errors import BadArgument
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.detokenizer import Detokenizer
-from pyweb.text.reasoning import TAGS, ReasoningSplitter, can_reason
+from pyweb.text.reasoning import TAGS, ReasoningParser, can_reason
 from pyweb.text.tokenizer import Tokenizer
 from tests.text.properties import cut_anywhere, examples
 from tests.text.vocabularies import binding_for, definition_of, tokenizer_of
@@ -20,7 +20,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def split(prompt, pieces, enabled=True):
-    splitter = ReasoningSplitter(prompt, enabled)
+    splitter = ReasoningParser(prompt, enabled)
     reasoning, answer = zip(*map(splitter.push, pieces), splitter.flush(), strict=True)
     return "".join(reasoning), "".join(answer)
 
@@ -69,14 +69,14 @@ def test_any_reply_is_parted_as_a_regular_expression_parts_the_whole(prompt, pie
 
 @pytest.mark.parametrize("prompt", [PLAIN, OPENED, CLOSED])
 def test_when_disabled_everything_is_answer_at_once(prompt):
-    splitter = ReasoningSplitter(prompt, enabled=False)
+    splitter = ReasoningParser(prompt, enabled=False)
     assert splitter.part == "answer"
     for piece in ["\n", "<think>", "a", "</think>", " b"]:
         assert splitter.push(piece) == ("", piece)
 
 
 def test_only_what_may_lead_to_a_tag_is_held():
-    splitter = ReasoningSplitter(PLAIN, enabled=True)
+    splitter = ReasoningParser(PLAIN, enabled=True)
     steps = [
         ("<th", "", "", False),
         ("ink>\nA ", "A", "", False),
@@ -86,7 +86,7 @@ def test_only_what_may_lead_to_a_tag_is_held():
         ("\nYes ", "", "Yes ", True),
     ]
     assert [(piece, *splitter.push(piece), splitter.part == "answer") for piece, *_ in steps] == steps
-    assert ReasoningSplitter(CLOSED, enabled=True).part == "answer"
+    assert ReasoningParser(CLOSED, enabled=True).part == "answer"
 
 
 def with_special_tags(kind):

@@ -27,7 +27,7 @@ from pyweb.weights.header import read_header
 from pyweb.weights.manifest import parse_manifest
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
 from pyweb.weights.quantize import encode
-from pyweb.weights.routing import read_routing
+from pyweb.weights.routing import read_dash_config
 from tests.support import DATA, TINY
 from tests.text.properties import examples
 from tests.weights.gguf_samples import MIXED, sentence_piece, with_vocabulary
@@ -97,9 +97,9 @@ def test_a_manifest_that_is_accepted_holds_each_row_once_and_can_be_written_agai
 @given(edited(stored(DATA / "pack_v1" / "routers.json")))
 def test_routers_settings_are_kept_as_they_were_written(fields):
     with or_refused():
-        routing = read_routing(json.dumps(fields).encode(), "routers.json")
-        assert json.loads(routing.encode()) == fields
-        models.build(stored(DATA / "pack_v1" / "config.json"), routing=routing)
+        dash = read_dash_config(json.dumps(fields).encode(), "routers.json")
+        assert json.loads(dash.encode()) == fields
+        models.build(stored(DATA / "pack_v1" / "config.json"), dash=dash)
 
 
 @examples(60)

@@ -86,26 +86,26 @@ def cases() -> dict[str, tuple[Any, list[str]]]:
 
 def measure(binding: Any, cases: dict[str, tuple[Any, list[str]]], clock: Callable[[], float]) -> Iterator[str]:
     """Its source also runs in Pyodide. A token's time is that of `mask`, `forced` and `push`."""
-    from pyweb.grammar import Grammars, json_value
+    from pyweb.grammar import GrammarCompiler, json_value
     from pyweb.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(binding)
     for name, (schema, replies) in cases.items():
-        grammars = Grammars(tokenizer, frozenset({0}), tokenizer.size, [])  # so that each case begins cold
+        grammars = GrammarCompiler(tokenizer, frozenset({0}), tokenizer.size, [])  # so that each case begins cold
         start = clock()
-        grammars.guide(json_value(schema), [0]).mask()
+        grammars.matcher(json_value(schema), [0]).mask()
         preparing = clock() - start
         times = []
         for reply in replies:
-            guide, seconds = grammars.guide(json_value(schema), [0]), []
+            matcher, seconds = grammars.matcher(json_value(schema), [0]), []
             for token in tokenizer.encode(reply):
                 start = clock()
-                mask = guide.mask()
-                guide.forced()
-                guide.push(token)
+                mask = matcher.mask()
+                matcher.forced()
+                matcher.push(token)
                 seconds.append(clock() - start)
                 assert mask[token // 8] >> token % 8 & 1
-            assert guide.finished
+            assert matcher.finished
             times.append(seconds)
         warm = sorted(1000 * each for seconds in times[1:] for each in seconds)
         yield (

@@ -26,9 +26,9 @@ async def contenders(folder: Path, device: str, context: int) -> dict[str, Model
         name: await load_pack(pack, await host.open_device(device), context, attention=name)
         for name in ("dense", "dash")
     }
-    fitted = pack.routing
+    fitted = pack.dash
     window = fitted.local_blocks + fitted.top_k - fitted.sink_blocks
-    pack.routing = replace(fitted, top_k=fitted.sink_blocks, local_blocks=window)
+    pack.dash = replace(fitted, top_k=fitted.sink_blocks, local_blocks=window)
     return models | {"window": await load_pack(pack, await host.open_device(device), context, attention="dash")}
 
 

@@ -11,7 +11,7 @@ from pyweb.fitting.installing import ROUTER, install
 from pyweb.models import wanted_tensors
 from pyweb.weights.formats import F32, GROUP, Q4TP, Q8, Planes
 from pyweb.weights.manifest import StoredTensor
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from pyweb.weights.writer import PackWriter
 from tools.common.shapes import SHAPES
 
@@ -71,17 +71,17 @@ def write_q4tp_pack(shape: str, folder: Path, routed: bool = False, tokenizer: b
     if routed:
         count = config["num_hidden_layers"]
         layers = tuple(f"model.layers.{i}.self_attn" for i in range(usual_dense_layers(count), count))
-        add_random_routers(folder, Routing(layers), config["hidden_size"])
+        add_random_routers(folder, DashConfig(layers), config["hidden_size"])
 
 
-def add_random_routers(pack: Path, routing: Routing, hidden: int, sigma: float = 2.0) -> None:
+def add_random_routers(pack: Path, dash: DashConfig, hidden: int, sigma: float = 2.0) -> None:
     random, tensors = np.random.default_rng(0), {}
-    for layer in routing.layers:
-        values = {name: random.normal(0, 0.3, routing.width) for name in ("q_norm", "k_norm", "head_cls")}
-        values["qk_proj.weight"] = random.normal(0, 0.1, (2 * routing.width, hidden))
+    for layer in dash.layers:
+        values = {name: random.normal(0, 0.3, dash.width) for name in ("q_norm", "k_norm", "head_cls")}
+        values["qk_proj.weight"] = random.normal(0, 0.1, (2 * dash.width, hidden))
         values["constants"] = np.array([3, 1e-3, sigma])
         tensors |= {layer + ROUTER + name: array.astype(np.float32) for name, array in values.items()}
-    install(pack, routing, tensors)
+    install(pack, dash, tensors)
 
 
 def write_minilm(folder: Path) -> Any:

@@ -5,23 +5,23 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 
 from pyweb.graph import Tensor
-from pyweb.ops import DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm, Router
+from pyweb.ops import DashRouter, DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm
 from pyweb.step import MAX_ROWS
 from pyweb.weights.formats import Floats
-from pyweb.weights.routing import Routing
+from pyweb.weights.routing import DashConfig
 from pyweb.weights.spec import TensorSpec
 
 
 class Blueprint:
-    def __init__(self, family: str, context: int, embeds: bool, routing: Routing | None = None) -> None:
-        self.family, self.context, self.embeds, self.routing = family, context, embeds, routing
+    def __init__(self, family: str, context: int, embeds: bool, dash: DashConfig | None = None) -> None:
+        self.family, self.context, self.embeds, self.dash = family, context, embeds, dash
         self.slots = max(context, MAX_ROWS)
         """The most that the cache may hold: a whole context, or a whole step of short texts."""
         self.specs: dict[str, TensorSpec] = {}
         self.stacks: dict[Matrix | Tensor, list[str]] = {}
         """The checkpoint's tensors that go into each handle, one after another."""
         self.constants: dict[Hashable, tuple[Tensor, Callable[[], Floats]]] = {}
-        self.caches: list[KvCache | DeltaState | Router] = []
+        self.caches: list[KvCache | DeltaState | DashRouter] = []
         self._prefix = ""
 
     @property

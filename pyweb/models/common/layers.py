@@ -55,7 +55,7 @@ class Attention:
         kv, bias = heads.kv * heads.width, config.flag("attention_bias")
         projections = {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}
         self.router = _router(weights, heads)
-        index = {"router.qk_proj": 2 * self.router.routing.width} if self.router else {}
+        index = {"router.qk_proj": 2 * self.router.dash.width} if self.router else {}
         self.qkv = weights.linear(config.hidden, projections | index, bias or qkv_bias, unbiased=len(index))
         self.qk_norm = weights.vector({f"{name}.weight": heads.width for name in norm_names}) if heads.norm else None
         self.rotations = rotations(rope or rope_settings(config), heads.rotated, weights)
@@ -64,19 +64,19 @@ class Attention:
 
     def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
         qkv = ops.linear(x, self.qkv)  # [rows, (query heads + 2 * KV heads) * head width]
-        reads = ops.route(qkv, self.router) if self.router else None
+        reads = ops.dash_route(qkv, self.router) if self.router else None
         attended = ops.attention(qkv, self.cache, self.rotations, self.qk_norm, reads)  # [rows, query heads * width]
         return ops.linear(attended, self.out, residual=residual)  # [rows, hidden]
 
 
-def _router(weights: Blueprint, heads: ops.Heads) -> ops.Router | None:
-    routing, own = weights.routing, weights / "router"
-    if routing is None or weights.module not in routing.layers:
+def _router(weights: Blueprint, heads: ops.Heads) -> ops.DashRouter | None:
+    dash, own = weights.dash, weights / "router"
+    if dash is None or weights.module not in dash.layers:
         return None
     if heads.window:
         raise LoadError(f"the pack routes {weights.module}, which has a sliding window; run fit-router again")
-    vectors = own.vector(dict.fromkeys(["q_norm", "k_norm", "head_cls"], routing.width) | {"constants": 3})
-    router = ops.Router(routing, vectors, rotations(Config({"rope_theta": routing.theta}), routing.width, own))
+    vectors = own.vector(dict.fromkeys(["q_norm", "k_norm", "head_cls"], dash.width) | {"constants": 3})
+    router = ops.DashRouter(dash, vectors, rotations(Config({"rope_theta": dash.theta}), dash.width, own))
     weights.caches.append(router)
     return router
 

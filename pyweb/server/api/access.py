@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pyweb.server.api.failures import Failure
+from pyweb.server.api.failures import ApiError
 
 
 def guarded(app: ASGIApp, origins: Collection[str], key: str | None) -> ASGIApp:
@@ -36,7 +36,7 @@ class _OriginCheck:
         own = [f"{scheme}://{headers.get('Host')}" for scheme in ("http", "https")]
         if (origin := headers.get("Origin")) not in (None, *own, *self._origins) and "*" not in self._origins:
             message = f"Pages from {origin!r:.100} may not use this API; name their origin with --allow-origin."
-            app = Failure(403, "origin_not_allowed", message).response()
+            app = ApiError(403, "origin_not_allowed", message).response()
         await app(scope, receive, send)
 
 
@@ -49,7 +49,7 @@ class _KeyCheck:
         scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(key.strip()), self._digest):
             message = "The API key is missing or wrong; send the server's, as `Authorization: Bearer KEY`."
-            app = Failure(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"}).response()
+            app = ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"}).response()
         await app(scope, receive, send)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from pyweb.server.api.failures import Failure
+from pyweb.server.api.failures import ApiError
 
 Json = dict[str, Any]
 
@@ -19,7 +19,7 @@ _TOO_DEEP = f"is nested more than {MOST_DEPTH} deep; flatten it"
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = Failure(413, "request_too_large", f"The body is over {MOST_BYTES >> 20} MiB; send less at a time.")
+    too_large = ApiError(413, "request_too_large", f"The body is over {MOST_BYTES >> 20} MiB; send less at a time.")
     if int(request.headers.get("Content-Length", 0)) > MOST_BYTES:
         raise too_large
     body = bytearray()
@@ -62,5 +62,5 @@ def _check(value: object, depth_left: int) -> None:
                 _check(item, depth_left - 1)
 
 
-def _malformed(problem: str) -> Failure:
-    return Failure(400, "invalid_json", f"The body {problem}.")
+def _malformed(problem: str) -> ApiError:
+    return ApiError(400, "invalid_json", f"The body {problem}.")

@@ -20,7 +20,7 @@ _WAYS_OUT = {
 """The model's errors advise a caller in Python. This is what a client can do."""
 
 
-class Failure(Error):
+class ApiError(Error):
     def __init__(
         self, status: int, code: str, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
@@ -35,31 +35,31 @@ class Failure(Error):
         return Response(self.json(), self.status, self.headers, "application/json")
 
 
-def invalid(param: str, problem: str) -> Failure:
-    return Failure(400, "invalid_value", f"{param} {problem}.", param)
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, "invalid_value", f"{param} {problem}.", param)
 
 
-def unsupported(param: str, way_out: str) -> Failure:
-    return Failure(400, "unsupported_parameter", f"{param} is not supported as given; {way_out}.", param)
+def unsupported(param: str, way_out: str) -> ApiError:
+    return ApiError(400, "unsupported_parameter", f"{param} is not supported as given; {way_out}.", param)
 
 
-def as_failure(error: BaseException, param: str | None = None) -> Failure:
+def as_api_error(error: BaseException, param: str | None = None) -> ApiError:
     """What is not the client's fault is also logged."""
     match error:
-        case Failure():
+        case ApiError():
             return error
         case ContextOverflow():
-            return Failure(400, "context_length_exceeded", _for_clients(error), param)
+            return ApiError(400, "context_length_exceeded", _for_clients(error), param)
         case BadArgument():
-            return Failure(400, "invalid_value", str(error), param)
+            return ApiError(400, "invalid_value", str(error), param)
         case Unsupported():
-            return Failure(400, "unsupported_value", _for_clients(error), param)
+            return ApiError(400, "unsupported_value", _for_clients(error), param)
         case DeviceError():
             message = f"The server's device failed, and if that goes on the server must be restarted: {error}"
             _LOG.error("%s", message)
-            return Failure(500, "device_error", message)
+            return ApiError(500, "device_error", message)
     _LOG.error("A request failed with %r.", error, exc_info=error)
-    return Failure(500, "internal_error", f"The server failed with {type(error).__name__}; its log says more.")
+    return ApiError(500, "internal_error", f"The server failed with {type(error).__name__}; its log says more.")
 
 
 def _for_clients(error: Error) -> str:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pyweb.errors import BadArgument, ContextOverflow, Unsupported
 from pyweb.server.api.body import Json
-from pyweb.server.api.failures import Failure, as_failure, invalid, unsupported
+from pyweb.server.api.failures import ApiError, as_api_error, invalid, unsupported
 
 T = TypeVar("T")
 
@@ -36,12 +36,12 @@ class Parameters:
                 continue
             param = prefix + name[:60]
             if name not in self.refused:
-                raise Failure(400, "unknown_parameter", f"There is no parameter {param!r}; leave it out.", param)
+                raise ApiError(400, "unknown_parameter", f"There is no parameter {param!r}; leave it out.", param)
             neutral = self.refused[name]
             if value != neutral or isinstance(value, bool) != isinstance(neutral, bool):
                 raise unsupported(param, f"leave it out, or set it to {json.dumps(neutral)}")
         for param in (prefix + name for name in self.required if given.get(name) is None):
-            raise Failure(400, "missing_required_parameter", f"{param} is missing; add it.", param)
+            raise ApiError(400, "missing_required_parameter", f"{param} is missing; add it.", param)
 
 
 _GENERATING = ("max_tokens", "stream", "stream_options", *SAMPLING)
@@ -122,9 +122,9 @@ def blaming(given: Json, text: str) -> Iterator[None]:
     try:
         yield
     except ContextOverflow as error:
-        raise as_failure(error, text) from None
+        raise as_api_error(error, text) from None
     except (BadArgument, Unsupported) as error:
-        raise as_failure(error, _subject(str(error), given)) from None
+        raise as_api_error(error, _subject(str(error), given)) from None
 
 
 def _subject(message: str, given: Json) -> str | None:

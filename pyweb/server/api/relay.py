@@ -5,7 +5,7 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pyweb.server.api.failures import Failure, as_failure
+from pyweb.server.api.failures import ApiError, as_api_error
 from pyweb.server.api.runner import Job, shutting_down
 
 _EVENT_HEADERS = [
@@ -48,8 +48,8 @@ class Relay(Response):
         failure = self._failure()
         await send_event(failure.json() if failure else "[DONE]", more=False)
 
-    def _failure(self) -> Failure | None:
+    def _failure(self) -> ApiError | None:
         if self._job.outcome.cancelled():
             return shutting_down()  # The only other cause leaves nobody to tell.
         error = self._job.outcome.exception()
-        return as_failure(error) if error else None
+        return as_api_error(error) if error else None

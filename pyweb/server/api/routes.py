@@ -15,7 +15,7 @@ from pyweb.server.api.catalog import Catalog
 from pyweb.server.api.chat import chat
 from pyweb.server.api.completions import complete
 from pyweb.server.api.embeddings import embed
-from pyweb.server.api.failures import Failure, as_failure
+from pyweb.server.api.failures import ApiError, as_api_error
 from pyweb.server.api.relay import Relay
 from pyweb.server.api.runner import Emit, Runner
 
@@ -47,7 +47,7 @@ def create_api(runner: Runner, origins: Collection[str] = (), key: str | None = 
     routes = [Route("/v1/models", list_models), Route("/v1/models/{name:path}", show_model)]
     app = Starlette(
         routes=routes + [queued(path, answer) for path, answer in _ANSWERS.items()],
-        exception_handlers=dict.fromkeys((Failure, HTTPException, ClientDisconnect), _refuse),
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _refuse),
     )
     app.router.redirect_slashes = False
     return guarded(app, origins, key)
@@ -57,10 +57,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
     match error:
         case HTTPException(status_code=405, headers={"Allow": methods}):
             message = f"This path does not take {request.method}; use {methods}."
-            error = Failure(405, "method_not_allowed", message, headers={"Allow": methods})
+            error = ApiError(405, "method_not_allowed", message, headers={"Allow": methods})
         case HTTPException():
             message = f"There is no {request.scope['path']!r:.100}; use one of /v1/models, {', '.join(_ANSWERS)}."
-            error = Failure(404, "unknown_url", message)
+            error = ApiError(404, "unknown_url", message)
         case ClientDisconnect():
-            error = Failure(400, "invalid_json", "The body was cut short; send it again.")
-    return as_failure(error).response()
+            error = ApiError(400, "invalid_json", "The body was cut short; send it again.")
+    return as_api_error(error).response()

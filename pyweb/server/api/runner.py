@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 from pyweb.errors import BadArgument
 from pyweb.loading import load
 from pyweb.results import Progress, no_progress
-from pyweb.server.api.catalog import Catalog, Offer
-from pyweb.server.api.failures import Failure
+from pyweb.server.api.catalog import Catalog, ServedModel
+from pyweb.server.api.failures import ApiError
 from pyweb.weights.pack import Pack
 
 T = TypeVar("T")
@@ -24,8 +24,8 @@ PLACES = 64
 RETRY_SECONDS = 2
 
 
-def shutting_down() -> Failure:
-    return Failure(503, "shutting_down", "The server is shutting down; try again when it is back.")
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "The server is shutting down; try again when it is back.")
 
 
 class Job(NamedTuple):
@@ -59,7 +59,7 @@ class Runner:
         if pack.name in self.catalog:
             raise BadArgument(f"Two models are named {pack.name}, and clients choose by name; serve one of them.")
         loading = load(pack.folder.location, device=device, context=context, attention=attention, progress=progress)
-        self.catalog[pack.name] = Offer(pack.name, self._wait(loading), pack.pooling)
+        self.catalog[pack.name] = ServedModel(pack.name, self._wait(loading), pack.pooling)
 
     def start(self, work: Work) -> Job:
         """Call it, and `stop`, on the server's loop."""
@@ -67,7 +67,7 @@ class Runner:
             raise shutting_down()
         if len(self.jobs) >= PLACES:
             message = f"The queue is full, with {PLACES} requests; try again shortly."
-            raise Failure(429, "queue_full", message, headers={"Retry-After": str(RETRY_SECONDS)})
+            raise ApiError(429, "queue_full", message, headers={"Retry-After": str(RETRY_SECONDS)})
         server_loop, events = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 
         def emit(event: str) -> None:

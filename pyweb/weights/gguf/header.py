@@ -33,7 +33,7 @@ _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     shape: tuple[int, ...]
     """In NumPy's order, the reverse of the file's."""
     kind: BlockType
@@ -47,7 +47,7 @@ class Entry:
 @dataclass(frozen=True)
 class Header:
     metadata: Metadata
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorInfo]
 
 
 def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
@@ -85,7 +85,7 @@ def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
         kind = BLOCK_TYPES[type_name]
         if not shape or not all(shape) or shape[-1] % FORMATS[kind.format].block or offset % alignment:
             raise damaged(where, f"tensor {name!r:.60} has an impossible shape or offset")
-        tensors[name] = Entry(shape, kind, weights_start + offset)
+        tensors[name] = TensorInfo(shape, kind, weights_start + offset)
     # Tensors that shared their bytes would let a small file fill the disk.
     spans = sorted((entry.start, entry.start + entry.size) for entry in tensors.values())
     if spans and (end := max(stop for _, stop in spans)) > size:

@@ -18,7 +18,7 @@ from pyweb.weights.formats import F32, FORMATS
 from pyweb.weights.gguf import MAKER
 from pyweb.weights.gguf.config import architecture, model_config
 from pyweb.weights.gguf.files import GgufRepository, listing, parts
-from pyweb.weights.gguf.header import Entry, Header, read_header
+from pyweb.weights.gguf.header import Header, TensorInfo, read_header
 from pyweb.weights.gguf.tensors import GgufTensor
 from pyweb.weights.gguf.vocabulary import Vocabulary, pre_tokenizer
 from pyweb.weights.manifest import StoredTensor
@@ -91,7 +91,7 @@ class Repacking:
             raise damaged(self._metadata.where, f"its {ROPE_FACTORS} are not all above zero")
         return model_config(self._metadata, self._entries, factors.tolist())
 
-    def _joined_entries(self) -> dict[str, Entry]:
+    def _joined_entries(self) -> dict[str, TensorInfo]:
         if (count := self._metadata.whole("split.count", 0) or 1) != len(self._headers):
             raise LoadError(
                 f"{self._metadata.where} belongs to a model in {count} parts, which its name does not show. "

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pyweb.errors import LoadError
 from pyweb.weights.formats import FORMATS, Floats, Planes
 from pyweb.weights.gguf.blocks import Bytes, repack
-from pyweb.weights.gguf.header import Entry
+from pyweb.weights.gguf.header import TensorInfo
 from pyweb.weights.parsing import damaged
 
 BLOCK_BYTES = 1 << 20
@@ -19,7 +19,7 @@ BLOCK_BYTES = 1 << 20
 @dataclass(frozen=True)
 class GgufTensor:
     path: Path
-    entry: Entry
+    entry: TensorInfo
     interleaved: int | None = None
     """The width of a head, if its rows are in the order of llama.cpp, which rotates neighbours and not halves."""
 

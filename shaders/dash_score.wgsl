@@ -3,7 +3,7 @@
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"
-# include "lib/routing.wgsl"
+# include "lib/dash.wgsl"
 # include "lib/index_vectors.wgsl"
 # if folded
 # include "lib/index_block.wgsl"
@@ -21,10 +21,10 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let row = workgroup_id.y;
     let start = workgroup_id.x * SHARE;
     # if folded
-    if start >= BLOCKS { index_block(frame.rows[0].position / BLOCK, thread); }
+    if start >= BLOCKS { index_block(step.rows[0].position / BLOCK, thread); }
     # endif
-    let stop = min(candidates(frame.rows[row].position), start + SHARE);
-    if row >= frame.count || start >= stop { return; }
+    let stop = min(candidates(step.rows[row].position), start + SHARE);
+    if row >= step.count || start >= stop { return; }
 
     var query = index_vector(row, QUERY, thread);
     for (var turn = start; turn < stop; turn += TEAMS * 4u) {
@@ -35,7 +35,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
             let at = four * QUADS + own_quad(i, thread);
             terms += query[i] * mat4x4f(summaries[at.x], summaries[at.y], summaries[at.z], summaries[at.w]);
         }
-        let found = vectors[CONSTANTS] * bounded(team_sum(terms, thread)) * {{ routing.width ** -0.5 }};
+        let found = vectors[CONSTANTS] * bounded(team_sum(terms, thread)) * {{ dash.width ** -0.5 }};
         if first < stop && thread % LANES == 0u { scores[(row * BLOCKS + first) / 4u] = found; }
     }
 }

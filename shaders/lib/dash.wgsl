@@ -1,11 +1,11 @@
 // What DASH's kernels share. A router's `vectors` are q_norm, k_norm and head_cls, and then its three constants.
-const INDEX_WIDTH = {{ routing.width }}u;
-const BLOCK = {{ routing.block }}u;
-const TOP_K = {{ routing.top_k }}u;
-const SINKS = {{ routing.sink_blocks }}u;
+const INDEX_WIDTH = {{ dash.width }}u;
+const BLOCK = {{ dash.block }}u;
+const TOP_K = {{ dash.top_k }}u;
+const SINKS = {{ dash.sink_blocks }}u;
 const CONSTANTS = 3u * INDEX_WIDTH;
 
-fn window_start(position: u32) -> u32 { return max(position + 1u, {{ routing.window }}u) - {{ routing.window }}u; }
+fn window_start(position: u32) -> u32 { return max(position + 1u, {{ dash.window }}u) - {{ dash.window }}u; }
 
 // The blocks that begin before the window.
 fn candidates(position: u32) -> u32 { return (window_start(position) + BLOCK - 1u) / BLOCK; }

@@ -2,11 +2,11 @@
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"
-# include "lib/routing.wgsl"
+# include "lib/dash.wgsl"
 # include "lib/index_vectors.wgsl"
 # include "lib/index_block.wgsl"
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
-    index_block(frame.rows[0].position / BLOCK + workgroup_id.x, {{ team.thread(teams) }});
+    index_block(step.rows[0].position / BLOCK + workgroup_id.x, {{ team.thread(teams) }});
 }

@@ -2,7 +2,7 @@
 // blocks of their own, so two rounds of ranking find them, with no sort. entmax-1.5 over those gives the priors.
 // A token waits for this one workgroup in every layer, so loops are unrolled to let their loads overlap.
 # include "lib/step.wgsl"
-# include "lib/routing.wgsl"
+# include "lib/dash.wgsl"
 {{ reads("scores", "array<f32>") }}
 {{ reads("vectors", "array<f32>") }}
 {{ writes("out", "array<vec2f>") }}
@@ -64,8 +64,8 @@ fn log_probability(rank: u32, threshold: f32, least: f32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = workgroup_id.x;
-    if row >= frame.count { return; }
-    let count = candidates(frame.rows[row].position);
+    if row >= step.count { return; }
+    let count = candidates(step.rows[row].position);
     let least = vectors[CONSTANTS + 1u];
     let sigma = vectors[CONSTANTS + 2u];
 
@@ -99,7 +99,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, @builtin(local_invocation_in
     if thread >= sinks && thread - sinks < chosen {
         let threshold = entmax_threshold();
         var sum = 0.0;
-        # for i in range(routing.top_k - routing.sink_blocks)
+        # for i in range(dash.top_k - dash.sink_blocks)
         sum += select(0.0, log_probability({{ i }}u, threshold, least), {{ i }}u < chosen);
         # endfor
         let prior = (log_probability(thread - sinks, threshold, least) - sum / f32(chosen)) / sigma;
