@@ -1,9 +1,9 @@
 """Language models on WebGPU, natively and in a browser tab. The names here and in `pyweb.sync` are the public API."""
 
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, LoadError, Unsupported
-from pyweb.exposing import expose
-from pyweb.loading import load
+from pyweb.loader import load
 from pyweb.model import Model
+from pyweb.page.expose import expose
 from pyweb.results import Event, Info, Reply, ToolCall, Usage
 from pyweb.stream import Stream
 from pyweb.version import __version__

@@ -1,15 +1,20 @@
-"""Times a model through its streams, detokenizing included, in whichever host it runs."""
+"""One benchmark, as `pyweb bench` and the page's Benchmark tab both run it.
+
+Times a model through its streams, detokenizing included, in whichever host it runs.
+"""
 
 import itertools
 import random
 import statistics
 import time
+from dataclasses import dataclass
 from typing import Any
 
-from pyweb.engine.profile import profile_step
+from pyweb.engine.diagnostics import profile_step
+from pyweb.engine.settings import Settings
+from pyweb.errors import ContextOverflow
 from pyweb.model import Model
 from pyweb.results import Usage
-from pyweb.settings import Settings
 
 _WARM_UP_SECONDS = 0.3
 """An idle GPU has lowered its clock, and takes this long to raise it."""
@@ -65,3 +70,26 @@ async def profile(model: Model, depth: int = 0, rows: int = 1) -> list[dict[str,
     """Each kernel's part in decoding a token, or in prefilling `rows` of them, slowest first."""
     model._check_generates()
     return await profile_step(model._engine, min(rows, model._engine.programs.chunk_rows), depth)
+
+
+@dataclass(frozen=True)
+class Trial:
+    prompt_tokens: int
+    tokens: int
+    depth: int
+    runs: int
+    by_kernel: bool
+
+    @property
+    def context(self) -> int:
+        """The least that it fits in."""
+        return self.depth + max(self.prompt_tokens + 1, self.tokens + 2)
+
+    async def run(self, model: Model) -> dict[str, Any]:
+        if self.context > model.info.context:
+            raise ContextOverflow(
+                f"this benchmark needs {self.context} tokens and the context holds {model.info.context}; "
+                "prefill or decode fewer, or begin with fewer in the cache"
+            )
+        kernels = {"profile": await profile(model, self.depth + self.tokens // 2)} if self.by_kernel else {}
+        return await measure(model, self.prompt_tokens, self.tokens, self.depth, self.runs) | kernels

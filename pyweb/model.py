@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sized
 from typing import Self, Unpack
 
 from pyweb import models
-from pyweb.engine.embedding import embed, longest_text, prepare_texts
+from pyweb.engine.embed import embed, longest_text, prepare_texts
 from pyweb.engine.engine import Engine
+from pyweb.engine.request import Encoded, Prompt, RequestBuilder
+from pyweb.engine.settings import Settings, check_keywords, whole_number
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.requesting import Encoded, Prompt, RequestBuilder
 from pyweb.results import Info, Reply
-from pyweb.settings import Settings, check_keywords, whole_number
 from pyweb.stream import Stream
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats

@@ -6,30 +6,14 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from pyweb.engine.engine import Engine
-from pyweb.grammar import GrammarMatcher
-from pyweb.ops.sample import Sampling
+from pyweb.engine.request import Request
 from pyweb.results import Event, FinishReason, Reply, Usage
-from pyweb.transcriber import OutputParser
 
 _PATIENCE = 0.25
 """Seconds that text may lie unread before its stream gives up the turn."""
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    boundaries: list[int]
-    """Where its messages end, in tokens."""
-    sampling: Sampling
-    max_tokens: int
-    end_tokens: frozenset[int]
-    output_parser: OutputParser
-    matcher: GrammarMatcher | None
-    has_schema: bool
 
 
 class _Piece(NamedTuple):

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Self, TypeVar, Unpack
 
-from pyweb import host, loading, model, stream
+from pyweb import host, model, stream
+from pyweb import loader as loading
+from pyweb.engine.request import Prompt
+from pyweb.engine.settings import Settings
 from pyweb.errors import Unsupported
-from pyweb.requesting import Prompt
+from pyweb.loader import Source
 from pyweb.results import Event, Info, Progress, Reply
-from pyweb.settings import Settings
-from pyweb.sources import Source
 from pyweb.weights.formats import Floats
 
 __all__ = ["Model", "Stream", "load"]

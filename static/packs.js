@@ -15,7 +15,7 @@ const packs = new Map();
 /** @type {Map<string, number>} when each one's server last failed to answer */
 const unreachable = new Map();
 
-/** What pyweb/host/browser/files.py calls. A file that no manifest has listed is not kept. */
+/** What pyweb/host/browser/fetch.py calls. A file that no manifest has listed is not kept. */
 export async function readFile(folder, name, sha256, onBytes) {
   const url = folderUrl(folder);
   if (name === MANIFEST) return (await readManifest(url)).bytes;

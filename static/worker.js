@@ -1,4 +1,4 @@
-// Runs pyweb/server/page.py off the main thread, and carries its messages to and from chat/backend.js.
+// Runs pyweb/page/chat.py off the main thread, and carries its messages to and from chat/backend.js.
 
 import { startFailure, startPython } from "./python.js";
 import { onWarning, prefetchPack } from "./storage.js";
@@ -12,7 +12,7 @@ async function start({ site, url }) {
   prefetchPack(url, (done, total) => progress("download", done, total)).catch(console.warn);
   // A global, so that the browser's console can reach Python.
   self.pyodide = await startPython(site, progress);
-  const page = self.pyodide.pyimport("pyweb.server.page").Page((json) => postMessage(JSON.parse(json)));
+  const page = self.pyodide.pyimport("pyweb.page.chat").Page((json) => postMessage(JSON.parse(json)));
   progress("python", 1, 1);
   self.onmessage = ({ data }) => page.obey(JSON.stringify(data));
   await page.obey(JSON.stringify({ type: "load", url, context: site.context, attention: site.attention }));

@@ -4,8 +4,8 @@ import shutil
 
 import numpy as np
 
-from pyweb.sources import open_pack
-from pyweb.weights.routing import DashConfig
+from pyweb.loader import open_pack
+from pyweb.weights.dash import DashConfig
 from tests.support import TINY
 from tools.common.synthetic import add_random_routers
 

@@ -19,12 +19,12 @@ import typer.main
 import pyweb
 from pyweb.cli import app
 from pyweb.cli.options import DEFAULT_MODEL
-from pyweb.fitting.fitter import Plan
-from pyweb.server.driver import hosted
-from pyweb.server.listening import listen
-from pyweb.weights.routing import DashConfig
-from tests.calling.support import calling_model
+from pyweb.server.chromium import hosted
+from pyweb.server.http import listen
+from pyweb.train.dash.fit import Plan
+from pyweb.weights.dash import DashConfig
 from tests.support import DATA, ROOT, SMOLLM, TINY, altered
+from tests.text.tools.support import calling_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TEXT = "Air scatters blue light most, and so the sky is blue.\n"
@@ -56,11 +56,11 @@ class Reader:
             self.while_serving()
 
         self.while_serving = lambda: None
-        patch.setattr("pyweb.server.stopping.serve_until_stopped", serve)
+        patch.setattr("pyweb.server.http.serve_until_stopped", serve)
         patch.setattr(sys.modules["pyweb.cli.serve"], "listen", lambda *_: listen("127.0.0.1", 0))
         small = Plan(length=320, windows=2, epochs=1, dash=DashConfig(width=16, block=16, top_k=4, local_blocks=2))
-        patch.setattr("pyweb.fitting.fitter.Plan", lambda: small)
-        patch.setattr("pyweb.fitting.sample._MODULES", 1)
+        patch.setattr("pyweb.train.dash.fit.Plan", lambda: small)
+        patch.setattr("pyweb.train.dash.fit._MODULES", 1)
         patch.setattr("secrets.randbits", lambda _: 0)
 
     def shell(self, line):

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import pyweb
+from pyweb.benchmark import Trial
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.models import DEFAULT_CONTEXT
-from pyweb.server.trial import Trial
 
 if TYPE_CHECKING:
     from playwright.sync_api import Locator, Page
@@ -66,8 +66,8 @@ def bench(
 def _in_browser(trial: Trial, model: str, quant: str, context: int | None, attention: str) -> dict[str, Any]:
     # Imported late, so that the other commands start without them.
     from pyweb.cli.site_options import build_site
-    from pyweb.server.app import create_app
-    from pyweb.server.driver import find_chromium, open_in_chromium
+    from pyweb.server.chromium import find_chromium, open_in_chromium
+    from pyweb.server.http import create_app
     from pyweb.server.runtime import ensure_runtime
 
     find_chromium()

@@ -1,18 +1,18 @@
 """`pyweb convert`"""
 
 import asyncio
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
-from pyweb.calibration.sample import built_in_text
 from pyweb.cli.options import JsonOption, QuantOption
 from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.errors import BadArgument
-from pyweb.sources import save_pack
-from pyweb.text.corpus import read_corpus
+from pyweb.loader import save_pack
+from pyweb.train.corpus import built_in_text, read_corpus
 
 
 def convert(
@@ -29,11 +29,13 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Write a model as a pack, which loads at once and which any web server can serve."""
+    from pyweb.train.gptq import Calibrator
+
     if text and not calibrate:
         raise BadArgument("--text is the text to calibrate on; add --calibrate, or leave it out")
     texts = ([read_corpus(path) for path in text or ()] or [built_in_text()]) if calibrate else []
     with progress_bars() as progress:
-        pack = asyncio.run(save_pack(source, out, quant, progress, texts))
+        pack = asyncio.run(save_pack(source, out, quant, progress, partial(Calibrator, texts) if calibrate else None))
     path, size, parameters = pack.folder.location, pack.manifest.size, pack.manifest.parameters
     if as_json:
         print_json({"name": pack.name, "quant": pack.quant, "parameters": parameters, "size": size, "path": path})

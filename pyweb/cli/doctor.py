@@ -10,7 +10,7 @@ import pyweb
 from pyweb import host
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable
-from pyweb.engine.selfcheck import TOLERANCE, compare
+from pyweb.engine.diagnostics import TOLERANCE, compare
 from pyweb.host.native.files import cache_root
 
 

@@ -10,11 +10,10 @@ import typer
 
 import pyweb.sync
 from pyweb.cli import options
-from pyweb.cli.inputs import as_typed, is_piped, read_piped
-from pyweb.cli.terminal import progress_bars
+from pyweb.cli.terminal import as_typed, is_piped, progress_bars, read_piped
 from pyweb.errors import TextFault
+from pyweb.host.text_io import MOST_FILE_BYTES, read_text
 from pyweb.results import Progress
-from pyweb.text.files import MOST_FILE_BYTES, read_text
 from pyweb.weights.formats import Floats
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -8,7 +8,7 @@ import typer
 from pyweb.cli.options import AttentionOption, ContextOption, QuantOption
 from pyweb.cli.site_options import IncludeOption, ModelsOption, PackageOption, PageOption, ScriptOption, build_site
 from pyweb.cli.terminal import notice, progress_bars
-from pyweb.server.exporting import check_replaceable, write_site
+from pyweb.server.export import check_replaceable, write_site
 from pyweb.server.runtime import ensure_runtime
 from pyweb.server.site import site_files
 

@@ -10,11 +10,9 @@ import typer
 
 from pyweb.cli.options import JsonOption
 from pyweb.cli.terminal import notice, print_json, printable, progress_bars
-from pyweb.fitting.fitter import fit_routers
-from pyweb.fitting.installing import pack_folder
-from pyweb.fitting.report import Report
-from pyweb.fitting.sample import default_texts
-from pyweb.text.corpus import read_corpus
+from pyweb.train.corpus import read_corpus
+from pyweb.train.dash.fit import Report, default_texts, fit_routers
+from pyweb.train.dash.install import pack_folder
 
 
 def fit_router(

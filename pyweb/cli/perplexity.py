@@ -12,8 +12,8 @@ import typer
 import pyweb
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
-from pyweb.quality import measure
-from pyweb.text.corpus import read_corpus
+from pyweb.train.corpus import read_corpus
+from pyweb.train.evaluation import measure
 
 _WINDOW = 512
 

@@ -21,7 +21,7 @@ from pyweb.cli.site_options import (
 )
 from pyweb.cli.terminal import notice, printable, progress_bars
 from pyweb.errors import BadArgument
-from pyweb.server.listening import is_loopback, listen
+from pyweb.server.http import is_loopback, listen
 
 KEY_VARIABLE = "PYWEB_API_KEY"
 
@@ -55,14 +55,12 @@ def serve(
 ) -> None:
     """Serve a chat page, or your own script, that runs the model in the browser."""
     # Imported late, so that the other commands start without them.
-    from pyweb.server.api.routes import create_api
-    from pyweb.server.api.runner import Runner
-    from pyweb.server.app import create_app
-    from pyweb.server.check import check_site
-    from pyweb.server.driver import find_chromium
-    from pyweb.server.policy import parse_host_name, parse_origin
+    from pyweb.server.chromium import check_site, find_chromium
+    from pyweb.server.http import create_app, serve_until_stopped
+    from pyweb.server.openai.routes import create_api
+    from pyweb.server.openai.runner import Runner
     from pyweb.server.runtime import ensure_runtime
-    from pyweb.server.stopping import serve_until_stopped
+    from pyweb.server.security import parse_host_name, parse_origin
 
     # Whatever can fail without a download comes before any.
     hosts = [host.lower(), *map(parse_host_name, allow_host or [])]

@@ -10,13 +10,12 @@ import typer
 from pyweb.cli.options import DEFAULT_MODEL
 from pyweb.cli.terminal import notice
 from pyweb.errors import BadArgument
-from pyweb.loading import build_network, check_options
+from pyweb.loader import build_network, check_options, open_pack
 from pyweb.results import Progress, no_progress
-from pyweb.server.application.bundle import read_application
+from pyweb.server.bundle import read_application
 from pyweb.server.site import Site
-from pyweb.sources import open_pack
-from pyweb.weights.naming import is_url
 from pyweb.weights.pack import Pack
+from pyweb.weights.source import is_url
 
 ModelsOption = Annotated[
     list[str] | None,

@@ -1,25 +1,50 @@
-"""Runs a request's tokens through the model, past the prefix that the cache has kept from the last one."""
+"""Runs a request's tokens through the model, past the prefix that the cache has kept from the last one.
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+Requests on one model take turns, in the order in which they asked.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 
 import numpy as np
 
-from pyweb.engine.decoding import NOT_FINITE_ADVICE, DecodeLoop
-from pyweb.engine.pace import Pace
-from pyweb.engine.prefix import PrefixCache
+from pyweb.engine.decode import NOT_FINITE_ADVICE, DecodeLoop, Pace
+from pyweb.engine.prefix_cache import PrefixCache
 from pyweb.engine.programs import LOGIT_ROWS, Programs
-from pyweb.engine.turns import EngineLock
 from pyweb.engine.upload import Weights, upload
-from pyweb.errors import DeviceError
-from pyweb.grammar import GrammarMatcher
-from pyweb.graph import Workspace
+from pyweb.errors import DeviceError, Error
 from pyweb.host.protocols import Device
 from pyweb.models import Blueprint, Network
-from pyweb.ops.sample import Sampling
+from pyweb.nn.graph import Workspace
+from pyweb.nn.ops.sampler import Sampling
+from pyweb.nn.step import TAKEN_OFFSET, causal_rows, step_bytes
 from pyweb.results import Progress
-from pyweb.step import TAKEN_OFFSET, causal_rows, step_bytes
+from pyweb.text.grammar import GrammarMatcher
 from pyweb.weights.formats import Floats
+
+
+class EngineLock:
+    def __init__(self) -> None:
+        self.closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = asyncio.Lock()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Error("the model is closed; load it again")
+
+    @asynccontextmanager
+    async def take(self, even_if_closed: bool = False) -> AsyncIterator[None]:
+        # A lock belongs to one event loop, but a model may outlive several calls of asyncio.run.
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            if self._lock.locked():
+                raise Error("the model is busy in another event loop; share it between threads through pyweb.sync")
+            self._loop, self._lock = loop, asyncio.Lock()
+        async with self._lock:
+            if not even_if_closed:
+                self.check_open()
+            yield
 
 
 class Engine:

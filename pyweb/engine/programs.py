@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyweb import ops
-from pyweb.graph import Graph, Launch, Tensor, Value, Workspace, ceil_div, power_of_two, round_up
 from pyweb.host.protocols import Program
 from pyweb.models import Blueprint, Decoder, Network
-from pyweb.ops.sample import Sampler, sample
-from pyweb.step import MAX_ROWS, PAGE, PAGES_OFFSET, step_type
+from pyweb.nn import ops
+from pyweb.nn.graph import Graph, Launch, Tensor, Value, Workspace, ceil_div, power_of_two, round_up
+from pyweb.nn.ops.sampler import Sampler, sample
+from pyweb.nn.step import MAX_ROWS, PAGE, PAGES_OFFSET, step_type
 
 SHORTEST_DEPTH = 256
 LOGIT_ROWS = 32

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Protocol
 
 from pyweb.errors import DeviceError, LoadError
-from pyweb.graph import Tensor, Workspace
 from pyweb.models import Blueprint
-from pyweb.ops import Matrix
+from pyweb.nn.graph import Tensor, Workspace
+from pyweb.nn.ops import Matrix
 from pyweb.results import Progress
 from pyweb.weights.formats import F32
 from pyweb.weights.pack import Slice, StoredTensor

@@ -26,7 +26,7 @@ async def open_device(choice: str, *, features: bool = True) -> Device:
 def open_folder(location: str) -> Folder:
     """A folder's URL or, natively, its path."""
     if IN_BROWSER:
-        from pyweb.host.browser.files import UrlFolder
+        from pyweb.host.browser.fetch import UrlFolder
 
         return UrlFolder(location)
     from pyweb.host.native.files import native_folder

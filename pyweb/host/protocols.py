@@ -22,6 +22,23 @@ class Blob(Protocol):
         """A copy on the Python heap, so for small things only."""
 
 
+@dataclass(frozen=True)
+class MemoryBlob:
+    """A `Blob` over bytes that Python can address."""
+
+    handle: memoryview
+
+    @property
+    def size(self) -> int:
+        return self.handle.nbytes
+
+    def slice(self, start: int, stop: int) -> "MemoryBlob":
+        return MemoryBlob(self.handle[start:stop])
+
+    def read(self) -> bytes:
+        return self.handle.tobytes()
+
+
 class Folder(Protocol):
     """Named files, on a disk or under a URL."""
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.models.common.blueprint import Blueprint
-from pyweb.models.common.config import Config
-from pyweb.models.common.networks import Decoder, Network
-from pyweb.models.common.rope import longest_context
-from pyweb.weights.routing import DashConfig
-from pyweb.weights.spec import TensorSpec
+from pyweb.nn.blueprint import Blueprint
+from pyweb.nn.config import Config
+from pyweb.nn.layers import Decoder, Network
+from pyweb.nn.rope import longest_context
+from pyweb.weights.dash import DashConfig
+from pyweb.weights.formats import TensorSpec
 
 __all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "Network", "build", "wanted_tensors"]
 

@@ -1,10 +1,9 @@
 """BERT, for embeddings: learnt positions, attention in both directions, and a layer norm after each addition."""
 
-from pyweb import ops
 from pyweb.errors import Unsupported
-from pyweb.graph import Graph, Value
-from pyweb.models.common import Blueprint, Config, head_shape
-from pyweb.ops.activations import ACTIVATIONS
+from pyweb.nn import Blueprint, Config, head_shape, ops
+from pyweb.nn.graph import Graph, Value
+from pyweb.nn.ops.activations import ACTIVATIONS
 
 DEFAULTS = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "hidden_act": "gelu"}
 

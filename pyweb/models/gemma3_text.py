@@ -1,8 +1,8 @@
 """Gemma 3: a norm on both sides of each layer, `1 + weight` in every norm, and mostly sliding windows."""
 
-from pyweb.graph import Value
-from pyweb.models.common import Attention, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
-from pyweb.ops import HeadNorm, Heads
+from pyweb.nn import Attention, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
+from pyweb.nn.graph import Value
+from pyweb.nn.ops import HeadNorm, Heads
 
 # The multimodal checkpoints leave out all that equals Transformers' defaults.
 DEFAULTS = {

@@ -1,6 +1,6 @@
 """HunYuan's dense models: Llama's block, with each query and key head normalized after it is rotated."""
 
-from pyweb.models.common import (
+from pyweb.nn import (
     Attention,
     Block,
     Blueprint,
@@ -11,7 +11,7 @@ from pyweb.models.common import (
     layer_weights,
     rope_settings,
 )
-from pyweb.ops import HeadNorm, Heads
+from pyweb.nn.ops import HeadNorm, Heads
 
 DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 2048}
 

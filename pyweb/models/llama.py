@@ -1,7 +1,7 @@
 """Llama 2 and 3, and the models that share their shape, such as SmolLM2."""
 
-from pyweb.models.common import Attention, Block, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
-from pyweb.ops import Heads
+from pyweb.nn import Attention, Block, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
+from pyweb.nn.ops import Heads
 
 DEFAULTS = {"max_position_embeddings": 2048}
 

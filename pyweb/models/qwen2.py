@@ -1,6 +1,6 @@
 """Qwen2 and 2.5: Llama's block, with biases on Q, K and V."""
 
-from pyweb.models.common import (
+from pyweb.nn import (
     Attention,
     Block,
     Blueprint,
@@ -11,7 +11,7 @@ from pyweb.models.common import (
     layer_weights,
     qwen_windows,
 )
-from pyweb.ops import Heads
+from pyweb.nn.ops import Heads
 
 DEFAULTS = {"max_position_embeddings": 32_768}
 

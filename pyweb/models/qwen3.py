@@ -5,7 +5,7 @@ x += attention(rotate(rms_norm(q)), rotate(rms_norm(k)), v) @ out
 x += (silu(rms_norm(x) @ gate) * (rms_norm(x) @ up)) @ down
 """
 
-from pyweb.models.common import (
+from pyweb.nn import (
     Attention,
     Block,
     Blueprint,
@@ -16,7 +16,7 @@ from pyweb.models.common import (
     layer_weights,
     qwen_windows,
 )
-from pyweb.ops import HeadNorm, Heads
+from pyweb.nn.ops import HeadNorm, Heads
 
 DEFAULTS = {"head_dim": 128, "max_position_embeddings": 32_768}
 

@@ -1,9 +1,7 @@
 """Qwen3.5: mostly Gated DeltaNet layers, and in the rest gated attention that rotates a part of each head."""
 
-from pyweb import ops
 from pyweb.errors import Unsupported
-from pyweb.graph import Value
-from pyweb.models.common import (
+from pyweb.nn import (
     Attention,
     Block,
     Blueprint,
@@ -12,8 +10,10 @@ from pyweb.models.common import (
     GatedMlp,
     head_shape,
     layer_weights,
+    ops,
     rope_settings,
 )
+from pyweb.nn.graph import Value
 
 DEFAULTS = {
     "head_dim": 256,

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pyweb.resources import PACKAGE, SHADERS, STATIC
+from pyweb.host.resources import PACKAGE, SHADERS, STATIC
 from pyweb.version import __version__
 
 BROWSER_REQUIREMENTS = ("numpy>=2.0.0rc1; sys_platform == 'emscripten'", "jinja2>=3.1.6")

@@ -6,8 +6,7 @@ from typing import Any
 
 from pyweb.errors import BadArgument, LoadError
 from pyweb.text.limits import MOST_STOP_CHARACTERS, MOST_STOPS, check_count
-from pyweb.text.special_tokens import named_tokens
-from pyweb.text.tokenizer import Tokenizer
+from pyweb.text.tokenizer import Tokenizer, named_tokens
 
 
 class StopStrings:

@@ -11,9 +11,9 @@ from pyweb.errors import LoadError, Unsupported
 from pyweb.host.native.files import map_file
 from pyweb.results import Progress
 from pyweb.weights.formats import Floats
-from pyweb.weights.header import ITEM_BYTES, HeaderEntry, read_header
 from pyweb.weights.parsing import damaged, is_inner_path, json_object
 from pyweb.weights.repository import Repository, read_text
+from pyweb.weights.safetensors import ITEM_BYTES, HeaderEntry, read_header
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

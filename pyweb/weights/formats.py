@@ -1,8 +1,12 @@
-"""How a matrix's numbers are stored: a few planes of bytes, each with a whole number of bytes a row."""
+"""What a model asks of a checkpoint.
+
+How a matrix's numbers are stored: a few planes of bytes, each with a whole number of bytes a row.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,3 +128,10 @@ GGML = (
 )
 
 FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4TP, *GGML)}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    role: Literal["matrix", "table", "vector"]
+    """A `table` is the token table or output head, which 4 bits hurt most. A `vector` stays f32, as a single row."""

@@ -1,23 +1,128 @@
-"""Models on the Hugging Face Hub. Its own client does the work, so its login, settings and cache all apply."""
+"""Models on the Hugging Face Hub. Its own client does the work, so its login, settings and cache all apply.
 
+What went wrong at the Hub, in one line.
+
+Downloads from the Hub that resume: its client's own start afresh, and cannot stop after a file's beginning.
+"""
+
+import errno
 import glob
+import hashlib
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+import filelock
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from pyweb.errors import LoadError
-from pyweb.host.native.files import is_web_page, waited_out
+from pyweb.errors import Error, LoadError
+from pyweb.host.native.files import Unreachable, WebPage, is_web_page, waited_out
 from pyweb.results import Progress, no_progress
-from pyweb.weights.gguf.files import LocalGguf
-from pyweb.weights.hub_errors import explained
-from pyweb.weights.hub_resuming import fetch_blob, has_hash, read_chunks
-from pyweb.weights.repository import LocalRepository
+from pyweb.weights.repository import LocalGguf, LocalRepository
+
+
+@contextmanager
+def explained(repository: str, url: str | None = None) -> Iterator[None]:
+    """`url` is a file's. Without one, it is not known yet that the caller meant a Hub id rather than a folder."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # The client lets through the errors of its HTTP library, which varies with its version.
+        raise _explain(error, repository, url) from error
+
+
+def _explain(error: BaseException, repository: str, url: str | None) -> Error:
+    if isinstance(error, errors.LocalEntryNotFoundError | ValueError) and error.__cause__:
+        error = error.__cause__
+    page = f"{constants.ENDPOINT}/{repository}"
+    subject = url or f"{repository} is neither a folder here nor cached, and {page}"
+    login = "log in with `hf auth login`"
+    match error:
+        case errors.GatedRepoError():
+            return LoadError(f"{repository} is gated. Accept its terms at {page} and {login}.")
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            # The Hub answers alike for a private and a missing model, so as not to reveal private names.
+            return LoadError(
+                f"{repository} is neither a folder here nor a model on the Hub. "
+                f"Check the spelling; if it is private, {login}."
+            )
+        case errors.HfHubHTTPError() if error.response.status_code == 401 and hub.get_token():
+            return LoadError(f"{constants.ENDPOINT} refused your token for {repository}. Correct HF_TOKEN, or {login}.")
+        case errors.HfHubHTTPError() if error.response.status_code == 429:
+            return Unreachable(f"{subject} is rate-limited. Wait five minutes, or {login} for a higher limit.")
+        case errors.HfHubHTTPError() if (status := error.response.status_code) in (401, 403, 404):
+            return LoadError(f"{subject} answered with HTTP status {status}. Check the spelling, or {login}.")
+        case errors.HfHubHTTPError():
+            return Unreachable(f"{subject} answered with HTTP status {error.response.status_code}. Try again later.")
+        case errors.OfflineModeIsEnabled():
+            return Unreachable(f"{subject} is out of reach while HF_HUB_OFFLINE is set. Unset it to download.")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EACCES | errno.EROFS):
+            return LoadError(f"Cannot write to {constants.HF_HUB_CACHE}: {error.strerror}. HF_HOME moves that folder.")
+        case ValueError() | errors.FileMetadataError():
+            return Unreachable(f"{subject} did not answer as the Hub does. Check any proxy, or sign in to the network.")
+    reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    return Unreachable(f"{subject} cannot be fetched: {reason}. Check the network.")
+
+
+def fetch_blob(url: str, blob: Path, size: int, on_bytes: Callable[[int], None]) -> None:
+    """Makes `blob` in the client's cache, where its name is its SHA-256, unless what arrives has another hash."""
+    partial = blob.with_name(f"{blob.name}.pyweb.incomplete")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(blob.parents[2] / ".locks" / blob.parents[1].name / f"{blob.name}.lock"):
+        if blob.exists():
+            return
+        with partial.open("ab") as file, closing(read_chunks(url, file.tell(), size)) as chunks:
+            for chunk in chunks:
+                file.write(chunk)
+                on_bytes(file.tell())
+        if has_hash(partial, blob.name):
+            partial.replace(blob)
+        else:
+            partial.unlink()
+
+
+def has_hash(path: Path, sha256: str) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
+
+
+def read_chunks(url: str, position: int, size: int) -> Generator[bytes, None, None]:
+    """A file's bytes from `position` on. The rest is asked for again for as long as that gains ground."""
+    while (start := position) < size:
+        try:
+            for chunk in _request(url, start):
+                yield chunk[: size - position]
+                position += len(chunk)
+                if position > size:
+                    return
+        except Exception:  # Which ones mean a cut depends on the client's HTTP library.
+            if position == start:
+                raise
+        if position == start:
+            return
+
+
+def _request(url: str, start: int) -> Generator[bytes, None, None]:
+    """With the client's login, and its waits for a rate limit or a busy server."""
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    options: dict[str, Any] = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+    with http_stream_backoff("GET", url, headers=headers, retry_on_exceptions=(), **options) as response:
+        hub.hf_raise_for_status(response)
+        position = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        for chunk in response.iter_bytes():
+            if not position and is_web_page(chunk):
+                raise WebPage(url)
+            if wanted := chunk[max(start - position, 0) :]:  # A server may ignore the range.
+                yield wanted
+            position += len(chunk)
+
 
 WEIGHTS = (".safetensors", ".gguf")
 """Only these are large enough to be worth a request for their size, and a check of their hash."""

@@ -8,11 +8,11 @@ from typing import Any
 from pyweb.errors import LoadError
 from pyweb.host.protocols import Blob, Folder
 from pyweb.results import Progress, no_progress
-from pyweb.weights.header import read_header
+from pyweb.weights.dash import ROUTERS, read_dash_config
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor, parse_manifest
 from pyweb.weights.parsing import MOST_BYTES, check_size, damaged, json_object, plain_text, read_limited
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
-from pyweb.weights.routing import ROUTERS, read_dash_config
+from pyweb.weights.safetensors import read_header
 
 __all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "most_bytes"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pyweb.errors import BadArgument, LoadError
 from pyweb.host.protocols import Blob
-from pyweb.text.files import decode_text
+from pyweb.host.text_io import decode_text
 
 MOST_BYTES = 16 << 20
 BYTES_AN_ITEM = 16

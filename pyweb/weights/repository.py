@@ -1,7 +1,12 @@
-"""Where a model's published files are: in a folder, or on the Hub (hub.py)."""
+"""Where a GGUF model's file is, or its files if it has been split.
+
+Where a model's published files are: in a folder, or on the Hub (hub.py).
+"""
 
 import hashlib
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -50,3 +55,55 @@ class LocalRepository:
                 stat = path.stat()
                 digest.update(repr((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
         return digest.hexdigest()
+
+
+MAGIC = b"GGUF"
+CHUNK_BYTES = 1 << 20
+MOST_LISTED = 30
+
+
+class GgufRepository(Repository, Protocol):
+    def stream(self, name: str) -> AbstractContextManager[tuple[int, Iterator[bytes]]]:
+        """A file's size, and its bytes from the start. Those that are not asked for are not fetched."""
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name or, since some programs store their models under a hash, by its first bytes."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix == ".gguf" or file.read(len(MAGIC)) == MAGIC
+
+
+def listing(repository: Repository) -> str:
+    """Its GGUF models, for an error's message."""
+    names = sorted({parts(name)[0] for name in repository.files if name.endswith(".gguf") and name.isprintable()})
+    return ", ".join(names[:MOST_LISTED] + ["…"] * (len(names) > MOST_LISTED))
+
+
+def parts(file: str) -> list[str]:
+    """All the files of the model that this one belongs to, as `llama-gguf-split` names them."""
+    if match := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file):
+        return [f"{match[1]}-{part + 1:05}-of-{match[2]}.gguf" for part in range(int(match[2]))] or [file]
+    return [file]
+
+
+class LocalGguf:
+    """Only the parts of `file`: whatever else lies in its folder is not ours to read."""
+
+    def __init__(self, folder: Path, file: str, revision: str | None = None) -> None:
+        self._folder = folder
+        self.name = str(folder)
+        self.files: Collection[str] = [name for name in parts(file) if (folder / name).is_file()]
+        # Hashing gigabytes at each load would be slow. A rewritten file has a new change time, even if backdated.
+        stats = [(folder / name).stat() for name in self.files]
+        self.revision = revision or repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+
+    def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:
+        return self._folder
+
+    @contextmanager
+    def stream(self, name: str) -> Iterator[tuple[int, Iterator[bytes]]]:
+        path = self._folder / name
+        with path.open("rb") as file:
+            yield path.stat().st_size, iter(lambda: file.read(CHUNK_BYTES), b"")

@@ -1,4 +1,4 @@
-// A form for one exposed function, made from what pyweb/server/application/parameters.py says of its signature.
+// A form for one exposed function, made from what pyweb/page/signature.py says of its signature.
 
 import { stream } from "../pyweb.js";
 

@@ -1,4 +1,4 @@
-// Runs a developer's script off the main thread, through pyweb/server/application/calls.py, for pyweb.js.
+// Runs a developer's script off the main thread, through pyweb/page/calls.py, for pyweb.js.
 
 import { download } from "../download.js";
 import { readSite, startFailure, startPython } from "../python.js";
@@ -20,7 +20,7 @@ async function boot() {
   const extractDir = pyodide.pyimport("sysconfig").get_path("purelib");
   for (const wheel of packages) pyodide.unpackArchive(wheel, "zip", { extractDir });
   pyodide.unpackArchive(folder, "zip", { extractDir: FOLDER });
-  const { Calls } = pyodide.pyimport("pyweb.server.application.calls");
+  const { Calls } = pyodide.pyimport("pyweb.page.calls");
   const calls = Calls(`${FOLDER}/${script}`, (json) => postMessage(JSON.parse(json)));
   progress("python", 1, 1);
   return calls;

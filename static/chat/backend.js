@@ -1,6 +1,6 @@
 // The worker in which Python runs, as requests that stream events and end in an answer or an error.
 
-/** The events that end a request. pyweb/server/page.py sends them. */
+/** The events that end a request. pyweb/page/chat.py sends them. */
 const ENDINGS = ["ready", "reply", "ran", "measured"];
 
 export class Backend {

@@ -4,10 +4,10 @@ import json
 
 from playwright.sync_api import expect
 
+from pyweb.loader import open_pack
 from pyweb.results import no_progress
-from pyweb.server.app import create_app
-from pyweb.server.driver import hosted
-from pyweb.sources import open_pack
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from tests.browser.harness import ChatPage, finish
 from tests.support import TINY
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import pyweb.sync
-from pyweb.server.app import create_app
-from pyweb.server.driver import hosted
-from pyweb.sources import open_pack
+from pyweb.loader import open_pack
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from tests.browser.harness import finish
-from tests.calling.support import calling_model
 from tests.routers import TOKENS, write_routed_pack
 from tests.support import DATA, LOGITS_TOLERANCE, TINY, altered, relative_error, transformers_logits
+from tests.text.tools.support import calling_model
 from tools.common.driven_python import Python
 
 DECODERS = ["gemma3", "qwen3_5"]  # the others add no kernel to these and to the page's tests

@@ -12,11 +12,11 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 import pyweb.sync
-from pyweb.resources import STATIC
+from pyweb.host.resources import STATIC
+from pyweb.loader import open_pack
 from pyweb.results import no_progress
-from pyweb.server.app import create_app
-from pyweb.server.driver import hosted
-from pyweb.sources import open_pack
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from tests.browser.harness import PATIENCE_MS, finish
 from tests.support import TINY
 

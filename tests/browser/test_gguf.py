@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from pyweb.server.app import create_app
-from pyweb.server.driver import hosted
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from tests.support import relative_error
-from tests.weights.gguf_samples import (
+from tests.weights.gguf.samples import (
     LLAMA_CPP_ROUNDING,
     RECORDED,
     TEXTS,
@@ -14,7 +14,7 @@ from tests.weights.gguf_samples import (
     recorded_ids,
     with_vocabulary,
 )
-from tests.weights.gguf_writer import write_gguf
+from tests.weights.gguf.writer import write_gguf
 from tests.weights.support import save
 from tools.common.driven_python import Python
 

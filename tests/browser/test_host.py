@@ -9,9 +9,9 @@ from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
 
-from pyweb.server.app import create_app
-from pyweb.server.driver import hosted
-from pyweb.sources import open_pack
+from pyweb.loader import open_pack
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from tests.browser.harness import finish
 from tests.support import TINY
 from tools.common.driven_python import Python
@@ -169,7 +169,7 @@ def test_a_pack_that_finds_no_room_is_read_whole_and_python_logs_why(python, sit
     python.page.context.new_cdp_session(python.page).send("Storage.overrideQuotaForOrigin", limit)
     code = """
 import io, logging
-from pyweb.sources import open_pack
+from pyweb.loader import open_pack
 logging.basicConfig(stream=(log := io.StringIO()))
 pack = await open_pack("packs/llama/")
 result = {piece.name async for piece in pack.slices()} == set(pack.tensors), log.getvalue()

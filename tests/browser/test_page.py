@@ -9,11 +9,11 @@ import pytest
 from playwright.sync_api import expect
 
 import pyweb
+from pyweb.benchmark import Trial
 from pyweb.cli.bench import measure_in_page
-from pyweb.resources import STATIC
+from pyweb.host.resources import STATIC
+from pyweb.loader import open_pack
 from pyweb.results import no_progress
-from pyweb.server.trial import Trial
-from pyweb.sources import open_pack
 from tests.browser.harness import PATIENCE_MS, ChatPage, finish, serving
 from tests.browser.scripted import pretend_packs_are_large
 from tests.support import TINY

@@ -8,8 +8,8 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 
-from pyweb.server.app import create_app
-from pyweb.server.driver import hosted
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from pyweb.text.tokenizer import Tokenizer, token_bytes
 from tests.text.structures import (
     STRUCTURES,
@@ -82,7 +82,7 @@ result = follow(tokenizer)
 def follow(tokenizer):
     import zlib
 
-    from pyweb import grammar
+    from pyweb.text import grammar
 
     properties = {"full_name": {"maxLength": 12}, "age": {"type": "integer", "maximum": 2**40}, "more": True}
     value = grammar.json_value({"properties": properties, "required": ["full_name"]})

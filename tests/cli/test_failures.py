@@ -8,7 +8,7 @@ import wgpu
 from safetensors.numpy import load_file, save_file
 
 from pyweb.host.native.device import NativeDevice
-from pyweb.transcriber import OutputParser
+from pyweb.text.output_parser import OutputParser
 from tests.cli.in_process import error_of, pyweb, result_of
 from tests.cli.support import EMBED, MODEL, RUN, command, error_in
 from tests.support import ROOT, altered

@@ -14,7 +14,7 @@ from unittest.mock import Mock
 import pytest
 
 from pyweb.host.native.cpu import CpuDevice
-from pyweb.transcriber import OutputParser
+from pyweb.text.output_parser import OutputParser
 from pyweb.weights.writer import PackWriter
 from tests.cli.in_process import pyweb
 from tests.cli.support import EMBED, RUN, command
@@ -93,7 +93,7 @@ def test_ctrl_c_keeps_the_answer_so_far(monkeypatch, answer):
 def test_ctrl_c_in_a_chat_ends_the_answer_or_the_line_and_the_chat_goes_on(monkeypatch, answer):
     typed = Mock(side_effect=["Hello", KeyboardInterrupt, "Go on", "/clear", "Hello", EOFError])
     monkeypatch.setattr(sys.modules["pyweb.cli.run"], "gather_prompt", lambda argument: None)
-    monkeypatch.setattr("pyweb.cli.answering.read_message", typed)
+    monkeypatch.setattr("pyweb.cli.run.read_message", typed)
     press_ctrl_c_in(monkeypatch, OutputParser, "push", 8)
     done = pyweb(*RUN, "--max-tokens=100", "--json")
     cut, following, afresh = (json.loads(line) for line in done.stdout.splitlines() if line)

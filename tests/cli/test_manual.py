@@ -7,7 +7,7 @@ import typer.main
 import pyweb
 import pyweb.sync
 from pyweb.cli import app
-from pyweb.settings import Settings
+from pyweb.engine.settings import Settings
 from pyweb.text.tokenizer import Tokenizer
 from tests.support import ROOT
 

@@ -9,7 +9,7 @@ import pytest
 
 import pyweb
 import pyweb.sync
-from pyweb.ops import Matrix
+from pyweb.nn.ops import Matrix
 from tests.support import ROOT, TINY
 
 

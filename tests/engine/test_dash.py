@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pyweb
-from pyweb.weights.routing import read_dash_config
+from pyweb.weights.dash import read_dash_config
 from tests.engine.test_requests import SAMPLED, load
 from tests.routers import SMALL, TOKENS, write_routed_pack
 from tests.support import LOGITS_TOLERANCE, TINY, relative_error, transformers_logits

@@ -4,8 +4,7 @@ import numpy as np
 
 import pyweb
 from pyweb import host
-from pyweb.loading import load_pack
-from pyweb.sources import open_pack
+from pyweb.loader import load_pack, open_pack
 from tests.support import LOGITS_TOLERANCE, relative_error
 from tools.common import synthetic
 from tools.common.shapes import SHAPES

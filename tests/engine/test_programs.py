@@ -9,9 +9,9 @@ from wgpu.backends.wgpu_native import _ffi
 
 import pyweb
 from pyweb.benchmark import profile
-from pyweb.engine.pace import Pace
+from pyweb.engine.decode import Pace
 from pyweb.host.native.device import NativeDevice
-from tests.engine.test_logits import load_as_hardware
+from tests.models.test_logits import load_as_hardware
 from tests.support import TINY
 
 CREATORS = ["create_buffer", "create_bind_group", "create_compute_pipeline", "create_shader_module"]

@@ -8,7 +8,7 @@ import pytest
 
 import pyweb
 import pyweb.sync
-from pyweb.engine.pace import Pace
+from pyweb.engine.decode import Pace
 from tests.support import TINY, altered
 
 GREEDY = {"temperature": 0, "max_tokens": 24}

@@ -10,8 +10,8 @@ import pytest
 
 import pyweb
 import pyweb.sync
-from tests.calling.support import calling_model, tool
 from tests.support import TINY
+from tests.text.tools.support import calling_model, tool
 
 FIELDS = {
     "name": {"type": "string", "minLength": 2, "maxLength": 6},

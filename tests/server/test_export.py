@@ -3,7 +3,7 @@
 import pytest
 
 import pyweb
-from pyweb.server.exporting import RECORD, write_site
+from pyweb.server.export import RECORD, write_site
 from tests.cli.support import error_of
 from tests.server.support import contents, write
 

@@ -9,12 +9,11 @@ from starlette.responses import HTMLResponse
 from starlette.routing import Route
 
 from pyweb.errors import BadArgument, LoadError
-from pyweb.server.app import create_app
-from pyweb.server.check import check_site
-from pyweb.server.driver import hosted
-from pyweb.server.policy import parse_host_name, parse_origin
+from pyweb.loader import open_pack
+from pyweb.server.chromium import check_site, hosted
+from pyweb.server.http import create_app
+from pyweb.server.security import parse_host_name, parse_origin
 from pyweb.server.site import Site
-from pyweb.sources import open_pack
 from tests.support import TINY
 
 ORIGIN = "https://notebook.example"

@@ -11,9 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pyweb.errors import BadArgument
-from pyweb.server.content_policy import content_security_policy
-from pyweb.server.policy import HostCheck, parse_host_name, parse_origin
-from pyweb.server.responses import ServedFile
+from pyweb.server.http import ServedFile
+from pyweb.server.security import HostCheck, content_security_policy, parse_host_name, parse_origin
 from tests.text.properties import examples
 
 BODY = bytes(range(40))

@@ -11,7 +11,7 @@ from starlette.staticfiles import StaticFiles
 
 from pyweb.errors import LoadError
 from pyweb.server import pins, runtime
-from pyweb.server.driver import hosted
+from pyweb.server.chromium import hosted
 
 SCRIPT = b"export const answer = 42;"
 PIN = pins.Pin("npm", "@scope/tool", "1.2.3", len(SCRIPT), {"dist/tool.mjs": hashlib.sha256(SCRIPT).hexdigest()})

@@ -72,7 +72,7 @@ def test_an_unknown_model_is_one_line_that_lists_the_known_ones(tmp_path):
 )
 def test_a_bad_argument_is_one_line(flags, cause, monkeypatch):
     monkeypatch.setenv("CHROMIUM", "no-such-browser")
-    monkeypatch.setattr("pyweb.server.stopping.serve_until_stopped", lambda *_: None)
+    monkeypatch.setattr("pyweb.server.http.serve_until_stopped", lambda *_: None)
     with pytest.raises(pyweb.Error, match=cause) as caught:
         serve(**{"models": [str(TINY / "llama")], "port": 0} | flags)
     assert "\n" not in str(caught.value)

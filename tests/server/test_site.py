@@ -19,13 +19,13 @@ from urllib.parse import urlsplit
 import pytest
 
 from pyweb.host import open_folder
+from pyweb.loader import open_pack
 from pyweb.results import no_progress
-from pyweb.server.app import create_app
-from pyweb.server.driver import hosted
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from pyweb.server.runtime import ensure_runtime
 from pyweb.server.site import Site, site_files
 from pyweb.server.wheels import own_wheel
-from pyweb.sources import open_pack
 from pyweb.weights.pack import Pack
 from tests.support import ROOT, TINY
 

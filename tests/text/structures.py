@@ -13,8 +13,8 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from pyweb.host.native.files import MemoryBlob
 from pyweb.host.native.tokenizer import NativeTokenizer
+from pyweb.host.protocols import MemoryBlob
 from tests.text.vocabularies import SENTENCEPIECE_DECODERS, tiny_definition
 
 CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"

@@ -6,8 +6,7 @@ import pytest
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text import chat
-from pyweb.text.chat import ChatTemplate
-from pyweb.text.messages import as_messages
+from pyweb.text.chat import ChatTemplate, as_messages
 from tests.support import DATA
 
 EXPECTED = json.loads((DATA / "chats.json").read_bytes())

@@ -7,11 +7,11 @@ import pytest
 
 import pyweb.sync
 from pyweb import BadArgument, ContextOverflow
-from pyweb.calling.tools import as_tool_set
-from pyweb.text.messages import as_messages
+from pyweb.text.chat import as_messages
 from pyweb.text.stops import StopStrings
-from tests.calling.support import tool
+from pyweb.text.tools.definitions import as_tool_set
 from tests.support import TINY
+from tests.text.tools.support import tool
 
 TOO_LONG = "a" * (2**22 + 1)
 HELLO = {"role": "user", "content": "Hello"}

@@ -8,7 +8,7 @@ import pytest
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text import chat
-from pyweb.text.messages import as_messages
+from pyweb.text.chat import as_messages
 from pyweb.text.reasoning import ReasoningParser
 from tests.text.real_templates import EXPECTED, real_templates
 

@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyweb.errors import Unsupported
-from pyweb.text.spelling import speller
-from pyweb.text.tokenizer import token_bytes
+from pyweb.text.tokenizer import speller, token_bytes
 from tests.text.properties import examples
 from tests.text.vocabularies import KINDS, tokenizer_of
 

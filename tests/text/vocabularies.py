@@ -3,8 +3,8 @@
 import json
 from functools import cache
 
-from pyweb.host.native.files import MemoryBlob
 from pyweb.host.native.tokenizer import NativeTokenizer
+from pyweb.host.protocols import MemoryBlob
 from pyweb.text.tokenizer import Tokenizer
 from tests.support import TINY
 

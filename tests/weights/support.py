@@ -10,8 +10,8 @@ import pytest
 import safetensors
 
 from pyweb.errors import LoadError
+from pyweb.loader import open_pack, save_pack
 from pyweb.results import no_progress
-from pyweb.sources import open_pack, save_pack
 
 
 def load(source, quant="auto", progress=no_progress):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from pyweb.weights.staging import locked
+from pyweb.weights.atomic import locked
 from tests.weights.support import checkpoint_tensors, contents, editing, load, save
 
 

@@ -207,6 +207,6 @@ def test_a_full_disk_names_the_hubs_cache(hub, weights, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("pyweb.weights.hub_resuming.has_hash", full)
+    monkeypatch.setattr("pyweb.weights.hub.has_hash", full)
     with refused("Cannot write to .*hub: No space left.*HF_HOME"):
         load(NAME)

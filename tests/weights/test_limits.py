@@ -11,8 +11,8 @@ from tests.support import DATA, ROOT, TINY
 
 LOAD_EACH = """
 import asyncio, resource, sys
-import pyweb.weights.store
-from pyweb.sources import open_pack
+import pyweb.weights.resolve
+from pyweb.loader import open_pack
 # Not RLIMIT_AS, which would count a file that is only mapped.
 resource.setrlimit(resource.RLIMIT_DATA, (400 << 20, 400 << 20))
 for source in sys.argv[1:]:

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from pyweb.errors import Error, Unsupported
 from pyweb.host import open_folder
-from pyweb.host.native.files import MemoryBlob
+from pyweb.host.protocols import MemoryBlob
 from pyweb.weights.formats import F16, F32, Q4TP, Q8
 from pyweb.weights.manifest import StoredTensor, parse_manifest
 from pyweb.weights.pack import Pack
@@ -119,7 +119,7 @@ def test_only_headers_are_copied_to_the_heap(tmp_path, monkeypatch):
 
 def test_a_browser_needs_no_native_module_to_open_a_source():
     native = {"filelock", "huggingface_hub", "mmap", "platformdirs", "safetensors", "pyweb.host.native.files"}
-    code = "import sys, pyweb.sources; print(*sys.modules)"
+    code = "import sys, pyweb.loader; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "pyweb.weights.pack" in modules
     assert not native & set(modules)

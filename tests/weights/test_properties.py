@@ -16,22 +16,22 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from pyweb import models
 from pyweb.errors import Error
-from pyweb.host.native.files import MemoryBlob
 from pyweb.host.native.tokenizer import NativeTokenizer
+from pyweb.host.protocols import MemoryBlob
+from pyweb.weights.dash import read_dash_config
 from pyweb.weights.formats import FORMATS, Q4TP, Q8
-from pyweb.weights.gguf import header as gguf_header
+from pyweb.weights.gguf import reader as gguf_header
 from pyweb.weights.gguf.blocks import BLOCK_TYPES, repack
 from pyweb.weights.gguf.config import model_config
 from pyweb.weights.gguf.vocabulary import Vocabulary
-from pyweb.weights.header import read_header
 from pyweb.weights.manifest import parse_manifest
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
 from pyweb.weights.quantize import encode
-from pyweb.weights.routing import read_dash_config
+from pyweb.weights.safetensors import read_header
 from tests.support import DATA, TINY
 from tests.text.properties import examples
-from tests.weights.gguf_samples import MIXED, sentence_piece, with_vocabulary
-from tests.weights.gguf_writer import write_gguf
+from tests.weights.gguf.samples import MIXED, sentence_piece, with_vocabulary
+from tests.weights.gguf.writer import write_gguf
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -7,7 +7,8 @@ from urllib.parse import urljoin
 
 import pytest
 
-from pyweb import host, sources
+from pyweb import host
+from pyweb import loader as sources
 from pyweb.errors import BadArgument
 from pyweb.host.native import files
 from tests.weights.support import load, refused

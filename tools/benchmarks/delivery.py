@@ -25,13 +25,12 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pyweb.server.app import create_app
-from pyweb.server.check import PATIENCE_MS, check_in
-from pyweb.server.driver import chromium_flags, find_chromium, hosted
+from pyweb.loader import open_pack
+from pyweb.server.chromium import PATIENCE_MS, check_in, chromium_flags, find_chromium, hosted
+from pyweb.server.http import create_app
 from pyweb.server.pins import NUMPY
 from pyweb.server.runtime import ensure_runtime, fetch_runtime
 from pyweb.server.site import Site
-from pyweb.sources import open_pack
 from pyweb.weights.pack import Pack
 
 TINY = str(Path(__file__).parents[2] / "tests" / "data" / "tiny" / "llama")

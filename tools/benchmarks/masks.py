@@ -14,10 +14,10 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 
-from pyweb.host.native.files import MemoryBlob
 from pyweb.host.native.tokenizer import NativeTokenizer
-from pyweb.server.app import create_app
-from pyweb.server.driver import blank_page, hosted
+from pyweb.host.protocols import MemoryBlob
+from pyweb.server.chromium import blank_page, hosted
+from pyweb.server.http import create_app
 from tools.common.driven_python import Python
 from tools.common.vocabulary import TOKENS, make_vocabulary
 
@@ -86,7 +86,7 @@ def cases() -> dict[str, tuple[Any, list[str]]]:
 
 def measure(binding: Any, cases: dict[str, tuple[Any, list[str]]], clock: Callable[[], float]) -> Iterator[str]:
     """Its source also runs in Pyodide. A token's time is that of `mask`, `forced` and `push`."""
-    from pyweb.grammar import GrammarCompiler, json_value
+    from pyweb.text.grammar import GrammarCompiler, json_value
     from pyweb.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(binding)

@@ -10,10 +10,9 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from pyweb import Model, host
-from pyweb.loading import load_pack
-from pyweb.quality import LOGIT_ROWS, log_softmax
-from pyweb.sources import open_pack
-from pyweb.text.corpus import Windows, read_corpus
+from pyweb.loader import load_pack, open_pack
+from pyweb.train.corpus import Windows, read_corpus
+from pyweb.train.evaluation import LOGIT_ROWS, log_softmax
 
 FIRST, LENGTH = 1024, 3072
 FILLER = "The river runs to the sea. The wind turns the mill. The day is long and the road is quiet. "

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pyweb
-from pyweb.sources import open_pack
+from pyweb.loader import open_pack
 from tools.common import synthetic
 from tools.common.chromium import run_python
 from tools.common.shapes import SHAPES

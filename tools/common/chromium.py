@@ -17,8 +17,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pyweb.server.app import create_app
-from pyweb.server.driver import FLAGS
+from pyweb.server.chromium import FLAGS
+from pyweb.server.http import create_app
 from pyweb.weights.pack import Pack
 
 _PAGE = '<!doctype html><script>new Worker("job.js", { type: "module" })</script>'

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pyweb.fitting.fitter import usual_dense_layers
-from pyweb.fitting.installing import ROUTER, install
 from pyweb.models import wanted_tensors
+from pyweb.train.dash.fit import usual_dense_layers
+from pyweb.train.dash.install import ROUTER, install
+from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import F32, GROUP, Q4TP, Q8, Planes
 from pyweb.weights.manifest import StoredTensor
-from pyweb.weights.routing import DashConfig
 from pyweb.weights.writer import PackWriter
 from tools.common.shapes import SHAPES
 

@@ -7,8 +7,7 @@ import numpy as np
 import pyweb
 from pyweb import host
 from pyweb.benchmark import measure, profile
-from pyweb.loading import load_pack
-from pyweb.sources import open_pack
+from pyweb.loader import load_pack, open_pack
 
 _PROMPT = [(token * 7919) % 1000 for token in range(300)]
 _DECODED = 3

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pyweb
+from pyweb.loader import open_pack
 from pyweb.server.runtime import ensure_runtime
-from pyweb.sources import open_pack
 from tools.common import chromium, synthetic, trial
 from tools.common.shapes import SHAPES
 from tools.peers import embedding, gguf_files, llama_cpp, wllama

@@ -5,9 +5,9 @@ import asyncio
 import os
 from pathlib import Path
 
-from pyweb.server.app import create_app
-from pyweb.server.driver import blank_page, hosted
-from pyweb.sources import open_pack
+from pyweb.loader import open_pack
+from pyweb.server.chromium import blank_page, hosted
+from pyweb.server.http import create_app
 from tools.common.driven_python import Python
 from tools.soak import traffic
 

@@ -12,7 +12,7 @@ from pyodide.code import run_js
 from pyodide.ffi import JsException, to_js
 
 from pyweb.errors import Unsupported
-from pyweb.resources import STATIC
+from pyweb.host.resources import STATIC
 
 _SIBLING_IMPORT = re.compile(r'(?<=from ")\./([\w.-]+\.js)(?=";)')
 

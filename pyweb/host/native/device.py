@@ -1,7 +1,10 @@
-"""A WebGPU device through wgpu-py."""
+"""A WebGPU device through wgpu-py.
+
+All use of wgpu-py's private parts.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +12,70 @@ from typing import Any
 import wgpu
 
 from pyweb.errors import DeviceError
-from pyweb.host.native.bindings import discard, make_encoder, tick_seconds
 from pyweb.host.native.worker import Worker
 from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
+
+Launch = tuple[Any, Any, tuple[int, int, int]]
+"""A pipeline, its bind group and its grid."""
+
+
+def make_encoder(launches: Sequence[Launch]) -> Callable[[Any], None]:
+    """A function that adds `launches` to a compute pass, through wgpu-py's C bindings if they are as we know them.
+
+    Command buffers are single-use, so every token's dispatches are encoded anew.
+    """
+    try:
+        return _direct_encoder(launches)
+    except (ImportError, AttributeError):
+        return _public_encoder(launches)
+
+
+def _direct_encoder(launches: Sequence[Launch]) -> Callable[[Any], None]:
+    """A third of the cost of the classes. Mistakes still surface, when the command encoder is finished."""
+    from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
+    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    no_offsets = ffi.NULL
+    # The last item keeps the objects alive for as long as their pointers are.
+    calls = [(pipeline._internal, group._internal, *grid, (pipeline, group)) for pipeline, group, grid in launches]
+
+    def encode(compute_pass: Any) -> None:
+        pointer = compute_pass._internal
+        for pipeline, group, x, y, z, _ in calls:
+            set_pipeline(pointer, pipeline)
+            set_bind_group(pointer, 0, group, 0, no_offsets)
+            dispatch(pointer, x, y, z)
+
+    return encode
+
+
+def _public_encoder(launches: Sequence[Launch]) -> Callable[[Any], None]:
+    def encode(compute_pass: Any) -> None:
+        for pipeline, group, grid in launches:
+            compute_pass.set_pipeline(pipeline)
+            compute_pass.set_bind_group(0, group)
+            compute_pass.dispatch_workgroups(*grid)
+
+    return encode
+
+
+def tick_seconds(queue: Any) -> float:
+    """Native timestamps count the GPU's own ticks, and wgpu-py's classes do not tell their length."""
+    from wgpu.backends.wgpu_native._ffi import lib
+
+    return float(lib.wgpuQueueGetTimestampPeriod(queue._internal)) * 1e-9
+
+
+def discard(resource: Any) -> None:
+    """Destroys a buffer or a device, and lets go of it now.
+
+    The driver keeps a device's memory while any of its handles lives, and cycles leave those to the garbage collector.
+    """
+    resource.destroy()
+    resource._release()
+
 
 _SMALL_READ = 4096
 _SMALL_READS_AT_ONCE = 4

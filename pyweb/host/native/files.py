@@ -17,7 +17,7 @@ from pathlib import Path
 import platformdirs
 
 from pyweb.errors import LoadError
-from pyweb.host.protocols import Folder
+from pyweb.host.protocols import Folder, MemoryBlob
 from pyweb.version import __version__
 
 ATTEMPTS = 3
@@ -47,25 +47,18 @@ def cache_root() -> Path:
     return Path(moved).expanduser().absolute() if moved else platformdirs.user_cache_path("pyweb", appauthor=False)
 
 
+def sha256_hex(content: bytes | bytearray | Path) -> str:
+    """The SHA-256 hash of some bytes or of a file, in hexadecimal."""
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return hashlib.sha256(content).hexdigest()
+
+
 def native_folder(location: str) -> Folder:
     if location.lower().startswith(("http://", "https://")):
         return WebFolder(location.rstrip("/") + "/")
     return DiskFolder(location)
-
-
-@dataclass(frozen=True)
-class MemoryBlob:
-    handle: memoryview
-
-    @property
-    def size(self) -> int:
-        return self.handle.nbytes
-
-    def slice(self, start: int, stop: int) -> "MemoryBlob":
-        return MemoryBlob(self.handle[start:stop])
-
-    def read(self) -> bytes:
-        return self.handle.tobytes()
 
 
 def map_file(path: Path) -> MemoryBlob:

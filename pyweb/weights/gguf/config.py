@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pyweb.weights.gguf.metadata import Metadata
+from pyweb.weights.gguf.reader import Metadata
 
 FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
 """Each architecture's `model_type`."""

@@ -8,8 +8,7 @@ from typing import Any
 from gguf.constants import TokenType
 
 from pyweb.errors import Unsupported
-from pyweb.weights.gguf.header import MOST_ITEMS
-from pyweb.weights.gguf.metadata import Metadata
+from pyweb.weights.gguf.reader import MOST_ITEMS, Metadata
 from pyweb.weights.parsing import damaged
 
 Json = dict[str, Any]

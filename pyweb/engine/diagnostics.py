@@ -1,0 +1,134 @@
+"""Runs a small random model on a GPU and in NumPy, to see whether they agree.
+
+Where the GPU's time goes in one step.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyweb import models
+from pyweb.engine.engine import Engine
+from pyweb.errors import Unsupported
+from pyweb.host.protocols import Device, MemoryBlob
+from pyweb.nn.graph import Launch
+from pyweb.nn.step import causal_rows, step_bytes
+from pyweb.results import Progress, no_progress
+from pyweb.weights.formats import F32, Q4TP, Q8, Floats, TensorSpec
+from pyweb.weights.pack import Slice, StoredTensor
+from pyweb.weights.quantize import encode
+
+_RUNS = {"hardware": 20, "software": 2}
+_TIMED_AT_ONCE = 2048
+"""Dispatches. Each takes two queries, and WebGPU allows 4,096 in a set."""
+
+
+async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, Any]]:
+    """A row for each kernel, slowest first. Timing each dispatch alone adds a microsecond or two to it."""
+    programs, workspace = engine.programs, engine.workspace
+    device = workspace.device
+    if not device.capabilities.timestamps:
+        raise Unsupported("profiling needs a GPU with the timestamp-query feature, which this device lacks")
+    async with engine.lock.take():
+        engine.prefix.rewind(0)  # the step writes to the cache
+        if rows == 1:
+            launches = (await programs.decode(depth + 1)).launches + (await programs.choose(None)).launches
+        else:
+            launches = (await programs.prefill(rows, depth + rows)).launches
+        dispatches, runs = await workspace.dispatches(launches), []
+        for _ in range(1 + _RUNS[device.capabilities.kind]):
+            device.write(programs.step.buffer, 0, step_bytes(causal_rows([0] * rows, depth)))
+            shares = (dispatches[i : i + _TIMED_AT_ONCE] for i in range(0, len(dispatches), _TIMED_AT_ONCE))
+            runs.append([taken for share in shares for taken in await device.time(share)])
+
+    # Means, because a browser rounds each timestamp to 0.1 ms.
+    seconds = [statistics.fmean(samples) for samples in zip(*runs[1:], strict=True)]
+    by_kernel: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
+    for launch, taken in zip(launches, seconds, strict=True):
+        by_kernel[_label(launch)].append((taken, _bytes_moved(launch, depth + rows)))
+    table: list[dict[str, Any]] = []
+    for kernel, timings in by_kernel.items():
+        taken, moved = sum(each[0] for each in timings), sum(each[1] for each in timings)
+        rates = {"bytes_per_second": moved / taken if taken else 0.0, "share": taken / (sum(seconds) or 1)}
+        table.append({"kernel": kernel, "dispatches": len(timings), "seconds": taken, "bytes": moved, **rates})
+    return sorted(table, key=lambda row: -row["seconds"])
+
+
+def _label(launch: Launch) -> str:
+    if "segments" not in launch.constants:
+        return launch.shader.name
+    segments = launch.constants["segments"]
+    formats = "+".join(sorted({source.format for segment in segments for _, source in segment.sources}))
+    rows = sum(segment.outputs * len(segment.sources) for segment in segments)
+    return f"{launch.shader.name} {rows}x{launch.constants['cols']} {formats}"
+
+
+def _bytes_moved(launch: Launch, slots: int) -> int:
+    """Each buffer once; of the cache only what is attended to, and nothing of tables that lend a row."""
+    sizes = {name: tensor.nbytes for name, tensor in zip(launch.shader.buffers, launch.tensors, strict=True)}
+    if "cache" in sizes:
+        heads = launch.constants["heads"]
+        dash = launch.constants.get("dash")
+        reach = dash.rows_read if dash else heads.window or slots
+        seen = 0 if launch.shader.name == "prologue" else min(slots, reach)
+        sizes["cache"] = seen * len(launch.constants["kv_heads"]) * heads.octets * 32
+    return sum(size for name, size in sizes.items() if name not in ("step", "table", "rotations", "positions", "keys"))
+
+
+TOLERANCE = 5e-3
+_CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_PROMPT = 300  # deep enough to split attention
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    """The largest difference between logits, over the largest logit."""
+    variants: list[str]
+
+
+class _RandomWeights:
+    def __init__(self, specs: Mapping[str, TensorSpec]) -> None:
+        formats = {"matrix": Q4TP, "table": Q8, "vector": F32}
+        self.tensors = {name: StoredTensor(spec.shape, formats[spec.role]) for name, spec in specs.items()}
+
+    async def slices(self, progress: Progress) -> AsyncIterator[Slice]:
+        random = np.random.default_rng(0)
+        for name, tensor in self.tensors.items():
+            values = np.atleast_2d(random.standard_normal(tensor.shape, np.float32))
+            scaled = 1 + values / 4 if tensor.format is F32 else values / tensor.cols**0.5
+            if tensor.format is Q8:  # scales that are subnormal in f16, which WGSL would let a GPU read as zero
+                scaled /= 32
+            planes = encode(tensor.format, scaled.astype(np.float32))
+            blobs = {plane: MemoryBlob(memoryview(data.tobytes())) for plane, data in planes.items()}
+            yield Slice(name, 0, len(values), dict(blobs))
+
+
+async def compare(gpu: Device, cpu: Device) -> Verdict:
+    found, engine = await _logits(gpu)
+    expected, _ = await _logits(cpu)
+    programs = await engine.programs.decode(_PROMPT), await engine.programs.prefill(engine.programs.chunk_rows, _PROMPT)
+    variants = {f"{launch.shader.name}: {launch.why}" for program in programs for launch in program.launches}
+    return Verdict(float(np.abs(found - expected).max() / np.abs(expected).max()), sorted(variants))
+
+
+async def _logits(device: Device) -> tuple[Floats, Engine]:
+    """By prefill, and then by one step of decoding."""
+    network, blueprint = models.build(_CONFIG)
+    weights = _RandomWeights(blueprint.specs)
+    engine = await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress)
+    tokens = range(_PROMPT + 1)
+    return np.concatenate([await engine.logits(tokens[:-1], 8), await engine.logits(tokens, 1)]), engine

@@ -1,0 +1,65 @@
+"""The tokens that a model's caches hold, and how much of them the next prompt can use."""
+
+from collections.abc import Sequence
+
+from pyweb.models import Blueprint
+from pyweb.nn.graph import Tensor, Workspace
+from pyweb.nn.ops import DeltaState
+
+_CHECKPOINTS = 4
+
+
+class PrefixCache:
+    """A KV cache can be cut anywhere. A recurrent state can only go on from where it is, or from a copy of it."""
+
+    def __init__(self, workspace: Workspace, blueprint: Blueprint) -> None:
+        self.tokens: list[int] = []
+        self.absorbed = 0
+        """How many tokens the recurrent states have seen: more than `tokens` after steps that overshot a stop."""
+        self._workspace = workspace
+        self._states = [cache.tensor for cache in blueprint.caches if isinstance(cache, DeltaState)]
+        self._checkpoints: dict[int, list[Tensor]] = {}
+        self._spare: list[list[Tensor]] = []
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(self._states)
+
+    def reusable(self, prompt: Sequence[int]) -> int:
+        """The prompt's last token is always run again, for its logits."""
+        most = min(len(prompt) - 1, len(self.tokens))
+        shared = next((i for i in range(most) if prompt[i] != self.tokens[i]), most)
+        if not self.recurrent or shared == self.absorbed:
+            return shared
+        return max((length for length in self._checkpoints if length <= shared), default=0)
+
+    def rewind(self, length: int) -> None:
+        """`length` is 0, or what `reusable` gave."""
+        if self.recurrent and 0 < length != self.absorbed:
+            self._copy(self._checkpoints[length], self._states)
+        self._spare += [self._checkpoints.pop(later) for later in [*self._checkpoints] if later > length]
+        del self.tokens[length:]
+        self.absorbed = length
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        self.absorbed = len(self.tokens)
+
+    def worth_keeping(self, boundaries: Sequence[int], prompt_length: int) -> list[int]:
+        """Where to stop for a checkpoint: after the first message, which chats share, and after the last two."""
+        if not self.recurrent:
+            return []
+        inside = [end for end in boundaries if end < prompt_length] or [prompt_length - 1]
+        return sorted(end for end in {inside[0], *inside[-2:]} if end > len(self.tokens))
+
+    def keep(self) -> None:
+        """Copies the recurrent states as they are now. The earliest copy outlasts all but the newest ones."""
+        if len(self._checkpoints) == _CHECKPOINTS:
+            self._spare.append(self._checkpoints.pop(sorted(self._checkpoints)[1]))
+        copies = self._spare.pop() if self._spare else [self._workspace.allocate(Tensor(s.shape)) for s in self._states]
+        self._copy(self._states, copies)
+        self._checkpoints[self.absorbed] = copies
+
+    def _copy(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self._workspace.device.copy(source.buffer, target.buffer, source.nbytes)

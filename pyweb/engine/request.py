@@ -1,0 +1,126 @@
+"""Turns a prompt and its settings into a request that a stream can run."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from pyweb.engine.engine import Engine
+from pyweb.engine.settings import Settings, default_sampling, resolve_sampling, schema_rule, stop_strings, token_limit
+from pyweb.errors import BadArgument, ContextOverflow, Unsupported
+from pyweb.nn.ops.sampler import Sampling
+from pyweb.text import reasoning
+from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.detokenizer import Detokenizer
+from pyweb.text.grammar import GrammarCompiler, GrammarMatcher
+from pyweb.text.output_parser import OutputParser
+from pyweb.text.stops import end_token_ids, message_ends
+from pyweb.text.tokenizer import Tokenizer
+from pyweb.text.tools.definitions import ToolSet, as_tool_set
+from pyweb.text.tools.formats import CallFormat, detect_format
+from pyweb.text.tools.grammar import reply_rule
+from pyweb.text.tools.parser import ToolCallParser
+from pyweb.weights.pack import Pack
+
+Prompt = str | Sequence[Mapping[str, Any]]
+"""A user's message, or a conversation of OpenAI-style messages."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    boundaries: list[int]
+    """Where its messages end, in tokens."""
+    sampling: Sampling
+    max_tokens: int
+    end_tokens: frozenset[int]
+    output_parser: OutputParser
+    matcher: GrammarMatcher | None
+    has_schema: bool
+
+
+class Encoded(NamedTuple):
+    """All that the model reads."""
+
+    text: str
+    tokens: list[int]
+    offer: ToolSet | None = None
+
+
+class RequestBuilder:
+    def __init__(self, pack: Pack, tokenizer: Tokenizer, engine: Engine, context: int) -> None:
+        self._tokenizer, self._engine, self._context = tokenizer, engine, context
+        self._embeds = pack.pooling is not None
+        self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config)
+        self._reasons = reasoning.can_reason(self._template, tokenizer)
+        self._sampling = default_sampling(pack.generation_config)
+        self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
+
+    def encode(self, prompt: Prompt, settings: Settings) -> Encoded:
+        offer = as_tool_set(settings.get("tools"), settings.get("tool_choice"))
+        if settings.get("raw") or self._embeds:
+            if offer:
+                raise BadArgument("tools need the chat template, which raw=True turns off; leave one of them out")
+            if not isinstance(prompt, str):
+                raise BadArgument(
+                    "raw=True takes a text to continue, not messages; leave it out to use the chat template"
+                )
+            return Encoded(prompt, self._tokenizer.encode(prompt))
+        tools = None
+        if offer:
+            _ = self._format  # a template would silently ignore tools that it has no place for
+            tools = [tool.definition for tool in offer.tools.values()]
+        text = self._template.render(as_messages(prompt), thinking=settings.get("thinking"), tools=tools)
+        return Encoded(text, self._tokenizer.encode(text, add_special_tokens=False), offer)
+
+    def request(self, prompt: Encoded, settings: Settings, end_tokens: frozenset[int] | None = None) -> Request:
+        text, tokens, offer = prompt
+        end_tokens = self._end_tokens if end_tokens is None else end_tokens
+        self._engine.lock.check_open()
+        self.check_tokens(tokens, room=1)
+        max_tokens = token_limit(settings, room=self._context - len(tokens))
+        sampling = resolve_sampling(settings, self._sampling)
+        stops = stop_strings(settings)
+        reasons = self._reasons and not settings.get("raw")
+        splitter = reasoning.ReasoningParser(text, reasons)
+        answer = schema_rule(settings)
+        rule = reply_rule(splitter.part, answer, (self._format, offer) if offer else None)
+
+        shown = self._tags if rule is not None or offer else reasoning.TAGS if reasons else ()
+        calls = (
+            ToolCallParser(self._format, offer, constrained=rule is not None, among_text=answer is None)
+            if offer
+            else None
+        )
+        output_parser = OutputParser(Detokenizer(self._tokenizer, shown), splitter, calls, stops)
+        matcher = None if rule is None else self._grammars.matcher(rule, tokens)
+        boundaries = message_ends(tokens, end_tokens, self._tokenizer) if self._engine.prefix.recurrent else []
+        return Request(tokens, boundaries, sampling, max_tokens, end_tokens, output_parser, matcher, answer is not None)
+
+    def check_tokens(self, tokens: Sequence[int], room: int) -> None:
+        if not tokens:
+            raise BadArgument("the prompt has no tokens; give it at least one")
+        if len(tokens) + room > self._context:
+            raise ContextOverflow(
+                f"the prompt has {len(tokens)} tokens and the context holds {self._context}"
+                f"{', the answer included' if room else ''}; shorten the prompt or load with a larger context"
+            )
+        if max(tokens) >= (vocabulary := self._engine.vocabulary):
+            raise BadArgument(f"there is no token {max(tokens)}: this model's ids are 0 to {vocabulary - 1}")
+
+    @cached_property
+    def _format(self) -> CallFormat:
+        return detect_format(self._template)
+
+    @cached_property
+    def _tags(self) -> tuple[str, ...]:
+        """The special tokens that count as their text. A grammar and the detokenizer must agree on them."""
+        tags: tuple[str, ...] = reasoning.TAGS if self._reasons else ()
+        with suppress(Unsupported):  # a schema needs no tools
+            tags += self._format.tags
+        return tags
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self._tokenizer, self._end_tokens, self._engine.programs.sampler.vocabulary, self._tags)

@@ -1,0 +1,235 @@
+"""`load`: from a source to a model on a device.
+
+From what a caller names (a Hub id, a folder, a URL) to an open pack.
+"""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from pyweb import host, models
+from pyweb.engine.engine import Engine
+from pyweb.engine.settings import whole_number
+from pyweb.errors import BadArgument, LoadError, Unsupported
+from pyweb.host.protocols import Device, Folder
+from pyweb.model import Model
+from pyweb.models import wanted_tensors
+from pyweb.results import Progress, no_progress
+from pyweb.text.tokenizer import Tokenizer
+from pyweb.weights.manifest import MANIFEST, is_manifest
+from pyweb.weights.pack import Pack
+from pyweb.weights.parsing import json_object
+from pyweb.weights.source import QUANTS, check_quant, is_hub_id, is_url
+
+if TYPE_CHECKING:
+    from pyweb.weights.convert import Calibrate
+
+HUB = "https://huggingface.co"
+CLEANUP_SECONDS = 2.0
+"""How long a cancelled conversion gets to remove its draft."""
+
+Source = str | os.PathLike[str]
+
+
+async def open_pack(source: Source, quant: str = "auto", progress: Progress = no_progress) -> Pack:
+    """Natively, the pack is on the disk afterwards: converted or downloaded into the cache, if it had to be."""
+    named = _checked(source, quant)
+    if host.IN_BROWSER:
+        pack = await Pack.open(await _find_from_browser(str(named)))
+        check_quant(quant, pack.quant, str(named))
+        return pack
+
+    def work(report: Progress) -> Path:
+        from pyweb.weights.resolve import cached_pack
+
+        return cached_pack(named, quant, wanted_tensors, report)
+
+    return await Pack.open(host.open_folder(str(await _in_thread(work, progress))))
+
+
+async def save_pack(
+    source: Source,
+    out: Path,
+    quant: str = "auto",
+    progress: Progress = no_progress,
+    calibrate: "Calibrate | None" = None,
+) -> Pack:
+    """Writes a pack to `out`, which must be new, empty or an older pack. Natively only."""
+    from pyweb.weights.resolve import write_pack
+
+    named = _checked(source, quant)
+    if calibrate and quant not in ("auto", "q4tp"):
+        raise BadArgument(f"Calibration makes q4tp, not {quant}. Leave out --quant or --calibrate.")
+    path = await _in_thread(lambda report: write_pack(named, out, quant, wanted_tensors, report, calibrate), progress)
+    return await Pack.open(host.open_folder(str(path)))
+
+
+def _checked(source: object, quant: str) -> str | Path:
+    if quant not in QUANTS:
+        raise BadArgument(f"quant must be one of {', '.join(QUANTS)}, not {quant!r}.")
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str) or not text.strip() or any(character < " " for character in text):
+        raise BadArgument(f"A model is named by a Hub id, a folder or a URL, not by {source!r}.")
+    return text if isinstance(source, str) else Path(text)
+
+
+async def _find_from_browser(source: str) -> Folder:
+    site = {} if is_url(source) else await _site_packs()
+    if source in site:
+        return host.open_folder(site[source])
+    # `owner/model` could be a relative URL too.
+    for location in [source, f"{HUB}/{source}/resolve/main/"] if is_hub_id(source) else [source]:
+        folder = host.open_folder(location)
+        try:
+            if is_manifest((await folder.fetch(MANIFEST)).read()):
+                return folder
+            reason = f"the {MANIFEST} at {folder.location} is not a pack's"
+        except LoadError as error:
+            reason = str(error).rstrip(".")
+    offer = f", or load one of this site's: {', '.join(site)}" if site else ""
+    raise LoadError(
+        f"No pack was found for {source} ({reason}). A browser loads only packs: make one with `pyweb convert`{offer}."
+    )
+
+
+async def _site_packs() -> dict[str, str]:
+    """Each pack's URL by its name. Somebody else's site has no such list."""
+    try:
+        listed = json_object((await host.open_folder(".").fetch("site.json")).read(), "site.json")
+        return {name: pack["url"] for pack in listed["packs"] for name in (pack["name"], *pack.get("aliases", ()))}
+    except (LoadError, AttributeError, KeyError, TypeError):
+        return {}
+
+
+class _Abandoned(BaseException):
+    """Unwinds a thread whose result nobody waits for. No `except Exception` on the way may stop it."""
+
+
+async def _in_thread(work: Callable[[Progress], Path], progress: Progress) -> Path:
+    """Runs `work` off the event loop, but calls `progress` on it. Cancelling stops the work at its next report."""
+    loop = asyncio.get_running_loop()
+    reports: asyncio.Queue[tuple[str, int, int] | None] = asyncio.Queue()
+    outcome: Future[Path] = Future()
+    abandoned = threading.Event()
+
+    def send(report: tuple[str, int, int] | None) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(reports.put_nowait, report)
+
+    def relay(stage: str, done: int, total: int, /) -> None:
+        if abandoned.is_set():
+            raise _Abandoned
+        send((stage, done, total))
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(relay))
+        except BaseException as error:
+            outcome.set_exception(error)
+        send(None)
+
+    # Not the loop's executor, which would hold Ctrl-C up for as long as a stalled download lasts.
+    thread = threading.Thread(target=run, name="pyweb-convert", daemon=True)
+    thread.start()
+    try:
+        while report := await reports.get():
+            progress(*report)
+    except BaseException:
+        abandoned.set()
+        await asyncio.to_thread(thread.join, CLEANUP_SECONDS)
+        raise
+    return outcome.result()
+
+
+_LOG = logging.getLogger("pyweb")
+
+
+class _Parts(NamedTuple):
+    """All of a model that needs no device."""
+
+    pack: Pack
+    network: models.Network
+    blueprint: models.Blueprint
+    tokenizer: Tokenizer
+
+
+async def load(
+    source: Source,
+    *,
+    quant: str = "auto",
+    device: str = "auto",
+    context: int | None = None,
+    attention: str = "dense",
+    progress: Progress | None = None,
+) -> Model:
+    """Loads a Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL. Converting is done once."""
+    _check_choice("device", device, "auto", "gpu", "cpu")
+    context = check_options(context, attention)
+    if progress is not None and not callable(progress):
+        raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
+    progress = progress or no_progress
+
+    async def read() -> _Parts:
+        return await _parts(await open_pack(source, quant, progress), context, attention)
+
+    # The driver starts while the files are read. A GPU that is required and missing ends a download early.
+    opening, reading = asyncio.ensure_future(host.open_device(device)), asyncio.ensure_future(read())
+    try:
+        await asyncio.wait([opening, reading], return_when=asyncio.FIRST_EXCEPTION)
+        opened, parts = await opening, await reading
+        if device == "auto" and opened.capabilities.kind == "cpu":
+            _LOG.warning("No GPU found, so the model runs on the CPU; for speed, %s.", host.DRIVER_ADVICE)
+        return await _start(parts, opened, progress)
+    except BaseException:
+        reading.cancel()
+        outcome, _ = await asyncio.gather(opening, reading, return_exceptions=True)
+        if not isinstance(outcome, BaseException):
+            outcome.close()
+        raise
+
+
+async def load_pack(pack: Pack, device: Device, context: int | None = None, attention: str = "dense") -> Model:
+    """For tools and tests, which open the device themselves."""
+    return await _start(await _parts(pack, context, attention), device, no_progress)
+
+
+def check_options(context: object, attention: object) -> int | None:
+    """What can be refused before any download. It returns the context."""
+    _check_choice("attention", attention, "dense", "dash")
+    return None if context is None else whole_number("context", context, least=2)
+
+
+def build_network(pack: Pack, context: int | None, attention: str) -> tuple[models.Network, models.Blueprint]:
+    dash = pack.dash if attention == "dash" else None
+    if attention == "dash" and pack.pooling:
+        raise Unsupported(f"{pack.name} is an embedding model, which attends densely; leave attention out")
+    if attention == "dash" and dash is None:
+        raise Unsupported(
+            f"{pack.name} has no DASH routers; give its pack some with `pyweb fit-router`, or attend densely"
+        )
+    return models.build(pack.config, context, pack.pooling is not None, dash)
+
+
+async def open_tokenizer(pack: Pack) -> Tokenizer:
+    return Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition(), pack.folder.location))
+
+
+def _check_choice(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise BadArgument(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+
+
+async def _parts(pack: Pack, context: int | None, attention: str) -> _Parts:
+    return _Parts(pack, *build_network(pack, context, attention), await open_tokenizer(pack))
+
+
+async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:
+    pack, network, blueprint, tokenizer = parts
+    engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
+    return Model(pack, blueprint, tokenizer, engine)

@@ -1,0 +1,217 @@
+"""Handles that have a shape but no values, and the recorder that turns operations on them into a program."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from pyweb.errors import Unsupported
+from pyweb.host.protocols import WORKGROUPS_A_DIMENSION, Blob, Buffer, Device, Dispatch, Pipeline, Program
+from pyweb.nn import wgsl
+
+
+def ceil_div(amount: int, unit: int) -> int:
+    return -(-amount // unit)
+
+
+def round_up(amount: int, unit: int) -> int:
+    return ceil_div(amount, unit) * unit
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@dataclass(eq=False)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: DTypeLike = np.float32
+    buffer: Buffer = field(default=None, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def array(self) -> NDArray[Any]:
+        """The values, on the `cpu` device."""
+        assert self.buffer is not None
+        return np.ndarray(self.shape, self.dtype, self.buffer)
+
+
+@dataclass(eq=False, kw_only=True)
+class Value(Tensor):
+    """A tensor that flows through a recording: one row for each row of the step."""
+
+    graph: "Graph" = field(repr=False)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.shape[1]
+
+    def store_in(self, tensor: Tensor) -> None:
+        """Makes this a result that outlives the program, rather than a temporary."""
+        assert self.nbytes <= tensor.nbytes
+        self.buffer = tensor.buffer
+
+
+class Workspace:
+    """What a model's programs share: a device, its memory, and its compiled pipelines."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._tensors: set[Tensor] = set()
+        self._scratch: dict[tuple[int, int], Buffer] = {}
+        self._pipelines: dict[str, Pipeline] = {}
+
+    @property
+    def allocated_bytes(self) -> int:
+        return sum(round_up(tensor.nbytes, 16) for tensor in [*self._tensors])
+
+    def allocate(self, tensor: Tensor, data: bytes | Blob | None = None) -> Tensor:
+        size, limit = round_up(tensor.nbytes, 16), self.device.capabilities.binding_bytes
+        if size > limit:
+            raise Unsupported(
+                f"a buffer of {size:,} bytes is over this GPU's limit of {limit:,}; use a smaller context"
+            )
+        tensor.buffer = self.device.allocate(size)
+        self._tensors.add(tensor)
+        if data is not None:
+            self.device.write(tensor.buffer, 0, data)
+        return tensor
+
+    def free(self, tensor: Tensor) -> None:
+        self.device.free(tensor.buffer)
+        self._tensors.remove(tensor)
+
+    def enlarge(self, smaller: Tensor | None, larger: Tensor) -> Tensor:
+        """Allocates `larger`, and moves into its start whatever `smaller` holds."""
+        self.allocate(larger)
+        if smaller and smaller.buffer is not None:
+            self.device.copy(smaller.buffer, larger.buffer, min(smaller.nbytes, larger.nbytes))
+            self.free(smaller)
+        return larger
+
+    def close(self) -> None:
+        """Frees everything now. Recordings have cycles, so the garbage collector would come to it much later."""
+        self._scratch.clear()
+        self._pipelines.clear()
+        self.device.close()
+        while self._tensors:
+            tensor = self._tensors.pop()
+            self.device.free(tensor.buffer)
+            tensor.buffer = None
+
+    def scratch(self, size: int, index: int) -> Buffer:
+        """Programs run one after another, so they can all use the same temporary buffers."""
+        if (size, index) not in self._scratch:
+            self._scratch[size, index] = self.allocate(Tensor((size,), np.uint8)).buffer
+        return self._scratch[size, index]
+
+    async def settle(self) -> None:
+        """Waits until the device has done all that it was given, and raises what went wrong meanwhile."""
+        await self.device.read(self.scratch(16, 0), 4)
+
+    async def dispatches(self, launches: Sequence["Launch"]) -> list[Dispatch]:
+        """Compiles, all at once, the shaders that are new."""
+        new = {each.shader.source: each.shader for each in launches if each.shader.source not in self._pipelines}
+        compiling = (self.device.compile(each.name, each.source, [*each.buffers.values()]) for each in new.values())
+        self._pipelines.update(zip(new, await asyncio.gather(*compiling), strict=True))
+        return [
+            Dispatch(self._pipelines[launch.shader.source], [tensor.buffer for tensor in launch.tensors], launch.grid)
+            for launch in launches
+        ]
+
+
+@dataclass(frozen=True)
+class Launch:
+    shader: wgsl.Shader
+    tensors: Sequence[Tensor]
+    grid: tuple[int, int, int]
+    why: str
+    """Which variant of its kernel this is, and the reason for it."""
+    constants: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Call:
+    run: Callable[[], None]
+    tensors: Sequence[Tensor]
+
+
+class Graph:
+    """Records one program, for steps of up to `rows` rows that reach up to `depth` slots into the cache."""
+
+    def __init__(self, workspace: Workspace, step: Tensor, rows: int, depth: int) -> None:
+        self.step, self.rows, self.depth = step, rows, depth
+        self.gpu = workspace.device.capabilities
+        self.on_cpu = self.gpu.kind == "cpu"
+        self.launches: list[Launch] = []
+        self._calls: list[_Call] = []
+        self._workspace = workspace
+
+    def value(self, *shape: int) -> Value:
+        """A temporary, of f32."""
+        return Value(shape, graph=self)
+
+    def view(self, tensor: Tensor, rows: int | None = None) -> Value:
+        """What another program stored, or its first `rows` rows."""
+        return Value((rows or tensor.shape[0], *tensor.shape[1:]), tensor.dtype, tensor.buffer, graph=self)
+
+    def launch(
+        self, kernel: str, grid: Sequence[int], tensors: Mapping[str, Tensor | None], why: str, /, **constants: Hashable
+    ) -> None:
+        """Records a dispatch of `shaders/<kernel>.wgsl`, which binds those of `tensors` that it declares."""
+        x, y, z = *grid, *[1] * (3 - len(grid))
+        if max(grid) > WORKGROUPS_A_DIMENSION:
+            raise Unsupported(f"the kernel {kernel} would need {max(grid):,} workgroups in a row; use the cpu device")
+        shader = wgsl.render(kernel, self.gpu, **constants)
+        offered = {"step": self.step} | {name: tensor for name, tensor in tensors.items() if tensor}
+        self.launches.append(Launch(shader, [offered[name] for name in shader.buffers], (x, y, z), why, constants))
+
+    def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
+        """Records a NumPy twin's call. It gets arrays in place of tensors, and only the rows that the step has."""
+
+        def live(tensor: Tensor) -> NDArray[Any]:
+            return tensor.array[: int(self.step.array["count"])] if isinstance(tensor, Value) else tensor.array
+
+        def run() -> None:
+            result = reference(*(live(each) if isinstance(each, Tensor) else each for each in arguments))
+            if out:
+                out.array[: len(result)] = result
+
+        self._calls.append(_Call(run, [each for each in (out, *arguments) if isinstance(each, Tensor)]))
+
+    async def link(self) -> Program:
+        (program,) = await self.link_pieces(1)
+        return program
+
+    async def link_pieces(self, count: int) -> list[Program]:
+        """The program cut into at most `count`, to be run in order."""
+        self._place_temporaries([node.tensors for node in self._calls or self.launches])
+        dispatches = [Dispatch(call.run, (), (1, 1, 1)) for call in self._calls]
+        dispatches += await self._workspace.dispatches(self.launches)
+        share = ceil_div(len(dispatches), count)
+        return [self._workspace.device.link(dispatches[i : i + share]) for i in range(0, len(dispatches), share)]
+
+    def _place_temporaries(self, uses: Sequence[Sequence[Tensor]]) -> None:
+        """Gives each temporary a scratch buffer, which the next one of its size gets after its last use."""
+        last_use = {tensor: when for when, tensors in enumerate(uses) for tensor in tensors if tensor.buffer is None}
+        tenants: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for now, tensors in enumerate(uses):
+            for tensor in tensors:
+                if tensor.buffer is None:
+                    size = power_of_two(max(tensor.nbytes, 256))
+                    held = tenants[size]
+                    index = next((i for i, tenant in enumerate(held) if last_use[tenant] < now), len(held))
+                    held[index : index + 1] = [tensor]
+                    tensor.buffer = self._workspace.scratch(size, index)

@@ -1,0 +1,166 @@
+"""What a family's `network` function returns.
+
+The layers that most families share.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from pyweb.errors import LoadError, Unsupported
+from pyweb.nn import ops
+from pyweb.nn.blueprint import Blueprint
+from pyweb.nn.config import Config
+from pyweb.nn.graph import Graph, Value
+from pyweb.nn.ops.activations import ACTIVATIONS
+from pyweb.nn.rope import rope_settings, rotations
+
+_WIDEST_HEAD = 256
+
+
+def head_shape(config: Config) -> tuple[int, int, int]:
+    """Query heads, KV heads, and the width of each."""
+    queries = config.size("num_attention_heads")
+    kv, width = config.size("num_key_value_heads", queries), config.size("head_dim", config.hidden // queries)
+    if queries % kv:
+        raise LoadError(f"config.json has {queries} attention heads, which its {kv} KV heads do not divide")
+    if width > _WIDEST_HEAD:
+        raise Unsupported(f"heads of {width} channels are not supported; pyweb runs up to {_WIDEST_HEAD}")
+    return queries, kv, width
+
+
+def qwen_windows(config: Config) -> list[int | None]:
+    """Each layer's sliding window, as Qwen's configs give them."""
+    sliding = config.flag("use_sliding_window") and config.has("sliding_window")
+    dense_layers = config.get("max_window_layers", int, 28) if sliding else config.layers
+    default = ["full_attention" if i < dense_layers else "sliding_attention" for i in range(config.layers)]
+    kinds = config.layer_types(("full_attention", "sliding_attention"), default)
+    return [config.size("sliding_window") if sliding and kind == "sliding_attention" else None for kind in kinds]
+
+
+class Layer(Protocol):
+    def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
+        """The norm before it and the addition after it are fused into its products."""
+
+
+class Attention:
+    def __init__(
+        self,
+        weights: Blueprint,
+        config: Config,
+        heads: ops.Heads,
+        *,
+        rope: Config | None = None,
+        qkv_bias: bool = False,
+        norm_names: tuple[str, str] = ("q_norm", "k_norm"),
+    ) -> None:
+        if heads.rotated % 2 or not 0 < heads.rotated <= heads.width:
+            raise LoadError(f"config.json would rotate {heads.rotated} of a head's {heads.width} channels, in pairs")
+        kv, bias = heads.kv * heads.width, config.flag("attention_bias")
+        projections = {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}
+        self.router = _router(weights, heads)
+        index = {"router.qk_proj": 2 * self.router.dash.width} if self.router else {}
+        self.qkv = weights.linear(config.hidden, projections | index, bias or qkv_bias, unbiased=len(index))
+        self.qk_norm = weights.vector({f"{name}.weight": heads.width for name in norm_names}) if heads.norm else None
+        self.rotations = rotations(rope or rope_settings(config), heads.rotated, weights)
+        self.cache = weights.kv_cache(replace(heads, spare=sum(index.values())))
+        self.out = weights.linear(heads.queries * heads.width, {"o_proj": config.hidden}, bias)
+
+    def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
+        qkv = ops.linear(x, self.qkv)  # [rows, (query heads + 2 * KV heads) * head width]
+        reads = ops.dash_route(qkv, self.router) if self.router else None
+        attended = ops.attention(qkv, self.cache, self.rotations, self.qk_norm, reads)  # [rows, query heads * width]
+        return ops.linear(attended, self.out, residual=residual)  # [rows, hidden]
+
+
+def _router(weights: Blueprint, heads: ops.Heads) -> ops.DashRouter | None:
+    dash, own = weights.dash, weights / "router"
+    if dash is None or weights.module not in dash.layers:
+        return None
+    if heads.window:
+        raise LoadError(f"the pack routes {weights.module}, which has a sliding window; run fit-router again")
+    vectors = own.vector(dict.fromkeys(["q_norm", "k_norm", "head_cls"], dash.width) | {"constants": 3})
+    router = ops.DashRouter(dash, vectors, rotations(Config({"rope_theta": dash.theta}), dash.width, own))
+    weights.caches.append(router)
+    return router
+
+
+class GatedMlp:
+    def __init__(
+        self, weights: Blueprint, config: Config, *, bias: bool = False, activation: str = "hidden_act"
+    ) -> None:
+        inner = config.size("intermediate_size")
+        self.activation = config.choice(activation, ACTIVATIONS, "silu")
+        self.gate = weights.linear(config.hidden, {"gate_proj": inner}, bias)
+        self.up = weights.linear(config.hidden, {"up_proj": inner}, bias)
+        self.down = weights.linear(inner, {"down_proj": config.hidden}, bias)
+
+    def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
+        inner = ops.gated(x, self.gate, self.up, self.activation)  # [rows, intermediate]
+        return ops.linear(inner, self.down, residual=residual)  # [rows, hidden]
+
+
+class Block:
+    """A layer that mixes tokens and then an MLP, each of which reads the normalized stream and adds to it."""
+
+    def __init__(self, weights: Blueprint, config: Config, mixer: Layer, mlp: Layer, norm_offset: float = 0.0) -> None:
+        self.mixer, self.mlp = mixer, mlp
+        self.mixer_norm = weights.rms_norm("input_layernorm", config.hidden, config.eps, norm_offset)
+        self.mlp_norm = weights.rms_norm("post_attention_layernorm", config.hidden, config.eps, norm_offset)
+
+    def __call__(self, x: Value) -> Value:
+        x = self.mixer(self.mixer_norm(x), residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
+
+
+def layer_weights(weights: Blueprint, config: Config) -> list[Blueprint]:
+    return [weights / f"model.layers.{i}" for i in range(config.layers)]
+
+
+class Network(Protocol):
+    vocabulary: int
+    hidden: int
+
+    def forward(self, graph: Graph) -> Value:
+        """The step's rows through every layer: `[rows, hidden]`."""
+
+    def states(self, x: Value) -> Value:
+        """From what `forward` gave, the vectors that an embedding is pooled from."""
+
+
+class Decoder:
+    """A token table, a stack of causal blocks, and an output head."""
+
+    def __init__(
+        self,
+        weights: Blueprint,
+        config: Config,
+        blocks: Sequence[Callable[[Value], Value]],
+        *,
+        norm_offset: float = 0.0,
+        table_scale: float = 1.0,
+    ) -> None:
+        config.refuse("use_bidirectional_attention")
+        if not config.flag("is_causal", True):
+            raise Unsupported("is_causal in config.json is false; pyweb attends in both directions only in BERT models")
+        self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
+        self.table, self.table_scale = weights.table("model.embed_tokens", self.vocabulary, self.hidden), table_scale
+        self.blocks = blocks
+        self.norm = weights.rms_norm("model.norm", self.hidden, config.eps, norm_offset)
+        own_head = not (config.flag("tie_word_embeddings") or weights.embeds)
+        self.head = ops.Linear(weights.table("lm_head", self.vocabulary, self.hidden) if own_head else self.table)
+
+    def embed(self, graph: Graph) -> Value:
+        return ops.embed(graph, self.table, self.table_scale)  # [rows, hidden]
+
+    def forward(self, graph: Graph) -> Value:
+        x = self.embed(graph)
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def states(self, x: Value) -> Value:
+        return self.norm(x).computed()
+
+    def logits(self, x: Value) -> Value:
+        return ops.linear(self.norm(x), self.head)  # [rows, vocabulary]

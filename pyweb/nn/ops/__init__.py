@@ -1,0 +1,32 @@
+"""One file an operation: it checks shapes, picks a kernel variant, and holds the kernel's NumPy twin."""
+
+from pyweb.nn.ops.attention import HeadNorm, Heads, KvCache, attention
+from pyweb.nn.ops.dash import DashRouter, dash_route
+from pyweb.nn.ops.delta_rule import DeltaHeads, DeltaState, delta_rule
+from pyweb.nn.ops.linear import Linear, gated, linear
+from pyweb.nn.ops.matrix import Matrix
+from pyweb.nn.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm
+from pyweb.nn.ops.rows import embed, sum_rows, take_rows
+
+__all__ = [
+    "DashRouter",
+    "DeltaHeads",
+    "DeltaState",
+    "HeadNorm",
+    "Heads",
+    "KvCache",
+    "LayerNorm",
+    "Linear",
+    "Matrix",
+    "Normed",
+    "RmsNorm",
+    "attention",
+    "dash_route",
+    "delta_rule",
+    "embed",
+    "gated",
+    "gated_head_norm",
+    "linear",
+    "sum_rows",
+    "take_rows",
+]

@@ -1,0 +1,257 @@
+"""Attention over the KV cache: the prologue, the split over chunks of positions, and their merge.
+
+The shape of an attention layer, and the prologue that gets its heads ready.
+
+One layer's keys and values, in half precision.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div, power_of_two
+from pyweb.nn.ops.activations import sigmoid
+from pyweb.nn.ops.dash import ReadSet, priors_reference
+from pyweb.nn.ops.norm import norm_reference
+from pyweb.nn.ops.teams import Teams
+from pyweb.nn.step import PAGE, Rows, Step, live_rows
+from pyweb.weights.dash import DashConfig
+from pyweb.weights.formats import Floats
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """RMS normalization of each query and key head, with `offset + weight`."""
+
+    eps: float
+    offset: float = 0.0
+    after_rotation: bool = False
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A row of projections is all query heads, then the key heads, then the value heads."""
+
+    queries: int
+    kv: int
+    width: int
+    scale: float
+    rotated: int
+    """How many of a head's first channels turn with the position."""
+    norm: HeadNorm | None = None
+    gated: bool = False
+    """Whether each query is followed by a gate, whose sigmoid scales the head's output."""
+    window: int | None = None
+    """How many positions back a token sees, its own included."""
+    spare: int = 0
+    """Columns after the value heads that are not attention's: a router's, which ride in the same product."""
+
+    @property
+    def group(self) -> int:
+        """Query heads to a KV head."""
+        return self.queries // self.kv
+
+    @property
+    def octets(self) -> int:
+        """Kernels move a head eight channels at a time, and pad the last eight with zeros."""
+        return ceil_div(self.width, 8)
+
+    @property
+    def query_stride(self) -> int:
+        return self.width * (2 if self.gated else 1)
+
+    @property
+    def projected(self) -> int:
+        return self.queries * self.query_stride + 2 * self.kv * self.width + self.spare
+
+    def products(self, depth: int) -> int:
+        """The multiplications for one token, that deep in the cache."""
+        return 2 * self.queries * self.width * min(depth, self.window or depth)
+
+
+def prologue_reference(
+    heads: Heads, rows: Rows, qkv: Floats, rotations: Floats | None, norm_weight: Floats | None
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Queries, their gates, keys and values, each `[rows, heads, width]`."""
+    q, kv, _ = np.split(qkv, [heads.queries * heads.query_stride, heads.projected - heads.spare], axis=1)
+    q, gate = np.split(q.reshape(len(rows), heads.queries, -1), [heads.width], -1)
+    k, v = np.split(kv.reshape(len(rows), -1, heads.width), 2, axis=1)
+
+    def rotate(x: Floats) -> Floats:
+        if rotations is None:
+            return x
+        cos, sin = np.moveaxis(rotations[rows["position"], None], -1, 0)
+        first, second, rest = np.split(x, [heads.rotated // 2, heads.rotated], axis=-1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+    def prepare(x: Floats, which: int) -> Floats:
+        if heads.norm is None or norm_weight is None:
+            return rotate(x)
+        weight = norm_weight.reshape(2, -1)[which]
+        if heads.norm.after_rotation:
+            return norm_reference(rotate(x), weight, heads.norm.eps, heads.norm.offset)
+        return rotate(norm_reference(x, weight, heads.norm.eps, heads.norm.offset))
+
+    return prepare(q, 0), gate, prepare(k, 1), v
+
+
+@dataclass(eq=False)
+class KvCache:
+    heads: Heads
+    context: int
+    parts: dict[range, Tensor] = field(default_factory=dict)
+    """`[page, KV head, key or value, slot, channel]` for a range of KV heads: pages first, so growing is one copy."""
+
+    def grow(self, workspace: Workspace, slots: int) -> None:
+        """Makes room for `slots` slots, keeping what is stored."""
+        device, width = workspace.device, self.heads.octets * 8
+        # The split is the one that the full context needs, so that it never changes.
+        head_bytes = ceil_div(self.context, PAGE) * 2 * PAGE * width * 2
+        together = max(1, device.capabilities.binding_bytes // head_bytes)
+        # NumPy has no fast f16, so the cpu device keeps f32 values that were rounded to it.
+        dtype = np.float32 if device.capabilities.kind == "cpu" else np.float16
+        for first in range(0, self.heads.kv, together):
+            kv_heads = range(first, min(first + together, self.heads.kv))
+            larger = Tensor((ceil_div(slots, PAGE), len(kv_heads), 2, PAGE, width), dtype)
+            self.parts[kv_heads] = workspace.enlarge(self.parts.get(kv_heads), larger)
+
+
+_LARGEST_F16 = 65504
+_BUSY_WORKGROUPS = 512
+"""Enough to occupy a large GPU. Splitting further only makes the merge the cost."""
+_UNSPLIT_POSITIONS = 256
+
+
+def attention(
+    qkv: Value,
+    cache: KvCache,
+    rotations: Tensor | None,
+    norm_weight: Tensor | None = None,
+    reads: ReadSet | None = None,
+) -> Value:
+    """Appends the step's keys and values to `cache`, and attends to all of it, or to `reads`.
+
+    `rotations` is `[position, pair, cos or sin]`; `norm_weight` is the queries' weight, then the keys'.
+    """
+    graph, heads = qkv.graph, cache.heads
+    assert qkv.width == heads.projected
+    assert (rotations is None, norm_weight is None) == (heads.rotated == 0, heads.norm is None)
+    out = graph.value(qkv.rows, heads.queries * heads.width)
+    dash, blocks = (reads.dash.without_layers(), reads.blocks) if reads else (None, None)
+    for kv_heads, stored in cache.parts.items():
+        if graph.on_cpu:
+            graph.compute(
+                out, attention_reference, heads, graph.step, qkv, stored, rotations, norm_weight, dash, blocks
+            )
+            continue
+        tensors = {"qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight, "out": out}
+        if qkv.rows > 1:
+            tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
+        if qkv.rows > 1 and not dash:
+            _in_tiles(graph, heads, kv_heads, tensors)
+        else:
+            _row_by_row(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
+    return out
+
+
+def _row_by_row(
+    graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], dash: DashConfig | None
+) -> None:
+    lanes = Teams.of(graph.gpu, 256, power_of_two(heads.octets)).lanes
+    teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(256, 32 * lanes), lanes)
+    own_octets = ceil_div(heads.octets, teams.lanes)
+    while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes > graph.gpu.workgroup_bytes:
+        teams = Teams.of(graph.gpu, teams.threads // 2, teams.lanes)
+    reach = dash.rows_read + 3 if dash else _reach(graph, heads)  # a window is read in aligned fours
+    unsplit, strides = reach <= _UNSPLIT_POSITIONS, ceil_div(reach, max(teams.count * 4, 64))
+    # Heads that share a workgroup share its reads, as far as registers go. A short cache wants workgroups instead.
+    short = unsplit or strides * len(kv_heads) * heads.group * graph.rows <= _BUSY_WORKGROUPS
+    most_heads = 1 if short else max(1, 8 // own_octets)
+    together = max(count for count in range(1, most_heads + 1) if heads.group % count == 0)
+    blocks = len(kv_heads) * heads.group // together
+    chunks = 1 if unsplit else min(strides, ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
+    why = f"flash-decoding in {chunks} chunk(s): {teams}"
+    variant = {"teams": teams, "together": together, "dash": dash, "folded": graph.rows == 1}
+    _split(graph, "attend_decode", (chunks, blocks, graph.rows), tensors, why, heads, kv_heads, **variant)
+
+
+def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> Value:
+    queries = graph.value(graph.rows, heads.queries, heads.octets * 8)
+    teams = Teams.of(graph.gpu, 64, 1 if graph.gpu.kind == "software" else min(64, power_of_two(heads.octets)))
+    grid = (ceil_div(len(kv_heads) * (heads.group + 2), teams.count), graph.rows)
+    graph.launch(
+        "prologue", grid, tensors | {"queries": queries}, str(teams), heads=heads, kv_heads=kv_heads, teams=teams
+    )
+    return queries
+
+
+def _in_tiles(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
+    software = graph.gpu.kind == "software"
+    # Narrower teams make for more queries a tile, which pays once reading the cache is the cost.
+    widest = 8 if _reach(graph, heads) > 1024 and heads.octets <= 16 else 16
+    threads, lanes = 32 if software else 128, min(max(power_of_two(heads.octets), 4), widest)
+    tiles = ceil_div(graph.rows * heads.group, threads // lanes * 4)
+    wanted = 1 if software else 2 * _BUSY_WORKGROUPS // (tiles * len(kv_heads))
+    chunks = max(1, min(wanted, _reach(graph, heads) // _UNSPLIT_POSITIONS))
+    why = f"a prompt: tiles of {threads // lanes * 4} queries in {chunks} chunk(s)"
+    grid3 = (chunks, len(kv_heads), tiles)
+    _split(graph, "attend_prompt", grid3, tensors, why, heads, kv_heads, teams=Teams(threads, lanes, False))
+
+
+def _reach(graph: Graph, heads: Heads) -> int:
+    return min(graph.depth, heads.window or graph.depth)
+
+
+def _split(
+    graph: Graph,
+    kernel: str,
+    grid: tuple[int, ...],
+    tensors: dict[str, Tensor | None],
+    why: str,
+    heads: Heads,
+    kv_heads: range,
+    **constants: Any,
+) -> None:
+    """Launches a kernel whose grid begins with chunks of positions, and the merge if there are several."""
+    chunks = grid[0]
+    shape = {"heads": heads, "kv_heads": kv_heads, "chunks": chunks}
+    if chunks > 1:
+        tensors = tensors | {"partials": graph.value(graph.rows, heads.queries, chunks, heads.octets * 8 + 4)}
+    graph.launch(kernel, grid, tensors, why, **shape, **constants)
+    if chunks > 1:
+        graph.launch("attend_merge", (len(kv_heads) * heads.group, graph.rows), tensors, "a thread a quad", **shape)
+
+
+def attention_reference(
+    heads: Heads,
+    step: Step,
+    qkv: Floats,
+    cache: Floats,
+    rotations: Floats | None,
+    norm_weight: Floats | None,
+    dash: DashConfig | None = None,
+    blocks: Floats | None = None,
+) -> Floats:
+    rows = live_rows(step)
+    q, gate, k, v = prologue_reference(heads, rows, qkv, rotations, norm_weight)
+    start, position, visible = (rows[name].astype(np.int64) for name in ("start", "position", "visible"))
+    new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
+    cache[step["pages"][(start + position) // PAGE], :, :, (start + position) % PAGE, : heads.width] = new
+
+    first = start + (np.maximum(position + 1 - heads.window, 0) if heads.window else 0)
+    stop = start + visible
+    slots = np.arange(first.min(), stop.max())
+    seen = cache[step["pages"][slots // PAGE], :, :, slots % PAGE, : heads.width]  # [slots, kv, 2, width]
+    priors = np.float32(0) if dash is None or blocks is None else priors_reference(dash, position, blocks, slots)
+    bias = np.where((slots < first[:, None]) | (slots >= stop[:, None]), np.float32(-np.inf), priors)
+    out = np.empty_like(q)
+    for kv_head in range(heads.kv):
+        group = slice(kv_head * heads.group, (kv_head + 1) * heads.group)
+        scores = q[:, group].transpose(1, 0, 2) @ seen[:, kv_head, 0].T * heads.scale  # [group, rows, slots]
+        scores += bias
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        out[:, group] = (weights @ seen[:, kv_head, 1] / weights.sum(axis=-1, keepdims=True)).transpose(1, 0, 2)
+    if heads.gated:
+        out *= sigmoid(gate)
+    return out.reshape(len(rows), -1)

@@ -1,0 +1,135 @@
+"""DASH: a layer's router picks the few blocks of the cache that each token reads, besides a window of recent rows."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div, power_of_two, round_up
+from pyweb.nn.ops.norm import norm_reference
+from pyweb.nn.ops.teams import Teams
+from pyweb.nn.step import Step, live_rows
+from pyweb.weights.dash import CANDIDATES, DashConfig
+from pyweb.weights.formats import Floats
+
+LARGEST = 10_000
+"""Index values and their products are clamped to this."""
+
+
+@dataclass(eq=False)
+class DashRouter:
+    """It serves one sequence, which begins at slot 0."""
+
+    dash: DashConfig
+    vectors: Tensor
+    """`q_norm`, `k_norm` and `head_cls`; then `idx_scale`, `floor` and `sigma`."""
+    rotations: Tensor
+    keys: Tensor = field(default_factory=lambda: Tensor((0,)))
+    """Every position's index key, so that a block can be summarized again after the cache is cut inside it."""
+    summaries: Tensor = field(default_factory=lambda: Tensor((0,)))
+
+    def grow(self, workspace: Workspace, slots: int) -> None:
+        blocks, width = ceil_div(slots, self.dash.block), self.dash.width
+        self.keys = workspace.enlarge(self.keys, Tensor((blocks * self.dash.block, width)))
+        self.summaries = workspace.enlarge(self.summaries, Tensor((blocks, width)))
+
+
+@dataclass(frozen=True)
+class ReadSet:
+    dash: DashConfig
+    blocks: Value
+    """For each row, `top_k` pairs of a block (or -1) and its prior: the sinks, and then the best first."""
+
+
+def dash_route(projected: Value, router: DashRouter) -> ReadSet:
+    """The last columns of `projected` are each row's index query and index key."""
+    graph, rows, dash = projected.graph, projected.rows, router.dash
+    out = graph.value(rows, dash.top_k * 2)
+    if graph.on_cpu:
+        state = router.vectors, router.rotations, router.keys, router.summaries
+        graph.compute(out, dash_route_reference, dash, graph.step, projected, *state)
+        return ReadSet(dash, out)
+
+    software, blocks = graph.gpu.kind == "software", round_up(ceil_div(graph.depth, dash.block), 4)
+    tensors = {name: getattr(router, name) for name in ("vectors", "rotations", "keys", "summaries")}
+    tensors |= {"projected": projected, "scores": graph.value(rows, blocks), "out": out}
+    teams = Teams.of(graph.gpu, 32 if software else 128, 1 if software else min(16, power_of_two(dash.width // 4)))
+    # The layers' names would give each its own copy of every shader.
+    settings, folded = dash.without_layers(), rows == 1
+    shape = {"dash": settings, "teams": teams, "columns": projected.width}
+    if not folded:
+        graph.launch("dash_index", (ceil_div(rows, dash.block) + 1,), tensors, str(teams), **shape)
+    # Each workgroup makes the query for itself, which only a lone row has the threads to spare for.
+    share = teams.count * (4 if folded else 32)
+    grid = ceil_div(blocks, share) + folded, rows
+    graph.launch("dash_score", grid, tensors, str(teams), blocks=blocks, share=share, folded=folded, **shape)
+    # Both rounds of ranking are then about as long. A class of depth is at least half full.
+    threads = min(max(power_of_two(math.isqrt(CANDIDATES * blocks // 2)), 32), 256)
+    why = "ranking by counting"
+    graph.launch("dash_choose", (rows,), tensors, why, dash=settings, blocks=blocks, threads=threads)
+    return ReadSet(dash, out)
+
+
+def dash_route_reference(
+    dash: DashConfig, step: Step, projected: Floats, vectors: Floats, rotations: Floats, keys: Floats, summaries: Floats
+) -> Floats:
+    positions, size = live_rows(step)["position"].astype(np.int64), dash.block
+    q_norm, k_norm, head_cls, constants = np.split(vectors, np.arange(1, 4) * dash.width)
+    plain_queries, plain_keys = np.split(projected[:, -2 * dash.width :], 2, axis=1)
+    queries = index_reference(plain_queries, q_norm, dash.eps, rotations[positions])
+    keys[positions] = index_reference(plain_keys, k_norm, dash.eps, rotations[positions])
+    finished = positions[(positions + 1) % size == 0] // size
+    summaries[finished] = summarize(keys.reshape(-1, size, dash.width)[finished], head_cls)
+    chosen = [read_set(dash, query, summaries, int(t), constants) for query, t in zip(queries, positions, strict=True)]
+    return np.reshape(chosen, (len(positions), -1))
+
+
+def index_reference(x: Floats, weight: Floats, eps: float, rotations: Floats) -> Floats:
+    """Index queries or keys, `[rows, width]`, from their projections and each row's `[pair, cos or sin]`."""
+    first, second = np.split(norm_reference(x, weight, eps, offset=1.0), 2, axis=-1)
+    cos, sin = np.moveaxis(rotations, -1, 0)
+    rotated: Floats = np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.clip(-LARGEST, LARGEST)
+
+
+def summarize(keys: Floats, head_cls: Floats) -> Floats:
+    """`[blocks, rows, width]` to `[blocks, width]`."""
+    logits = (keys @ head_cls).clip(-LARGEST, LARGEST) / np.float32(len(head_cls) ** 0.5)
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    summaries: Floats = np.einsum("br,brw->bw", weights / weights.sum(axis=-1, keepdims=True), keys)
+    return summaries
+
+
+def read_set(dash: DashConfig, query: Floats, summaries: Floats, position: int, constants: Floats) -> Floats:
+    """`[top_k, block or prior]` for the token at `position`."""
+    idx_scale, floor, sigma = constants
+    candidates = ceil_div(max(position + 1 - dash.window, 0), dash.block)
+    sinks = min(dash.sink_blocks, candidates)
+    chosen = np.tile(np.array([-1, 0], np.float32), (dash.top_k, 1))
+    chosen[:sinks, 0] = range(sinks)
+    if candidates > sinks:
+        scores = idx_scale * (summaries[sinks:candidates] @ query).clip(-LARGEST, LARGEST) / len(query) ** 0.5
+        best = np.argsort(-scores, kind="stable")[:CANDIDATES]
+        logs = np.log(np.maximum(_entmax(scores[best].astype(np.float64)), floor))[: dash.top_k - sinks]
+        chosen[sinks : sinks + len(logs)] = np.stack([best[: len(logs)] + sinks, (logs - logs.mean()) / sigma], axis=1)
+    return chosen
+
+
+def _entmax(falling: NDArray[np.float64]) -> NDArray[np.float64]:
+    """entmax-1.5. For each size of support the threshold solves a quadratic; the largest size that holds is right."""
+    halves, sizes = (falling - falling[0]) / 2, np.arange(1, len(falling) + 1)
+    means = np.cumsum(halves) / sizes
+    thresholds = means - np.sqrt(np.maximum(1 / sizes - (np.cumsum(halves**2) / sizes - means**2), 0))
+    probabilities: NDArray[np.float64] = np.maximum(halves - thresholds[(thresholds <= halves).sum() - 1], 0) ** 2
+    return probabilities
+
+
+def priors_reference(
+    dash: DashConfig, positions: NDArray[np.int64], blocks: Floats, slots: NDArray[np.int64]
+) -> Floats:
+    """What each row adds to its score of each slot: 0 in its window, a chosen block's prior, or minus infinity."""
+    chosen = blocks.reshape(len(positions), -1, 2)
+    by_block = np.full((len(positions), slots.max() // dash.block + 2), -np.inf, np.float32)  # the last is for -1
+    np.put_along_axis(by_block, chosen[..., 0].astype(np.int64), chosen[..., 1], axis=1)
+    return np.where(slots > positions[:, None] - dash.window, np.float32(0), by_block[:, slots // dash.block])

@@ -1,0 +1,103 @@
+"""The gated delta rule, after its short causal convolution: attention with a state of constant size."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div, power_of_two
+from pyweb.nn.ops.activations import sigmoid, silu
+from pyweb.nn.ops.teams import Teams
+from pyweb.nn.step import Step, live_rows
+from pyweb.weights.formats import Floats
+
+_CONVOLUTION_THREADS = 64
+_CONVOLUTION_ROWS = 16
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """A row of projections is queries, keys, values, output gates, then each value head's strength, then its step."""
+
+    keys: int
+    values: int
+    key_width: int
+    value_width: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """Those of the queries, keys and values, which are convolved."""
+        return 2 * self.keys * self.key_width + self.values * self.value_width
+
+    @property
+    def projected(self) -> int:
+        return self.channels + self.values * (self.value_width + 2)
+
+    @property
+    def memory(self) -> int:
+        return self.values * self.value_width * self.key_width
+
+
+@dataclass(eq=False)
+class DeltaState:
+    """Unlike a KV cache it cannot be rewound. It starts afresh with a step whose first row is at position 0."""
+
+    heads: DeltaHeads
+    tensor: Tensor = field(init=False)
+    """The memory, `[value head, value channel, key channel]`; then the convolution's last inputs, `[row, channel]`."""
+
+    def __post_init__(self) -> None:
+        self.tensor = Tensor((self.heads.memory + (self.heads.taps - 1) * self.heads.channels,))
+
+    def grow(self, workspace: Workspace, slots: int) -> None:
+        if self.tensor.buffer is None:
+            workspace.allocate(self.tensor)
+
+
+def delta_rule(projected: Value, state: DeltaState, taps: Tensor, fading: Tensor) -> Value:
+    """The step's rows are one sequence's. `fading` is each value head's log rate, and then the bias of its step."""
+    graph, heads = projected.graph, state.heads
+    assert projected.width == heads.projected
+    out = graph.value(projected.rows, heads.values * heads.value_width)
+    if graph.on_cpu:
+        graph.compute(out, delta_rule_reference, heads, graph.step, projected, state.tensor, taps, fading)
+        return out
+    tensors = {"projected": projected, "state": state.tensor, "taps": taps, "fading": fading, "out": out}
+    tensors["mixed"] = graph.value(projected.rows, heads.channels)
+    grid = ceil_div(heads.channels, _CONVOLUTION_THREADS), ceil_div(projected.rows, _CONVOLUTION_ROWS)
+    shape = {"heads": heads, "threads": _CONVOLUTION_THREADS, "rows": _CONVOLUTION_ROWS}
+    graph.launch("delta_convolve", grid, tensors, "a thread a channel", **shape)
+    lanes = min(16, power_of_two(heads.key_width // 4))
+    teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else 128, lanes)
+    grid = ceil_div(heads.value_width, teams.count), heads.values
+    graph.launch("delta_rule", grid, tensors, str(teams), heads=heads, teams=teams)
+    return out
+
+
+def delta_rule_reference(
+    heads: DeltaHeads, step: Step, projected: Floats, state: Floats, taps: Floats, fading: Floats
+) -> Floats:
+    rows = len(projected)
+    if live_rows(step)["position"][0] == 0:
+        state[:] = 0
+    memory = state[: heads.memory].reshape(heads.values, heads.value_width, heads.key_width)
+    history = state[heads.memory :].reshape(heads.taps - 1, heads.channels)
+
+    inputs = np.concatenate([history, projected[:, : heads.channels]])
+    history[:] = inputs[rows:]
+    mixed = silu(np.sum([inputs[tap : tap + rows] * taps[:, 0, tap] for tap in range(heads.taps)], axis=0))
+    queries_and_keys, values = np.split(mixed, [2 * heads.keys * heads.key_width], axis=1)
+    unit = queries_and_keys.reshape(rows, 2, heads.keys, heads.key_width).repeat(heads.values // heads.keys, axis=2)
+    unit /= np.sqrt((unit * unit).sum(axis=-1, keepdims=True) + 1e-6)
+    strengths, steps = np.split(projected[:, -2 * heads.values :], 2, axis=1)
+    log_rate, step_bias = np.split(fading, 2)
+    kept = np.exp(-np.exp(log_rate) * np.logaddexp(0, steps + step_bias))
+
+    out = np.empty((rows, heads.values, heads.value_width), np.float32)
+    for row, (query, key) in enumerate(unit):
+        memory *= kept[row, :, None, None]
+        surprise = values[row].reshape(heads.values, -1, 1) - memory @ key[..., None]
+        memory += sigmoid(strengths[row])[:, None, None] * surprise * key[:, None]
+        out[row] = (memory @ query[..., None])[..., 0] / math.sqrt(heads.key_width)
+    return out.reshape(rows, -1)

@@ -1,0 +1,217 @@
+"""Products with weight matrices, fused with the norm before them and the activation or residual after.
+
+Which kernel computes a product, and in what tiles.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from pyweb.host.protocols import STORAGE_BUFFERS, Capabilities
+from pyweb.nn.graph import Tensor, Value, ceil_div, round_up
+from pyweb.nn.ops.activations import ACTIVATIONS
+from pyweb.nn.ops.matrix import Matrix, Source
+from pyweb.nn.ops.norm import Normed, RmsNorm
+from pyweb.nn.ops.teams import Teams
+from pyweb.weights.formats import GROUP, Floats
+
+_CORES = 128
+"""Of a large GPU. WebGPU does not tell; a smaller one has so many rounds of tiles that the last is a detail."""
+_LEAST_GROUPS_A_SPLIT = 8
+_COST_OF_A_SPLIT = 0.03
+
+
+@dataclass(frozen=True)
+class Variant:
+    kernel: str
+    why: str
+    tokens: int
+    """Rows of the step that a workgroup takes."""
+    outputs: int
+    """Rows of weights that a workgroup takes, over all sides."""
+    own_tokens: int
+    own_outputs: int
+    """How many of each one thread keeps sums for."""
+    groups: int
+    """Groups of columns in one pass."""
+    teams: Teams
+    splits: int = 1
+    """Workgroups that share a tile's columns."""
+
+
+@dataclass(frozen=True)
+class _Tile:
+    side: int
+    own_tokens: int
+    own_outputs: int
+    groups: int
+    speed: float
+    """As measured on a full GPU, relative to the largest."""
+    to_a_core: int
+    """How many it takes to keep a core busy."""
+
+
+_SMALL, _MEDIUM, _LARGE = _Tile(32, 2, 4, 2, 0.5, 4), _Tile(64, 4, 8, 1, 0.9, 3), _Tile(128, 8, 8, 1, 1.0, 1)
+
+
+def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> Variant:
+    outputs, groups = sides[0].rows * len(sides), ceil_div(sides[0].cols, GROUP)
+    if gpu.kind == "software":
+        rows, why = min(tokens, 8), "no barriers, which a software adapter pays dearly for"
+        return Variant("matmul_plain", why, rows, 64, rows, 4, 1, Teams(16, 1, False))
+    if tokens == 1:
+        return _matvec(gpu, outputs, groups)
+    return _matmul(gpu, tokens, outputs, groups, can_split=len(sides) == 1)
+
+
+def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
+    """Few outputs are bound by latency, so every lane asks for its share at once. Many want more rows a staging."""
+    own_outputs, groups_in_flight = (4, 1) if outputs >= 16_384 else (2, 2)
+    teams = Teams.of(gpu, threads=128, lanes=16 if outputs > 4096 else 32)
+    passes = ceil_div(groups, teams.lanes * groups_in_flight)
+    staged = ceil_div(groups, passes * teams.lanes) * teams.lanes
+    return Variant("matvec", f"one row: {teams}", 1, teams.count * own_outputs, 1, own_outputs, staged, teams)
+
+
+def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split: bool) -> Variant:
+    """The tile and the number of splits that waste least, counting the cores that idle in the last round."""
+
+    def cost(choice: tuple[_Tile, int]) -> float:
+        tile, splits = choice
+        workgroups = ceil_div(tokens, tile.side) * ceil_div(outputs, tile.side) * splits
+        rounded = round_up(workgroups, _CORES * tile.to_a_core)
+        return rounded * tile.side**2 / splits / tile.speed * (1 + _COST_OF_A_SPLIT * splits)
+
+    tiles = [_SMALL] if tokens <= 32 else [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
+    most_splits = min(max(groups // _LEAST_GROUPS_A_SPLIT, 1), 6) if can_split else 1
+    tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, most_splits + 1)), key=cost)
+    teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
+    why = f"tiles of {tile.side} by {tile.side} in {splits} split(s), which fit workgroup memory and leave fewest idle"
+    return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, tile.groups, teams, splits)
+
+
+_MERGE_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Matrix
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of outputs whose weights lie in one buffer a side. A gated product has two sides."""
+
+    column: int
+    outputs: int
+    first_workgroup: int
+    sources: tuple[tuple[str, Source], ...]
+    """Each side's binding and layout."""
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """What shaders/lib/epilogue.wgsl needs."""
+
+    out: Value
+    biases: tuple[Tensor | None, ...]
+    activation: str | None
+    residual: Value | None
+
+    @property
+    def tensors(self) -> dict[str, Tensor | None]:
+        return {"out": self.out, "residual": self.residual, **{f"bias{i}": bias for i, bias in enumerate(self.biases)}}
+
+    @property
+    def constants(self) -> dict[str, Hashable]:
+        present = {"biases": tuple(bias is not None for bias in self.biases), "residual": self.residual is not None}
+        return {"outputs": self.out.shape[-1], "activation": self.activation, **present}
+
+
+def linear(x: Value | Normed, layer: Linear, *, activation: str | None = None, residual: Value | None = None) -> Value:
+    """`activation(x @ weight.T + bias) + residual`"""
+    return _product(x, (layer,), activation, residual)
+
+
+def gated(x: Value | Normed, gate: Linear, up: Linear, activation: str) -> Value:
+    """`activation(gate(x)) * up(x)`"""
+    return _product(x, (gate, up), activation, None)
+
+
+def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str | None, residual: Value | None) -> Value:
+    x, norm = (given.x, given.norm) if isinstance(given, Normed) else (given, None)
+    graph, outputs = x.graph, sides[0].weight.rows
+    assert all((side.weight.rows, side.weight.cols) == (outputs, x.width) for side in sides)
+    assert residual is None or residual.shape == (x.rows, outputs)
+    if isinstance(given, Normed) and (graph.on_cpu or x.rows > 1):  # every tile would repeat a fused norm's work
+        x, norm = given.computed(), None
+    out = graph.value(x.rows, outputs)
+    if graph.on_cpu:
+        operands = [operand for side in sides for operand in (side.weight.expanded, side.bias)]
+        graph.compute(out, product_reference, x, activation, residual, *operands)
+        return out
+
+    variant = choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
+    ending = _Ending(out, tuple(side.bias for side in sides), activation, residual)
+    if variant.splits == 1:
+        _launch(x, norm, sides, variant, ending)
+        return out
+    partials = graph.value(x.rows, variant.splits, outputs)
+    _launch(x, norm, sides, variant, _Ending(partials, (None,), None, None))
+    grid, tensors = (ceil_div(outputs, _MERGE_THREADS), x.rows), ending.tensors | {"partials": partials}
+    shape = {"splits": variant.splits, "threads": _MERGE_THREADS}
+    graph.launch("matmul_merge", grid, tensors, "a thread a number", **shape, **ending.constants)
+    return out
+
+
+def _launch(x: Value, norm: RmsNorm | None, sides: tuple[Linear, ...], variant: Variant, ending: _Ending) -> None:
+    graph = x.graph
+    shared = ending.tensors | {"step": graph.step if x.rows > 1 else None, "x": x}
+    shared["norm_weight"] = norm.weight if norm else None
+    segments_a_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
+    for runs in _runs_of_outputs(sides, segments_a_dispatch):
+        segments: list[Segment] = []
+        tensors, workgroups = dict(shared), 0
+        for start, stop in runs:
+            parts = {f"w{len(segments)}_{i}": side.weight.part_at(start) for i, side in enumerate(sides)}
+            tensors |= {name: part.tensor for name, part in parts.items()}
+            sources = tuple((name, part.source(start)) for name, part in parts.items())
+            segments.append(Segment(start, stop - start, workgroups, sources))
+            workgroups += ceil_div(stop - start, variant.outputs // len(sides))
+        graph.launch(
+            variant.kernel,
+            (workgroups, ceil_div(x.rows, variant.tokens), variant.splits),
+            tensors,
+            variant.why,
+            tile=variant,
+            segments=tuple(segments),
+            cols=x.width,
+            eps=norm and norm.eps,
+            norm_offset=norm and norm.offset,
+            **ending.constants,
+        )
+
+
+def _runs_of_outputs(sides: tuple[Linear, ...], at_once: int) -> Iterator[list[tuple[int, int]]]:
+    """Cuts the outputs wherever a side changes buffer, and deals the runs out to dispatches."""
+    cuts = sorted({0} | {part.stop for side in sides for part in side.weight.parts})
+    runs = list(itertools.pairwise(cuts))
+    return (runs[i : i + at_once] for i in range(0, len(runs), at_once))
+
+
+def product_reference(
+    x: Floats,
+    activation: str | None,
+    residual: Floats | None,
+    weight: Floats,
+    bias: Floats | None,
+    up_weight: Floats | None = None,
+    up_bias: Floats | None = None,
+) -> Floats:
+    y: Floats = x @ weight.T if bias is None else x @ weight.T + bias
+    if activation:
+        y = ACTIVATIONS[activation](y)
+    if up_weight is not None:
+        y *= product_reference(x, None, None, up_weight, up_bias)
+    return y if residual is None else y + residual

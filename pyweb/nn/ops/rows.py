@@ -1,0 +1,90 @@
+"""Sums runs of rows, so that only one vector a text is read back.
+
+Looks up the step's tokens in a table.
+
+Picks the rows that the output head needs.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyweb.nn.graph import Graph, Tensor, Value, ceil_div
+from pyweb.nn.ops.matrix import Matrix
+from pyweb.nn.step import Step, live_rows
+from pyweb.weights.formats import GROUP, Floats
+
+_EMBED_THREADS = 32
+
+
+def embed(
+    graph: Graph, table: Matrix, scale: float = 1.0, *, positions: Tensor | None = None, segments: Tensor | None = None
+) -> Value:
+    """BERT adds a row of `positions`, and the first row of `segments`."""
+    assert (positions is None) == (segments is None)
+    out = graph.value(graph.rows, table.cols)
+    if graph.on_cpu:
+        graph.compute(out, embed_reference, graph.step, table.expanded, scale, positions, segments)
+        return out
+    for part in table.parts:
+        graph.launch(
+            "embed",
+            (ceil_div(table.cols, GROUP * _EMBED_THREADS), graph.rows),
+            {"table": part.tensor, "positions": positions, "segments": segments, "out": out},
+            "a thread a group",
+            source=part.source(part.first),
+            first=part.first,
+            stop=part.stop,
+            cols=table.cols,
+            scale=scale,
+            learnt_positions=positions is not None,
+            threads=_EMBED_THREADS,
+        )
+    return out
+
+
+def embed_reference(
+    step: Step, table: Floats, scale: float, positions: Floats | None, segments: Floats | None
+) -> Floats:
+    rows = live_rows(step)
+    x: Floats = table[rows["token"]] * scale
+    if positions is not None and segments is not None:
+        x += segments[0] + positions[rows["position"]]
+    return x
+
+
+_THREADS = 64
+
+
+def take_rows(x: Value, rows: int) -> Value:
+    """`rows` rows of `x`, from the step's `taken` on, or as many as the step has."""
+    graph = x.graph
+    out = graph.value(rows, x.width)
+    if graph.on_cpu:
+        graph.compute(out, take_rows_reference, graph.step, x, rows)
+    else:
+        grid = (ceil_div(x.width, _THREADS), rows)
+        graph.launch("take_rows", grid, {"x": x, "out": out}, "a thread a number", cols=x.width, threads=_THREADS)
+    return out
+
+
+def take_rows_reference(step: Step, x: Floats, rows: int) -> Floats:
+    return x[int(step["taken"]) :][:rows]
+
+
+_THREADS = 64
+
+
+def sum_rows(x: Value, spans: Tensor) -> Value:
+    """Row `i` of the result is the sum of `x[first:stop]`, with `first, stop = spans[i]`."""
+    graph = x.graph
+    out = graph.value(*x.shape)
+    if graph.on_cpu:
+        graph.compute(out, sum_rows_reference, x, spans)
+    else:
+        grid, tensors = (ceil_div(x.width, _THREADS), x.rows), {"x": x, "spans": spans, "out": out}
+        graph.launch("sum_rows", grid, tensors, "a thread a column", cols=x.width, threads=_THREADS)
+    return out
+
+
+def sum_rows_reference(x: Floats, spans: NDArray[np.uint32]) -> Floats:
+    return np.stack([x[first:stop].sum(axis=0) for first, stop in spans[: len(x)]])

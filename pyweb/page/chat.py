@@ -1,0 +1,126 @@
+"""The Python behind the page. It runs in the browser's worker."""
+
+import asyncio
+import bisect
+import json
+import traceback
+from collections.abc import Callable, Coroutine
+from dataclasses import asdict
+from typing import Any
+
+import pyweb
+from pyweb.benchmark import Trial
+from pyweb.engine.settings import Settings
+from pyweb.page.console import run_script, script_traceback
+from pyweb.text.limits import MOST_MESSAGES
+
+Messages = list[dict[str, Any]]
+
+ANSWER_SHARE = 1 / 4
+"""Of the context: old turns make way until this much is left for the answer, or `max_tokens` if that is less."""
+FIRST_TRY = 16
+"""Turns. Most chats have no more, and need no search."""
+
+
+def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings) -> tuple[Messages, int]:
+    """The prompt, and how many of the oldest turns it leaves out. The system prompt and the last turn always stay."""
+    context = model.info.context
+    room = max(1, min(settings.get("max_tokens") or context, int(context * ANSWER_SHARE)))
+    opening = [{"role": "system", "content": system}] if system.strip() else []
+    starts = [0, *(index for index, message in enumerate(messages) if index and message["role"] == "user")]
+
+    def latest(turns: int) -> Messages:
+        return opening + messages[starts[-turns] :]
+
+    def overflows(turns: int) -> bool:
+        prompt = latest(turns)
+        try:
+            return len(prompt) > MOST_MESSAGES or model.count_tokens(prompt, **settings) + room > context
+        except pyweb.ContextOverflow:  # too long even to count
+            return True
+
+    # First, since a vast question would be counted again at each step of the search.
+    if (least := model.count_tokens(latest(1), **settings)) >= context:
+        raise pyweb.ContextOverflow(
+            f"the prompt has {least} tokens and the context holds {context}, the answer included; "
+            f"shorten the question{' or the system prompt' if opening else ''}"
+        )
+    # From the end, in growing steps, so that a long chat's old turns are never tokenized.
+    kept, tried = 1, min(FIRST_TRY, len(starts))
+    while kept < tried and not overflows(tried):
+        kept, tried = tried, min(2 * tried, len(starts))
+    kept += bisect.bisect_left(range(kept + 1, tried), True, key=overflows)
+    return latest(kept), len(starts) - kept
+
+
+class Page:
+    """Obeys the commands of static/chat/, and tells it what happens. Both ways, a message is a JSON object."""
+
+    def __init__(self, post: Callable[[str], object]) -> None:
+        self._post = post
+        self._model: pyweb.Model
+        self._stop: Callable[[], object] = lambda: None
+
+    async def obey(self, message: str) -> None:
+        """Calls overlap: a `stop` arrives while the job that it stops is still running."""
+        try:
+            match json.loads(message):
+                case {"type": "load", "url": url, "context": context, "attention": attention}:
+                    await self._load(url, context, attention)
+                case {"type": "answer", "system": system, "messages": messages, "settings": settings}:
+                    await self._answer(system, messages, settings)
+                case {"type": "run", "source": source}:
+                    await self._run(source)
+                case {"type": "measure", "trial": trial}:
+                    self._tell("measured", result=await self._unless_stopped(Trial(**trial).run(self._model)))
+                case {"type": "stop"}:
+                    self._stop()
+                case _:
+                    raise ValueError(f"unknown command {message}")
+        except pyweb.Error as error:
+            self._tell("error", name=type(error).__name__, text=str(error))
+        except Exception as error:
+            traceback.print_exc()
+            self._tell("error", name=type(error).__name__, text=f"{error!r}; the browser's console has the details.")
+
+    async def _load(self, url: str, context: int | None, attention: str) -> None:
+        def progress(stage: str, done: int, total: int) -> None:
+            self._tell("progress", stage=stage, done=done, total=total)
+
+        self._model = await pyweb.load(url, context=context, attention=attention, progress=progress)
+        self._tell("ready", info=asdict(self._model.info))
+
+    async def _answer(self, system: str, messages: Messages, settings: Settings) -> None:
+        prompt, dropped = fit(self._model, system, messages, settings)
+        stream = self._model.stream(prompt, **settings)
+        self._stop = stream.cancel
+        if dropped:
+            self._tell("dropped", turns=dropped)
+        async for event in stream.events():
+            self._tell("piece", kind=event.kind, text=event.text, tokens=stream.completion_tokens)
+        assert stream.reply is not None
+        self._tell("reply", reply=asdict(stream.reply))
+
+    async def _run(self, source: str) -> None:
+        async def script() -> dict[str, Any]:
+            try:
+                await run_script(source, {"model": self._model}, lambda text: self._tell("output", text=text))
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                if not (isinstance(error, SystemExit) and not error.code):
+                    lost = isinstance(error, pyweb.DeviceError)
+                    return {"outcome": "failed", "traceback": script_traceback(error), "model_is_gone": lost}
+            return {"outcome": "finished"}
+
+        ending = await self._unless_stopped(script()) or {"outcome": "was stopped"}
+        if self._model.closed:
+            ending["model_is_gone"] = True
+        self._tell("ran", **ending)
+
+    async def _unless_stopped(self, job: Coroutine[None, None, dict[str, Any]]) -> dict[str, Any] | None:
+        task = asyncio.ensure_future(job)
+        self._stop = task.cancel
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    def _tell(self, event: str, **fields: object) -> None:
+        self._post(json.dumps({"type": event, **fields}))

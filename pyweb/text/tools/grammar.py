@@ -1,0 +1,62 @@
+"""The grammar of a whole reply: any reasoning, and then an answer or calls."""
+
+from collections.abc import Iterable
+
+from pyweb.errors import BadArgument, Unsupported
+from pyweb.text.grammar import (
+    SPACE,
+    Rule,
+    after,
+    choice,
+    literal,
+    not_starting_with,
+    optional,
+    repeat,
+    sequence,
+    text_until,
+    text_without,
+)
+from pyweb.text.reasoning import CLOSE, OPEN, Part
+from pyweb.text.tools.definitions import Tool, ToolSet
+from pyweb.text.tools.formats import CallFormat
+
+
+def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[CallFormat, ToolSet] | None) -> Rule | None:
+    """None if the model may write what it likes."""
+    if calling:
+        format, offer = calling
+        if offer.required:
+            answer = _any_call(format, offer.required)
+        elif answer is not None:
+            call = _any_call(format, offer.tools.values())
+            answer = choice(answer, sequence(call, repeat(sequence(literal("\n"), call))) if format.parallel else call)
+        elif any(tool.strict for tool in offer.tools.values()):
+            answer = _text_and_calls(format, _any_call(format, offer.tools.values()))
+    if answer is None:
+        return None
+    if begins_in == "reasoning":
+        return sequence(text_until(CLOSE), SPACE, answer)
+    if begins_in == "undecided":
+        return sequence(optional(sequence(SPACE, literal(OPEN), text_until(CLOSE))), SPACE, answer)
+    return sequence(SPACE, answer)
+
+
+def _any_call(format: CallFormat, tools: Iterable[Tool]) -> Rule:
+    rules = []
+    for tool in tools:
+        try:
+            rules.append(format.rule(tool))
+        except (BadArgument, Unsupported) as error:
+            raise type(error)(f"in the tool {tool.name:.60}, {error}") from None
+    return choice(*rules)
+
+
+def _text_and_calls(format: CallFormat, call: Rule) -> Rule:
+    """Free text, in which whatever opens a call must go on as one."""
+    tag = format.tags[0]
+    text_then_call = sequence(text_until(tag), after(call, tag.encode()))
+    if format.parallel:
+        return sequence(repeat(text_then_call), text_without(tag))
+    # White space is ruled out too, or it could hide the start of a bare call. `SPACE` has come before.
+    begins_freely = not_starting_with(choice(text_then_call, text_without(tag)), format.bare_start + b" \t\n\r")
+    return optional(choice(call, begins_freely))

@@ -1,0 +1,70 @@
+"""How far a fit has come, kept in a hidden file beside the pack so that an interrupted one can carry on."""
+
+import logging
+import os
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyweb.train.dash.teacher import Capture
+from pyweb.weights.atomic import beside
+from pyweb.weights.formats import Floats
+
+_LOG = logging.getLogger("pyweb")
+
+
+@dataclass
+class State:
+    streams: Floats
+    """`[windows, tokens, hidden]`, after the blocks that are done."""
+    blocks: int = 0
+    tensors: dict[str, Floats] = field(default_factory=dict)
+    captures: dict[str, Capture] = field(default_factory=dict)
+
+
+class Checkpoint:
+    """`key` stands for all that the result depends on."""
+
+    def __init__(self, pack: Path, key: str) -> None:
+        self._path, self._draft, self._key = beside(pack, "fitting"), beside(pack, "fitting-draft"), key
+
+    def load(self) -> State | None:
+        try:
+            with self._path.open("rb") as file, np.load(file) as saved:
+                if saved["key"] != self._key:
+                    _LOG.warning("An unfinished fit had another text or model, so this one starts from the beginning.")
+                    return None
+                tensors = {str(name): saved[name] for name in saved["tensors"]}
+                shares = zip(saved["layers"].tolist(), saved["captures"].tolist(), strict=True)
+                captures = {layer: Capture(*each) for layer, each in shares}
+                return State(saved["streams"], int(saved["blocks"]), tensors, captures)
+        except FileNotFoundError:
+            return None
+        except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
+            _LOG.warning(f"{self._path} is damaged, so the fit starts from the beginning.")
+            return None
+
+    def save(self, state: State) -> None:
+        fields: dict[str, Any] = {
+            "key": self._key,
+            "streams": state.streams,
+            "blocks": state.blocks,
+            "tensors": [*state.tensors],
+            "layers": [*state.captures],
+            "captures": [(each.router, each.window, each.oracle) for each in state.captures.values()],
+            **state.tensors,
+        }
+        try:
+            with self._draft.open("wb") as file:
+                np.savez(file, **fields)
+                file.flush()
+                os.fsync(file.fileno())
+            self._draft.replace(self._path)
+        finally:
+            self._draft.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)

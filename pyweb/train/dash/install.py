@@ -1,0 +1,83 @@
+"""Puts routers into a pack's folder, which is at every moment either the old pack or the new one."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pyweb.errors import BadArgument, LoadError
+from pyweb.weights import atomic as staging
+from pyweb.weights.convert import read_manifest
+from pyweb.weights.dash import ROUTERS, DashConfig
+from pyweb.weights.formats import F16, F32, Floats, Format, Planes
+from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor
+from pyweb.weights.quantize import encode
+from pyweb.weights.writer import PackWriter
+
+ROUTER = ".router."
+"""What the name of a router's tensor has after its layer's."""
+
+
+def pack_folder(source: Path) -> Path:
+    folder = source.resolve()
+    # A run that was killed between its two renames left the pack beside its place, and the lock brings it back.
+    places = [folder, staging.beside(folder, "old")] if folder.name else []
+    try:
+        found = any((place / MANIFEST).is_file() for place in places)
+    except OSError as error:
+        raise LoadError(f"Cannot read {source}: {error.strerror}.") from error
+    if not found:
+        raise BadArgument(
+            f"{source} is not a pack's folder, which is where routers are kept; "
+            f"run `pyweb convert SOURCE FOLDER`, and fit FOLDER"
+        )
+    if Path.cwd().resolve().is_relative_to(folder) or folder.is_mount():
+        raise BadArgument(
+            f"{folder} is the current folder or a mount point, so it cannot be replaced; "
+            "run this from outside it, or fit a copy made by `pyweb convert`"
+        )
+    return folder
+
+
+def without_routers(manifest: Manifest) -> Manifest:
+    shards = [Shard(each.file, [span for span in each.slices if ROUTER not in span.tensor]) for each in manifest.shards]
+    dropped = {ROUTERS, *(shard.file for shard in shards if not shard.slices)}
+    return replace(
+        manifest,
+        files={name: file for name, file in manifest.files.items() if name not in dropped},
+        tensors={name: tensor for name, tensor in manifest.tensors.items() if ROUTER not in name},
+        shards=[shard for shard in shards if shard.slices],
+    )
+
+
+def install(folder: Path, dash: DashConfig, tensors: Mapping[str, Floats]) -> None:
+    """Replaces any earlier routers, and keeps all else that is in the folder. Needs the lock."""
+    old = read_manifest(folder)
+    dense = without_routers(old)
+
+    def write(draft: Path) -> None:
+        staging.keep_only(draft, ())
+        shutil.copytree(folder, draft, symlinks=True, copy_function=_link, dirs_exist_ok=True)
+        for name in MANIFEST, ROUTERS, *(old.files.keys() - dense.files.keys()):
+            (draft / name).unlink(missing_ok=True)  # writing through a link would change the old pack
+        writer = PackWriter(draft, base=dense)
+        writer.add_file(ROUTERS, dash.encode())
+        for name, values in tensors.items():
+            stored = StoredTensor(values.shape, F16 if values.ndim == 2 else F32)
+            writer.add_tensor(name, stored, partial(_rows, stored.format, values.reshape(stored.rows, -1)))
+        writer.finish(dense.name, dense.quant)
+
+    staging.replace(folder, write)
+
+
+def _rows(format: Format, values: Floats, start: int, stop: int) -> Planes:
+    return encode(format, values[start:stop])
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no links.
+        shutil.copy2(source, target)

@@ -1,0 +1,261 @@
+"""Reads what comes before a GGUF file's weights, believing none of its sizes.
+
+The `gguf` library's reader makes two NumPy arrays for each token, which takes seconds, and needs the whole file.
+
+A GGUF file's settings, each checked as it is asked for.
+"""
+
+import math
+import struct
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+from gguf.constants import GGML_QUANT_VERSION, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from pyweb.errors import LoadError, Unsupported
+from pyweb.host.native.files import is_web_page
+from pyweb.weights.formats import FORMATS
+from pyweb.weights.gguf.blocks import BLOCK_TYPES, BlockType, stored_bytes
+from pyweb.weights.parsing import check_not_pointer, damaged
+from pyweb.weights.repository import MAGIC
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Array:
+    code: str | None
+    """`struct`'s, or None for strings, each of which follows its length."""
+    count: int
+    data: bytes
+
+
+class Metadata:
+    """A setting that is missing and has no default is an error."""
+
+    def __init__(self, values: Mapping[str, object], where: str, prefix: str = "") -> None:
+        self._values, self.where, self._prefix = values, where, prefix
+
+    def __contains__(self, key: str) -> bool:
+        return self._prefix + key in self._values
+
+    def under(self, name: str) -> "Metadata":
+        return Metadata(self._values, self.where, f"{self._prefix}{name}.")
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(self._prefix + key), Array)
+
+    def whole(self, key: str, default: int | None = None) -> int:
+        return self._get(key, int, default, "a whole number")
+
+    def size(self, key: str, default: int | None = None, most: int = 1 << 24) -> int:
+        if not 0 < (value := self.whole(key, default)) <= most:
+            raise self.wrong(key, f"from 1 to {most:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if not 0 <= (value := self._get(key, float, default, "a floating-point number")) < math.inf:
+            raise self.wrong(key, "finite and at least zero")
+        return value
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, bool, default, "true or false")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._decode(key, self._get(key, bytes, None if default is None else default.encode(), "text"))
+
+    def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
+        if (value := self.text(key, default)) not in supported:
+            raise self.unsupported(key, value, ", ".join(supported))
+        return value
+
+    def texts(self, key: str) -> list[str]:
+        array = self._get(key, Array, None, "a list")
+        if array.code is not None:
+            raise self.wrong(key, "a list of strings")
+        texts, end = [], 0
+        for _ in range(array.count):
+            start = end + 8
+            end = start + int.from_bytes(array.data[end:start], "little")
+            texts.append(self._decode(key, array.data[start:end]))
+        return texts
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        array = self._get(key, Array, None, "a list")
+        if array.code is None or array.count != count:
+            raise self.wrong(key, f"a list of {count:,} numbers")
+        return struct.unpack(f"<{count}{array.code}", array.data)
+
+    def length(self, key: str) -> int:
+        return self._get(key, Array, None, "a list").count
+
+    def wrong(self, key: str, wanted: str) -> LoadError:
+        return damaged(self.where, f"its {self._prefix}{key} is not {wanted}")
+
+    def unsupported(self, key: str, value: object, supported: object) -> Unsupported:
+        return Unsupported(f"{self.where} has the {self._prefix}{key} {value!r:.60}; pyweb supports {supported}.")
+
+    def _get(self, key: str, kind: type[T], default: T | None, wanted: str) -> T:
+        value = self._values.get(self._prefix + key, default)
+        if value is None:
+            raise damaged(self.where, f"it has no {self._prefix}{key}")
+        if type(value) is not kind:
+            raise self.wrong(key, wanted)
+        return value
+
+    def _decode(self, key: str, data: bytes) -> str:
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            raise self.wrong(key, "valid UTF-8") from None
+
+
+VERSIONS = (2, 3)
+# Each limit is several times what the largest real models need.
+MOST_BYTES = 64 << 20
+MOST_ENTRIES = 1 << 15
+MOST_ITEMS = 1 << 21
+MOST_AXES = 4
+
+_LENGTH = struct.Struct("<Q")
+_NUMBERS: Mapping[int, str] = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+"""`struct`'s code for each `GGUFValueType`."""
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    """In NumPy's order, the reverse of the file's."""
+    kind: BlockType
+    start: int
+
+    @property
+    def size(self) -> int:
+        return stored_bytes(self.kind, math.prod(self.shape))
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Metadata
+    tensors: dict[str, TensorInfo]
+
+
+def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
+    """`chunks` are the bytes of a file of `size`, of which no more are taken than the header needs."""
+    reader = _Reader(chunks, size, where)
+    beginning = reader.peek(min(size, 32))
+    check_not_pointer(beginning, where)
+    if not beginning.startswith(MAGIC):
+        what = "a web page, not a GGUF file" if is_web_page(beginning) else "not a GGUF file"
+        raise LoadError(f"{where} is {what}. Download the model again.")
+    reader.take(len(MAGIC))
+    if (version := reader.number("I")) not in VERSIONS:
+        found = f"has GGUF version {version}" if version & 0xFFFF else "is big-endian"
+        raise Unsupported(f"{where} {found}; pyweb reads little-endian files of versions 2 and 3.")
+    tensor_count, key_count = reader.count(MOST_ENTRIES, "tensors"), reader.count(MOST_ENTRIES, "settings")
+    values = {reader.name(): reader.value() for _ in range(key_count)}
+    places = {reader.name(): reader.place() for _ in range(tensor_count)}
+    if (len(values), len(places)) != (key_count, tensor_count):
+        raise damaged(where, "two of its settings or tensors have the same name")
+
+    metadata = Metadata(values, where)
+    alignment = metadata.size("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    if alignment % 8:
+        raise metadata.wrong("general.alignment", "a multiple of 8")
+    if (layout := metadata.whole("general.quantization_version", GGML_QUANT_VERSION)) != GGML_QUANT_VERSION:
+        raise metadata.unsupported("general.quantization_version", layout, f"only {GGML_QUANT_VERSION}")
+    weights_start = reader.position + -reader.position % alignment
+    tensors = {}
+    for name, (shape, code, offset) in places.items():
+        if (type_name := _TYPE_NAMES.get(code, f"type {code}")) not in BLOCK_TYPES:
+            raise Unsupported(
+                f"{where} stores {name!r:.60} as {type_name}; pyweb reads {', '.join(BLOCK_TYPES)}. "
+                "Use another of the model's files, such as Q4_K_M."
+            )
+        kind = BLOCK_TYPES[type_name]
+        if not shape or not all(shape) or shape[-1] % FORMATS[kind.format].block or offset % alignment:
+            raise damaged(where, f"tensor {name!r:.60} has an impossible shape or offset")
+        tensors[name] = TensorInfo(shape, kind, weights_start + offset)
+    # Tensors that shared their bytes would let a small file fill the disk.
+    spans = sorted((entry.start, entry.start + entry.size) for entry in tensors.values())
+    if spans and (end := max(stop for _, stop in spans)) > size:
+        raise damaged(where, f"it has {size:,} bytes, and its tensors need {end:,}")
+    if any(stop > start for (_, stop), (start, _) in pairwise(spans)):
+        raise damaged(where, "two of its tensors overlap")
+    return Header(metadata, tensors)
+
+
+class _Reader:
+    def __init__(self, chunks: Iterator[bytes], size: int, where: str) -> None:
+        self._chunks, self._size, self._where = chunks, size, where
+        self._data = bytearray()
+        self._items_left = MOST_ITEMS
+        self.position = 0
+
+    def peek(self, count: int) -> bytes:
+        self._reach(self.position + count)
+        return bytes(self._data[self.position : self.position + count])
+
+    def take(self, count: int) -> bytes:
+        data = self.peek(count)
+        self.position += count
+        return data
+
+    def number(self, code: str) -> int:
+        number: int = struct.unpack(f"<{code}", self.take(struct.calcsize(code)))[0]
+        return number
+
+    def count(self, most: int, what: str) -> int:
+        if (count := self.number("Q")) > most:
+            raise damaged(self._where, f"it claims to have {count:,} {what}")
+        return count
+
+    def name(self) -> str:
+        return self.take(self.count(0xFFFF, "bytes in one name")).decode(errors="replace")
+
+    def place(self) -> tuple[tuple[int, ...], int, int]:
+        """A tensor's shape, type and offset."""
+        if (axes := self.number("I")) > MOST_AXES:
+            raise damaged(self._where, f"it claims to have a tensor with {axes:,} axes")
+        return tuple(reversed([self.number("Q") for _ in range(axes)])), self.number("I"), self.number("Q")
+
+    def value(self) -> object:
+        """Text stays bytes, and arrays packed, until somebody asks for them."""
+        kind = self.number("I")
+        if kind == GGUFValueType.STRING:
+            return self.take(self.number("Q"))
+        if kind != GGUFValueType.ARRAY:
+            return self.number(self._code(kind))
+        kind, count = self.number("I"), self.count(self._items_left, "items in one list")
+        self._items_left -= count
+        if kind == GGUFValueType.ARRAY:
+            raise Unsupported(f"{self._where} has a list of lists; like llama.cpp, pyweb reads only flat ones.")
+        if kind == GGUFValueType.STRING:
+            return Array(None, count, self._strings(count))
+        return Array(self._code(kind), count, self.take(count * struct.calcsize(self._code(kind))))
+
+    def _strings(self, count: int) -> bytes:
+        data, end = self._data, self.position
+        for _ in range(count):
+            if end + _LENGTH.size > len(data):
+                self._reach(end + _LENGTH.size)
+            end += _LENGTH.size + _LENGTH.unpack_from(data, end)[0]
+        return self.take(end - self.position)
+
+    def _code(self, kind: int) -> str:
+        if kind not in _NUMBERS:
+            raise damaged(self._where, f"one of its settings has the type {kind}, which is not valid there")
+        return _NUMBERS[kind]
+
+    def _reach(self, end: int) -> None:
+        if end > self._size:
+            raise damaged(self._where, f"its header runs past its end, at {self._size:,} bytes")
+        if end > MOST_BYTES:
+            raise damaged(self._where, f"its header is over {MOST_BYTES >> 20} MiB")
+        while len(self._data) < end:
+            if not (chunk := next(self._chunks, b"")):
+                raise damaged(self._where, "it ends inside its header")
+            self._data += chunk

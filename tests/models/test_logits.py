@@ -1,0 +1,96 @@
+"""Whole models against Transformers."""
+
+import asyncio
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+import pyweb.sync
+from pyweb import host
+from pyweb.loader import load_pack, open_pack
+from tests.support import DATA, LOGITS_TOLERANCE, SMOLLM, TINY, altered, relative_error, transformers_logits
+
+# Every tiny checkpoint that has logits, so that a new family is tested as soon as its fixture is written.
+FAMILIES = sorted(path.parent.name for path in TINY.glob("*/expected.npz") if "logits" in np.load(path))
+NEAR_TIE = 0.02
+
+
+async def load_as_hardware(source, quant, features, **limits):
+    """A model that runs the kernels of a real GPU, whatever the adapter."""
+    device = await host.open_device("gpu", features=features)
+    device.capabilities = dataclasses.replace(device.capabilities, kind="hardware", **limits)
+    return await load_pack(await open_pack(source, quant), device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_checkpoints_by_prefill_and_token_by_token(family, device):
+    tokens, expected = transformers_logits(family)
+    with pyweb.sync.load(TINY / family, quant="f16", device=device) as model:
+        stepped = np.concatenate([model.logits(tokens[: i + 1], last=1) for i in range(len(tokens))])
+        assert relative_error(stepped, expected) < LOGITS_TOLERANCE
+        prefilled = model.logits(tokens)
+        assert prefilled.dtype == np.float32
+        assert relative_error(prefilled, expected) < LOGITS_TOLERANCE
+        assert relative_error(model.logits(tokens, last=40), expected[-40:]) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_a_prompt_of_one_chunk_and_one_token(device):
+    tokens, expected = transformers_logits("qwen3")
+    with pyweb.sync.load(TINY / "qwen3", quant="f16", device=device) as model:
+        model._inner._engine.programs.chunk_rows = 32
+        assert relative_error(model.logits(tokens[:33]), expected[:33]) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "features"), [("llama", False), ("qwen3", False), ("qwen3", True), ("qwen3_5", False)]
+)
+def test_a_real_gpus_kernels_with_and_without_features(family, features):
+    tokens, expected = transformers_logits(family)
+
+    async def logits():
+        async with await load_as_hardware(TINY / family, "f16", features) as model:
+            return np.concatenate([await model.logits(tokens[:30]), await model.logits(tokens[:31], last=1)])
+
+    assert relative_error(asyncio.run(logits()), expected[:31]) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize("quant", ["q8", "q4tp"])
+def test_quantized_models_agree_on_both_devices_across_chunks_and_a_growing_cache(quant):
+    tokens = np.random.default_rng(0).integers(0, 300, 514).tolist()
+
+    def logits(device):
+        with pyweb.sync.load(TINY / "qwen3", quant=quant, device=device) as model:
+            return np.concatenate([model.logits(tokens[:513], last=3), model.logits(tokens, last=1)])
+
+    assert relative_error(logits("gpu"), logits("cpu")) < LOGITS_TOLERANCE
+
+
+def test_both_spellings_of_the_rope_settings(tmp_path):
+    tokens, expected = transformers_logits("llama")
+    theta = json.loads((TINY / "llama" / "config.json").read_text())["rope_parameters"]["rope_theta"]
+    spellings = {
+        "old": {"rope_parameters": None, "rope_theta": theta},
+        "type": {"rope_parameters": None, "rope_theta": theta, "rope_scaling": {"type": "linear", "factor": 2}},
+        "rope_type": {"rope_parameters": {"rope_theta": theta, "rope_type": "linear", "factor": 2.0}},
+    }
+    found = {}
+    for name, changes in spellings.items():
+        with pyweb.sync.load(altered("llama", tmp_path / name, **changes), quant="f16", device="cpu") as model:
+            found[name] = model.logits(tokens)
+    assert relative_error(found["old"], expected) < LOGITS_TOLERANCE < relative_error(found["type"], expected)
+    np.testing.assert_array_equal(found["type"], found["rope_type"])
+
+
+@pytest.mark.parametrize(("device", "prompts", "length"), [("cpu", 3, 24), ("gpu", 1, 8)])
+def test_smollm2_greedy_tokens(device, prompts, length):
+    with pyweb.sync.load(SMOLLM, quant="f16", device=device) as model:
+        for case in json.loads((DATA / "smollm2_135m.json").read_text())[:prompts]:
+            assert min(case["margins"]) > NEAR_TIE
+            reply = model.generate(case["prompt"], temperature=0, max_tokens=length)
+            assert reply.usage.prompt_tokens == len(case["prompt_ids"])
+            assert reply.token_ids == case["token_ids"][:length]
+            assert case["text"].startswith(reply.text)

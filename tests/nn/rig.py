@@ -1,0 +1,93 @@
+"""Records and runs a few ops on one device, so that a test can do the same on a GPU and on their twins."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from pyweb.host.protocols import MemoryBlob
+from pyweb.nn.graph import Graph, Tensor, Workspace
+from pyweb.nn.ops import Matrix
+from pyweb.nn.step import PAGES_OFFSET, causal_rows, step_bytes, step_type
+from pyweb.weights.quantize import encode
+
+SENTINEL = np.float32(-12345.678)
+PAGES = 64
+
+# What the adapter is said to be, and whether it gets more than WebGPU's default limits and features.
+PROFILES = {"software": ("software", True), "subgroups": ("hardware", True), "portable": ("hardware", False)}
+EVERYWHERE = [f"{compiler}-{profile}" for compiler in ("naga", "tint") for profile in PROFILES]
+
+
+def only_on(*devices):
+    """For a test that adds no variant to those that others cover: compiling is most of this suite's time."""
+    return pytest.mark.parametrize("device", devices, indirect=True)
+
+
+class Rig:
+    def __init__(self, loop, device):
+        self.loop, self.device = loop, device
+        self.workspace = Workspace(device)
+        self.step = self.workspace.allocate(Tensor((), step_type(PAGES)))
+        self.map_pages(range(PAGES))
+        self.launches = []
+
+    def limit(self, **limits):
+        self.device.capabilities = dataclasses.replace(self.device.capabilities, **limits)
+
+    def map_pages(self, pages):
+        self.device.write(self.step.buffer, PAGES_OFFSET, np.array(pages, np.uint32).tobytes())
+
+    def tensor(self, values):
+        if values is None:
+            return None
+        return self.workspace.allocate(Tensor(values.shape), values.astype(np.float32).tobytes())
+
+    def input(self, graph, values):
+        """Rows past the step's hold a sentinel, which must reach no result."""
+        padded = np.full((graph.rows, values.shape[1]), SENTINEL)
+        padded[: len(values)] = values
+        return graph.view(self.tensor(padded))
+
+    def matrix(self, *stacked):
+        """From pairs of a format and its f32 weights."""
+        return self.packed(stacked[0][1].shape[1], *((format, encode(format, values)) for format, values in stacked))
+
+    def packed(self, cols, *stacked):
+        counts = [len(next(iter(planes.values()))) for _, planes in stacked]
+        matrix, first = Matrix(sum(counts), cols), 0
+        matrix.allocate(self.workspace, [(format, rows) for (format, _), rows in zip(stacked, counts, strict=True)])
+        for (format, planes), rows in zip(stacked, counts, strict=True):
+            blobs = {name: MemoryBlob(memoryview(plane.tobytes())) for name, plane in planes.items()}
+            matrix.fill(self.workspace, first, rows, format, blobs)
+            first += rows
+        return matrix
+
+    def set_rows(self, rows):
+        self.device.write(self.step.buffer, 0, step_bytes(causal_rows([0] * rows, 0) if type(rows) is int else rows))
+
+    def link(self, graph):
+        self.launches = graph.launches
+        return self.loop.run(graph.link())
+
+    def run(self, describe, rows, bucket=None, depth=256, kept=None):
+        """The live rows of what `describe(graph)` returns, after checking that nothing past them was written."""
+        count = rows if type(rows) is int else len(rows)
+        self.set_rows(rows)
+        graph = Graph(self.workspace, self.step, bucket or (1 if count == 1 else 32 if count <= 32 else 128), depth)
+        result = describe(graph)
+        out = self.tensor(np.full((result.rows + 1, result.width), SENTINEL))
+        result.store_in(out)
+        values = self.read(out, [self.link(graph)])
+        assert (values[kept or count :] == SENTINEL).all()
+        return values[: kept or count]
+
+    def read(self, tensor, after=()):
+        async def read():
+            return await self.device.read(tensor.buffer, tensor.nbytes, after)
+
+        return np.frombuffer(self.loop.run(read()), tensor.dtype).reshape(tensor.shape)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)

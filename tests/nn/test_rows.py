@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from pyweb.nn import ops
+from pyweb.nn.graph import Tensor
+from pyweb.nn.step import causal_rows
+from pyweb.weights.formats import F16, Q4TP, Q8
+from tests.nn.rig import normal, only_on
+from tests.support import relative_error
+
+
+@only_on("naga-portable", "tint-portable")
+@pytest.mark.parametrize(("format", "cols"), [(Q4TP, 96), (Q8, 96), (F16, 51)], ids=["q4tp", "q8", "f16"])
+def test_embed_from_a_split_table(gpu, cpu, format, cols):
+    gpu.limit(binding_bytes=20_000)
+    rows = causal_rows([0, 399, 255, 256, 7], 0)
+
+    def run(rig):
+        return rig.run(lambda graph: ops.embed(graph, rig.matrix((format, normal(0, 400, cols))), scale=2.5), rows)
+
+    assert relative_error(run(gpu), run(cpu)) < 1e-5
+    assert len(gpu.launches) > 1
+
+
+@only_on("naga-portable", "tint-portable")
+def test_take_rows_takes_the_last_row_of_a_step(gpu, cpu):
+    x = normal(0, 11, 70)
+    for rig in gpu, cpu:
+        found = rig.run(lambda graph, rig=rig: ops.take_rows(rig.input(graph, x), 4), 11, kept=1)
+        np.testing.assert_array_equal(found, x[-1:])
+
+
+def test_layer_norm_of_embeddings_with_positions_then_an_rms_norm_and_a_residual(gpu, cpu):
+    def run(rig):
+        def describe(graph):
+            table, positions = rig.matrix((F16, normal(0, 9, 530) + 50)), rig.tensor(normal(1, 8, 530))
+            x = ops.embed(graph, table, positions=positions, segments=rig.tensor(normal(2, 2, 530)))
+            weight = rig.tensor(normal(3, 530))
+            x = ops.LayerNorm(weight, rig.tensor(normal(4, 530)), 1e-12)(x)
+            return ops.RmsNorm(weight, 1e-6, offset=1.0)(x).computed(residual=x)
+
+        return rig.run(describe, causal_rows([8, 0, 3], 5))
+
+    assert relative_error(run(gpu), run(cpu)) < 1e-5
+
+
+@only_on("naga-portable", "tint-portable")
+def test_sum_rows(gpu, cpu):
+    x, spans = normal(0, 11, 70), np.zeros((32, 2), np.uint32)
+    spans[:3] = (0, 4), (10, 11), (5, 9)
+    for rig in gpu, cpu:
+        stored = rig.workspace.allocate(Tensor(spans.shape, np.uint32), spans.tobytes())
+        found = rig.run(lambda graph, rig=rig, stored=stored: ops.sum_rows(rig.input(graph, x), stored), 11)
+        np.testing.assert_allclose(found[:4], [x[:4].sum(0), x[10], x[5:9].sum(0), np.zeros(70)], atol=1e-5)

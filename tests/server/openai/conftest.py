@@ -1,0 +1,51 @@
+import pytest
+
+import pyweb.sync
+from pyweb.loader import open_pack
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
+from pyweb.server.openai.routes import create_api
+from pyweb.server.openai.runner import Runner
+from tests.browser.harness import finish
+from tests.server.openai.support import CHAT, Api
+from tests.support import TINY, altered
+
+TEMPLATE = """\
+{% if tools %}<tools>{{ tools | tojson }}</tools> Call as <tool_call>
+{"name": <function-name>, "arguments": <args-json-object>}
+</tool_call>{% endif %}
+{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content }}{% for call in message.tool_calls %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{% if enable_thinking is false %}<think>
+
+</think>
+
+{% endif %}"""
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    folder = altered("qwen3", tmp_path_factory.mktemp("api") / "chat")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def api(folder):
+    packs = [finish(open_pack(source, "f16")) for source in (folder, TINY / "bert", TINY / "qwen3_embedding")]
+    packs[0].name = CHAT  # As a model from the Hub is named.
+    with Runner() as runner:
+        for pack in packs:
+            runner.load(pack, "cpu", None, "dense")
+        with hosted(create_app(packs, api=create_api(runner))) as url:
+            yield Api(url, runner)
+
+
+@pytest.fixture(scope="session")
+def alone(folder):
+    """The chat model, with no server in the way."""
+    with pyweb.sync.load(folder, quant="f16", device="cpu") as model:
+        yield model

@@ -1,0 +1,136 @@
+"""A real server on loopback, and a hand on what its chat model says."""
+
+import asyncio
+import http.client
+import json
+import threading
+import time
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import httpx
+import openai
+
+from pyweb.server.openai import protocol as parameters
+
+CHAT, EMBEDDER = "owner/chat", "bert"
+END = 2
+PATIENCE = 120
+"""Only a hung test waits this long."""
+
+
+def asking(text="Why?", **settings):
+    return {"model": CHAT, "messages": [{"role": "user", "content": text}], **settings}
+
+
+CHATS = "chat/completions"
+BODIES = {
+    CHATS: asking(max_tokens=3, seed=1),
+    "completions": {"model": CHAT, "prompt": "Once", "max_tokens": 3, "seed": 1},
+    "embeddings": {"model": EMBEDDER, "input": "Once"},
+}
+TABLES = {CHATS: parameters.CHAT, "completions": parameters.COMPLETIONS, "embeddings": parameters.EMBEDDINGS}
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def strictly(kind, data):
+    """Unlike the client, which takes anything. Our one addition to OpenAI's fields is `reasoning_content`."""
+
+    def extras(value):
+        if isinstance(value, openai.BaseModel):
+            return {*value.model_extra}.union(*(extras(field) for _, field in value))
+        return set().union(*map(extras, value)) if isinstance(value, list) else set()
+
+    parsed = kind.model_validate(data, strict=True)
+    assert extras(parsed) <= {"reasoning_content"}
+    return parsed
+
+
+def refusal(response, status=400):
+    assert (response.status_code, response.headers["Content-Type"]) == (status, "application/json"), response.text
+    error = strictly(openai.types.ErrorObject, response.json()["error"])
+    assert error.message and "\n" not in error.message
+    return error
+
+
+def events(response):
+    """Those of a stream that ended well."""
+    assert response.headers["Content-Type"].startswith("text/event-stream"), response.text
+    *lines, done, nothing = response.text.split("\n\n")
+    assert (done, nothing) == ("data: [DONE]", "") and all(line.startswith("data: ") for line in lines)
+    return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+class Api:
+    def __init__(self, url, runner=None, key="unused"):
+        self.url, self.runner = url, runner
+        self.client = openai.OpenAI(base_url=url + "v1", api_key=key, max_retries=0, timeout=PATIENCE)
+        self.http = httpx.Client(
+            base_url=url + "v1", timeout=PATIENCE, limits=httpx.Limits(max_keepalive_connections=0)
+        )
+
+    def chat(self, text="Why?", **settings):
+        return self.http.post("chat/completions", json=asking(text, **settings))
+
+    def connection(self):
+        return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=PATIENCE)
+
+    def send(self, body):
+        """Asks, and leaves the reading to the caller."""
+        connection = self.connection()
+        connection.request("POST", "/v1/chat/completions", json.dumps(body))
+        return connection
+
+    def enqueue(self, body):
+        before = set(self.runner.jobs)
+        connection = self.send(body)
+        until(lambda: set(self.runner.jobs) - before)
+        return connection
+
+
+class Script:
+    """A tiny model cannot be made to think, wait or fail, so this stands in for its engine's tokens."""
+
+    def __init__(self, model, steps):
+        self.prompts, self.finished = [], 0
+        self._tokenizer, self._steps = model.tokenizer, steps
+
+    async def generate(self, prompt, sampling, outputs, *_, **__):
+        self.prompts.append(self._tokenizer.decode(prompt))
+        room = len(outputs)
+        try:
+            for step in self._steps:
+                if isinstance(step, Exception):
+                    raise step
+                while isinstance(step, threading.Event) and not step.is_set():
+                    await asyncio.sleep(0.005)
+                for token in self._tokenizer.encode(step, add_special_tokens=False) if isinstance(step, str) else ():
+                    await asyncio.sleep(0)
+                    yield token
+                    if not (room := room - 1):
+                        return
+            yield END
+        finally:
+            self.finished += 1
+
+
+@contextmanager
+def scripted(api, *steps):
+    """A step is a text to say, an event to wait for, or an error to raise."""
+    model = api.runner.catalog[CHAT].model
+    script = Script(model, steps)
+    model._engine.generate = script.generate
+    try:
+        yield script
+    finally:
+        for gate in steps:
+            if isinstance(gate, threading.Event):
+                gate.set()
+        until(lambda: not api.runner.jobs)
+        del model._engine.generate

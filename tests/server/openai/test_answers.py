@@ -1,0 +1,128 @@
+"""Each route through OpenAI's client, against what the model gives directly and against the client's own types."""
+
+import base64
+
+import numpy as np
+import openai
+import pytest
+from openai.types import Completion, CreateEmbeddingResponse, Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+import pyweb.sync
+from tests.server.openai.support import CHAT, EMBEDDER, asking, events, refusal, scripted, strictly
+from tests.support import TINY
+
+SEEDED = {"seed": 3, "temperature": 1.5, "max_tokens": 12}
+
+
+def test_models_are_listed_and_found_by_ids_with_slashes(api):
+    assert [model.id for model in api.client.models.list()] == [CHAT, EMBEDDER, "qwen3_embedding"]
+    assert strictly(Model, api.http.get(f"models/{CHAT}").json()) == api.client.models.retrieve(CHAT)
+    for ask in (lambda: api.client.models.retrieve("a/b"), lambda: api.client.embeddings.create(model="", input="a")):
+        with pytest.raises(openai.NotFoundError, match=CHAT) as caught:
+            ask()
+        assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+
+
+def test_a_chat_is_the_models_own_answer(api, alone):
+    expected = alone.generate("Why?", **SEEDED)
+    answer = strictly(ChatCompletion, api.chat(**SEEDED).json())
+    assert (answer.model, answer.choices[0].message.content) == (CHAT, expected.text)
+    assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("length", 12)
+    assert answer.usage.prompt_tokens == answer.usage.total_tokens - 12 == expected.usage.prompt_tokens
+
+    again = api.client.chat.completions.create(**asking(seed=3, temperature=1.5, max_completion_tokens=12))
+    assert again.choices[0].message.content == expected.text and again.id != answer.id
+    assert again.usage.prompt_tokens_details.cached_tokens == expected.usage.prompt_tokens - 1
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"top_k": 2}, {"top_p": 0.1}, {"min_p": 0.9}, {"repetition_penalty": 0.1}, {"seed": -4}, {"temperature": 0}],
+)
+def test_each_sampler_setting_reaches_the_model(api, alone, setting):
+    answer = api.client.chat.completions.create(**asking(), extra_body=SEEDED | setting).choices[0].message.content
+    assert answer == alone.generate("Why?", **SEEDED | setting).text != alone.generate("Why?", **SEEDED).text
+
+
+@pytest.mark.parametrize("include_usage", [False, True])
+def test_a_streamed_chat(api, alone, include_usage):
+    sent = events(api.chat(**SEEDED, stream=True, stream_options={"include_usage": include_usage}))
+    assert all(("usage" in event) == include_usage for event in sent)
+    chunks = [strictly(ChatCompletionChunk, event) for event in sent]
+    assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
+    if include_usage:
+        last = chunks.pop()
+        assert (last.choices, last.usage.completion_tokens) == ([], 12)
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert [choice.delta.role for choice in choices] == ["assistant"] + [None] * (len(choices) - 1)
+    assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["length"]
+    assert "".join(choice.delta.content or "" for choice in choices) == alone.generate("Why?", **SEEDED).text
+
+
+def test_reasoning_stops_and_text_that_looks_like_an_event(api):
+    text = "Blue é\u2028\n\ndata: [DONE]\n\n"
+    with scripted(api, f"<think>\nSo.\n</think>\n\n{text}STOP now"):
+        whole = strictly(ChatCompletion, api.chat(stop="STOP").json())
+        with api.client.chat.completions.stream(**asking(stop=["never", "STOP"])) as stream:
+            streamed = stream.get_final_completion()
+    for (choice,) in (whole.choices, streamed.choices):
+        assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == ("So.", text, "stop")
+
+
+def test_roles_parts_and_the_switch_for_thinking_reach_the_template(api):
+    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    with scripted(api) as script:
+        empty = api.client.chat.completions.create(**asking()).choices[0].message
+        messages = [{"role": "developer", "content": parts}, empty.model_dump()]
+        api.client.chat.completions.create(model=CHAT, messages=messages, reasoning_effort="none")
+        api.chat(thinking=False)
+    assert script.prompts[1].startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>assistant\n<|im_end|>")
+    assert ["<think>" in prompt for prompt in script.prompts] == [False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client calls this route deprecated.
+def test_completions_of_one_prompt_and_of_several(api, alone):
+    prompts = ["Once upon", "The sky"]
+    expected = [alone.generate(prompt, raw=True, seed=1, max_tokens=16) for prompt in prompts]
+    assert api.client.completions.create(model=CHAT, prompt=prompts[0], seed=1).choices[0].text == expected[0].text
+
+    body = {"model": CHAT, "prompt": prompts, "seed": 1}
+    whole = strictly(Completion, api.http.post("completions", json=body).json())
+    assert [(choice.index, choice.text) for choice in whole.choices] == [(0, expected[0].text), (1, expected[1].text)]
+    assert whole.usage.prompt_tokens == sum(reply.usage.prompt_tokens for reply in expected)
+
+    *chunks, last = api.client.completions.create(**body, stream=True, stream_options={"include_usage": True})
+    assert strictly(Completion, last.to_dict()).usage.completion_tokens == whole.usage.completion_tokens == 32
+    for index, reply in enumerate(expected):
+        own = [chunk for chunk in chunks if chunk.choices[0].index == index]
+        assert "".join(chunk.choices[0].text for chunk in own) == reply.text
+        # The client's type has no room for the null that OpenAI, too, sends before the end.
+        assert {chunk.choices[0].finish_reason for chunk in own[:-1]} == {None}
+        assert strictly(Completion, own[-1].to_dict()).choices[0].finish_reason == "length"
+
+
+def test_embeddings_as_numbers_and_in_base64(api):
+    texts = ["Air scatters light.", "Bread"]
+    with pyweb.sync.load(TINY / "bert", quant="f16", device="cpu") as model:
+        expected, tokens = model.embed(texts), sum(len(model.tokenizer.encode(text)) for text in texts)
+    body = {"model": EMBEDDER, "input": texts}
+    answer = strictly(CreateEmbeddingResponse, api.http.post("embeddings", json=body).json())
+    assert [(entry.index, entry.embedding) for entry in answer.data] == list(enumerate(expected.tolist()))
+    assert answer.usage.prompt_tokens == answer.usage.total_tokens == tokens
+
+    assert [entry.embedding for entry in api.client.embeddings.create(**body).data] == expected.tolist()
+    encoded = api.client.embeddings.create(**body, encoding_format="base64").data[1].embedding
+    assert base64.b64decode(encoded) == expected[1].astype("<f4").tobytes()
+
+
+def test_dimensions_cut_a_vector_and_kind_picks_its_prompt(api):
+    def embed(**parameters):
+        answer = api.client.embeddings.create(model="qwen3_embedding", input="Why?", extra_body=parameters)
+        return np.array(answer.data[0].embedding), answer.usage.prompt_tokens
+
+    (full, tokens), (cut, _), (query, query_tokens) = embed(), embed(dimensions=8), embed(kind="query")
+    np.testing.assert_allclose(cut, full[:8] / np.linalg.norm(full[:8]), atol=1e-6)
+    assert query_tokens > tokens and not np.allclose(query, full)
+    too_wide = {"model": "qwen3_embedding", "input": "Why?", "dimensions": len(full) + 1}
+    assert refusal(api.http.post("embeddings", json=too_wide)).param == "dimensions"

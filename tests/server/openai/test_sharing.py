@@ -1,0 +1,96 @@
+"""Many clients, rude ones among them, and one device."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pyweb.server.openai.runner import PLACES
+from tests.server.openai.support import CHAT, PATIENCE, asking, refusal, scripted, until
+
+
+def test_32_clients_each_get_the_answer_that_they_would_get_alone(api, alone):
+    together = threading.Barrier(32)
+
+    def settings(number):
+        return {"seed": number, "temperature": 1.0, "max_tokens": 4 + number % 5}
+
+    def ask(number):
+        together.wait()
+        answer = api.client.chat.completions.create(**asking(f"Why {number}?", **settings(number)), stream=number < 16)
+        if number < 16:
+            return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
+        return answer.choices[0].message.content
+
+    with ThreadPoolExecutor(32) as pool:
+        answers = list(pool.map(ask, range(32)))
+    assert answers == [alone.generate(f"Why {number}?", **settings(number)).text for number in range(32)]
+    assert len(set(answers)) == 32
+
+
+def test_requests_run_in_order_and_a_full_queue_says_when_to_come_back(api):
+    gate = threading.Event()
+    with scripted(api, gate) as script:
+        connections = [api.enqueue(asking(f"#{number}#")) for number in range(PLACES)]
+        full = api.chat()
+        assert refusal(full, 429).code == "queue_full" and int(full.headers["Retry-After"]) > 0
+        assert api.client.models.retrieve(CHAT).id == CHAT
+        gate.set()
+        assert {connection.getresponse().status for connection in connections} == {200}
+        assert [int(prompt.split("#")[1]) for prompt in script.prompts] == list(range(PLACES))
+        assert api.chat().status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_place_and_the_device(api, stream):
+    with scripted(api, "Blue", threading.Event()) as script:
+        running, queued, patient = [api.enqueue(asking(name, stream=stream)) for name in ("#1#", "#2#", "#3#")]
+        queued.close()
+        until(lambda: len(api.runner.jobs) == 2 and script.prompts)
+        assert script.finished == 0
+        running.close()
+        until(lambda: len(script.prompts) == 2)
+        assert "#3#" in script.prompts[1] and script.finished == 1
+        patient.close()
+        until(lambda: script.finished == 2)
+
+
+def test_an_answer_that_is_cut_off_leaves_no_trace_in_the_next(api, alone):
+    with api.client.chat.completions.create(**asking(stream=True, temperature=0)) as endless:
+        next(endless)
+    answer = api.client.chat.completions.create(**asking(seed=1, max_tokens=8))
+    assert answer.choices[0].message.content == alone.generate("Why?", seed=1, max_tokens=8).text
+
+
+def test_a_client_that_stops_reading_blocks_nobody(api, monkeypatch):
+    # Each event names its model, so a long name soon makes more than any socket holds.
+    name = "long" * 50_000
+    monkeypatch.setitem(api.runner.catalog, name, api.runner.catalog[CHAT])
+    with scripted(api, "sky " * 100) as script:
+        deaf = api.send(asking(model=name, stream=True))
+        deaf.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        until(lambda: script.prompts)
+        assert api.chat().json()["choices"][0]["message"]["content"] == "sky " * 100
+        late = deaf.getresponse().read()
+    assert len(late) > 16 << 20 and late.endswith(b"data: [DONE]\n\n")
+
+
+def test_files_are_sent_while_the_models_thread_is_busy(api, monkeypatch):
+    tokenizer, entered, released = api.runner.catalog[CHAT].model.tokenizer, threading.Event(), threading.Event()
+
+    def slow_encode(text, **_):
+        entered.set()
+        assert released.wait(PATIENCE)
+        return [5]
+
+    monkeypatch.setattr(tokenizer, "encode", slow_encode)
+    asked = api.send(asking(max_tokens=1))
+    assert entered.wait(PATIENCE)
+    try:
+        folder = api.url + api.http.get(api.url + "site.json").json()["packs"][0]["url"]
+        for file, stated in api.http.get(folder + "manifest.json").json()["files"].items():
+            assert len(api.http.get(folder + file).content) == stated["size"]
+    finally:
+        released.set()
+    assert asked.getresponse().status == 200

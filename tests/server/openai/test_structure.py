@@ -1,0 +1,98 @@
+"""`response_format` and tools."""
+
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.server.openai.support import asking, events, refusal, scripted, strictly
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Oslo", "Zürich"]
+    hourly: bool
+
+
+STRICT = openai.pydantic_function_tool(Weather, name="weather")
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": Weather.model_json_schema()}}]
+ARGUMENTS = [{"city": "Oslo", "hourly": True}, {"city": "Zürich", "hourly": False}]
+CALLS = "Let me see.\n" + "\n".join(
+    f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': each})}\n</tool_call>" for each in ARGUMENTS
+)
+# With this, the model has nothing to reason about first.
+DIRECT = {"reasoning_effort": "none", "seed": 1, "max_tokens": 200}
+
+
+def with_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "any", "schema": schema}}}
+
+
+def test_random_weights_answer_in_a_schema_or_with_an_object(api):
+    parsed = api.client.chat.completions.parse(**asking(**DIRECT), response_format=Weather).choices[0].message.parsed
+    assert isinstance(parsed, Weather)
+    for kind, is_object in ("json_object", True), ("text", False):
+        answer = api.client.chat.completions.create(
+            **asking(**DIRECT | {"max_tokens": 8}), response_format={"type": kind}
+        )
+        assert answer.choices[0].message.content.lstrip().startswith("{") == is_object
+
+
+@pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "weather"}}])
+def test_a_required_or_named_call_is_held_to_its_schema(api, tool_choice):
+    (choice,) = api.client.chat.completions.parse(**asking(**DIRECT), tools=[STRICT], tool_choice=tool_choice).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert isinstance(call.function.parsed_arguments, Weather)
+
+
+def test_a_strict_tool_may_be_left_to_the_model(api):
+    free = api.client.chat.completions.parse(**asking(**DIRECT | {"max_tokens": 40}), tools=[STRICT], stop="e")
+    assert free.choices[0].message.tool_calls is None and free.choices[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(("parallel", "expected"), [(True, ARGUMENTS), (False, ARGUMENTS[:1])])
+def test_calls_come_whole_or_streamed_and_never_as_text(api, parallel, expected):
+    request = {"tools": TOOLS, "parallel_tool_calls": parallel}
+    with scripted(api, CALLS):
+        whole = strictly(ChatCompletion, api.chat(**request).json())
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for event in events(api.chat(**request, stream=True)):
+            state.handle_chunk(strictly(ChatCompletionChunk, event))
+    for (choice,) in (whole.choices, state.get_final_completion().choices):
+        calls = choice.message.tool_calls
+        assert [json.loads(call.function.arguments) for call in calls] == expected
+        assert len({call.id for call in calls}) == len(expected)
+        assert (choice.finish_reason, choice.message.content.strip()) == ("tool_calls", "Let me see.")
+
+
+def test_a_call_and_its_result_go_back_to_the_model(api):
+    with scripted(api, CALLS) as script:
+        request = asking(tools=TOOLS)
+        message = api.client.chat.completions.create(**request).choices[0].message
+        request["messages"] += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}]
+        last = api.client.chat.completions.create(**request, tool_choice="none").choices[0]
+    assert f'"arguments": {json.dumps(ARGUMENTS[0])}' in script.prompts[1] and "tool\nRain" in script.prompts[1]
+    assert ["<tools>" in prompt for prompt in script.prompts] == [True, False]
+    assert (last.finish_reason, last.message.tool_calls) == ("stop", None)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "param", "named"),
+    [
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools", "custom"),
+        ({"tool_choice": "required"}, "tool_choice", "no tools"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "tide"}}}, "tool_choice", "tide"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice", "allowed_tools"),
+        (with_schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (with_schema({"$ref": "#/nowhere"}), "response_format", "nowhere"),
+        (with_schema("object"), "response_format.json_schema.schema", "an object"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "json_schema"),
+        ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop", "response_format"),
+    ],
+)
+def test_what_cannot_be_promised_is_refused(api, wrong, param, named):
+    error = refusal(api.chat(**wrong, stream=True))
+    assert error.param == param and named in error.message

@@ -1,0 +1,189 @@
+"""What a site takes of a developer's own files, and what it refuses. None of it needs a browser."""
+
+import asyncio
+import hashlib
+import io
+import json
+import os
+import zipfile
+
+import pytest
+
+import pyweb
+from pyweb.cli.site_options import build_site
+from pyweb.host import open_folder
+from pyweb.server import bundle as includes
+from pyweb.server.bundle import read_application
+from pyweb.server.export import RECORD, write_site
+from pyweb.server.runtime import fetch_runtime
+from pyweb.server.site import site_files
+from pyweb.weights.pack import Pack
+from tests.server.support import contents, write
+from tests.support import ROOT, altered
+
+SCRIPT = "import pyweb\n@pyweb.expose\ndef hello(): ...\n"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, {"app.py": SCRIPT})
+    return tmp_path
+
+
+def wheel(path, *members, requires=()):
+    name = path.name.split("-")[0]
+    with zipfile.ZipFile(path, "w") as archive:
+        lines = [f"Name: {name}", *(f"Requires-Dist: {each}" for each in requires)]
+        archive.writestr(f"{name}-1.dist-info/METADATA", "\n".join(lines))
+        for member in members:
+            archive.writestr(member, "")
+    return path
+
+
+def test_an_include_publishes_nothing_hidden_linked_from_outside_or_exported(project, caplog):
+    private = [".env", ".git/config", "deep/.key", "__pycache__/a.pyc", "venv/pyvenv.cfg", f"old/{RECORD}"]
+    write(project / "data", dict.fromkeys(private, "private") | {"a.txt": "a", "deep/b.txt": "b"})
+    write(project, {"outside/secret": "private", "index.html": "<p>"})
+    links = {"file": "../outside/secret", "folder": "../outside", "env": ".env", "deep/up": "..", "broken": "none"}
+    for name, target in (links | {"loop": "loop", "same.txt": "a.txt"}).items():
+        (project / "data" / name).symlink_to(target)
+    os.mkfifo(project / "data" / "pipe")
+
+    site = build_site(None, script=project / "app.py", page=project / "index.html", includes=[project / "data"])
+    files = site_files(site, fetch_runtime())
+    public = {"data/a.txt", "data/deep/b.txt", "data/same.txt"}
+    assert {name for name in files if name.startswith("data/")} == public
+    assert set(zipfile.ZipFile(io.BytesIO(files["app/script.zip"])).namelist()) == {"app.py", *public}
+    assert "folder: it is a link out of the folder" in caplog.text
+    assert json.loads(files["site.json"])["packs"] == []
+
+
+def test_a_site_names_no_folder_of_this_machine(project):
+    model = altered("llama", project / "tuned", _name_or_path=str(project / "base"))
+    write(project, {"data/a.txt": "a"})
+    packages = [wheel(project / "extra-1-py3-none-any.whl")]
+    site = build_site([str(model)], script=project / "app.py", includes=[project / "data"], packages=packages)
+    write_site(site_files(site, fetch_runtime()), project / "site")
+
+    written = contents(project / "site")
+    for name in ["app/script.zip", f"pyweb-{pyweb.__version__}-py3-none-any.whl"]:
+        archive = zipfile.ZipFile(io.BytesIO(written[name]))
+        written |= {member: archive.read(member) for member in archive.namelist()}
+    folders = [str(project), str(ROOT), os.environ["PYWEB_CACHE"]]
+    assert [name for name, data in written.items() if any(folder.encode() in data for folder in folders)] == []
+    assert [name for name in written if "/." in f"/{name}"] == []
+
+    pack = asyncio.run(Pack.open(open_folder(str(project / "site/packs/tuned"))))
+    assert pack.config | {"_name_or_path": str(project / "base")} == json.loads((model / "config.json").read_text())
+    assert pack.manifest.files["config.json"].sha256 == hashlib.sha256(written["packs/tuned/config.json"]).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (SCRIPT + "def broken(:", r"app.py, line 4: SyntaxError"),
+        (SCRIPT + "return", "line 4: SyntaxError: 'return' outside"),
+        ("import pyweb\n# @pyweb.expose\ndef hello(): ...", "exposes no function"),
+        ("from pyweb import expose", "exposes no function"),
+        ("", "exposes no function"),
+        (SCRIPT + "import pandas.io", "line 4: the browser has no module pandas; .* --package"),
+        (SCRIPT + "from pyweb import sync", "pyweb.sync does not run in a browser"),
+        (SCRIPT + "from . import other", "relative import"),
+        pytest.param(SCRIPT + "1+" * 100_000 + "1", "nested too deeply", id="a long sum"),
+        (SCRIPT.encode("utf-16"), "save it as UTF-8"),
+        ((SCRIPT + "'é'").encode("cp1252"), "save it as UTF-8"),
+    ],
+)
+def test_a_scripts_mistake_is_named_before_the_model_is_looked_for(project, source, message):
+    write(project, {"app.py": source})
+    with pytest.raises(pyweb.BadArgument, match=message):
+        build_site(["./missing"], script=project / "app.py")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        SCRIPT.replace("\n", "\r\n").encode("utf-8-sig"),
+        f"# coding: latin-1\n{SCRIPT}'é'".encode("latin-1"),
+        b"from pyweb import expose as offer\n@offer\ndef hello(): ...\nif __name__ == '__main__':\n  import torch",
+    ],
+)
+def test_what_python_would_run_is_shipped_unchanged(project, source):
+    write(project, {"app.py": source})
+    archive = read_application(project / "app.py", None, [], []).archive()
+    assert zipfile.ZipFile(io.BytesIO(archive)).read("app.py") == source
+
+
+@pytest.mark.parametrize(
+    ("name", "members", "requires", "message"),
+    [
+        ("fast-1-cp311-cp311-linux_x86_64.whl", [], [], "not pure Python"),
+        ("fast-1-py3-none-any.whl", ["fast/core.so"], [], "it holds fast/core.so"),
+        ("numpy-1-py3-none-any.whl", [], [], "has numpy already"),
+        ("a-1-py3-none-any.whl", [], ["NumPy>=1", "Other_One (>=2)", "pytest; extra == 'dev'"], "needs other-one;"),
+        ("a-1.tar.gz", [], [], "not a wheel"),
+    ],
+)
+def test_a_wheel_that_cannot_work_is_refused(project, name, members, requires, message):
+    with pytest.raises(pyweb.BadArgument, match=message):
+        build_site(None, script=project / "app.py", packages=[wheel(project / name, *members, requires=requires)])
+
+
+def test_options_that_would_do_nothing_or_break_the_site_are_refused(project):
+    write(project, {"index.html": "<p>", "packs/a.txt": "", "python.js": ""})
+    script, page = project / "app.py", project / "index.html"
+    for options, message in [
+        ({"page": page}, "--page belongs to a script"),
+        ({"script": project / "caf\udce9.py"}, "rename the file"),
+        ({"script": script, "context": 100}, "pass context= to pyweb.load"),
+        ({"script": script, "attention": "dash"}, "pass attention= to pyweb.load"),
+        ({"script": script, "includes": [project / "none"]}, "no folder or file"),
+        ({"script": script, "page": page, "includes": [project / "packs"]}, "packs/a.txt, which the site needs"),
+        ({"script": script, "page": page, "includes": [project / "python.js"]}, "python.js, which the site needs"),
+    ]:
+        with pytest.raises(pyweb.BadArgument, match=message):
+            site_files(build_site(None, **options), fetch_runtime())
+
+
+def test_a_missing_model_or_file_gets_a_notice(project, capsys, caplog):
+    page = '<script src="pyweb.js"></script><img src="a%20b.png?1"><link rel="stylesheet" href="look.css">'
+    write(project, {"app.py": SCRIPT + "NAME = 'some/model'\nawait pyweb.load(NAME)", "p.html": page, "a b.png": ""})
+    build_site(None, script=project / "app.py", page=project / "p.html", includes=[project / "a b.png"])
+    assert "add --model some/model" in capsys.readouterr().err
+    assert caplog.messages == ["p.html loads look.css, which is not on the site; add it with --include."]
+
+
+def test_the_script_and_the_page_each_find_includes_where_they_do_on_the_disk(project):
+    write(project, {"web/index.html": "<p>", "web/style.css": "mine", "web/img/a.png": ""})
+    site = build_site(None, script=project / "app.py", page=project / "web/index.html", includes=[project / "web"])
+    files = site_files(site, fetch_runtime())
+    assert (files["index.html"], files["style.css"], files["img/a.png"]) == (b"<p>", b"mine", b"")
+    assert "web/img/a.png" in zipfile.ZipFile(io.BytesIO(files["app/script.zip"])).namelist()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_page_is_the_same_however_it_was_saved_and_an_include_is_never_changed(project, encoding):
+    saved = "<![ if old ]>\r\n<p>Café 🌍".encode(encoding)
+    write(project, {"mes pages/é.html": saved, "mes pages/données.txt": saved})
+    site = build_site(
+        None, script=project / "app.py", page=project / "mes pages/é.html", includes=[project / "mes pages"]
+    )
+    files = site_files(site, fetch_runtime())
+    assert files["index.html"] == "<![ if old ]>\n<p>Café 🌍".encode("utf-8-sig")
+    assert (
+        files["données.txt"]
+        == zipfile.ZipFile(io.BytesIO(files["app/script.zip"])).read("mes pages/données.txt")
+        == saved
+    )
+
+
+def test_too_much_to_include_is_refused_before_any_is_read(project, monkeypatch):
+    monkeypatch.setattr(includes, "MOST_FILES", 3)
+    write(project, dict.fromkeys(["a/1", "a/2", "b/1", "c/1"], ""))
+    assert len(includes.find_files([project / "a", project / "b", project / "a"])) == 2
+    with pytest.raises(pyweb.BadArgument, match="c brings the included files to over 3 files"):
+        includes.find_files([project / name for name in "abc"])
+    os.truncate(project / "a/1", includes.MOST_BYTES + 1)
+    with pytest.raises(pyweb.BadArgument, match="over 1 GiB"):
+        build_site(None, script=project / "app.py", includes=[project / "a"])
