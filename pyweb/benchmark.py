@@ -1,7 +1,4 @@
-"""One benchmark, as `pyweb bench` and the page's Benchmark tab both run it.
-
-Times a model through its streams, detokenizing included, in whichever host it runs.
-"""
+"""Times a model through its streams, detokenizing included, for `pyweb bench` and the page's Benchmark tab."""
 
 import itertools
 import random
@@ -17,7 +14,7 @@ from pyweb.model import Model
 from pyweb.results import Usage
 
 _WARM_UP_SECONDS = 0.3
-"""An idle GPU has lowered its clock, and takes this long to raise it."""
+"""An idle GPU lowers its clock, and takes this long to raise it again."""
 
 
 async def measure(
@@ -28,7 +25,7 @@ async def measure(
     engine, draw = model._engine, random.Random(0)
     vocabulary = range(min(model.tokenizer.size, engine.vocabulary))
     history = draw.choices(vocabulary, k=depth)
-    first_tokens = itertools.cycle(vocabulary)  # never the same twice running, so that only `history` is reused
+    first_tokens = itertools.cycle(vocabulary)  # a new one each run, so that only `history` is cached
 
     async def run(fed: int, generated: int) -> Usage:
         prompt = [*history, next(first_tokens), *draw.choices(vocabulary, k=fed - 1)]
@@ -46,7 +43,7 @@ async def measure(
             await run(fed, generated)
         return [await run(fed, generated) for _ in range(runs)]
 
-    # Decode goes first, while the cache is no larger than it needs. Its first token is the prefill's.
+    # Decoding is timed first, before the prefill enlarges the KV cache. A reply's first token counts as prefill.
     decodes = await timed(1, tokens + 1)
     prefills = await timed(prompt_tokens, 1)
     speeds = {
@@ -67,13 +64,15 @@ async def measure(
 
 
 async def profile(model: Model, depth: int = 0, rows: int = 1) -> list[dict[str, Any]]:
-    """Each kernel's part in decoding a token, or in prefilling `rows` of them, slowest first."""
+    """Each kernel's time in decoding a token, or in prefilling `rows` of them, slowest first."""
     model._check_generates()
     return await profile_step(model._engine, min(rows, model._engine.programs.chunk_rows), depth)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The settings of one benchmark."""
+
     prompt_tokens: int
     tokens: int
     depth: int
@@ -82,7 +81,7 @@ class Trial:
 
     @property
     def context(self) -> int:
-        """The least that it fits in."""
+        """The smallest context that the benchmark fits in."""
         return self.depth + max(self.prompt_tokens + 1, self.tokens + 2)
 
     async def run(self, model: Model) -> dict[str, Any]:

@@ -1,15 +1,9 @@
-"""`load`: from a source to a model on a device.
-
-From what a caller names (a Hub id, a folder, a URL) to an open pack.
-"""
+"""`load`: finds or makes a source's pack, builds its network, and starts an engine for it."""
 
 import asyncio
 import logging
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,9 +11,9 @@ from pyweb import host, models
 from pyweb.engine.engine import Engine
 from pyweb.engine.settings import whole_number
 from pyweb.errors import BadArgument, LoadError, Unsupported
+from pyweb.host.native.worker import run_in_thread
 from pyweb.host.protocols import Device, Folder
 from pyweb.model import Model
-from pyweb.models import wanted_tensors
 from pyweb.results import Progress, no_progress
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.manifest import MANIFEST, is_manifest
@@ -31,127 +25,13 @@ if TYPE_CHECKING:
     from pyweb.weights.convert import Calibrate
 
 HUB = "https://huggingface.co"
-CLEANUP_SECONDS = 2.0
-"""How long a cancelled conversion gets to remove its draft."""
+_LOG = logging.getLogger("pyweb")
 
 Source = str | os.PathLike[str]
 
 
-async def open_pack(source: Source, quant: str = "auto", progress: Progress = no_progress) -> Pack:
-    """Natively, the pack is on the disk afterwards: converted or downloaded into the cache, if it had to be."""
-    named = _checked(source, quant)
-    if host.IN_BROWSER:
-        pack = await Pack.open(await _find_from_browser(str(named)))
-        check_quant(quant, pack.quant, str(named))
-        return pack
-
-    def work(report: Progress) -> Path:
-        from pyweb.weights.resolve import cached_pack
-
-        return cached_pack(named, quant, wanted_tensors, report)
-
-    return await Pack.open(host.open_folder(str(await _in_thread(work, progress))))
-
-
-async def save_pack(
-    source: Source,
-    out: Path,
-    quant: str = "auto",
-    progress: Progress = no_progress,
-    calibrate: "Calibrate | None" = None,
-) -> Pack:
-    """Writes a pack to `out`, which must be new, empty or an older pack. Natively only."""
-    from pyweb.weights.resolve import write_pack
-
-    named = _checked(source, quant)
-    if calibrate and quant not in ("auto", "q4tp"):
-        raise BadArgument(f"Calibration makes q4tp, not {quant}. Leave out --quant or --calibrate.")
-    path = await _in_thread(lambda report: write_pack(named, out, quant, wanted_tensors, report, calibrate), progress)
-    return await Pack.open(host.open_folder(str(path)))
-
-
-def _checked(source: object, quant: str) -> str | Path:
-    if quant not in QUANTS:
-        raise BadArgument(f"quant must be one of {', '.join(QUANTS)}, not {quant!r}.")
-    text = os.fspath(source) if isinstance(source, os.PathLike) else source
-    if not isinstance(text, str) or not text.strip() or any(character < " " for character in text):
-        raise BadArgument(f"A model is named by a Hub id, a folder or a URL, not by {source!r}.")
-    return text if isinstance(source, str) else Path(text)
-
-
-async def _find_from_browser(source: str) -> Folder:
-    site = {} if is_url(source) else await _site_packs()
-    if source in site:
-        return host.open_folder(site[source])
-    # `owner/model` could be a relative URL too.
-    for location in [source, f"{HUB}/{source}/resolve/main/"] if is_hub_id(source) else [source]:
-        folder = host.open_folder(location)
-        try:
-            if is_manifest((await folder.fetch(MANIFEST)).read()):
-                return folder
-            reason = f"the {MANIFEST} at {folder.location} is not a pack's"
-        except LoadError as error:
-            reason = str(error).rstrip(".")
-    offer = f", or load one of this site's: {', '.join(site)}" if site else ""
-    raise LoadError(
-        f"No pack was found for {source} ({reason}). A browser loads only packs: make one with `pyweb convert`{offer}."
-    )
-
-
-async def _site_packs() -> dict[str, str]:
-    """Each pack's URL by its name. Somebody else's site has no such list."""
-    try:
-        listed = json_object((await host.open_folder(".").fetch("site.json")).read(), "site.json")
-        return {name: pack["url"] for pack in listed["packs"] for name in (pack["name"], *pack.get("aliases", ()))}
-    except (LoadError, AttributeError, KeyError, TypeError):
-        return {}
-
-
-class _Abandoned(BaseException):
-    """Unwinds a thread whose result nobody waits for. No `except Exception` on the way may stop it."""
-
-
-async def _in_thread(work: Callable[[Progress], Path], progress: Progress) -> Path:
-    """Runs `work` off the event loop, but calls `progress` on it. Cancelling stops the work at its next report."""
-    loop = asyncio.get_running_loop()
-    reports: asyncio.Queue[tuple[str, int, int] | None] = asyncio.Queue()
-    outcome: Future[Path] = Future()
-    abandoned = threading.Event()
-
-    def send(report: tuple[str, int, int] | None) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(reports.put_nowait, report)
-
-    def relay(stage: str, done: int, total: int, /) -> None:
-        if abandoned.is_set():
-            raise _Abandoned
-        send((stage, done, total))
-
-    def run() -> None:
-        try:
-            outcome.set_result(work(relay))
-        except BaseException as error:
-            outcome.set_exception(error)
-        send(None)
-
-    # Not the loop's executor, which would hold Ctrl-C up for as long as a stalled download lasts.
-    thread = threading.Thread(target=run, name="pyweb-convert", daemon=True)
-    thread.start()
-    try:
-        while report := await reports.get():
-            progress(*report)
-    except BaseException:
-        abandoned.set()
-        await asyncio.to_thread(thread.join, CLEANUP_SECONDS)
-        raise
-    return outcome.result()
-
-
-_LOG = logging.getLogger("pyweb")
-
-
 class _Parts(NamedTuple):
-    """All of a model that needs no device."""
+    """The parts of a model that can be made before the device is open."""
 
     pack: Pack
     network: models.Network
@@ -168,9 +48,18 @@ async def load(
     attention: str = "dense",
     progress: Progress | None = None,
 ) -> Model:
-    """Loads a Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL. Converting is done once."""
-    _check_choice("device", device, "auto", "gpu", "cpu")
-    context = check_options(context, attention)
+    """Loads a model onto a device. The first load of a checkpoint converts it, and later ones use the cached result.
+
+    Args:
+        source: A Hub id, a checkpoint's folder, a GGUF file, or a pack's folder or URL. A browser loads only packs.
+        quant: The weight format that a checkpoint is converted to: "q4tp", "q8", "f16", or "auto" to go by its size.
+        device: "gpu" for any WebGPU adapter, "cpu" for NumPy (natively only), or "auto" for a hardware GPU if there
+            is one and otherwise the CPU.
+        context: The most tokens in a prompt and its answer. The default is the model's own limit, up to 8,192.
+        attention: "dense", or "dash" for sparse attention with the pack's routers.
+        progress: Called with `stage, done, total` while the model loads.
+    """
+    context = check_options(context, attention, device)
     if progress is not None and not callable(progress):
         raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
     progress = progress or no_progress
@@ -178,7 +67,7 @@ async def load(
     async def read() -> _Parts:
         return await _parts(await open_pack(source, quant, progress), context, attention)
 
-    # The driver starts while the files are read. A GPU that is required and missing ends a download early.
+    # The driver starts while the files are read. If there is no GPU, that error cancels the download.
     opening, reading = asyncio.ensure_future(host.open_device(device)), asyncio.ensure_future(read())
     try:
         await asyncio.wait([opening, reading], return_when=asyncio.FIRST_EXCEPTION)
@@ -195,12 +84,13 @@ async def load(
 
 
 async def load_pack(pack: Pack, device: Device, context: int | None = None, attention: str = "dense") -> Model:
-    """For tools and tests, which open the device themselves."""
+    """`load` for tools and tests, which open the pack and the device themselves."""
     return await _start(await _parts(pack, context, attention), device, no_progress)
 
 
-def check_options(context: object, attention: object) -> int | None:
-    """What can be refused before any download. It returns the context."""
+def check_options(context: object, attention: object, device: object = "auto") -> int | None:
+    """Refuses bad options before anything is downloaded, and returns the context."""
+    _check_choice("device", device, "auto", "gpu", "cpu")
     _check_choice("attention", attention, "dense", "dash")
     return None if context is None else whole_number("context", context, least=2)
 
@@ -233,3 +123,77 @@ async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:
     pack, network, blueprint, tokenizer = parts
     engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
     return Model(pack, blueprint, tokenizer, engine)
+
+
+async def open_pack(source: Source, quant: str = "auto", progress: Progress = no_progress) -> Pack:
+    """The pack for a source. Natively it is first converted or downloaded into the cache, if it is not there yet."""
+    named = _checked(source, quant)
+    if host.IN_BROWSER:
+        pack = await Pack.open(await _find_from_browser(str(named)))
+        check_quant(quant, pack.quant, str(named))
+        return pack
+
+    def work(report: Progress) -> Path:
+        from pyweb.weights.resolve import cached_pack  # Native only, and slow to import.
+
+        return cached_pack(named, quant, models.wanted_tensors, report)
+
+    return await _open_written(work, progress)
+
+
+async def save_pack(
+    source: Source,
+    out: Path,
+    quant: str = "auto",
+    progress: Progress = no_progress,
+    calibrate: "Calibrate | None" = None,
+) -> Pack:
+    """Writes a pack to `out`, which must be new, empty or an older pack. Natively only."""
+    from pyweb.weights.resolve import write_pack
+
+    named = _checked(source, quant)
+    if calibrate and quant not in ("auto", "q4tp"):
+        raise BadArgument(f"calibration makes q4tp, not {quant}; leave out --quant or --calibrate")
+    return await _open_written(
+        lambda report: write_pack(named, out, quant, models.wanted_tensors, report, calibrate), progress
+    )
+
+
+async def _open_written(write: Callable[[Progress], Path], progress: Progress) -> Pack:
+    return await Pack.open(host.open_folder(str(await run_in_thread(write, progress))))
+
+
+def _checked(source: object, quant: str) -> str | Path:
+    _check_choice("quant", quant, *QUANTS)
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str) or not text.strip() or any(character < " " for character in text):
+        raise BadArgument(f"a model is named by a Hub id, a folder or a URL, not by {source!r}")
+    return text if isinstance(source, str) else Path(text)
+
+
+async def _find_from_browser(source: str) -> Folder:
+    site = {} if is_url(source) else await _site_packs()
+    if source in site:
+        return host.open_folder(site[source])
+    # `owner/model` could be a relative URL too.
+    for location in [source, f"{HUB}/{source}/resolve/main/"] if is_hub_id(source) else [source]:
+        folder = host.open_folder(location)
+        try:
+            if is_manifest((await folder.fetch(MANIFEST)).read()):
+                return folder
+            reason = f"the {MANIFEST} at {folder.location} is not a pack's"
+        except LoadError as error:
+            reason = str(error)
+    offer = f", or load one of this site's: {', '.join(site)}" if site else ""
+    raise LoadError(
+        f"no pack was found for {source} ({reason}); a browser loads only packs: make one with `pyweb convert`{offer}"
+    )
+
+
+async def _site_packs() -> dict[str, str]:
+    """The URL of each of this site's packs, by name. A page that pyweb does not serve has none."""
+    try:
+        listed = json_object((await host.open_folder(".").fetch("site.json")).read(), "site.json")
+        return {name: pack["url"] for pack in listed["packs"] for name in (pack["name"], *pack.get("aliases", ()))}
+    except (LoadError, AttributeError, KeyError, TypeError):
+        return {}

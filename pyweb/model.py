@@ -18,7 +18,10 @@ from pyweb.weights.pack import Pack
 
 
 class Model:
-    """A loaded model. `pyweb.load` makes one."""
+    """A loaded model, which `pyweb.load` returns. Close it, or use `async with`, to free its memory.
+
+    `tokenizer` is the model's tokenizer, with `encode`, `decode`, `token_id` and `size`.
+    """
 
     def __init__(self, pack: Pack, blueprint: models.Blueprint, tokenizer: Tokenizer, engine: Engine) -> None:
         self.tokenizer = tokenizer
@@ -30,6 +33,7 @@ class Model:
 
     @property
     def info(self) -> Info:
+        """What the model is, where it runs, and how much GPU memory it has now."""
         workspace = self._engine.workspace
         device = workspace.device.capabilities
         if device.kind == "cpu":
@@ -38,9 +42,29 @@ class Model:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._engine.lock.closed
 
     async def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
+        """Answers a prompt: a user's message, or a list of OpenAI-style messages.
+
+        Sampling settings that are left out or None come from the model's `generation_config.json`.
+
+        Args:
+            max_tokens: The longest answer. The default is what is left of the context.
+            temperature: 0 is greedy.
+            top_k: Keeps this many of the likeliest tokens; 0 keeps all.
+            top_p: Keeps the fewest tokens that hold this share of the probability.
+            min_p: Keeps the tokens that are at least this likely, relative to the best.
+            repetition_penalty: Above 1, makes the tokens of the prompt and the answer so far less likely.
+            seed: The same seed gives the same answer, but for near ties.
+            stop: A string, or a list of them, before which the answer ends.
+            thinking: Turns reasoning on or off, where the chat template has such a switch.
+            raw: Continues the text as it is, with no chat template.
+            schema: A JSON Schema, or a Pydantic model, that the answer must fit. See `Reply.parsed`.
+            tools: Typed functions, or OpenAI's definitions, that the model may ask you to run.
+            tool_choice: "auto", "none", "required", or one tool in OpenAI's form.
+        """
         async with self.stream(prompt, **settings) as stream:
             async for _ in stream:
                 pass
@@ -48,22 +72,25 @@ class Model:
         return stream.reply
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
-        """Checks the request at once. The work begins when the stream is first read."""
+        """Answers a prompt piece by piece. It takes the arguments of `generate`.
+
+        Bad arguments are refused at once, but the work begins only when the stream is first read.
+        """
         check_keywords(settings)
         self._check_generates()
         return Stream(self._engine, self._requests.request(self._requests.encode(prompt, settings), settings))
 
     def count_tokens(self, prompt: Prompt, **settings: Unpack[Settings]) -> int:
-        """The `prompt_tokens` that a request with these arguments would have."""
+        """The number of prompt tokens that `generate` would use with these arguments, template and tools included."""
         check_keywords(settings)
         return len(self._requests.encode(prompt, settings).tokens)
 
     async def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
-        """`[tokens, vocabulary]`, or only the last few rows."""
+        """The logits after each token, as float32 `[tokens, vocabulary]`, or only after the `last` few."""
         self._check_generates()
         if not isinstance(token_ids, Iterable):
             raise BadArgument(f"token_ids must be a list of token ids, not {token_ids!r:.60}")
-        if not isinstance(token_ids, Sized):  # it may never end
+        if not isinstance(token_ids, Sized):  # an iterator may be endless
             token_ids = itertools.islice(token_ids, self._context + 1)
         tokens = [whole_number("a token id", token, least=0) for token in token_ids]
         self._requests.check_tokens(tokens, room=0)
@@ -74,7 +101,13 @@ class Model:
     async def embed(
         self, texts: Iterable[str], *, kind: str = "document", prefix: str | None = None, truncate: bool = False
     ) -> Floats:
-        """`[texts, width]`. `kind` picks the model's prompt for a `query` or a `document`; `prefix` replaces that."""
+        """The texts' embeddings, as float32 `[texts, width]`. The model must be a sentence-transformers one.
+
+        Args:
+            kind: "query" or "document", which picks the prompt that the model puts before each text.
+            prefix: A prompt to use in place of the model's own.
+            truncate: Cuts a text that is too long, which is otherwise a `ContextOverflow`.
+        """
         if self._pooling is None:
             raise Unsupported(
                 f"{self.info.name} has no modules.json to say how it is pooled; use a sentence-transformers model"

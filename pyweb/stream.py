@@ -1,4 +1,4 @@
-"""One request, from its tokens to its text."""
+"""`Stream`: a reply as it is generated."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from pyweb.engine.request import Request
 from pyweb.results import Event, FinishReason, Reply, Usage
 
 _PATIENCE = 0.25
-"""Seconds that text may lie unread before its stream gives up the turn."""
+"""Seconds that text may go unread before its stream releases the engine."""
 
 
 class _Piece(NamedTuple):
@@ -23,10 +23,10 @@ class _Piece(NamedTuple):
 
 
 class Stream:
-    """The answer's text, piece by piece.
+    """A reply as it is generated, which `Model.stream` returns. Iterate over it for the pieces of its text.
 
-    A task generates ahead of the reader, but not for long: when nobody reads, it stops and lets other requests in.
-    The next read starts it again from the same tokens and random numbers.
+    Leaving `async with` cancels it. A stream that is not read pauses, so that it holds up no other request, and reading
+    it again continues the same answer.
     """
 
     def __init__(self, engine: Engine, request: Request) -> None:
@@ -42,7 +42,7 @@ class Stream:
 
     @property
     def reply(self) -> Reply | None:
-        """None until the stream has been read to its end or cancelled."""
+        """The whole reply, or None until the stream has been read to its end or cancelled."""
         if self._finish_reason is None or self._unread:
             return None
         counts = len(self._request.prompt), self._cached_tokens, len(self._tokens)
@@ -56,11 +56,11 @@ class Stream:
 
     @property
     def completion_tokens(self) -> int:
-        """How many have been generated so far. A piece of text may hold several, and some may be unread."""
+        """The number of tokens generated so far, read or not."""
         return len(self._tokens)
 
     def cancel(self) -> None:
-        """Ends the stream now. Its reply is what has been read."""
+        """Ends the stream now. `reply` then holds what has been read, with the finish reason "cancelled"."""
         if self.reply is None:
             self._finish_reason, self._failure = "cancelled", None
             self._unread.clear()
@@ -78,7 +78,7 @@ class Stream:
         raise StopAsyncIteration
 
     async def events(self) -> AsyncIterator[Event]:
-        """All of the reply as it comes, and not only the answer's text."""
+        """Iterates over all of the reply as it comes: its reasoning, its text and its tool calls."""
         while event := await self._next_event():
             yield event
 
@@ -97,7 +97,7 @@ class Stream:
             if self._producer is None or self._producer.done():
                 if self._finish_reason:
                     return None
-                self._news = asyncio.Event()  # the last one may belong to an event loop that has ended
+                self._news = asyncio.Event()  # the previous event may belong to an event loop that has ended
                 self._producer = asyncio.ensure_future(self._produce())
                 self._producer.add_done_callback(lambda _: self._news.set())
             self._news.clear()

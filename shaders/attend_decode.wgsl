@@ -1,6 +1,6 @@
 // Flash-decoding, with the prologue folded in. A workgroup takes one chunk of positions for query heads that share a
-// KV head. Each team walks its own positions, four at a time, with whole rows read at once and a softmax in registers.
-// With DASH it walks a read set. Each row has its own, so a prompt runs here too, after a prologue of its own.
+// KV head. Each team reads its own positions, four at a time, and keeps an online softmax in registers.
+// With DASH every row reads different blocks, so a prompt's rows run here too, after a separate prologue.
 # import "lib/teams.wgsl" as team
 # if folded
 # set reads_qkv = true
@@ -19,19 +19,19 @@ const OWN_OCTETS = (OCTETS + LANES - 1u) / LANES;
 # if dash
 # include "lib/read_set.wgsl"
 # endif
-# include "lib/attended.wgsl"
+# include "lib/online_softmax.wgsl"
 {{ writes("cache", "array<vec4u>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
 
 const TOGETHER = {{ together }}u;
 const PADDED_OCTETS = OWN_OCTETS * LANES;
 
-// Hands out the queries at first, and gathers the teams' results at the end.
+// This array first passes the queries to all teams, and at the end gathers the teams' results.
 var<workgroup> exchange: array<Octet, max(TEAMS, TOGETHER) * PADDED_OCTETS>;
 var<workgroup> softmaxes: array<vec2f, TEAMS>;
 
 # if folded
-// Every workgroup readies its own queries. The one whose chunk has the newest slot also appends it.
+// Every workgroup prepares its own queries. The one whose chunk has the newest slot also stores its key and value.
 fn prologue(first_head: u32, kv_head: u32, newest: u32, appends: bool, thread: u32) {
     for (var first_job = 0u; first_job < TOGETHER + 2u; first_job += TEAMS) {
         let job = first_job + thread / LANES;

@@ -1,7 +1,7 @@
-// Merges the chunks of a split attention: a workgroup a head of a row, a thread a quad of channels.
+// Merges the chunks of a split attention. A workgroup takes one head of one row, and a thread one quad of channels.
 # set merges = true
 # include "lib/heads.wgsl"
-# include "lib/attended.wgsl"
+# include "lib/online_softmax.wgsl"
 {{ reads("partials", "array<vec4f>") }}
 
 fn chunk_result(row: u32, head: u32, chunk: u32, quad: u32) -> Partial {
@@ -18,7 +18,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if row >= step.count { return; }
 
     var result = Partial(UNSEEN, 0.0, vec4f());
-    // Several chunks a turn, so that their loads overlap.
+    // Several chunks are read at a time, so that their loads overlap.
     for (var first = 0u; first < CHUNKS; first += 8u) {
         # for i in range([chunks, 8] | min)
         result = combine(result, chunk_result(row, head, first + {{ i }}u, quad));

@@ -1,5 +1,6 @@
-// Makes a row's read set from its blocks' scores. The best 16 blocks all belong to the 16 threads with the best
-// blocks of their own, so two rounds of ranking find them, with no sort. entmax-1.5 over those gives the priors.
+// Makes a row's read set from its blocks' scores. The KEPT best blocks all belong to the KEPT threads whose own
+// best blocks rank highest, so two rounds of ranking find them without a sort.
+// entmax-1.5 over those gives the priors.
 // A token waits for this one workgroup in every layer, so loops are unrolled to let their loads overlap.
 # include "lib/step.wgsl"
 # include "lib/dash.wgsl"
@@ -9,7 +10,7 @@
 
 const THREADS = {{ threads }}u;
 const BLOCKS = {{ blocks }}u;
-const KEPT = 16u;
+const KEPT = {{ DASH_CANDIDATES }}u;
 const MOST_FINALISTS = (BLOCKS + THREADS - 1u) / THREADS * KEPT;
 
 struct Entry { score: f32, block: u32 }
@@ -18,7 +19,7 @@ var<workgroup> contest: array<Entry, max(THREADS, MOST_FINALISTS)>;
 var<workgroup> leaders: array<u32, KEPT>;
 var<workgroup> kept: array<Entry, KEPT>;
 
-// Blocks that are not in the running come last, and still differ, so that every rank is taken once.
+// Blocks that are not candidates get the lowest score. Their numbers break the ties, so no two share a rank.
 fn entry(row: u32, block: u32, count: u32) -> Entry {
     return Entry(select(-1e30, scores[row * BLOCKS + min(block, BLOCKS - 1u)], (block >= SINKS) & (block < count)), block);
 }
@@ -31,7 +32,7 @@ fn better(a: Entry, b: Entry) -> Entry { return Entry(max(a.score, b.score), sel
 fn rank_among(entries: u32, own: Entry) -> u32 {
     var rank = 0u;
     for (var first = 0u; first < entries; first += KEPT) {
-        # for i in range(16)
+        # for i in range(DASH_CANDIDATES)
         rank += u32(beats(contest[first + {{ i }}u], own));
         # endfor
     }
@@ -40,11 +41,11 @@ fn rank_among(entries: u32, own: Entry) -> u32 {
 
 fn half_gap(rank: u32) -> f32 { return max(kept[rank].score - kept[0].score, -1e4) * 0.5; }
 
-// For each size of support the threshold solves a quadratic. The largest size that holds is right.
+// Each size of entmax's support gives a threshold, as the root of a quadratic. The largest valid size is right.
 fn entmax_threshold() -> f32 {
     var sums = vec2f();
     var threshold = -1.0;
-    # for i in range(16)
+    # for i in range(DASH_CANDIDATES)
     {
         let gap = half_gap({{ i }}u);
         sums += vec2f(gap, gap * gap);

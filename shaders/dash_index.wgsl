@@ -1,4 +1,4 @@
-// Indexes a prompt's rows, a workgroup a block, before any of them is scored.
+// Stores the DASH index keys of a prompt's rows before any row is scored. A workgroup takes one block.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"

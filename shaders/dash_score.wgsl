@@ -1,5 +1,5 @@
-// Scores each row's candidate blocks against its index query. A team takes four blocks a turn.
-// A lone row's own block is never a candidate, so one more workgroup can index it meanwhile.
+// Scores each row's candidate blocks against its index query. A team takes four blocks at a time.
+// In decoding, the row's own block is never a candidate, so an extra workgroup can index that block meanwhile.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"

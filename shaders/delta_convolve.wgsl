@@ -11,7 +11,7 @@ const TAPS = {{ heads.taps }}u;
 const HISTORY = {{ heads.memory }}u;  // where the last TAPS - 1 inputs are in the state
 const ROWS = {{ rows }}u;             // at least TAPS - 1, so that only a channel's first thread meets the history
 
-// The inputs are counted from the start of the history.
+// One input of the convolution. `index` counts the TAPS - 1 remembered inputs first, and then the step's rows.
 fn input(index: u32, channel: u32) -> f32 {
     if index >= TAPS - 1u { return projected[(index - (TAPS - 1u)) * {{ heads.projected }}u + channel]; }
     return select(state[HISTORY + index * CHANNELS + channel], 0.0, step.rows[0].position == 0u);

@@ -1,12 +1,12 @@
 // The gated delta rule. Each value channel has its own row of the memory, which a team holds in registers while it
-// walks the step's tokens: fade the row, correct what it recalls for the key, then read it with the query.
+// walks the step's tokens: decay the row, correct what it recalls for the key, then read it with the query.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"
 # include "lib/activations.wgsl"
 {{ reads("projected", "array<f32>") }}
 {{ reads("mixed", "array<vec4f>") }}
-{{ reads("fading", "array<f32>") }}
+{{ reads("decay", "array<f32>") }}
 {{ writes("state", "array<vec4f>") }}
 {{ writes("out", "array<f32>") }}
 {{ team.sum("team_sums", "vec4f", teams) }}
@@ -20,7 +20,7 @@ const VALUE_WIDTH = {{ heads.value_width }}u;
 
 fn softplus(x: f32) -> f32 {
     let small = exp(-abs(x));
-    // 1 + small would lose a tiny number's digits, and a slowly fading head lives on those.
+    // 1 + small would lose the digits of a tiny number, which a slowly decaying head depends on, so a series is used.
     return max(x, 0.0) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.01);
 }
 
@@ -47,8 +47,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, place: Place) {
         let query = first + head / (VALUE_HEADS / KEY_HEADS) * KEY_QUADS;
         let value = mixed[first + 2u * KEY_HEADS * KEY_QUADS + channel / 4u][channel % 4u];
         let controls = (row + 1u) * {{ heads.projected }}u - 2u * VALUE_HEADS + head;
-        let strength = sigmoid(projected[controls]);
-        let kept = exp(-exp(fading[head]) * softplus(projected[controls + VALUE_HEADS] + fading[VALUE_HEADS + head]));
+        let beta = sigmoid(projected[controls]);
+        let kept = exp(-exp(decay[head]) * softplus(projected[controls + VALUE_HEADS] + decay[VALUE_HEADS + head]));
 
         var terms = vec4f();
         # for i in own
@@ -57,8 +57,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, place: Place) {
         terms += vec4f(dot(query{{ i }}, query{{ i }}), dot(key{{ i }}, key{{ i }}), dot(memory{{ i }}, key{{ i }}), 0.0);
         # endfor
         let sums = team_sums(terms, thread);
-        let to_unit = inverseSqrt(sums.xy + 1e-6);
-        let correction = (value - kept * sums.z * to_unit.y) * strength * to_unit.y;
+        let to_unit = inverseSqrt(sums.xy + {{ L2_EPS }});
+        let correction = (value - kept * sums.z * to_unit.y) * beta * to_unit.y;
 
         var recalled = 0.0;
         # for i in own

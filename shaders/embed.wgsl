@@ -1,4 +1,4 @@
-// Dequantizes each row's token from one part of the table, a group a thread.
+// Dequantizes each row's token from one part of the table. A thread takes one group of weights.
 # import "lib/weights.wgsl" as weights
 # include "lib/step.wgsl"
 {{ weights.shared() }}
@@ -23,10 +23,10 @@ fn store(row: u32, first: u32, values: vec4f) {
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let group = id.x;
     let token = step.rows[id.y].token;
-    if id.y >= step.count || group * 32u >= COLS || token < {{ first }}u || token >= {{ stop }}u { return; }
+    if id.y >= step.count || group * {{ GROUP }}u >= COLS || token < {{ first }}u || token >= {{ stop }}u { return; }
     let g = table_load(token - {{ first }}u, group);
     let terms = table_terms(g);
     # for i in range(8)
-    store(id.y, group * 32u + {{ i * 4 }}u, {{ weights.dequantized(weight_format(source.format), "g", "terms", i) }});
+    store(id.y, group * {{ GROUP }}u + {{ i * 4 }}u, {{ weights.dequantized(weight_format(source.format), "g", "terms", i) }});
     # endfor
 }

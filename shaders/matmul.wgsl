@@ -24,7 +24,7 @@ const SPLIT_GROUPS = (GROUPS + SPLITS * PASS_GROUPS - 1u) / (SPLITS * PASS_GROUP
 var<workgroup> inputs: array<vec4f, QUADS * TOKENS>;
 var<workgroup> weights: array<vec4f, QUADS * OUTPUTS>;
 
-// Neighbouring threads write one token's quads and read one quad's tokens. The xor spreads both over the banks.
+// Neighbouring threads write one token's quads and read one quad's tokens. The xor avoids bank conflicts in both.
 fn input_index(token: u32, quad: u32) -> u32 { return quad * TOKENS + (token ^ (quad % 8u)); }
 
 {# Fetches into registers the operands of the pass that begins at `group`. #}
@@ -57,14 +57,14 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
     let last_token = step.count - 1u;
     if first_token > last_token { return; }
 
-    // What this thread brings to the tile: a quad of a few tokens, and at most one group of weights.
+    // This thread's part in filling the tile: a quad of a few tokens, and at most one group of weights.
     let staged_token = thread / QUADS % (THREADS / QUADS);
     let staged_quad = thread % QUADS;
     let staged_output = thread % OUTPUTS;
     let staged_group = thread / OUTPUTS % PASS_GROUPS;
     let staged_side = select(2u, staged_output / SIDE_ROWS, thread < OUTPUTS * PASS_GROUPS);
     let weight_row = min(block * SIDE_ROWS + staged_output % SIDE_ROWS, {{ segment.outputs - 1 }}u);
-    // What it takes from the tile: every {{ token_stride }}th token and every {{ output_stride }}th output, from these on.
+    // Its part in the sums: every {{ token_stride }}th token and every {{ output_stride }}th output, from these on.
     // Each 32 threads cover 8 outputs by 4 tokens in a zigzag, so that neighbours share the reads of both.
     let own_output = ((thread & 1u) | ((thread >> 1u) & 6u)) + thread / 32u % {{ output_stride // 8 }}u * 8u;
     let own_token = (((thread >> 1u) & 1u) | ((thread >> 3u) & 2u)) + thread / {{ output_stride * 4 }}u % {{ token_stride // 4 }}u * 4u;

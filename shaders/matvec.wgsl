@@ -1,5 +1,6 @@
 // One row of input times a matrix: decoding, which is bound by memory and by latency.
-// The workgroup stages a stretch of the input; a team takes a few rows of weights, and each lane a few groups of them.
+// The workgroup copies part of the input to workgroup memory. A team then takes a few rows of weights, and each of
+// its lanes a few groups of those rows.
 # import "lib/teams.wgsl" as team
 {{ team.declare(tile.teams, gpu) }}
 # include "lib/product.wgsl"
@@ -48,7 +49,7 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32) {
     var sums = Sums();
     {{ "squares[thread] = 0.0;" if eps is not none }}
     for (var first_group = 0u; first_group < GROUPS; first_group += STAGED_GROUPS) {
-        // Ask for the weights first, so that they travel while the input is staged.
+        // The weights are loaded first, so that their latency passes while the input is copied.
         # for d in range(depth)
         let group{{ d }} = min(first_group + {{ d }}u * LANES + lane, GROUPS - 1u);
         # for w, source in segment.sources

@@ -1,4 +1,4 @@
-// RMS or layer normalization, a workgroup a row or a head of one, and then perhaps a gate and a residual.
+// RMS or layer normalization, with an optional gate and residual. A workgroup takes a row, or one head of a row.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"
@@ -23,7 +23,7 @@ fn workgroup_mean(own_sum: f32, thread: u32) -> f32 {
     return ({% for other in range(teams.count) %}{{ " + " if other }}team_totals[{{ other }}]{% endfor %}) / f32(COLS);
 }
 
-// Four of a thread's columns a turn, so that their loads overlap. Those past the end give `otherwise`.
+// Reads four of a thread's columns at once, so that their loads overlap. Those past the end give `otherwise`.
 fn four_from(first: u32, column: u32, otherwise: f32) -> vec4f {
     let columns = column + vec4u(0u, 1u, 2u, 3u) * THREADS;
     let at = first + min(columns, vec4u(COLS - 1u));

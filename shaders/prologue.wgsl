@@ -1,4 +1,4 @@
-// The attention prologue of a prompt chunk: readies its queries, and appends its keys and values to the cache.
+// The attention prologue of a prompt chunk: prepares its queries, and appends its keys and values to the cache.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/heads.wgsl"

@@ -7,15 +7,15 @@
 # include "lib/radix.wgsl"
 
 fn scramble(bits: u32) -> u32 {
-    var mixed = bits + 0x9E3779B9u;
-    mixed = (mixed ^ (mixed >> 16u)) * 0x85EBCA6Bu;
-    mixed = (mixed ^ (mixed >> 13u)) * 0xC2B2AE35u;
+    var mixed = bits + {{ MIX[0] }}u;
+    mixed = (mixed ^ (mixed >> 16u)) * {{ MIX[1] }}u;
+    mixed = (mixed ^ (mixed >> 13u)) * {{ MIX[2] }}u;
     return mixed ^ (mixed >> 16u);
 }
 
 fn gumbel(bits: u32) -> f32 {
     let u = min((f32(bits) + 0.5) * 0x1p-32f, 0.99999994);
-    // Winners have a tiny u, where log(1 - u) would keep none of its digits.
+    // The largest noise comes from a tiny u, for which 1 - u rounds to 1, so a series replaces the logarithm there.
     let wait = select(-log(1.0 - u), u * (1.0 + u * (0.5 + u / 3.0)), u < 0.01);
     return -log(wait);
 }
@@ -32,7 +32,7 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
         let four = four_scores(tokens);
         for (var i = 0u; i < 4u; i++) {
             let below_best = gap(four[i], best.score);
-            if tokens[i] < VOCABULARY && key_of(four[i]) >= cut && below_best >= settings.lowest_gap {
+            if tokens[i] < VOCABULARY && key_of(four[i]) >= cut && below_best >= settings.log_min_p {
                 let noise = gumbel(scramble(scramble(tokens[i] ^ stream) + scramble(stream)));
                 own = better(own, Leader(below_best + noise, tokens[i], 0.0, 0u));
             }

@@ -1,4 +1,4 @@
-// Gathers one level's histogram, over the tokens that the levels before it left in question.
+// One level of the radix select in lib/radix.wgsl: a histogram of the tokens whose higher bits match the threshold's.
 {{ reads("settings", "Settings") }}
 {{ reads("scores", "array<f32>") }}
 {{ reads("leaders", "array<Leader>") }}

@@ -7,7 +7,7 @@
 {{ writes("chosen", "array<u32>") }}
 # include "lib/sampler.wgsl"
 
-const NOT_FINITE = 0xFFFFFFFFu;
+const NOT_FINITE = {{ NOT_FINITE }}u;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) thread: u32) {

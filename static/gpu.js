@@ -181,7 +181,7 @@ class Device {
     for (const filter of ["internal", "validation", "out-of-memory"]) this.#device.pushErrorScope(filter);
   }
 
-  /** Waits for the verdict on everything since the last read. Without it, failed work would read back as zeros. */
+  /** Collects the errors of all work since the last read. Otherwise failed work would read back as zeros. */
   async #collectErrors() {
     const scopes = Array.from({ length: 3 }, () => this.#device.popErrorScope().catch(() => null));
     this.#watchErrors();

@@ -1,7 +1,4 @@
-"""The decode loop: the device runs ahead, and tokens are read back behind it.
-
-How far the decode loop runs ahead of the tokens that it has read.
-"""
+"""The decode loop: the device runs steps ahead, and their tokens are read back behind it."""
 
 import asyncio
 import time
@@ -21,28 +18,31 @@ _SHORTEST_LEAD = 0.012
 
 
 class Pace:
-    """Work in flight must outlast a readback, or the GPU idles; but all of it is wasted when the answer stops."""
+    """Decides how many steps are in flight.
+
+    They must take longer than a readback, or the GPU idles; but all of them are wasted when the reply ends.
+    """
 
     def __init__(self, batches_in_flight: int, readback_seconds: float) -> None:
         self.batches_in_flight = batches_in_flight
-        self.steps_a_batch = 1
+        self.steps_per_batch = 1
         self._lead = max(3 * readback_seconds, _SHORTEST_LEAD)
 
     @classmethod
     async def measure(cls, workspace: Workspace) -> "Pace":
-        """A readback takes 0.1 ms natively and 100 ms in Firefox."""
+        """Times a readback, which takes 0.1 ms natively and 100 ms in Firefox."""
         readbacks = []
         for _ in range(2):
             started = time.perf_counter()
             await workspace.settle()
             readbacks.append(time.perf_counter() - started)
-        # Where the CPU does the work, nothing would overlap.
+        # On a software adapter or the cpu device, running ahead would overlap nothing.
         return cls(3 if workspace.device.capabilities.kind == "hardware" else 1, min(readbacks))
 
     def observe(self, steps: int, seconds: float) -> None:
-        """A batch came back `seconds` after it was sent, when `steps` were in flight, its own included."""
+        """Adjusts the batch size: a batch took `seconds` to come back, with `steps` in flight including its own."""
         fitting = round(self._lead / self.batches_in_flight * steps / max(seconds, 1e-6))
-        self.steps_a_batch = max(1, min(fitting, 2 * self.steps_a_batch, RING))
+        self.steps_per_batch = max(1, min(fitting, 2 * self.steps_per_batch, RING))
 
 
 NOT_FINITE_ADVICE = "the model's logits are not finite numbers; its weights may be damaged, so convert it again"
@@ -58,7 +58,7 @@ class _Batch(NamedTuple):
 
 
 class DecodeLoop:
-    """Each way to decode begins with the logits after the prefix on the device, and yields the tokens that follow."""
+    """Both of its modes start from the prompt's last logits on the device, and yield the tokens that follow."""
 
     def __init__(self, device: Device, programs: Programs, prefix: PrefixCache, pace: Pace) -> None:
         self._device, self._programs, self._prefix, self.pace = device, programs, prefix, pace
@@ -66,7 +66,7 @@ class DecodeLoop:
     async def ahead(
         self, sampling: Sampling, outputs: range, matcher: GrammarMatcher | None
     ) -> AsyncGenerator[int, None]:
-        """With many steps in flight, all under one mask. It ends early when that mask no longer holds."""
+        """Decodes with many steps in flight under one grammar mask, and returns when the mask changes."""
         prefix, pace, in_flight = self._prefix, self.pace, deque[_Batch]()
 
         def send(steps: Sequence[Program], indices: range) -> None:
@@ -81,7 +81,7 @@ class DecodeLoop:
             while in_flight or unsent:
                 # The first token is not kept waiting while the steps after it are encoded.
                 while unsent and previous is not None and len(in_flight) < pace.batches_in_flight:
-                    indices, unsent = unsent[: pace.steps_a_batch], unsent[pace.steps_a_batch :]
+                    indices, unsent = unsent[: pace.steps_per_batch], unsent[pace.steps_per_batch :]
                     slots += len(indices)
                     send([(await self._programs.decode(slots)).program, choose] * len(indices), indices)
                     prefix.absorbed = slots
@@ -105,13 +105,13 @@ class DecodeLoop:
     async def stepwise(
         self, sampling: Sampling, outputs: range, matcher: GrammarMatcher, may_run_ahead: bool
     ) -> AsyncGenerator[int, None]:
-        """With a mask for each token. It ends early when the guide forces a token, or when `ahead` can take over."""
+        """Decodes with a new mask for each token, and returns when a token is forced or `ahead` can take over."""
         prefix, choose = self._prefix, await self._start(sampling, outputs)
         for index in outputs:
             self._programs.sampler.allow(matcher.mask())
             ring, goes_on = self._send([choose]), index != outputs[-1]
             try:
-                # Only choosing needs the next mask, so the token runs through the model while that is worked out.
+                # Only sampling needs the next mask, so the forward pass runs while the mask is computed.
                 if goes_on:
                     self._device.submit([(await self._programs.decode(prefix.absorbed + 1)).program])
                     prefix.absorbed += 1
@@ -126,7 +126,7 @@ class DecodeLoop:
                 return
 
     async def _start(self, sampling: Sampling, outputs: range) -> Program:
-        """The program that chooses a token."""
+        """Sets up the sampler, and returns the program that samples a token."""
         history = self._prefix.tokens if sampling.repetition_penalty != 1 else ()
         self._programs.sampler.start(sampling, history, outputs.start)
         return (await self._programs.choose(sampling.searches)).program

@@ -1,7 +1,4 @@
-"""Runs a small random model on a GPU and in NumPy, to see whether they agree.
-
-Where the GPU's time goes in one step.
-"""
+"""Diagnostics: a profile of one step's kernels, and a check of a GPU against the NumPy references."""
 
 import statistics
 from collections import defaultdict
@@ -24,7 +21,20 @@ from pyweb.weights.quantize import encode
 
 _RUNS = {"hardware": 20, "software": 2}
 _TIMED_AT_ONCE = 2048
-"""Dispatches. Each takes two queries, and WebGPU allows 4,096 in a set."""
+"""Each dispatch takes two timestamp queries, and WebGPU allows 4,096 in a set."""
+
+TOLERANCE = 5e-3
+_CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_PROMPT = 300  # deep enough to split attention
 
 
 async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, Any]]:
@@ -68,7 +78,7 @@ def _label(launch: Launch) -> str:
 
 
 def _bytes_moved(launch: Launch, slots: int) -> int:
-    """Each buffer once; of the cache only what is attended to, and nothing of tables that lend a row."""
+    """Counts each buffer once, except for the KV cache's unread part and for tables from which only a row is read."""
     sizes = {name: tensor.nbytes for name, tensor in zip(launch.shader.buffers, launch.tensors, strict=True)}
     if "cache" in sizes:
         heads = launch.constants["heads"]
@@ -77,20 +87,6 @@ def _bytes_moved(launch: Launch, slots: int) -> int:
         seen = 0 if launch.shader.name == "prologue" else min(slots, reach)
         sizes["cache"] = seen * len(launch.constants["kv_heads"]) * heads.octets * 32
     return sum(size for name, size in sizes.items() if name not in ("step", "table", "rotations", "positions", "keys"))
-
-
-TOLERANCE = 5e-3
-_CONFIG = {
-    "model_type": "qwen3",
-    "vocab_size": 512,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-}
-_PROMPT = 300  # deep enough to split attention
 
 
 @dataclass(frozen=True)
@@ -118,6 +114,7 @@ class _RandomWeights:
 
 
 async def compare(gpu: Device, cpu: Device) -> Verdict:
+    """Runs a small random model on both devices, and compares their logits."""
     found, engine = await _logits(gpu)
     expected, _ = await _logits(cpu)
     programs = await engine.programs.decode(_PROMPT), await engine.programs.prefill(engine.programs.chunk_rows, _PROMPT)
@@ -126,7 +123,7 @@ async def compare(gpu: Device, cpu: Device) -> Verdict:
 
 
 async def _logits(device: Device) -> tuple[Floats, Engine]:
-    """By prefill, and then by one step of decoding."""
+    """The logits of a prefill and of one more token."""
     network, blueprint = models.build(_CONFIG)
     weights = _RandomWeights(blueprint.specs)
     engine = await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress)

@@ -1,4 +1,4 @@
-"""Embeds texts, as many to a step as fit."""
+"""Embeds texts, packing as many into each step as fit."""
 
 import asyncio
 from collections import deque
@@ -33,7 +33,7 @@ class _Share(NamedTuple):
 
 
 def longest_text(pack: Pack, engine: Engine) -> int:
-    """In tokens. A text that attends both ways must fit in one step."""
+    """The most tokens that a text may have. With bidirectional attention it must fit in one step."""
     assert pack.pooling is not None
     stated = pack.pooling.most_tokens or pack.tokenizer_config.get("model_max_length")
     longest = stated if type(stated) is int and stated > 2 else 1 << 30
@@ -110,7 +110,7 @@ async def embed(engine: Engine, texts: Sequence[Text], pooling: Pooling) -> Floa
 
 
 def _steps(texts: Sequence[Text], engine: Engine) -> Iterator[list[_Share]]:
-    """Neighbouring texts share a step. A long causal one goes alone, in chunks, as does any with recurrent state."""
+    """Packs texts into steps. A long text goes alone, in chunks, and a recurrent model takes one text per step."""
     chunk, shares, rows = engine.programs.chunk_rows, list[_Share](), 0
     for index, text in enumerate(texts):
         positions = range(len(text.tokens))
@@ -127,7 +127,7 @@ def _steps(texts: Sequence[Text], engine: Engine) -> Iterator[list[_Share]]:
 
 
 async def _send(engine: Engine, texts: Sequence[Text], shares: Sequence[_Share]) -> "asyncio.Future[bytes]":
-    """Each text is its own sequence, in the slots that follow the last one's."""
+    """Submits one step and its pooling. Each text is a sequence of its own, in the slots after the previous text."""
     programs, device = engine.programs, engine.workspace.device
     pieces, spans, count = [], np.zeros((MAX_ROWS, 2), np.uint32), 0
     for i, (index, positions) in enumerate(shares):

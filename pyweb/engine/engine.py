@@ -1,7 +1,4 @@
-"""Runs a request's tokens through the model, past the prefix that the cache has kept from the last one.
-
-Requests on one model take turns, in the order in which they asked.
-"""
+"""Runs one request at a time: prefills what the prefix cache lacks, and then decodes."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -25,6 +22,8 @@ from pyweb.weights.formats import Floats
 
 
 class EngineLock:
+    """Lets requests use the engine one at a time, in the order in which they asked."""
+
     def __init__(self) -> None:
         self.closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -48,7 +47,7 @@ class EngineLock:
 
 
 class Engine:
-    """Whoever runs anything on it must hold the turn."""
+    """A network on a device. A caller must hold `lock` while it runs anything."""
 
     def __init__(self, workspace: Workspace, programs: Programs, prefix: PrefixCache, pace: Pace) -> None:
         self.workspace, self.programs, self.prefix = workspace, programs, prefix
@@ -96,30 +95,30 @@ class Engine:
     ) -> AsyncGenerator[int, None]:
         """Yields a token for each index in `outputs`. The index and the seed decide a token's random numbers.
 
-        `boundaries` are the places where a later prompt is likely to part from this one.
-        A `guide` says what may come next, and is told each token just before the caller is.
+        `boundaries` are the positions at which a later prompt is likely to differ from this one.
+        `matcher` limits the tokens to a grammar, and has accepted each token by the time that it is yielded.
         """
         prefix, tokens = self.prefix, list(prompt)
         prefix.rewind(prefix.reusable(prompt))
         for stop in prefix.worth_keeping(boundaries, len(prompt)):
-            await self._feed_all(prompt[:stop])
+            await self._prefill(prompt[:stop])
             prefix.keep()
         if matcher and matcher.forced() is not None:  # the prompt's time must not count as decoding
-            await self._feed_all(prompt)
+            await self._prefill(prompt)
             await self.workspace.settle()
 
         may_run_ahead = True
         while (remaining := outputs[len(tokens) - len(prompt) :]) and not (matcher and matcher.finished):
             if prefix.recurrent and prefix.absorbed > len(prefix.tokens):
-                may_run_ahead = False  # each overshoot of a mask has the whole reply fed again, so one is enough
-            async with aclosing(self._stretch(tokens, sampling, remaining, matcher, may_run_ahead)) as stretch:
-                async for token in stretch:
+                may_run_ahead = False  # rolling a recurrent state back means prefilling the reply again
+            async with aclosing(self._decode(tokens, sampling, remaining, matcher, may_run_ahead)) as decoded:
+                async for token in decoded:
                     if matcher:
                         matcher.push(token)
                     tokens.append(token)
                     yield token
 
-    async def _stretch(
+    async def _decode(
         self,
         tokens: Sequence[int],
         sampling: Sampling,
@@ -127,14 +126,14 @@ class Engine:
         matcher: GrammarMatcher | None,
         may_run_ahead: bool,
     ) -> AsyncGenerator[int, None]:
-        """What follows `tokens`, for as long as one way of finding it holds."""
+        """Yields the tokens after `tokens` in one mode (forced, run-ahead or masked), until the mode must change."""
         if matcher and (forced := matcher.forced()) is not None:
-            yield forced  # it is fed later, in one chunk with the rest of its run
+            yield forced  # forced tokens are prefilled together later
             return
         if self.prefix.absorbed > len(self.prefix.tokens):
             self.prefix.rewind(self.prefix.reusable(tokens))
         if len(self.prefix.tokens) < len(tokens):
-            await self._feed_all(tokens)
+            await self._prefill(tokens)
             self._device.submit([(await self.programs.head(1)).program])
         if matcher and not (may_run_ahead and matcher.unconstrained):
             chosen = self._decoder.stepwise(sampling, outputs, matcher, may_run_ahead)
@@ -153,7 +152,7 @@ class Engine:
             raise DeviceError(f"{last} rows of logits do not fit in memory; ask for fewer with last=") from None
         self.prefix.rewind(self.prefix.reusable(tokens[: first + 1]))
         while (chunk_start := len(self.prefix.tokens)) < len(tokens):
-            await self._feed(tokens)
+            await self._prefill_chunk(tokens)
             for row in range(max(chunk_start, first), len(self.prefix.tokens), LOGIT_ROWS):
                 head = await programs.head(LOGIT_ROWS)
                 wanted = result[row - first : min(row + LOGIT_ROWS, len(self.prefix.tokens)) - first]
@@ -165,12 +164,12 @@ class Engine:
             raise DeviceError(NOT_FINITE_ADVICE)
         return result
 
-    async def _feed_all(self, tokens: Sequence[int]) -> None:
+    async def _prefill(self, tokens: Sequence[int]) -> None:
         while len(self.prefix.tokens) < len(tokens):
-            await self._feed(tokens)
+            await self._prefill_chunk(tokens)
 
-    async def _feed(self, tokens: Sequence[int]) -> None:
-        """Sends the next chunk of `tokens` that is not cached. Only the last goes unwaited, so a cancel is heard."""
+    async def _prefill_chunk(self, tokens: Sequence[int]) -> None:
+        """Prefills the next chunk of `tokens`. Every chunk but the last is waited for, so that a cancel can stop it."""
         self.lock.check_open()
         position = len(self.prefix.tokens)
         chunk = tokens[position : position + self.programs.chunk_rows]

@@ -26,7 +26,7 @@ class PrefixCache:
         return bool(self._states)
 
     def reusable(self, prompt: Sequence[int]) -> int:
-        """The prompt's last token is always run again, for its logits."""
+        """How many of the prompt's tokens need no prefill. The last one is always run again, for its logits."""
         most = min(len(prompt) - 1, len(self.tokens))
         shared = next((i for i in range(most) if prompt[i] != self.tokens[i]), most)
         if not self.recurrent or shared == self.absorbed:
@@ -34,7 +34,7 @@ class PrefixCache:
         return max((length for length in self._checkpoints if length <= shared), default=0)
 
     def rewind(self, length: int) -> None:
-        """`length` is 0, or what `reusable` gave."""
+        """Keeps only the first `length` tokens, which must be 0 or a result of `reusable`."""
         if self.recurrent and 0 < length != self.absorbed:
             self._copy(self._checkpoints[length], self._states)
         self._spare += [self._checkpoints.pop(later) for later in [*self._checkpoints] if later > length]
@@ -53,7 +53,7 @@ class PrefixCache:
         return sorted(end for end in {inside[0], *inside[-2:]} if end > len(self.tokens))
 
     def keep(self) -> None:
-        """Copies the recurrent states as they are now. The earliest copy outlasts all but the newest ones."""
+        """Checkpoints the recurrent states. When there are too many checkpoints, the second oldest is dropped."""
         if len(self._checkpoints) == _CHECKPOINTS:
             self._spare.append(self._checkpoints.pop(sorted(self._checkpoints)[1]))
         copies = self._spare.pop() if self._spare else [self._workspace.allocate(Tensor(s.shape)) for s in self._states]

@@ -15,8 +15,8 @@ from pyweb.nn.step import MAX_ROWS, PAGE, PAGES_OFFSET, step_type
 SHORTEST_DEPTH = 256
 LOGIT_ROWS = 32
 _BUCKETS = (1, 32, 128, MAX_ROWS)
-_PRODUCTS_A_SUBMIT = 25 * 10**9
-"""About 50 ms of a GPU that does one teraflop. A desktop may not redraw until a submit ends."""
+_PRODUCTS_PER_SUBMIT = 25 * 10**9
+"""A submit is kept to about 50 ms of a one-teraflop GPU, because a desktop may not redraw until it ends."""
 
 
 def _bucket(rows: int) -> int:
@@ -36,13 +36,13 @@ class Recorded:
 
 
 class Programs:
-    """Each is recorded when first asked for: one for each bucket of rows and each class of depth in the cache."""
+    """Records each program on first use: one for each bucket of rows and each power of two of the context's length."""
 
     def __init__(self, workspace: Workspace, network: Network, blueprint: Blueprint, vocabulary: int) -> None:
         self._workspace, self._network, self._blueprint = workspace, network, blueprint
         self._recorded: dict[Hashable, Recorded] = {}
         self._slots = 0
-        # A CPU would sit on a large chunk for a long time, deaf to a cancel.
+        # A chunk cannot be cancelled, so slow devices get small ones.
         self.chunk_rows = {"software": 32, "cpu": 128, "hardware": MAX_ROWS}[workspace.device.capabilities.kind]
         self.causal = isinstance(network, Decoder)
         pages = np.arange(ceil_div(blueprint.slots, PAGE), dtype=np.uint32)
@@ -74,7 +74,7 @@ class Programs:
         attended = sum(
             cache.heads.products(depth) for cache in self._blueprint.caches if isinstance(cache, ops.KvCache)
         )
-        pieces = ceil_div(bucket * (self._blueprint.parameters + attended), _PRODUCTS_A_SUBMIT)
+        pieces = ceil_div(bucket * (self._blueprint.parameters + attended), _PRODUCTS_PER_SUBMIT)
         return await self._record(
             "prefill", lambda graph: self._network.forward(graph).store_in(self._hidden), bucket, depth, pieces
         )
@@ -115,10 +115,10 @@ class Programs:
         return self._network.logits(x)
 
     def _reach(self, slots: int) -> int:
-        """Grows the cache if it must, and returns the class of depth that `slots` is in."""
+        """Grows the KV cache to hold `slots`, and returns the power of two that its programs are recorded for."""
         depth = max(power_of_two(slots), SHORTEST_DEPTH)
         if slots > self._slots:
-            # Doubling at first, and later by a quarter or less, when a doubling would waste gigabytes.
+            # A small cache doubles. A large one grows by a quarter or less, since doubling would waste gigabytes.
             capacity = min(round_up(slots, depth if depth <= 2048 else depth // 8), self._blueprint.slots)
             self.forget()  # they are bound to the buffers that are about to go
             for cache in self._blueprint.caches:

@@ -38,11 +38,11 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
             offset += tensor.shape[0] if isinstance(handle, Matrix) else math.prod(tensor.shape)
     for constant, compute in blueprint.constants.values():
         workspace.allocate(constant, compute().tobytes())
-    await workspace.settle()  # running out of memory should not wait for the download
+    await workspace.settle()  # so that running out of memory is reported before the download
 
     unsettled = 0
     async for piece in weights.slices(progress):
-        # Writes are staged in memory of their own, which would pile up behind a fast source.
+        # WebGPU copies each write to staging memory, which would pile up if the source is faster than the GPU.
         if (unsettled := unsettled + sum(plane.size for plane in piece.planes.values())) > _STAGED_BYTES:
             await workspace.settle()
             unsettled = 0

@@ -1,4 +1,4 @@
-"""The only code that knows whether it runs natively or in a browser."""
+"""Devices, files and tokenizers, each behind one interface with a native and a browser implementation."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What the rest of pyweb may ask of the place where it runs."""
+"""The interfaces that both hosts implement: devices, files and tokenizers."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class Blob(Protocol):
 
     @property
     def handle(self) -> Any:
-        """What the host's own code reads: a `memoryview` natively, a `Uint8Array` in a browser."""
+        """The underlying object: a `memoryview` natively, a `Uint8Array` in a browser."""
 
     def slice(self, start: int, stop: int) -> "Blob":
         """A view, not a copy."""
@@ -57,10 +57,10 @@ class Folder(Protocol):
 @dataclass(frozen=True)
 class Vocabulary:
     tokens: list[str]
-    """By id, as the decoder gets them. An id that has no token has an empty one."""
+    """Each id's token, spelled as in the vocabulary. An unused id has an empty string."""
     special: frozenset[int]
     decoder: dict[str, Any] | None
-    """Its settings in `tokenizer.json`."""
+    """The `decoder` section of `tokenizer.json`."""
 
 
 class TokenizerBinding(Protocol):
@@ -93,13 +93,13 @@ class Capabilities:
     binding_bytes: int = 128 << 20
     workgroup_bytes: int = 16 << 10
     memory_bytes: int | None = None
-    """How much is free, where that can be known. WebGPU does not tell."""
+    """Free memory. Only the `cpu` device knows it, since WebGPU does not tell."""
 
 
 STORAGE_BUFFERS = 8
-WORKGROUPS_A_DIMENSION = 65_535
+WORKGROUPS_PER_DIMENSION = 65_535
 
-# Opaque outside the device that made them.
+# Only the device that made these knows what they are.
 Buffer = Any
 Pipeline = Any
 Program = Any
@@ -140,6 +140,6 @@ class Device(Protocol):
         """Submits `after` and the copy of a buffer's first bytes at once, without waiting for either."""
 
     async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
-        """Runs them, and returns each one's seconds by the GPU's own clock. It needs `timestamps`."""
+        """Runs the dispatches, and returns the seconds that each took by the GPU's clock. Needs `timestamps`."""
 
     def close(self) -> None: ...

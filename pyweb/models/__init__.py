@@ -24,7 +24,7 @@ def build(
 ) -> tuple[Network, Blueprint]:
     """The network that a `config.json` describes, and the list of all that it needs on a device.
 
-    One that `embeds` has no output head. With `routing`, the layers that it names attend through DASH.
+    A network that `embeds` has no output head. The layers that `dash` names attend through DASH.
     """
     config = _text_part(Config(settings))
     family = config.choice("model_type", FAMILIES)
@@ -45,7 +45,7 @@ def wanted_tensors(settings: Mapping[str, Any], embeds: bool = False) -> dict[st
 
 
 def _text_part(config: Config) -> Config:
-    """A multimodal model keeps its language model's settings one level down, but for these."""
+    """A multimodal config keeps most of its language model's settings in `text_config`."""
     if not config.has("text_config"):
         return config
     return config.only("tie_word_embeddings", "quantization_config").over(config.section("text_config"))

@@ -52,7 +52,7 @@ def network(config: Config, weights: Blueprint) -> Decoder:
 
 
 def _rope(config: Config, kind: str) -> Config:
-    """Each kind of layer has its own settings. Older configs scale only the full ones."""
+    """Sliding and full layers have their own RoPE settings. In older configs, only full layers are scaled."""
     own = config.section("rope_parameters").section(kind)
     if kind == FULL:
         return config.section("rope_scaling").over(own).over(config)

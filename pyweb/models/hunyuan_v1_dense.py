@@ -22,7 +22,7 @@ def network(config: Config, weights: Blueprint) -> Decoder:
     heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width, norm=HeadNorm(config.eps, after_rotation=True))
     rope = rope_settings(config)
     if rope.has("alpha") and "dynamic" in (rope.get("rope_type", str, ""), rope.get("type", str, "")):
-        # Despite its name, it only raises the base, once and for all.
+        # HunYuan's "dynamic" scaling does not depend on the length: it only raises the base.
         theta = rope.number("rope_theta", 10_000.0) * rope.number("alpha") ** (width / max(width - 2, 1))
         rope = Config({"rope_theta": theta})
 

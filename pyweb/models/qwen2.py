@@ -17,7 +17,7 @@ DEFAULTS = {"max_position_embeddings": 32_768}
 
 
 def network(config: Config, weights: Blueprint) -> Decoder:
-    config = Config({"attention_bias": False}).over(config)  # some configs set it, but the output never has one
+    config = Config({"attention_bias": False}).over(config)  # o_proj never has a bias, whatever a config says
     queries, kv, width = head_shape(config)
 
     def block(layer: Blueprint, window: int | None) -> Block:

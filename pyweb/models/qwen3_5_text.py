@@ -31,7 +31,7 @@ FULL, LINEAR = "full_attention", "linear_attention"
 
 
 class GatedDeltaNet:
-    """In place of a cache, each head keeps one matrix from keys to values, which every token fades and corrects."""
+    """In place of a KV cache, each head keeps a matrix from keys to values, which every token decays and corrects."""
 
     def __init__(self, weights: Blueprint, config: Config) -> None:
         config.choice("hidden_act", ["silu"], "silu")
@@ -53,14 +53,14 @@ class GatedDeltaNet:
         }
         self.project = weights.linear(config.hidden, sizes)
         self.taps = weights.array("conv1d.weight", heads.channels, 1, heads.taps)
-        self.fading = weights.vector({"A_log": heads.values, "dt_bias": heads.values})
+        self.decay = weights.vector({"A_log": heads.values, "dt_bias": heads.values})
         self.state = weights.delta_state(heads)
         self.norm = weights.rms_norm("norm", heads.value_width, config.eps)
         self.out = weights.linear(inner, {"out_proj": config.hidden})
 
     def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
-        projected = ops.linear(x, self.project)  # [rows, queries, keys and values | gates | write strengths | fading]
-        recalled = ops.delta_rule(projected, self.state, self.taps, self.fading)  # [rows, value heads * width]
+        projected = ops.linear(x, self.project)  # [rows, queries, keys and values | gates | beta | dt]
+        recalled = ops.delta_rule(projected, self.state, self.taps, self.decay)  # [rows, value heads * width]
         gated = ops.gated_head_norm(recalled, self.norm, projected, first_gate=self.state.heads.channels)
         return ops.linear(gated, self.out, residual=residual)
 

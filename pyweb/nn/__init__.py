@@ -1,4 +1,4 @@
-"""What the families are built from."""
+"""The parts that model families are built from: layers, ops, and the recorder that turns them into GPU programs."""
 
 from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config

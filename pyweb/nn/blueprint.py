@@ -12,10 +12,12 @@ from pyweb.weights.formats import Floats, TensorSpec
 
 
 class Blueprint:
+    """Lists all that a network needs on a device: weights, constants and caches."""
+
     def __init__(self, family: str, context: int, embeds: bool, dash: DashConfig | None = None) -> None:
         self.family, self.context, self.embeds, self.dash = family, context, embeds, dash
         self.slots = max(context, MAX_ROWS)
-        """The most that the cache may hold: a whole context, or a whole step of short texts."""
+        """The most tokens that the KV cache may hold: a whole context, or a whole step of short texts."""
         self.specs: dict[str, TensorSpec] = {}
         self.stacks: dict[Matrix | Tensor, list[str]] = {}
         """The checkpoint's tensors that go into each handle, one after another."""
@@ -61,7 +63,7 @@ class Blueprint:
         return vector
 
     def array(self, name: str, *shape: int) -> Tensor:
-        """A small tensor that is kept exact."""
+        """A small tensor that stays in f32."""
         array = Tensor(shape)
         self._stack(array, {name: TensorSpec(shape, "vector")})
         return array
@@ -73,7 +75,7 @@ class Blueprint:
         return RmsNorm(self.array(f"{name}.weight", width), eps, offset)
 
     def constant(self, key: Hashable, shape: tuple[int, ...], compute: Callable[[], Floats]) -> Tensor:
-        """Values that no checkpoint holds. All who give the same key share one tensor."""
+        """A tensor that is computed, not loaded, such as RoPE's table. Layers that give the same key share it."""
         return self.constants.setdefault(key, (Tensor(shape), compute))[0]
 
     def kv_cache(self, heads: Heads) -> KvCache:

@@ -53,13 +53,14 @@ class Config:
         return Config(self.get(name, dict, {}))
 
     def over(self, defaults: "Config") -> "Config":
+        """These settings, with the missing ones taken from `defaults`."""
         return Config(defaults._settings | self._settings)
 
     def only(self, *names: str) -> "Config":
         return Config({name: self._settings.get(name) for name in names})
 
     def refuse(self, *names: str) -> None:
-        """For options that would change the result, and that pyweb does not have."""
+        """Raises `Unsupported` if any of these options, which pyweb does not implement, is set."""
         for name in names:
             if self._settings.get(name):
                 raise Unsupported(f"{name} in config.json is not supported; pyweb runs models that leave it unset")

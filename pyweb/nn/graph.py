@@ -1,4 +1,8 @@
-"""Handles that have a shape but no values, and the recorder that turns operations on them into a program."""
+"""Records a forward pass once, as a flat program of dispatches that can be replayed.
+
+Ops run over handles that have a shape but no values. On a GPU each records a kernel's launch, and on the `cpu` device a
+call of its NumPy reference.
+"""
 
 import asyncio
 import math
@@ -11,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pyweb.errors import Unsupported
-from pyweb.host.protocols import WORKGROUPS_A_DIMENSION, Blob, Buffer, Device, Dispatch, Pipeline, Program
+from pyweb.host.protocols import WORKGROUPS_PER_DIMENSION, Blob, Buffer, Device, Dispatch, Pipeline, Program
 from pyweb.nn import wgsl
 
 
@@ -29,6 +33,8 @@ def power_of_two(at_least: int) -> int:
 
 @dataclass(eq=False)
 class Tensor:
+    """A handle to an array on a device. `buffer` is None until it is allocated."""
+
     shape: tuple[int, ...]
     dtype: DTypeLike = np.float32
     buffer: Buffer = field(default=None, repr=False)
@@ -65,7 +71,7 @@ class Value(Tensor):
 
 
 class Workspace:
-    """What a model's programs share: a device, its memory, and its compiled pipelines."""
+    """The device, memory and compiled pipelines that all of a model's programs share."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -102,7 +108,7 @@ class Workspace:
         return larger
 
     def close(self) -> None:
-        """Frees everything now. Recordings have cycles, so the garbage collector would come to it much later."""
+        """Frees everything now, since recordings have reference cycles and would be collected much later."""
         self._scratch.clear()
         self._pipelines.clear()
         self.device.close()
@@ -112,17 +118,17 @@ class Workspace:
             tensor.buffer = None
 
     def scratch(self, size: int, index: int) -> Buffer:
-        """Programs run one after another, so they can all use the same temporary buffers."""
+        """The `index`th temporary buffer of this size. Programs run one after another, so they all share these."""
         if (size, index) not in self._scratch:
             self._scratch[size, index] = self.allocate(Tensor((size,), np.uint8)).buffer
         return self._scratch[size, index]
 
     async def settle(self) -> None:
-        """Waits until the device has done all that it was given, and raises what went wrong meanwhile."""
+        """Waits for all submitted work, and raises any error that it caused."""
         await self.device.read(self.scratch(16, 0), 4)
 
     async def dispatches(self, launches: Sequence["Launch"]) -> list[Dispatch]:
-        """Compiles, all at once, the shaders that are new."""
+        """Turns launches into the device's dispatches, compiling any new shaders in parallel."""
         new = {each.shader.source: each.shader for each in launches if each.shader.source not in self._pipelines}
         compiling = (self.device.compile(each.name, each.source, [*each.buffers.values()]) for each in new.values())
         self._pipelines.update(zip(new, await asyncio.gather(*compiling), strict=True))
@@ -134,6 +140,8 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Launch:
+    """One recorded run of a kernel."""
+
     shader: wgsl.Shader
     tensors: Sequence[Tensor]
     grid: tuple[int, int, int]
@@ -160,11 +168,11 @@ class Graph:
         self._workspace = workspace
 
     def value(self, *shape: int) -> Value:
-        """A temporary, of f32."""
+        """A new f32 temporary."""
         return Value(shape, graph=self)
 
     def view(self, tensor: Tensor, rows: int | None = None) -> Value:
-        """What another program stored, or its first `rows` rows."""
+        """A tensor that another program stored, or its first `rows` rows, as an input of this one."""
         return Value((rows or tensor.shape[0], *tensor.shape[1:]), tensor.dtype, tensor.buffer, graph=self)
 
     def launch(
@@ -172,14 +180,14 @@ class Graph:
     ) -> None:
         """Records a dispatch of `shaders/<kernel>.wgsl`, which binds those of `tensors` that it declares."""
         x, y, z = *grid, *[1] * (3 - len(grid))
-        if max(grid) > WORKGROUPS_A_DIMENSION:
+        if max(grid) > WORKGROUPS_PER_DIMENSION:
             raise Unsupported(f"the kernel {kernel} would need {max(grid):,} workgroups in a row; use the cpu device")
         shader = wgsl.render(kernel, self.gpu, **constants)
         offered = {"step": self.step} | {name: tensor for name, tensor in tensors.items() if tensor}
         self.launches.append(Launch(shader, [offered[name] for name in shader.buffers], (x, y, z), why, constants))
 
     def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
-        """Records a NumPy twin's call. It gets arrays in place of tensors, and only the rows that the step has."""
+        """Records a call of a NumPy reference, which gets arrays in place of tensors, cut to the step's rows."""
 
         def live(tensor: Tensor) -> NDArray[Any]:
             return tensor.array[: int(self.step.array["count"])] if isinstance(tensor, Value) else tensor.array
@@ -196,7 +204,7 @@ class Graph:
         return program
 
     async def link_pieces(self, count: int) -> list[Program]:
-        """The program cut into at most `count`, to be run in order."""
+        """The program cut into at most `count` pieces, to be submitted in order."""
         self._place_temporaries([node.tensors for node in self._calls or self.launches])
         dispatches = [Dispatch(call.run, (), (1, 1, 1)) for call in self._calls]
         dispatches += await self._workspace.dispatches(self.launches)
@@ -204,7 +212,7 @@ class Graph:
         return [self._workspace.device.link(dispatches[i : i + share]) for i in range(0, len(dispatches), share)]
 
     def _place_temporaries(self, uses: Sequence[Sequence[Tensor]]) -> None:
-        """Gives each temporary a scratch buffer, which the next one of its size gets after its last use."""
+        """Plans memory: each temporary gets a scratch buffer, which is reused after the temporary's last use."""
         last_use = {tensor: when for when, tensors in enumerate(uses) for tensor in tensors if tensor.buffer is None}
         tenants: defaultdict[int, list[Tensor]] = defaultdict(list)
         for now, tensors in enumerate(uses):

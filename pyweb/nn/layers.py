@@ -1,7 +1,4 @@
-"""What a family's `network` function returns.
-
-The layers that most families share.
-"""
+"""The layers that most families share, and the decoder that stacks them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -40,7 +37,7 @@ def qwen_windows(config: Config) -> list[int | None]:
 
 class Layer(Protocol):
     def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
-        """The norm before it and the addition after it are fused into its products."""
+        """`layer(x) + residual`. The norm and the addition are fused into the layer's products."""
 
 
 class Attention:
@@ -101,7 +98,7 @@ class GatedMlp:
 
 
 class Block:
-    """A layer that mixes tokens and then an MLP, each of which reads the normalized stream and adds to it."""
+    """A layer that mixes tokens and then an MLP, each of which reads the normalized residual stream and adds to it."""
 
     def __init__(self, weights: Blueprint, config: Config, mixer: Layer, mlp: Layer, norm_offset: float = 0.0) -> None:
         self.mixer, self.mlp = mixer, mlp
@@ -118,6 +115,8 @@ def layer_weights(weights: Blueprint, config: Config) -> list[Blueprint]:
 
 
 class Network(Protocol):
+    """What a family's `network` function returns."""
+
     vocabulary: int
     hidden: int
 
@@ -125,7 +124,7 @@ class Network(Protocol):
         """The step's rows through every layer: `[rows, hidden]`."""
 
     def states(self, x: Value) -> Value:
-        """From what `forward` gave, the vectors that an embedding is pooled from."""
+        """The last hidden states, which embeddings are pooled from, given the result of `forward`."""
 
 
 class Decoder:

@@ -1,4 +1,4 @@
-"""Rotary positions. The angles come from a table, because WGSL's `sin` and `cos` are only accurate near zero."""
+"""Rotary position embeddings (RoPE). Angles come from a table: WGSL's `sin` and `cos` are only accurate near zero."""
 
 import math
 
@@ -35,7 +35,7 @@ def longest_context(config: Config) -> int:
 
 
 def rotations(rope: Config, channels: int, blueprint: Blueprint) -> Tensor:
-    """`[position, pair, cos or sin]`"""
+    """The table of angles, `[position, pair, cos or sin]`."""
     scaling = _SCALINGS[check_supported("rope type", _kind(rope), _SCALINGS)]
     frequencies, magnitude = scaling(_theta(rope) ** (-np.arange(0, channels, 2) / channels), rope)
 
@@ -66,7 +66,7 @@ def _linear(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]
 
 
 def _factors(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
-    """How a GGUF file gives Llama 3's scaling."""
+    """A divisor for each frequency, which is how a GGUF file stores Llama 3's scaling."""
     factors = rope.get("factors", list)
     if len(factors) != len(frequencies) or not all(map(is_positive, factors)):
         raise LoadError(f"the rope factors in config.json must be {len(frequencies)} numbers above zero")
@@ -74,14 +74,14 @@ def _factors(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float
 
 
 def _llama3(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
-    """Pairs that turn seldom within the original context are slowed; those that turn often are kept."""
+    """Llama 3 divides the low frequencies by `factor`, keeps the high ones, and interpolates between them."""
     turns = frequencies * rope.size("original_max_position_embeddings") / math.tau
     slowed = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [1, 0])
     return frequencies * (1 - slowed + slowed / rope.number("factor")), 1.0
 
 
 def _yarn(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
-    """The same idea, blended by the pair's index, and with larger scores to make up for it."""
+    """YaRN also divides only the low frequencies, but interpolates by index, and scales the attention scores up."""
     pairs, longest = len(frequencies), rope.size("max_position_embeddings")
     original = rope.size("original_max_position_embeddings", longest)
     factor = rope.number("factor", longest / original)
@@ -89,7 +89,7 @@ def _yarn(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (times * math.tau)) / math.log(_theta(rope))
 
-    def sharpening(strength: float) -> float:
+    def mscale(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
     first, last = pair_that_turns(rope.number("beta_fast", 32.0)), pair_that_turns(rope.number("beta_slow", 1.0))
@@ -98,7 +98,7 @@ def _yarn(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
     strengths = [rope.get(name, float, 0.0) and rope.number(name) for name in ("mscale", "mscale_all_dim")]
-    magnitude = sharpening(strengths[0]) / sharpening(strengths[1]) if all(strengths) else sharpening(1)
+    magnitude = mscale(strengths[0]) / mscale(strengths[1]) if all(strengths) else mscale(1)
     return frequencies * (1 - slowed + slowed / factor), rope.number("attention_factor", magnitude)
 
 

@@ -1,10 +1,12 @@
-"""Renders the Jinja templates in shaders/ to WGSL."""
+"""Renders the Jinja templates in shaders/ to WGSL, and gives them the constants and structs that Python defines."""
 
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import jinja2
+import numpy as np
 
 from pyweb.host.protocols import Capabilities
 from pyweb.host.resources import SHADERS
@@ -18,6 +20,30 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
     auto_reload=False,
 )
+_TYPE_NAMES: dict[np.dtype[Any], str] = {np.dtype("<u4"): "u32", np.dtype("<f4"): "f32"}
+
+
+def share(**constants: object) -> None:
+    """Makes constants visible to every template by name, so that no shader repeats their values."""
+    _TEMPLATES.globals.update(constants)
+
+
+def struct(name: str, fields: list[Any]) -> np.dtype[np.void]:
+    """A NumPy record type, which a template declares in WGSL with `{{ <name>_struct }}`.
+
+    Fields are 4-byte numbers, such structs, or arrays of either. A last array of length 0 takes the rest of its buffer.
+    """
+    record: np.dtype[np.void] = np.dtype(fields)
+    members = ", ".join(f"{field[0]}: {_type_name(record[field[0]])}" for field in fields)
+    _TYPE_NAMES[record] = name
+    share(**{f"{name}_struct": f"struct {name} {{ {members} }}"})
+    return record
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    if not dtype.shape:
+        return _TYPE_NAMES[dtype]
+    return f"array<{_TYPE_NAMES[dtype.base]}{f', {dtype.shape[0]}' if dtype.shape[0] else ''}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +56,7 @@ class Shader:
 
 @functools.lru_cache(maxsize=1024)
 def render(kernel: str, gpu: Capabilities, /, **constants: Hashable) -> Shader:
-    """A template declares each buffer once, with `reads` or `writes`; the WGSL and the layout both come from that."""
+    """Renders `shaders/<kernel>.wgsl`. Its calls of `reads` and `writes` give both the WGSL bindings and the layout."""
     buffers: dict[str, bool] = {}
 
     def declare(name: str, kind: str, *, writable: bool) -> str:

@@ -7,5 +7,5 @@ const CONSTANTS = 3u * INDEX_WIDTH;
 
 fn window_start(position: u32) -> u32 { return max(position + 1u, {{ dash.window }}u) - {{ dash.window }}u; }
 
-// The blocks that begin before the window.
+// The number of blocks that a router may choose from: those that begin before the window.
 fn candidates(position: u32) -> u32 { return (window_start(position) + BLOCK - 1u) / BLOCK; }

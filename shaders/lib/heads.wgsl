@@ -1,4 +1,4 @@
-// The shape of an attention layer, of which a dispatch takes the KV heads that share a cache buffer.
+// The shape of an attention layer. A dispatch takes only the KV heads that share one buffer of the cache.
 # include "lib/step.wgsl"
 
 const WIDTH = {{ heads.width }}u;
@@ -10,7 +10,7 @@ const KV_HEADS = {{ kv_heads | length }}u;
 const QUERY_STRIDE = {{ heads.query_stride }}u;
 const PROJECTED = {{ heads.projected }}u;
 
-// Eight channels: what 16 bytes of the cache hold.
+// An octet is eight channels of a head, which take 16 bytes of the cache.
 alias Octet = mat2x4f;
 
 fn first_visible(row: Row) -> u32 {

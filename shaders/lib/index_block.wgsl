@@ -1,5 +1,5 @@
-// Stores the index keys of the step's rows in one block. If they end it, it gets its summary: the mean of its keys,
-// weighted by a softmax.
+// Stores the DASH index keys of the step's rows that fall in one block. If they fill the block, its summary is computed
+// too: the mean of its keys, weighted by a softmax.
 {{ writes("keys", "array<vec4f>") }}
 {{ writes("summaries", "array<vec4f>") }}
 

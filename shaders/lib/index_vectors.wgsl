@@ -1,5 +1,5 @@
-// A row's index query or key, normalized and rotated. A team takes a vector, and a lane every LANES-th quad of it.
-// A quad is two channels and the two that turn with them. Keys and summaries are stored in that order too.
+// Normalizes and rotates a row's DASH index query or key. A team takes a vector, and a lane every LANES-th quad of it.
+// Here a quad is two channels and their two RoPE partners. Keys and summaries are stored in that order too.
 {{ reads("projected", "array<f32>") }}
 {{ reads("vectors", "array<f32>") }}
 {{ reads("rotations", "array<vec4f>") }}
@@ -22,9 +22,9 @@ fn vector_quad(vector: u32, quad: u32) -> vec4f {
     return vec4f(vectors[at.x], vectors[at.y], vectors[at.z], vectors[at.w]);
 }
 
-fn bounded(x: vec4f) -> vec4f { return clamp(x, vec4f(-1e4), vec4f(1e4)); }
+fn bounded(x: vec4f) -> vec4f { return clamp(x, vec4f(-{{ DASH_LARGEST }}.0), vec4f({{ DASH_LARGEST }}.0)); }
 
-// The whole workgroup must call it.
+// The lane's quads of a row's index query or key. Every thread of the workgroup must make this call.
 fn index_vector(row: u32, kind: u32, thread: u32) -> array<vec4f, OWN_QUADS> {
     var quads: array<vec4f, OWN_QUADS>;
     var squares = 0.0;

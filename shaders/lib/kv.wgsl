@@ -1,13 +1,13 @@
-// The KV cache: [page, KV head, key or value, slot, octet], with eight halves packed in each octet.
-const PAGE = 64u;
-const VALUES = PAGE * OCTETS;  // from a key to its value
+// The KV cache: [page, KV head, key or value, slot, octet], where an octet is eight f16 channels in one vec4u.
+const PAGE = {{ PAGE }}u;
+const VALUES = PAGE * OCTETS;  // the distance from a key to its value
 
 fn key_index(kv_head: u32, slot: u32) -> u32 {
     return (step.pages[slot / PAGE] * KV_HEADS + kv_head) * 2u * VALUES + slot % PAGE * OCTETS;
 }
 
 fn pack_octet(octet: Octet) -> vec4u {
-    const LARGEST = vec4f(65504.0);
+    const LARGEST = vec4f({{ LARGEST_F16 }});
     let low = clamp(octet[0], -LARGEST, LARGEST);
     let high = clamp(octet[1], -LARGEST, LARGEST);
     return vec4u(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));

@@ -4,7 +4,7 @@
 # include "lib/epilogue.wgsl"
 
 const COLS = {{ cols }}u;
-const GROUPS = (COLS + 31u) / 32u;
+const GROUPS = {{ (cols + GROUP - 1) // GROUP }}u;
 
 {{ weights.shared() }}
 # for segment in segments
@@ -16,7 +16,7 @@ const GROUPS = (COLS + 31u) / 32u;
 # if eps is not none
 {{ quads.reader("norm_weight", cols, reads) }}
 
-// A fused norm weights the input on the way in, and divides by its root mean square on the way out.
+// A fused RMS norm multiplies the input by its weight, and divides the finished sums by the root mean square.
 fn weighted(input: vec4f, quad: u32) -> vec4f { return input * (norm_weight_quad(0u, quad) + {{ norm_offset }}); }
 fn norm_factor(squares: f32) -> f32 { return inverseSqrt(squares / f32(COLS) + {{ eps }}); }
 # else
@@ -24,7 +24,7 @@ fn weighted(input: vec4f, quad: u32) -> vec4f { return input; }
 fn norm_factor(squares: f32) -> f32 { return 1.0; }
 # endif
 
-// Spelt out, because `sum + dot(a, b)` costs a fifth operation.
+// Written as four fused multiply-adds, because `sum + dot(a, b)` takes five operations.
 fn add_dot(sum: f32, a: vec4f, b: vec4f) -> f32 { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 // Each segment has its own copy of the kernel, since each may have its own weight format.

@@ -1,4 +1,4 @@
-// Gets one head ready: normalizes and rotates a query or key. A team takes a head, and a lane every LANES-th octet.
+// The attention prologue: QK norm and RoPE for one head. A team takes a head, and a lane every LANES-th octet.
 {{ reads("qkv", "array<f32>") }}
 {{ reads("rotations", "array<vec2f>") if heads.rotated }}
 {{ reads("norm_weight", "array<f32>") if heads.norm }}
@@ -26,7 +26,8 @@ fn channel_weight(head: Head, channel: u32) -> f32 {
     # endif
 }
 
-// A channel but for the norm's division, and its term of the norm's sum. Dividing commutes with rotating.
+// Returns a channel, weighted and rotated, and its term of the norm's sum of squares. The norm's division comes
+// later, which is allowed because dividing commutes with rotating.
 fn prepare_channel(head: Head, padded_channel: u32) -> vec2f {
     let channel = min(padded_channel, WIDTH - 1u);
     let plain = qkv[head.first + channel];
@@ -49,7 +50,7 @@ fn prepare_channel(head: Head, padded_channel: u32) -> vec2f {
     return select(vec2f(), vec2f(value, term * term), padded_channel < WIDTH);
 }
 
-// The lane's octets of the head, a query's already scaled for its scores. The whole workgroup must call it.
+// The lane's octets of the head; a query is also scaled for its scores. Every thread of the workgroup must call this.
 fn prepare_head(head: Head, thread: u32) -> array<Octet, OWN_OCTETS> {
     var octets: array<Octet, OWN_OCTETS>;
     var squares = 0.0;

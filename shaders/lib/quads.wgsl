@@ -1,4 +1,7 @@
-{# Binds `name`, rows of `cols` floats, and defines `name_quad(row, quad)`: four of them, with zeros past the end. #}
+{#
+A quad is four neighbouring floats. This binds `name`, a matrix with `cols` columns, and defines `name_quad(row, quad)`,
+which reads zeros past the end of a row.
+#}
 # macro reader(name, cols, reads)
 # if cols % 4 == 0
 {{ reads(name, "array<vec4f>") }}

@@ -1,11 +1,13 @@
-// The search for the lowest score that top-k or top-p keeps. Each level is a histogram over the next bits of the
-// scores' keys, of counts or of probabilities. Its bins are integers, so the order of adding cannot matter.
-const BINS = 2048u;  // a histogram is its bins, and then the Search that they were gathered under
+// A radix select for the threshold of top-k or top-p: the lowest score that the filter keeps. Each level makes a
+// histogram over the next bits of the scores, of counts for top-k and of probabilities for top-p. The bins are
+// integers, so the result does not depend on the order in which threads add to them.
+const BINS = {{ BINS }}u;  // a histogram's buffer holds its bins, and then the Search so far
 
-// The cut's known high bits; how much is wanted of the keys that begin so; and the cut of a finished search.
+// `prefix` is the threshold's bits that are known so far, and `wanted` the count or probability still to be kept among
+// the scores with that prefix. `cut` is the threshold of the last filter that was finished.
 struct Search { prefix: u32, wanted: u32, cut: u32 }
 
-// A thread takes four of its tokens a turn, so that their loads overlap.
+// A thread takes four of its tokens at a time, so that their loads overlap.
 fn four_tokens(first: u32) -> vec4u { return first + vec4u(0u, 1u, 2u, 3u) * BLOCKS * THREADS; }
 
 fn four_scores(tokens: vec4u) -> vec4f {
@@ -13,7 +15,7 @@ fn four_scores(tokens: vec4u) -> vec4f {
     return vec4f(scores[at.x], scores[at.y], scores[at.z], scores[at.w]);
 }
 
-// Orders like the score. Both zeros get the same key.
+// An integer that sorts as the score does. Both zeros get the same key.
 fn key_of(score: f32) -> u32 {
     let bits = bitcast<u32>(score);
     return select(bits | 0x80000000u, ~bits, score < 0.0);
@@ -23,24 +25,24 @@ fn key_of(score: f32) -> u32 {
 fn search_so_far(thread: u32) -> Search { return Search(); }
 # else
 # set filter, shift, bits = levels[level - 1]
-// Bound as plain quads: every workgroup reads all of it, and atomic loads would queue up one by one.
+// The previous histogram is bound without atomics, since every workgroup reads all of it and atomic loads are serial.
 {{ reads("previous", "array<vec4u>") }}
 
 const OWN_BINS = BINS / THREADS;
-const RUN = {{ (threads ** 0.5) | int }}u;  // threads to a run, and runs to a workgroup
+const RUN = {{ (threads ** 0.5) | int }}u;  // the prefix sum has two levels: RUN runs of RUN threads
 
 var<workgroup> thread_totals: array<u32, THREADS>;
 var<workgroup> run_totals: array<u32, RUN>;
 var<workgroup> found: Search;
 
-// Finds the bin of the previous level in which the wanted amount runs out. Every workgroup does so for itself.
+// Walks the previous histogram from the top to the bin that holds the threshold. Every workgroup repeats this work.
 fn search_so_far(thread: u32) -> Search {
     let earlier = Search(previous[BINS / 4u].x, previous[BINS / 4u].y, previous[BINS / 4u].z);
     let top_quad = (BINS - thread * OWN_BINS) / 4u - 1u;
     var own = 0u;
     for (var i = 0u; i < OWN_BINS / 4u; i++) { own += dot(previous[top_quad - i], vec4u(1u)); }
 
-    // How much lies in the bins above this thread's: first within its run, then in the runs before.
+    // A prefix sum gives the total of the bins above this thread's: within its run, and then in the earlier runs.
     thread_totals[thread] = own;
     workgroupBarrier();
     var above = 0u;

@@ -1,4 +1,4 @@
-// What a routed row reads, as one run of places: its chosen blocks' rows, and then its window's.
+// Numbers the cache slots that a row reads under DASH as consecutive places: its chosen blocks, and then its window.
 # include "lib/dash.wgsl"
 {{ reads("read_set", "array<vec2f>") }}
 
@@ -8,7 +8,7 @@ struct Four { first: u32, seen: vec4<bool>, prior: f32 }
 
 fn places(position: u32) -> u32 { return ROUTED + position + 1u - window_start(position) / 4u * 4u; }
 
-// The four slots at `place`, which is a multiple of 4. A chosen block may reach into the window; those rows are the window's.
+// The four slots at `place`, a multiple of 4. Where a chosen block overlaps the window, only the window counts.
 fn four_at(row: u32, place: u32) -> Four {
     let position = step.rows[row].position;
     let start = window_start(position);

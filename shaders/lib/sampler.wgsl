@@ -4,17 +4,15 @@ const THREADS = {{ threads }}u;
 const BLOCKS = {{ blocks }}u;
 const LOWEST = -3e38;
 
-// `inverse_temperature` is 1 / temperature, and `lowest_gap` is log(min_p). `index` counts the tokens chosen.
-struct Settings {
-    inverse_temperature: f32, top_p: f32, lowest_gap: f32, penalty: f32,
-    top_k: u32, seed_low: u32, seed_high: u32, index: u32,
-}
+// `index` counts the reply's tokens so far.
+{{ Settings_struct }}
 
-// The best of some tokens. `mass` is the sum of their probabilities over its own; `broken` marks a bad logit.
+// The best token of a set. `mass` is the set's total probability divided by this token's, and `broken` says that one
+// of its logits was not finite.
 struct Leader { score: f32, token: u32, mass: f32, broken: u32 }
 const NOBODY = Leader(LOWEST, 0u, 0.0, 0u);
 
-// How far a score is below the best one, as a logarithm of probabilities.
+// The logarithm of a token's probability relative to the best token's.
 fn gap(score: f32, best: f32) -> f32 { return max(score - best, -1e18) * settings.inverse_temperature; }
 
 // A tie goes to the lower token.
@@ -34,13 +32,13 @@ fn better(a: Leader, b: Leader) -> Leader {
 // Empties the histogram that the next kernel fills, if there is one.
 fn clear_next(block: u32, thread: u32) {
     # if clears
-    for (var i = block * THREADS + thread; i < 2048u; i += BLOCKS * THREADS) { next[i] = 0u; }
+    for (var i = block * THREADS + thread; i < {{ BINS }}u; i += BLOCKS * THREADS) { next[i] = 0u; }
     # endif
 }
 
 var<workgroup> contenders: array<Leader, THREADS>;
 
-// The best of all the workgroup's threads, in each of them.
+// Reduces every thread's leader to the workgroup's best, which each thread gets back.
 fn best_of_workgroup(own: Leader, thread: u32) -> Leader {
     workgroupBarrier();
     contenders[thread] = own;

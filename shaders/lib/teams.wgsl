@@ -1,4 +1,4 @@
-{# A team is LANES neighbouring threads. It never spans subgroups, however wide they are. #}
+{# A team is LANES neighbouring threads, its lanes, that sum together. It never spans two subgroups. #}
 
 # macro declare(teams, gpu)
 # if teams.subgroups and gpu.compiler != "naga"
@@ -8,7 +8,7 @@ const THREADS = {{ teams.threads }}u;
 const LANES = {{ teams.lanes }}u;
 const TEAMS = {{ teams.count }}u;
 
-// Without the workgroup's id: Tint takes a whole struct as non-uniform if any member is.
+// The workgroup's id is kept out of this struct, because Tint takes a whole struct as non-uniform if any member is.
 struct Place {
 # if teams.subgroups
     @builtin(subgroup_id) subgroup: u32,

@@ -1,7 +1,8 @@
 {#
-A weight format, in formats/, is two macros:
-  declare(w, source)  the struct `w_Group`; `w_load(row, group)`, which only fetches, so that loads overlap; `w_terms(g)`
-  quad(g, i)          weights 4i to 4i + 3 of the group `g`, before those terms
+Weights are read in groups of 32 along a row. A weight format, in formats/, is two macros:
+  declare(w, source)  the struct `w_Group`; `w_load(row, group)`, which only fetches, so that loads overlap; 
+                      and `w_terms(g)`, the group's scale and offset
+  quad(g, i)          weights 4i to 4i + 3 of the group `g`, before the scale and offset
 It sets `has_offset` if its terms' offset can be other than zero.
 #}
 

@@ -5,7 +5,6 @@ import collections
 
 import pytest
 import wgpu
-from wgpu.backends.wgpu_native import _ffi
 
 import pyweb
 from pyweb.benchmark import profile
@@ -70,16 +69,6 @@ async def test_a_slow_readback_is_shared_by_many_tokens(monkeypatch):
         reads.clear()
         reply = await model.generate("Hello", temperature=0, max_tokens=60)
     assert len(reads) < len(reply.token_ids) / 2
-
-
-async def test_encoding_without_wgpus_private_bindings(monkeypatch):
-    async def answer():
-        async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
-            return (await model.generate("Hello", temperature=0, max_tokens=6)).token_ids
-
-    expected = await answer()
-    monkeypatch.setattr(_ffi, "lib", object())
-    assert await answer() == expected
 
 
 async def test_a_profile_of_more_dispatches_than_a_query_set_can_time(monkeypatch):

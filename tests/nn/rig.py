@@ -1,4 +1,4 @@
-"""Records and runs a few ops on one device, so that a test can do the same on a GPU and on their twins."""
+"""Records and runs a few ops on one device, so that a test can do the same on a GPU and on their references."""
 
 import dataclasses
 

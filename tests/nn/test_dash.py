@@ -1,4 +1,4 @@
-"""DASH's kernels, against the original implementation's vectors and against their twins."""
+"""DASH's kernels, against the original implementation's vectors and against their references."""
 
 import itertools
 

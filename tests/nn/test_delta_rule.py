@@ -11,13 +11,13 @@ def steps(rig, heads):
     """A prompt, tokens one and two at a time, and then another sequence in the same state."""
     state = ops.DeltaState(heads)
     state.grow(rig.workspace, 0)
-    taps, fading = rig.tensor(normal(0, heads.channels, 1, heads.taps)), rig.tensor(normal(1, 2 * heads.values) * 2 - 2)
+    taps, decay = rig.tensor(normal(0, heads.channels, 1, heads.taps)), rig.tensor(normal(1, 2 * heads.values) * 2 - 2)
     norm = ops.RmsNorm(rig.tensor(normal(2, heads.value_width)), 1e-6)
     for position, count in (0, 19), (19, 1), (20, 2), (22, 1), (0, 2), (2, 1):
 
         def describe(graph, position=position, count=count):
             projected = rig.input(graph, normal(position + count, count, heads.projected))
-            return ops.gated_head_norm(ops.delta_rule(projected, state, taps, fading), norm, projected, heads.channels)
+            return ops.gated_head_norm(ops.delta_rule(projected, state, taps, decay), norm, projected, heads.channels)
 
         yield rig.run(describe, causal_rows([0] * count, position))
 

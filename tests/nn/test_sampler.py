@@ -1,4 +1,4 @@
-"""The GPU's sampler against its twin, and both against the distribution that the filters define."""
+"""The GPU's sampler against its reference, and both against the distribution that the filters define."""
 
 import numpy as np
 import pytest
@@ -74,7 +74,7 @@ def test_ties_and_logits_that_are_not_finite(gpu, cpu):
 
 
 @only_on("naga-portable")
-def test_a_nearly_flat_vocabulary_draws_what_the_twin_draws(gpu, cpu):
+def test_a_nearly_flat_vocabulary_draws_what_the_reference_draws(gpu, cpu):
     logits, sampling = normal(1, QWEN_VOCABULARY) / 100, Sampling(1.0, top_k=120_000, top_p=0.75, seed=5)
     assert draw(gpu, logits, sampling, 2).tolist() == draw(cpu, logits, sampling, 2).tolist()
 

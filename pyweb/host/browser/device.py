@@ -1,4 +1,4 @@
-"""A WebGPU device through `navigator.gpu`: the Python face of static/gpu.js."""
+"""A WebGPU device through `navigator.gpu`: the Python side of static/gpu.js."""
 
 import asyncio
 import json

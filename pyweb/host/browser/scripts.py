@@ -1,4 +1,4 @@
-"""The JavaScript that the browser host needs: from our own site, or in anybody else's Pyodide from our wheel."""
+"""Imports the browser host's JavaScript: from the site if pyweb serves it, and otherwise from pyweb's wheel."""
 
 import functools
 import json
@@ -29,7 +29,7 @@ def site() -> Site:
     if _is_our_site():
         return Site(js.pywebSite.root, js.pywebSite.tokenizers)
     if not hasattr(js, "location"):
-        raise Unsupported("This Pyodide is not in a browser; run it in one, or use pyweb from CPython.")
+        raise Unsupported("this Pyodide is not in a browser; run it in one, or use pyweb from CPython")
     # A worker made from a blob has no address to start from but its page's origin.
     return Site(urljoin(js.location.href.removeprefix("blob:"), "."), None)
 
@@ -47,24 +47,24 @@ async def import_url(url: str) -> Any:
         return await run_js("(url) => import(url)")(url)
     except JsException as error:
         raise Unsupported(
-            f"This page would not run pyweb's JavaScript ({' '.join(error.message.split()):.200}); "
-            "if it has a content security policy, that must allow 'unsafe-eval' and blob: scripts."
+            f"this page would not run pyweb's JavaScript ({' '.join(error.message.split()):.200}); "
+            "if it has a content security policy, that must allow 'unsafe-eval' and blob: scripts"
         ) from None
 
 
 @functools.cache
 def module_url(source: str) -> str:
-    """The same source keeps its URL, so the browser runs it only once."""
+    """A blob URL for a module. The same source keeps its URL, so the browser runs it only once."""
     return str(js.URL.createObjectURL(js.Blob.new(to_js([source]), type="text/javascript")))
 
 
 @functools.cache
 def _packaged_url(name: str) -> str:
     source = (STATIC / name).read_text(encoding="utf-8")
-    # Nothing can be relative to a blob's URL.
+    # A blob URL cannot be the base of a relative import, so each sibling gets a blob URL of its own.
     source = _SIBLING_IMPORT.sub(lambda match: _packaged_url(match[1]), source)
     return module_url(source.replace("import.meta.url", json.dumps(site().root + name)))
 
 
 def _is_our_site() -> bool:
-    return hasattr(js, "pywebSite")  # static/python.js leaves it
+    return hasattr(js, "pywebSite")  # set by static/python.js

@@ -14,7 +14,7 @@ from pyweb.host.browser.scripts import import_script, import_url, module_url, si
 from pyweb.host.protocols import Blob, Vocabulary
 
 _checked_library: list[str] = []
-"""Its URL, once it has been fetched."""
+"""The blob URL of the tokenizer's library, once it has been fetched and its hash checked."""
 
 
 class BrowserTokenizer:
@@ -48,11 +48,11 @@ async def open_browser_tokenizer(definition: Blob, pack_url: str) -> BrowserToke
     try:
         return BrowserTokenizer(script.openTokenizer(library, definition.handle))
     except JsException as error:
-        raise LoadError(f"Cannot read tokenizer.json: {error.message}; convert the model again.") from None
+        raise LoadError(f"cannot read tokenizer.json ({error.message}); convert the model again") from None
 
 
 async def _fetch_library(pack_url: str) -> str:
-    """In somebody else's page: from the pack's site or else the CDN, neither of which is trusted without the hash."""
+    """Fetches the library for a page that pyweb does not serve, from the pack's site or else the CDN."""
     if not _checked_library:
         script = await import_script("download.js")
         causes = []
@@ -66,7 +66,7 @@ async def _fetch_library(pack_url: str) -> str:
                 break
         else:
             raise LoadError(
-                f"The tokenizer's script is out of reach. {'. '.join(causes)}. "
-                "Load a pack from a site made by this version's `pyweb export` or `pyweb serve`."
+                f"the tokenizer's script is out of reach ({', and '.join(causes)}); "
+                "load a pack from a site made by this version's `pyweb export` or `pyweb serve`"
             )
     return _checked_library[0]

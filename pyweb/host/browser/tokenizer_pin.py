@@ -1,4 +1,4 @@
-"""Which build of the JavaScript tokenizer is ours. It is here, and not with the server's pins, since both need it."""
+"""The pinned build of the JavaScript tokenizer. Both the server and the browser host need it."""
 
 PACKAGE = "@huggingface/tokenizers"
 VERSION = "0.2.0"

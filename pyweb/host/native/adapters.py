@@ -1,4 +1,4 @@
-"""Finds a WebGPU adapter and asks it what it can do, or settles for the CPU."""
+"""Picks a WebGPU adapter and reads its capabilities, or opens the `cpu` device."""
 
 import asyncio
 import dataclasses
@@ -37,13 +37,13 @@ fn main(@builtin(subgroup_size) width: u32, @builtin(local_invocation_index) thr
 async def open_native_device(choice: str, features: bool) -> Device:
     if choice == "cpu":
         return CpuDevice()
-    # A driver takes a second or more to start and to compile its first shader, which the caller can use to read files.
+    # A driver takes a second or more to start, so it does that on a thread while the caller reads files.
     return await asyncio.wrap_future(_opener(os.getpid()).submit(lambda: asyncio.run(_open(choice, features))))
 
 
 @functools.cache
 def _opener(process: int) -> ThreadPoolExecutor:
-    """One thread a process, since NVIDIA's driver keeps 15 MB of GPU memory for each that has asked for an adapter."""
+    """The thread that opens devices. NVIDIA's driver keeps 15 MB of GPU memory for every thread that has done so."""
     return ThreadPoolExecutor(1, "pyweb-open")
 
 
@@ -59,7 +59,7 @@ def has_vulkan_gpu() -> bool:
 
 
 def _quiet_mesa() -> None:
-    # Without it, Mesa prints a complaint about Wayland for each adapter.
+    # Without this variable, Mesa prints a complaint about Wayland for each adapter.
     if sys.platform == "linux":
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
 

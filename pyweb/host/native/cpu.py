@@ -26,7 +26,7 @@ class CpuDevice:
             raise DeviceError(_OUT_OF_MEMORY) from error
 
     def free(self, buffer: Buffer) -> None:
-        """The garbage collector does it."""
+        """The garbage collector frees arrays."""
 
     def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
         source = np.frombuffer(data if isinstance(data, bytes) else data.handle, np.uint8)
@@ -36,12 +36,12 @@ class CpuDevice:
         self._worker.post(lambda: np.copyto(target[:size], source[:size]))
 
     async def compile(self, name: str, source: str, writable: Sequence[bool]) -> Pipeline:
-        raise DeviceError(f"the cpu device cannot run the shader {name}; use its NumPy twin")
+        raise DeviceError(f"the cpu device cannot run the shader {name}; use its NumPy reference")
 
     def link(self, dispatches: Sequence[Dispatch]) -> Program:
         def run() -> None:
             try:
-                with np.errstate(all="ignore"):  # as on a GPU: whoever reads the logits checks them
+                with np.errstate(all="ignore"):  # as on a GPU, overflow shows only in the logits
                     for dispatch in dispatches:
                         if not self._worker.stopped:
                             dispatch.pipeline()
@@ -66,7 +66,7 @@ class CpuDevice:
 
 
 def _available_memory() -> int | None:
-    """Linux's own estimate within a container's limit; elsewhere all physical memory, if the system tells."""
+    """Free bytes on Linux, within a container's limit. Elsewhere, all physical memory if the system reports it."""
     try:
         fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     except OSError:

@@ -1,7 +1,4 @@
-"""A WebGPU device through wgpu-py.
-
-All use of wgpu-py's private parts.
-"""
+"""A WebGPU device through wgpu-py. Only this file uses its private parts, for which its version is pinned."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -10,72 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from pyweb.errors import DeviceError
 from pyweb.host.native.worker import Worker
 from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
-
-Launch = tuple[Any, Any, tuple[int, int, int]]
-"""A pipeline, its bind group and its grid."""
-
-
-def make_encoder(launches: Sequence[Launch]) -> Callable[[Any], None]:
-    """A function that adds `launches` to a compute pass, through wgpu-py's C bindings if they are as we know them.
-
-    Command buffers are single-use, so every token's dispatches are encoded anew.
-    """
-    try:
-        return _direct_encoder(launches)
-    except (ImportError, AttributeError):
-        return _public_encoder(launches)
-
-
-def _direct_encoder(launches: Sequence[Launch]) -> Callable[[Any], None]:
-    """A third of the cost of the classes. Mistakes still surface, when the command encoder is finished."""
-    from wgpu.backends.wgpu_native._ffi import ffi, lib
-
-    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
-    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
-    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-    no_offsets = ffi.NULL
-    # The last item keeps the objects alive for as long as their pointers are.
-    calls = [(pipeline._internal, group._internal, *grid, (pipeline, group)) for pipeline, group, grid in launches]
-
-    def encode(compute_pass: Any) -> None:
-        pointer = compute_pass._internal
-        for pipeline, group, x, y, z, _ in calls:
-            set_pipeline(pointer, pipeline)
-            set_bind_group(pointer, 0, group, 0, no_offsets)
-            dispatch(pointer, x, y, z)
-
-    return encode
-
-
-def _public_encoder(launches: Sequence[Launch]) -> Callable[[Any], None]:
-    def encode(compute_pass: Any) -> None:
-        for pipeline, group, grid in launches:
-            compute_pass.set_pipeline(pipeline)
-            compute_pass.set_bind_group(0, group)
-            compute_pass.dispatch_workgroups(*grid)
-
-    return encode
-
-
-def tick_seconds(queue: Any) -> float:
-    """Native timestamps count the GPU's own ticks, and wgpu-py's classes do not tell their length."""
-    from wgpu.backends.wgpu_native._ffi import lib
-
-    return float(lib.wgpuQueueGetTimestampPeriod(queue._internal)) * 1e-9
-
-
-def discard(resource: Any) -> None:
-    """Destroys a buffer or a device, and lets go of it now.
-
-    The driver keeps a device's memory while any of its handles lives, and cycles leave those to the garbage collector.
-    """
-    resource.destroy()
-    resource._release()
-
 
 _SMALL_READ = 4096
 _SMALL_READS_AT_ONCE = 4
@@ -93,8 +29,11 @@ def device_errors() -> Iterator[None]:
 
 
 class NativeDevice:
-    """The caller's thread encodes, and a worker finishes and submits. On a fast GPU, both together take longer than a
-    step does; the worker's half runs without the GIL, so the two overlap."""
+    """The caller's thread encodes commands, and a worker thread submits them.
+
+    On a fast GPU, encoding and submitting in turn would take longer than the step itself. Submitting releases the GIL,
+    so the two overlap.
+    """
 
     def __init__(self, device: Any, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
@@ -110,10 +49,10 @@ class NativeDevice:
 
     def free(self, buffer: Buffer) -> None:
         if self._queue.stopped:
-            discard(buffer)
+            _discard(buffer)
         else:
             self._flush_writes()  # a staged write to a destroyed buffer would fail the next submit
-            self._queue.post(lambda: discard(buffer))
+            self._queue.post(lambda: _discard(buffer))
 
     def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
         view = data if isinstance(data, bytes) else data.handle
@@ -153,7 +92,7 @@ class NativeDevice:
                 entries = [{"binding": i, "resource": buffer} for i, buffer in enumerate(dispatch.buffers)]
                 group = self._device.create_bind_group(layout=layout, entries=entries)
                 launches.append((pipeline, group, dispatch.grid))
-        return make_encoder(launches)
+        return _make_encoder(launches)
 
     def submit(self, programs: Sequence[Program]) -> None:
         self._run(programs, None)
@@ -162,7 +101,8 @@ class NativeDevice:
         reuse = size <= _SMALL_READ and self._idle_readbacks
         readback = self._idle_readbacks.pop() if reuse else self._readback(max(size, _SMALL_READ))
         self._run(after, (buffer, 0, readback, 0, size))
-        # Away from the event loop, since a promise belongs to the loop that it is made in. READ would submit again.
+        # The mapping is made on the worker, because wgpu-py ties a promise to the event loop that it was made in.
+        # The mode READ would make an extra submit.
         mapping = self._queue.ask(lambda: readback.map_async("READ_NOSYNC", 0, size))
         return asyncio.wrap_future(self._reader.ask(lambda: self._collect(readback, size, mapping)))
 
@@ -184,14 +124,14 @@ class NativeDevice:
         self._submit(encoder)
         ticks = memoryview(await self.read(resolved, resolved.size)).cast("q")
         self.free(resolved)
-        tick = tick_seconds(self._device.queue)
+        tick = float(lib.wgpuQueueGetTimestampPeriod(self._device.queue._internal)) * 1e-9
         return [max(end - start, 0) * tick for start, end in zip(ticks[::2], ticks[1::2], strict=True)]
 
     def close(self) -> None:
         self._queue.stop(finish=True)
         self._reader.stop(finish=True)
         for each in *self._idle_readbacks, self._device:
-            discard(each)
+            _discard(each)
 
     def _collect(self, readback: Any, size: int, mapping: Future[Any]) -> bytes:
         with device_errors():
@@ -201,7 +141,7 @@ class NativeDevice:
         if size <= _SMALL_READ:
             self._idle_readbacks.append(readback)
         else:
-            discard(readback)
+            _discard(readback)
         return data
 
     def _readback(self, size: int) -> Any:
@@ -227,3 +167,35 @@ class NativeDevice:
     def _submit(self, encoder: Any) -> None:
         self._queue.post(lambda: self._device.queue.submit([encoder.finish()]))
         self._staged_bytes = 0
+
+
+def _make_encoder(launches: Sequence[tuple[Any, Any, tuple[int, int, int]]]) -> Callable[[Any], None]:
+    """A function that adds pipelines, each with its bind group and grid, to a compute pass.
+
+    Command buffers are single-use, so every token's dispatches are encoded again. The C functions do that at a third of
+    the cost of wgpu-py's classes, and errors still surface when the command encoder is finished.
+    """
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
+    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    no_offsets = ffi.NULL
+    # The last item keeps the objects alive for as long as their pointers are.
+    calls = [(pipeline._internal, group._internal, *grid, (pipeline, group)) for pipeline, group, grid in launches]
+
+    def encode(compute_pass: Any) -> None:
+        pointer = compute_pass._internal
+        for pipeline, group, x, y, z, _ in calls:
+            set_pipeline(pointer, pipeline)
+            set_bind_group(pointer, 0, group, 0, no_offsets)
+            dispatch(pointer, x, y, z)
+
+    return encode
+
+
+def _discard(resource: Any) -> None:
+    """Destroys a buffer or a device, and releases its handle now.
+
+    The driver keeps a device's memory while any of its handles lives, and the garbage collector may come much later.
+    """
+    resource.destroy()
+    resource._release()

@@ -10,7 +10,7 @@ from pyweb.errors import LoadError
 from pyweb.host.protocols import Blob, Vocabulary
 
 _LONG_TEXT = 20_000
-"""In characters: about 15 ms of 0.23's work."""
+"""Characters that take version 0.23 about 15 ms to encode."""
 
 
 class NativeTokenizer:
@@ -24,9 +24,9 @@ class NativeTokenizer:
         except BaseException as error:  # 0.23 raises nothing narrower than Exception, and a panic in Rust is not one
             raise LoadError(
                 f"tokenizers {tokenizers.__version__} cannot read tokenizer.json ({str(error)[:200]!r}); "
-                "fetch or convert the model again, or upgrade tokenizers."
+                "fetch or convert the model again, or upgrade tokenizers"
             ) from error
-        # Not the number of tokens: ids may have gaps.
+        # Ids may have gaps, so the size is not the number of tokens.
         self._size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1
 
     @property

@@ -1,14 +1,22 @@
-"""A thread that does a device's work in order, and leaves the event loop free."""
+"""Threads that keep blocking work off the event loop."""
 
+import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
+
+from pyweb.results import Progress
 
 T = TypeVar("T")
 
+_CLEANUP_SECONDS = 2.0
+"""How long cancelled work gets to remove its unfinished files."""
+
 
 class Worker:
-    """Like a GPU's queue, it takes jobs without waiting, and reports the first failure to whoever next asks."""
+    """A queue like a GPU's: `post` does not wait, and the first job that failed is raised by every later `ask`."""
 
     def __init__(self, name: str) -> None:
         self.stopped = False
@@ -36,3 +44,43 @@ class Worker:
     def stop(self, *, finish: bool) -> None:
         self.stopped = True
         self._thread.shutdown(cancel_futures=not finish)
+
+
+class _Abandoned(BaseException):
+    """Unwinds a thread whose caller was cancelled. It is not an `Exception`, so that no handler stops it."""
+
+
+async def run_in_thread(work: Callable[[Progress], T], progress: Progress) -> T:
+    """Runs `work` off the event loop, but calls `progress` on it. Cancelling stops the work at its next report."""
+    loop = asyncio.get_running_loop()
+    reports: asyncio.Queue[tuple[str, int, int] | None] = asyncio.Queue()
+    outcome: Future[T] = Future()
+    abandoned = threading.Event()
+
+    def send(report: tuple[str, int, int] | None) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(reports.put_nowait, report)
+
+    def relay(stage: str, done: int, total: int, /) -> None:
+        if abandoned.is_set():
+            raise _Abandoned
+        send((stage, done, total))
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(relay))
+        except BaseException as error:
+            outcome.set_exception(error)
+        send(None)
+
+    # A daemon thread, because the loop's executor would delay Ctrl-C for as long as a stalled download lasts.
+    thread = threading.Thread(target=run, name="pyweb-convert", daemon=True)
+    thread.start()
+    try:
+        while report := await reports.get():
+            progress(*report)
+    except BaseException:
+        abandoned.set()
+        await asyncio.to_thread(thread.join, _CLEANUP_SECONDS)
+        raise
+    return outcome.result()

@@ -1,4 +1,4 @@
-"""One file an operation: it checks shapes, picks a kernel variant, and holds the kernel's NumPy twin."""
+"""The ops. Each checks its shapes, picks a kernel variant, and has a NumPy reference that is also the `cpu` device."""
 
 from pyweb.nn.ops.attention import HeadNorm, Heads, KvCache, attention
 from pyweb.nn.ops.dash import DashRouter, dash_route

@@ -1,8 +1,7 @@
-"""Attention over the KV cache: the prologue, the split over chunks of positions, and their merge.
+"""Attention over the paged KV cache.
 
-The shape of an attention layer, and the prologue that gets its heads ready.
-
-One layer's keys and values, in half precision.
+The prologue normalizes and rotates the queries and keys, and appends the keys and values to the cache. A long context
+is then split into chunks that run in parallel, and their softmaxes are merged, as in flash-decoding.
 """
 
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pyweb.nn import wgsl
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div, power_of_two
 from pyweb.nn.ops.activations import sigmoid
 from pyweb.nn.ops.dash import ReadSet, priors_reference
@@ -18,6 +18,13 @@ from pyweb.nn.ops.teams import Teams
 from pyweb.nn.step import PAGE, Rows, Step, live_rows
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats
+
+_LARGEST_F16 = 65504.0
+_BUSY_WORKGROUPS = 512
+"""This many workgroups occupy a large GPU. Splitting a context further only adds to the cost of merging."""
+_UNSPLIT_POSITIONS = 256
+"""A context this short is not split, which saves the merge's dispatch."""
+wgsl.share(LARGEST_F16=_LARGEST_F16)
 
 
 @dataclass(frozen=True)
@@ -31,21 +38,21 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class Heads:
-    """A row of projections is all query heads, then the key heads, then the value heads."""
+    """The shape of an attention layer. A row of its QKV projection is the query heads, the keys, then the values."""
 
     queries: int
     kv: int
     width: int
     scale: float
     rotated: int
-    """How many of a head's first channels turn with the position."""
+    """How many of a head's first channels RoPE rotates."""
     norm: HeadNorm | None = None
     gated: bool = False
     """Whether each query is followed by a gate, whose sigmoid scales the head's output."""
     window: int | None = None
     """How many positions back a token sees, its own included."""
     spare: int = 0
-    """Columns after the value heads that are not attention's: a router's, which ride in the same product."""
+    """Columns after the value heads that attention skips. A DASH router's projection shares the QKV product."""
 
     @property
     def group(self) -> int:
@@ -66,47 +73,23 @@ class Heads:
         return self.queries * self.query_stride + 2 * self.kv * self.width + self.spare
 
     def products(self, depth: int) -> int:
-        """The multiplications for one token, that deep in the cache."""
+        """The multiplications that one token takes with `depth` tokens in the cache."""
         return 2 * self.queries * self.width * min(depth, self.window or depth)
-
-
-def prologue_reference(
-    heads: Heads, rows: Rows, qkv: Floats, rotations: Floats | None, norm_weight: Floats | None
-) -> tuple[Floats, Floats, Floats, Floats]:
-    """Queries, their gates, keys and values, each `[rows, heads, width]`."""
-    q, kv, _ = np.split(qkv, [heads.queries * heads.query_stride, heads.projected - heads.spare], axis=1)
-    q, gate = np.split(q.reshape(len(rows), heads.queries, -1), [heads.width], -1)
-    k, v = np.split(kv.reshape(len(rows), -1, heads.width), 2, axis=1)
-
-    def rotate(x: Floats) -> Floats:
-        if rotations is None:
-            return x
-        cos, sin = np.moveaxis(rotations[rows["position"], None], -1, 0)
-        first, second, rest = np.split(x, [heads.rotated // 2, heads.rotated], axis=-1)
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
-
-    def prepare(x: Floats, which: int) -> Floats:
-        if heads.norm is None or norm_weight is None:
-            return rotate(x)
-        weight = norm_weight.reshape(2, -1)[which]
-        if heads.norm.after_rotation:
-            return norm_reference(rotate(x), weight, heads.norm.eps, heads.norm.offset)
-        return rotate(norm_reference(x, weight, heads.norm.eps, heads.norm.offset))
-
-    return prepare(q, 0), gate, prepare(k, 1), v
 
 
 @dataclass(eq=False)
 class KvCache:
+    """One layer's keys and values, in f16."""
+
     heads: Heads
     context: int
     parts: dict[range, Tensor] = field(default_factory=dict)
-    """`[page, KV head, key or value, slot, channel]` for a range of KV heads: pages first, so growing is one copy."""
+    """`[page, KV head, key or value, slot, channel]` for each range of KV heads that fits a binding."""
 
     def grow(self, workspace: Workspace, slots: int) -> None:
         """Makes room for `slots` slots, keeping what is stored."""
         device, width = workspace.device, self.heads.octets * 8
-        # The split is the one that the full context needs, so that it never changes.
+        # The heads are split as the full context will need, so that growing is one copy of each part.
         head_bytes = ceil_div(self.context, PAGE) * 2 * PAGE * width * 2
         together = max(1, device.capabilities.binding_bytes // head_bytes)
         # NumPy has no fast f16, so the cpu device keeps f32 values that were rounded to it.
@@ -115,12 +98,6 @@ class KvCache:
             kv_heads = range(first, min(first + together, self.heads.kv))
             larger = Tensor((ceil_div(slots, PAGE), len(kv_heads), 2, PAGE, width), dtype)
             self.parts[kv_heads] = workspace.enlarge(self.parts.get(kv_heads), larger)
-
-
-_LARGEST_F16 = 65504
-_BUSY_WORKGROUPS = 512
-"""Enough to occupy a large GPU. Splitting further only makes the merge the cost."""
-_UNSPLIT_POSITIONS = 256
 
 
 def attention(
@@ -149,13 +126,13 @@ def attention(
         if qkv.rows > 1:
             tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
         if qkv.rows > 1 and not dash:
-            _in_tiles(graph, heads, kv_heads, tensors)
+            _prefill(graph, heads, kv_heads, tensors)
         else:
-            _row_by_row(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
+            _decode(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
     return out
 
 
-def _row_by_row(
+def _decode(
     graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], dash: DashConfig | None
 ) -> None:
     lanes = Teams.of(graph.gpu, 256, power_of_two(heads.octets)).lanes
@@ -163,9 +140,10 @@ def _row_by_row(
     own_octets = ceil_div(heads.octets, teams.lanes)
     while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes > graph.gpu.workgroup_bytes:
         teams = Teams.of(graph.gpu, teams.threads // 2, teams.lanes)
-    reach = dash.rows_read + 3 if dash else _reach(graph, heads)  # a window is read in aligned fours
+    reach = dash.rows_read + 3 if dash else _reach(graph, heads)  # a window's start is rounded down to 4
     unsplit, strides = reach <= _UNSPLIT_POSITIONS, ceil_div(reach, max(teams.count * 4, 64))
-    # Heads that share a workgroup share its reads, as far as registers go. A short cache wants workgroups instead.
+    # Query heads in one workgroup share its reads of the cache, and as many are grouped as registers allow.
+    # A short context has too few workgroups to occupy the GPU, so there each head gets its own.
     short = unsplit or strides * len(kv_heads) * heads.group * graph.rows <= _BUSY_WORKGROUPS
     most_heads = 1 if short else max(1, 8 // own_octets)
     together = max(count for count in range(1, most_heads + 1) if heads.group % count == 0)
@@ -186,9 +164,9 @@ def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Te
     return queries
 
 
-def _in_tiles(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
+def _prefill(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
     software = graph.gpu.kind == "software"
-    # Narrower teams make for more queries a tile, which pays once reading the cache is the cost.
+    # Narrower teams put more queries in a tile, which pays in a long context, where reading the cache dominates.
     widest = 8 if _reach(graph, heads) > 1024 and heads.octets <= 16 else 16
     threads, lanes = 32 if software else 128, min(max(power_of_two(heads.octets), 4), widest)
     tiles = ceil_div(graph.rows * heads.group, threads // lanes * 4)
@@ -196,10 +174,11 @@ def _in_tiles(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Te
     chunks = max(1, min(wanted, _reach(graph, heads) // _UNSPLIT_POSITIONS))
     why = f"a prompt: tiles of {threads // lanes * 4} queries in {chunks} chunk(s)"
     grid3 = (chunks, len(kv_heads), tiles)
-    _split(graph, "attend_prompt", grid3, tensors, why, heads, kv_heads, teams=Teams(threads, lanes, False))
+    _split(graph, "attend_prefill", grid3, tensors, why, heads, kv_heads, teams=Teams(threads, lanes, False))
 
 
 def _reach(graph: Graph, heads: Heads) -> int:
+    """The most positions that a row attends to."""
     return min(graph.depth, heads.window or graph.depth)
 
 
@@ -213,7 +192,7 @@ def _split(
     kv_heads: range,
     **constants: Any,
 ) -> None:
-    """Launches a kernel whose grid begins with chunks of positions, and the merge if there are several."""
+    """Launches an attention kernel over `grid[0]` chunks of the context, and then merges them if there are several."""
     chunks = grid[0]
     shape = {"heads": heads, "kv_heads": kv_heads, "chunks": chunks}
     if chunks > 1:
@@ -255,3 +234,29 @@ def attention_reference(
     if heads.gated:
         out *= sigmoid(gate)
     return out.reshape(len(rows), -1)
+
+
+def prologue_reference(
+    heads: Heads, rows: Rows, qkv: Floats, rotations: Floats | None, norm_weight: Floats | None
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Queries, their gates, keys and values, each `[rows, heads, width]`."""
+    q, kv, _ = np.split(qkv, [heads.queries * heads.query_stride, heads.projected - heads.spare], axis=1)
+    q, gate = np.split(q.reshape(len(rows), heads.queries, -1), [heads.width], -1)
+    k, v = np.split(kv.reshape(len(rows), -1, heads.width), 2, axis=1)
+
+    def rotate(x: Floats) -> Floats:
+        if rotations is None:
+            return x
+        cos, sin = np.moveaxis(rotations[rows["position"], None], -1, 0)
+        first, second, rest = np.split(x, [heads.rotated // 2, heads.rotated], axis=-1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+
+    def prepare(x: Floats, which: int) -> Floats:
+        if heads.norm is None or norm_weight is None:
+            return rotate(x)
+        weight = norm_weight.reshape(2, -1)[which]
+        if heads.norm.after_rotation:
+            return norm_reference(rotate(x), weight, heads.norm.eps, heads.norm.offset)
+        return rotate(norm_reference(x, weight, heads.norm.eps, heads.norm.offset))
+
+    return prepare(q, 0), gate, prepare(k, 1), v

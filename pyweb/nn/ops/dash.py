@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div, power_of_two, round_up
 from pyweb.nn.ops.norm import norm_reference
 from pyweb.nn.ops.teams import Teams
@@ -15,11 +16,12 @@ from pyweb.weights.formats import Floats
 
 LARGEST = 10_000
 """Index values and their products are clamped to this."""
+wgsl.share(DASH_LARGEST=LARGEST, DASH_CANDIDATES=CANDIDATES)
 
 
 @dataclass(eq=False)
 class DashRouter:
-    """It serves one sequence, which begins at slot 0."""
+    """One layer's router and its state, for one sequence that begins at slot 0."""
 
     dash: DashConfig
     vectors: Tensor
@@ -37,13 +39,15 @@ class DashRouter:
 
 @dataclass(frozen=True)
 class ReadSet:
+    """The blocks of the KV cache that a router chose for each row."""
+
     dash: DashConfig
     blocks: Value
     """For each row, `top_k` pairs of a block (or -1) and its prior: the sinks, and then the best first."""
 
 
 def dash_route(projected: Value, router: DashRouter) -> ReadSet:
-    """The last columns of `projected` are each row's index query and index key."""
+    """Chooses each row's blocks. The last columns of `projected` are the row's index query and index key."""
     graph, rows, dash = projected.graph, projected.rows, router.dash
     out = graph.value(rows, dash.top_k * 2)
     if graph.on_cpu:
@@ -55,16 +59,16 @@ def dash_route(projected: Value, router: DashRouter) -> ReadSet:
     tensors = {name: getattr(router, name) for name in ("vectors", "rotations", "keys", "summaries")}
     tensors |= {"projected": projected, "scores": graph.value(rows, blocks), "out": out}
     teams = Teams.of(graph.gpu, 32 if software else 128, 1 if software else min(16, power_of_two(dash.width // 4)))
-    # The layers' names would give each its own copy of every shader.
+    # The layers' names are left out of the constants, since the shaders do not depend on them.
     settings, folded = dash.without_layers(), rows == 1
     shape = {"dash": settings, "teams": teams, "columns": projected.width}
     if not folded:
         graph.launch("dash_index", (ceil_div(rows, dash.block) + 1,), tensors, str(teams), **shape)
-    # Each workgroup makes the query for itself, which only a lone row has the threads to spare for.
+    # Each workgroup computes the index query again, so a prompt's many rows take larger shares of the blocks.
     share = teams.count * (4 if folded else 32)
     grid = ceil_div(blocks, share) + folded, rows
     graph.launch("dash_score", grid, tensors, str(teams), blocks=blocks, share=share, folded=folded, **shape)
-    # Both rounds of ranking are then about as long. A class of depth is at least half full.
+    # This many threads balance the two rounds of ranking, given that at least half of `blocks` are in use.
     threads = min(max(power_of_two(math.isqrt(CANDIDATES * blocks // 2)), 32), 256)
     why = "ranking by counting"
     graph.launch("dash_choose", (rows,), tensors, why, dash=settings, blocks=blocks, threads=threads)
@@ -94,7 +98,7 @@ def index_reference(x: Floats, weight: Floats, eps: float, rotations: Floats) ->
 
 
 def summarize(keys: Floats, head_cls: Floats) -> Floats:
-    """`[blocks, rows, width]` to `[blocks, width]`."""
+    """Each block's summary, `[blocks, width]`: a softmax-weighted mean of its index keys, `[blocks, rows, width]`."""
     logits = (keys @ head_cls).clip(-LARGEST, LARGEST) / np.float32(len(head_cls) ** 0.5)
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     summaries: Floats = np.einsum("br,brw->bw", weights / weights.sum(axis=-1, keepdims=True), keys)
@@ -117,7 +121,7 @@ def read_set(dash: DashConfig, query: Floats, summaries: Floats, position: int, 
 
 
 def _entmax(falling: NDArray[np.float64]) -> NDArray[np.float64]:
-    """entmax-1.5. For each size of support the threshold solves a quadratic; the largest size that holds is right."""
+    """entmax-1.5 of sorted scores. Each size of the support gives a threshold, and the largest valid size is right."""
     halves, sizes = (falling - falling[0]) / 2, np.arange(1, len(falling) + 1)
     means = np.cumsum(halves) / sizes
     thresholds = means - np.sqrt(np.maximum(1 / sizes - (np.cumsum(halves**2) / sizes - means**2), 0))
@@ -128,7 +132,7 @@ def _entmax(falling: NDArray[np.float64]) -> NDArray[np.float64]:
 def priors_reference(
     dash: DashConfig, positions: NDArray[np.int64], blocks: Floats, slots: NDArray[np.int64]
 ) -> Floats:
-    """What each row adds to its score of each slot: 0 in its window, a chosen block's prior, or minus infinity."""
+    """The attention bias `[rows, slots]`: 0 in the window, a chosen block's prior, and minus infinity elsewhere."""
     chosen = blocks.reshape(len(positions), -1, 2)
     by_block = np.full((len(positions), slots.max() // dash.block + 2), -np.inf, np.float32)  # the last is for -1
     np.put_along_axis(by_block, chosen[..., 0].astype(np.int64), chosen[..., 1], axis=1)

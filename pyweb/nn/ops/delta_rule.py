@@ -1,10 +1,11 @@
-"""The gated delta rule, after its short causal convolution: attention with a state of constant size."""
+"""Gated DeltaNet's linear attention: a short causal convolution, then the delta rule over a state of constant size."""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div, power_of_two
 from pyweb.nn.ops.activations import sigmoid, silu
 from pyweb.nn.ops.teams import Teams
@@ -13,11 +14,13 @@ from pyweb.weights.formats import Floats
 
 _CONVOLUTION_THREADS = 64
 _CONVOLUTION_ROWS = 16
+_L2_EPS = 1e-6
+wgsl.share(L2_EPS=_L2_EPS)
 
 
 @dataclass(frozen=True)
 class DeltaHeads:
-    """A row of projections is queries, keys, values, output gates, then each value head's strength, then its step."""
+    """A layer's shape. A row of its projection is queries, keys, values, output gates, then each head's beta and dt."""
 
     keys: int
     values: int
@@ -27,7 +30,7 @@ class DeltaHeads:
 
     @property
     def channels(self) -> int:
-        """Those of the queries, keys and values, which are convolved."""
+        """The channels that are convolved: those of the queries, keys and values."""
         return 2 * self.keys * self.key_width + self.values * self.value_width
 
     @property
@@ -41,7 +44,7 @@ class DeltaHeads:
 
 @dataclass(eq=False)
 class DeltaState:
-    """Unlike a KV cache it cannot be rewound. It starts afresh with a step whose first row is at position 0."""
+    """A layer's recurrent state. Unlike a KV cache it cannot be rewound; a step that begins at position 0 resets it."""
 
     heads: DeltaHeads
     tensor: Tensor = field(init=False)
@@ -55,15 +58,15 @@ class DeltaState:
             workspace.allocate(self.tensor)
 
 
-def delta_rule(projected: Value, state: DeltaState, taps: Tensor, fading: Tensor) -> Value:
-    """The step's rows are one sequence's. `fading` is each value head's log rate, and then the bias of its step."""
+def delta_rule(projected: Value, state: DeltaState, taps: Tensor, decay: Tensor) -> Value:
+    """Runs the rows of one sequence. `taps` is the convolution's weight, and `decay` is `A_log` and then `dt_bias`."""
     graph, heads = projected.graph, state.heads
     assert projected.width == heads.projected
     out = graph.value(projected.rows, heads.values * heads.value_width)
     if graph.on_cpu:
-        graph.compute(out, delta_rule_reference, heads, graph.step, projected, state.tensor, taps, fading)
+        graph.compute(out, delta_rule_reference, heads, graph.step, projected, state.tensor, taps, decay)
         return out
-    tensors = {"projected": projected, "state": state.tensor, "taps": taps, "fading": fading, "out": out}
+    tensors = {"projected": projected, "state": state.tensor, "taps": taps, "decay": decay, "out": out}
     tensors["mixed"] = graph.value(projected.rows, heads.channels)
     grid = ceil_div(heads.channels, _CONVOLUTION_THREADS), ceil_div(projected.rows, _CONVOLUTION_ROWS)
     shape = {"heads": heads, "threads": _CONVOLUTION_THREADS, "rows": _CONVOLUTION_ROWS}
@@ -76,7 +79,7 @@ def delta_rule(projected: Value, state: DeltaState, taps: Tensor, fading: Tensor
 
 
 def delta_rule_reference(
-    heads: DeltaHeads, step: Step, projected: Floats, state: Floats, taps: Floats, fading: Floats
+    heads: DeltaHeads, step: Step, projected: Floats, state: Floats, taps: Floats, decay: Floats
 ) -> Floats:
     rows = len(projected)
     if live_rows(step)["position"][0] == 0:
@@ -89,15 +92,15 @@ def delta_rule_reference(
     mixed = silu(np.sum([inputs[tap : tap + rows] * taps[:, 0, tap] for tap in range(heads.taps)], axis=0))
     queries_and_keys, values = np.split(mixed, [2 * heads.keys * heads.key_width], axis=1)
     unit = queries_and_keys.reshape(rows, 2, heads.keys, heads.key_width).repeat(heads.values // heads.keys, axis=2)
-    unit /= np.sqrt((unit * unit).sum(axis=-1, keepdims=True) + 1e-6)
-    strengths, steps = np.split(projected[:, -2 * heads.values :], 2, axis=1)
-    log_rate, step_bias = np.split(fading, 2)
-    kept = np.exp(-np.exp(log_rate) * np.logaddexp(0, steps + step_bias))
+    unit /= np.sqrt((unit * unit).sum(axis=-1, keepdims=True) + _L2_EPS)
+    betas, dt = np.split(projected[:, -2 * heads.values :], 2, axis=1)
+    a_log, dt_bias = np.split(decay, 2)
+    kept = np.exp(-np.exp(a_log) * np.logaddexp(0, dt + dt_bias))
 
     out = np.empty((rows, heads.values, heads.value_width), np.float32)
     for row, (query, key) in enumerate(unit):
         memory *= kept[row, :, None, None]
-        surprise = values[row].reshape(heads.values, -1, 1) - memory @ key[..., None]
-        memory += sigmoid(strengths[row])[:, None, None] * surprise * key[:, None]
+        delta = values[row].reshape(heads.values, -1, 1) - memory @ key[..., None]
+        memory += sigmoid(betas[row])[:, None, None] * delta * key[:, None]
         out[row] = (memory @ query[..., None])[..., 0] / math.sqrt(heads.key_width)
     return out.reshape(rows, -1)

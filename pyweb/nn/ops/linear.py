@@ -1,7 +1,4 @@
-"""Products with weight matrices, fused with the norm before them and the activation or residual after.
-
-Which kernel computes a product, and in what tiles.
-"""
+"""Products with weight matrices, fused with the norm before them and the activation or residual after them."""
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -16,13 +13,16 @@ from pyweb.nn.ops.teams import Teams
 from pyweb.weights.formats import GROUP, Floats
 
 _CORES = 128
-"""Of a large GPU. WebGPU does not tell; a smaller one has so many rounds of tiles that the last is a detail."""
-_LEAST_GROUPS_A_SPLIT = 8
-_COST_OF_A_SPLIT = 0.03
+"""A large GPU's, since WebGPU does not tell. A small GPU runs many waves of tiles, so the number matters less there."""
+_MIN_GROUPS_PER_SPLIT = 8
+_COST_PER_SPLIT = 0.03
+_MERGE_THREADS = 256
 
 
 @dataclass(frozen=True)
 class Variant:
+    """The kernel that computes a product, and its tile."""
+
     kernel: str
     why: str
     tokens: int
@@ -31,7 +31,7 @@ class Variant:
     """Rows of weights that a workgroup takes, over all sides."""
     own_tokens: int
     own_outputs: int
-    """How many of each one thread keeps sums for."""
+    """A thread keeps the sums of `own_tokens` by `own_outputs` in registers."""
     groups: int
     """Groups of columns in one pass."""
     teams: Teams
@@ -47,50 +47,11 @@ class _Tile:
     groups: int
     speed: float
     """As measured on a full GPU, relative to the largest."""
-    to_a_core: int
-    """How many it takes to keep a core busy."""
+    per_core: int
+    """How many such workgroups keep a core busy."""
 
 
 _SMALL, _MEDIUM, _LARGE = _Tile(32, 2, 4, 2, 0.5, 4), _Tile(64, 4, 8, 1, 0.9, 3), _Tile(128, 8, 8, 1, 1.0, 1)
-
-
-def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> Variant:
-    outputs, groups = sides[0].rows * len(sides), ceil_div(sides[0].cols, GROUP)
-    if gpu.kind == "software":
-        rows, why = min(tokens, 8), "no barriers, which a software adapter pays dearly for"
-        return Variant("matmul_plain", why, rows, 64, rows, 4, 1, Teams(16, 1, False))
-    if tokens == 1:
-        return _matvec(gpu, outputs, groups)
-    return _matmul(gpu, tokens, outputs, groups, can_split=len(sides) == 1)
-
-
-def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
-    """Few outputs are bound by latency, so every lane asks for its share at once. Many want more rows a staging."""
-    own_outputs, groups_in_flight = (4, 1) if outputs >= 16_384 else (2, 2)
-    teams = Teams.of(gpu, threads=128, lanes=16 if outputs > 4096 else 32)
-    passes = ceil_div(groups, teams.lanes * groups_in_flight)
-    staged = ceil_div(groups, passes * teams.lanes) * teams.lanes
-    return Variant("matvec", f"one row: {teams}", 1, teams.count * own_outputs, 1, own_outputs, staged, teams)
-
-
-def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split: bool) -> Variant:
-    """The tile and the number of splits that waste least, counting the cores that idle in the last round."""
-
-    def cost(choice: tuple[_Tile, int]) -> float:
-        tile, splits = choice
-        workgroups = ceil_div(tokens, tile.side) * ceil_div(outputs, tile.side) * splits
-        rounded = round_up(workgroups, _CORES * tile.to_a_core)
-        return rounded * tile.side**2 / splits / tile.speed * (1 + _COST_OF_A_SPLIT * splits)
-
-    tiles = [_SMALL] if tokens <= 32 else [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
-    most_splits = min(max(groups // _LEAST_GROUPS_A_SPLIT, 1), 6) if can_split else 1
-    tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, most_splits + 1)), key=cost)
-    teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
-    why = f"tiles of {tile.side} by {tile.side} in {splits} split(s), which fit workgroup memory and leave fewest idle"
-    return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, tile.groups, teams, splits)
-
-
-_MERGE_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -101,7 +62,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of outputs whose weights lie in one buffer a side. A gated product has two sides."""
+    """A run of outputs whose weights lie in one buffer a side. A gated product has two sides, gate and up."""
 
     column: int
     outputs: int
@@ -111,8 +72,8 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class _Ending:
-    """What shaders/lib/epilogue.wgsl needs."""
+class _Epilogue:
+    """The operands of shaders/lib/epilogue.wgsl."""
 
     out: Value
     biases: tuple[Tensor | None, ...]
@@ -153,24 +114,24 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
         return out
 
     variant = choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
-    ending = _Ending(out, tuple(side.bias for side in sides), activation, residual)
+    epilogue = _Epilogue(out, tuple(side.bias for side in sides), activation, residual)
     if variant.splits == 1:
-        _launch(x, norm, sides, variant, ending)
+        _launch(x, norm, sides, variant, epilogue)
         return out
     partials = graph.value(x.rows, variant.splits, outputs)
-    _launch(x, norm, sides, variant, _Ending(partials, (None,), None, None))
-    grid, tensors = (ceil_div(outputs, _MERGE_THREADS), x.rows), ending.tensors | {"partials": partials}
+    _launch(x, norm, sides, variant, _Epilogue(partials, (None,), None, None))
+    grid, tensors = (ceil_div(outputs, _MERGE_THREADS), x.rows), epilogue.tensors | {"partials": partials}
     shape = {"splits": variant.splits, "threads": _MERGE_THREADS}
-    graph.launch("matmul_merge", grid, tensors, "a thread a number", **shape, **ending.constants)
+    graph.launch("matmul_merge", grid, tensors, "a thread a number", **shape, **epilogue.constants)
     return out
 
 
-def _launch(x: Value, norm: RmsNorm | None, sides: tuple[Linear, ...], variant: Variant, ending: _Ending) -> None:
+def _launch(x: Value, norm: RmsNorm | None, sides: tuple[Linear, ...], variant: Variant, epilogue: _Epilogue) -> None:
     graph = x.graph
-    shared = ending.tensors | {"step": graph.step if x.rows > 1 else None, "x": x}
+    shared = epilogue.tensors | {"step": graph.step if x.rows > 1 else None, "x": x}
     shared["norm_weight"] = norm.weight if norm else None
-    segments_a_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
-    for runs in _runs_of_outputs(sides, segments_a_dispatch):
+    segments_per_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
+    for runs in _runs_of_outputs(sides, segments_per_dispatch):
         segments: list[Segment] = []
         tensors, workgroups = dict(shared), 0
         for start, stop in runs:
@@ -189,15 +150,52 @@ def _launch(x: Value, norm: RmsNorm | None, sides: tuple[Linear, ...], variant: 
             cols=x.width,
             eps=norm and norm.eps,
             norm_offset=norm and norm.offset,
-            **ending.constants,
+            **epilogue.constants,
         )
 
 
 def _runs_of_outputs(sides: tuple[Linear, ...], at_once: int) -> Iterator[list[tuple[int, int]]]:
-    """Cuts the outputs wherever a side changes buffer, and deals the runs out to dispatches."""
+    """Cuts the outputs wherever a matrix goes on in another buffer, and yields as many runs as a dispatch can bind."""
     cuts = sorted({0} | {part.stop for side in sides for part in side.weight.parts})
     runs = list(itertools.pairwise(cuts))
     return (runs[i : i + at_once] for i in range(0, len(runs), at_once))
+
+
+def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> Variant:
+    outputs, groups = sides[0].rows * len(sides), ceil_div(sides[0].cols, GROUP)
+    if gpu.kind == "software":
+        rows, why = min(tokens, 8), "no barriers, which a software adapter pays dearly for"
+        return Variant("matmul_plain", why, rows, 64, rows, 4, 1, Teams(16, 1, False))
+    if tokens == 1:
+        return _matvec(gpu, outputs, groups)
+    return _matmul(gpu, tokens, outputs, groups, can_split=len(sides) == 1)
+
+
+def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
+    """A small matrix is bound by latency, so each lane has two loads in flight. A large one is bound by bandwidth, so
+    each thread takes more rows and the input is copied to workgroup memory less often."""
+    own_outputs, groups_in_flight = (4, 1) if outputs >= 16_384 else (2, 2)
+    teams = Teams.of(gpu, threads=128, lanes=16 if outputs > 4096 else 32)
+    passes = ceil_div(groups, teams.lanes * groups_in_flight)
+    staged = ceil_div(groups, passes * teams.lanes) * teams.lanes
+    return Variant("matvec", f"one row: {teams}", 1, teams.count * own_outputs, 1, own_outputs, staged, teams)
+
+
+def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split: bool) -> Variant:
+    """Picks the tile and the number of splits that take least time, counting the cores that idle in the last wave."""
+
+    def cost(choice: tuple[_Tile, int]) -> float:
+        tile, splits = choice
+        workgroups = ceil_div(tokens, tile.side) * ceil_div(outputs, tile.side) * splits
+        rounded = round_up(workgroups, _CORES * tile.per_core)
+        return rounded * tile.side**2 / splits / tile.speed * (1 + _COST_PER_SPLIT * splits)
+
+    tiles = [_SMALL] if tokens <= 32 else [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
+    most_splits = min(max(groups // _MIN_GROUPS_PER_SPLIT, 1), 6) if can_split else 1
+    tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, most_splits + 1)), key=cost)
+    teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
+    why = f"tiles of {tile.side} by {tile.side} in {splits} split(s), which fit workgroup memory and leave fewest idle"
+    return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, tile.groups, teams, splits)
 
 
 def product_reference(

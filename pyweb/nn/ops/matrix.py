@@ -1,4 +1,4 @@
-"""A weight matrix as it lies on a device."""
+"""A weight matrix in a device's buffers."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from pyweb.host.protocols import Blob
+from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Workspace, ceil_div, round_up
-from pyweb.weights.formats import F32, Format
+from pyweb.weights.formats import F32, GROUP, Format
 
 _ROW_ALIGNMENT = 64
 _SLACK_BYTES = 128
 """A format's loader may fetch up to a group past the last row, and WGSL lets a read out of bounds end the shader."""
+wgsl.share(GROUP=GROUP)
 
 
 class Plane(NamedTuple):
+    """Where one of a format's arrays, such as its scales, lies in a buffer."""
+
     name: str
     offset: int
     row_bytes: int
@@ -24,7 +28,7 @@ class Plane(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """All that a shader must know to read rows from a buffer."""
+    """The format and layout that a shader reads a buffer's rows by."""
 
     format: str
     planes: tuple[Plane, ...]
@@ -88,7 +92,7 @@ class Matrix:
             first += rows
 
     def fill(self, workspace: Workspace, first: int, rows: int, format: Format, planes: Mapping[str, Blob]) -> None:
-        """Uploads `rows` rows from row `first` on. Stacking tensors costs nothing but these offsets."""
+        """Uploads `rows` rows, starting at row `first`."""
         device = workspace.device
         if device.capabilities.kind == "cpu":
             arrays = {name: np.frombuffer(blob.handle, np.uint8).reshape(rows, -1) for name, blob in planes.items()}

@@ -25,7 +25,7 @@ class RmsNorm:
 
 @dataclass(frozen=True)
 class Normed:
-    """A norm that has not been computed yet, so that the product after it can do it on the way."""
+    """A norm that has not been computed yet, so that the next product can fuse it."""
 
     x: Value
     norm: RmsNorm

@@ -1,9 +1,4 @@
-"""Sums runs of rows, so that only one vector a text is read back.
-
-Looks up the step's tokens in a table.
-
-Picks the rows that the output head needs.
-"""
+"""Ops that move whole rows: looking up embeddings, picking rows for the output head, and pooling."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +9,13 @@ from pyweb.nn.step import Step, live_rows
 from pyweb.weights.formats import GROUP, Floats
 
 _EMBED_THREADS = 32
+_THREADS = 64
 
 
 def embed(
     graph: Graph, table: Matrix, scale: float = 1.0, *, positions: Tensor | None = None, segments: Tensor | None = None
 ) -> Value:
-    """BERT adds a row of `positions`, and the first row of `segments`."""
+    """Looks up the step's tokens in `table`. BERT adds a row of `positions`, and the first row of `segments`."""
     assert (positions is None) == (segments is None)
     out = graph.value(graph.rows, table.cols)
     if graph.on_cpu:
@@ -52,9 +48,6 @@ def embed_reference(
     return x
 
 
-_THREADS = 64
-
-
 def take_rows(x: Value, rows: int) -> Value:
     """`rows` rows of `x`, from the step's `taken` on, or as many as the step has."""
     graph = x.graph
@@ -69,9 +62,6 @@ def take_rows(x: Value, rows: int) -> Value:
 
 def take_rows_reference(step: Step, x: Floats, rows: int) -> Floats:
     return x[int(step["taken"]) :][:rows]
-
-
-_THREADS = 64
 
 
 def sum_rows(x: Value, spans: Tensor) -> Value:

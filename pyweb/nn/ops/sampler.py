@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div
 from pyweb.nn.step import Step, live_rows
 from pyweb.weights.formats import Floats
@@ -22,11 +23,14 @@ NOT_FINITE = 0xFFFF_FFFF
 
 Words = NDArray[np.uint32]
 
-_SETTINGS = np.dtype(
-    [(name, "<f4") for name in ("inverse_temperature", "top_p", "lowest_gap", "penalty")]
-    + [(name, "<u4") for name in ("top_k", "seed_low", "seed_high", "index")]
+_SETTINGS = wgsl.struct(
+    "Settings",
+    [(name, "<f4") for name in ("inverse_temperature", "top_p", "log_min_p", "penalty")]
+    + [(name, "<u4") for name in ("top_k", "seed_low", "seed_high", "index")],
 )
-_HISTOGRAM_WORDS = 2048 + 4
+_BINS = 2048
+_MIX = (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35)
+wgsl.share(NOT_FINITE=NOT_FINITE, BINS=_BINS, MIX=_MIX)
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Sampling:
 
     @property
     def searches(self) -> tuple[str, ...] | None:
-        """All that the recorded program depends on: the cuts to search for, or None to be greedy."""
+        """The filters whose thresholds must be searched for, or None for greedy decoding. It picks the program."""
         if self.temperature == 0:
             return None
         return ("top_k",) * (self.top_k > 0) + ("top_p",) * (self.top_p < 1)
@@ -65,15 +69,15 @@ class Sampler:
             self._mask = mask
 
     def start(self, sampling: Sampling, history: Sequence[int], index: int) -> None:
-        """Gets ready to choose output number `index`, with the penalty on the tokens of `history`."""
+        """Prepares to choose the reply's token number `index`, with the repetition penalty on `history`."""
         inverse_temperature = min(1 / sampling.temperature, 1e20) if sampling.temperature else 1.0
-        lowest_gap = math.log(sampling.min_p) if sampling.min_p else -3e38
+        log_min_p = math.log(sampling.min_p) if sampling.min_p else -3e38
         seed_high, seed_low = divmod(sampling.seed % (1 << 64), 1 << 32)
         top_k = min(sampling.top_k, self.vocabulary)
         values = (
             inverse_temperature,
             sampling.top_p,
-            lowest_gap,
+            log_min_p,
             sampling.repetition_penalty,
             top_k,
             seed_low,
@@ -97,9 +101,9 @@ def sample(logits: Value, sampler: Sampler, searches: tuple[str, ...] | None) ->
 
     threads = 16 if graph.gpu.kind == "software" else 256
     blocks = min(ceil_div(vocabulary, threads * 4), threads)
-    # A cut is found by radix search: three histograms, each over the next bits of the scores.
+    # A filter's threshold is found by radix select: three histograms, each over the next bits of the scores.
     levels = tuple((search, shift, bits) for search in searches or () for shift, bits in ((21, 11), (10, 11), (0, 10)))
-    histograms = {level: graph.value(_HISTOGRAM_WORDS) for level in range(len(levels))}
+    histograms = {level: graph.value(_BINS + 4) for level in range(len(levels))}
     tensors = state | {"logits": logits, "scores": graph.value(vocabulary)}
     tensors |= {"leaders": graph.value(blocks, 4), "draws": graph.value(blocks, 4)}
 
@@ -159,13 +163,13 @@ def _noisy(scores: Floats, searches: tuple[str, ...], settings: NDArray[np.void]
     stream = _mix(settings["seed_low"] + _mix(settings["index"] + _mix(settings["seed_high"].reshape(1))))
     bits = _mix(_mix(np.arange(len(scores), dtype=np.uint32) ^ stream) + _mix(stream))
     noise = -np.log(-np.log1p(-(bits + 0.5) / 2**32))
-    return np.where(gaps >= max(kept[-1], settings["lowest_gap"]), gaps + noise, -np.inf)
+    return np.where(gaps >= max(kept[-1], settings["log_min_p"]), gaps + noise, -np.inf)
 
 
 def _mix(bits: NDArray[np.generic]) -> Words:
-    """An avalanche of shifts and multiplications, with MurmurHash3's constants."""
-    mixed = bits.astype(np.uint32) + np.uint32(0x9E3779B9)
-    mixed = (mixed ^ (mixed >> 16)) * np.uint32(0x85EBCA6B)
-    mixed = (mixed ^ (mixed >> 13)) * np.uint32(0xC2B2AE35)
+    """Hashes 32-bit integers, with the constants of MurmurHash3's finalizer."""
+    mixed = bits.astype(np.uint32) + np.uint32(_MIX[0])
+    mixed = (mixed ^ (mixed >> 16)) * np.uint32(_MIX[1])
+    mixed = (mixed ^ (mixed >> 13)) * np.uint32(_MIX[2])
     mixed ^= mixed >> 16
     return mixed

@@ -15,7 +15,7 @@ class Teams:
 
     @classmethod
     def of(cls, gpu: Capabilities, threads: int, lanes: int) -> "Teams":
-        """Teams of `lanes`, or of fewer if only that lets a team fit in a subgroup."""
+        """Teams of `lanes` threads, or of a subgroup's width if that is less."""
         lanes = min(lanes, gpu.subgroup_size or lanes)
         return cls(threads, lanes, subgroups=gpu.subgroup_size > 0 and lanes > 1)
 

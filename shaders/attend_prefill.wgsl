@@ -4,7 +4,7 @@
 {{ team.declare(teams, gpu) }}
 # include "lib/heads.wgsl"
 # include "lib/kv.wgsl"
-# include "lib/attended.wgsl"
+# include "lib/online_softmax.wgsl"
 {{ reads("queries", "array<Octet>") }}
 {{ reads("cache", "array<vec4u>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)

@@ -1,11 +1,11 @@
-// Where attention's results go: to the output, or for one chunk of several, to the merge.
+// Writes attention's results: to the output, or to a buffer of partial results if the context was split into chunks.
 # include "lib/activations.wgsl"
 
 const CHUNKS = {{ chunks }}u;
 const QUADS = OCTETS * 2u;
 const UNSEEN = -1e30;  // stands in for minus infinity, which WGSL lacks
 
-// A softmax in the making: the largest score so far, and the sums of weights and of weighted values relative to it.
+// An online softmax: the largest score so far, and the sums of weights and of weighted values relative to it.
 struct Partial { largest: f32, total: f32, values: vec4f }
 
 fn combine(a: Partial, b: Partial) -> Partial {
@@ -14,7 +14,7 @@ fn combine(a: Partial, b: Partial) -> Partial {
     return Partial(largest, a.total * weights.x + b.total * weights.y, a.values * weights.x + b.values * weights.y);
 }
 
-// A chunk's quads of values, then its largest score and total.
+// A chunk's partial result is stored as its quads of values, then its largest score and its total.
 fn partial_index(row: u32, head: u32, chunk: u32) -> u32 {
     return ((row * QUERY_HEADS + head) * CHUNKS + chunk) * (QUADS + 1u);
 }
@@ -42,7 +42,7 @@ fn emit(row: u32, head: u32, chunk: u32, quad: u32, result: Partial) {
 }
 # endif
 
-// The slots that `chunk` takes of those from `first` to `stop`: equal shares, in whole and aligned strides.
+// Shares the slots from `first` to `stop` among the chunks, in whole and aligned strides. Returns the range of `chunk`.
 fn chunk_slots(first: u32, stop: u32, chunk: u32, stride: u32) -> vec2u {
     let start = first / stride * stride;
     let share = (stop - start + CHUNKS * stride - 1u) / (CHUNKS * stride) * stride;
