@@ -1,4 +1,4 @@
-"""The decode loop under a guide, against the plainest way to obey one."""
+"""The decode loop under a grammar, against the plainest way to obey one."""
 
 import numpy as np
 import pytest

@@ -7,6 +7,7 @@ import pytest
 
 import pyweb
 import pyweb.sync
+from tests.models.test_logits import load_as_hardware
 from tests.support import DATA, TINY, altered, rename_tensors
 
 EXPECTED = np.load(DATA / "embeddings.npz")
@@ -31,6 +32,13 @@ def test_tiny_models_in_a_batch_and_alone(name, device):
         np.testing.assert_array_equal(model.embed(TEXTS[:4], prefix="Ask: "), queries)
         alone = np.concatenate([model.embed([text]) for text in TEXTS[:5]])
         assert least_cosine(alone, together[:5]) >= 0.999999
+
+
+@pytest.mark.parametrize("features", [False, True])
+@pytest.mark.parametrize("name", ["bert", "qwen3_embedding"])
+async def test_a_real_gpus_kernels_with_and_without_features(name, features):
+    async with await load_as_hardware(TINY / name, "f16", features) as model:
+        assert least_cosine(await model.embed(TEXTS[:4]), EXPECTED[f"{name} document"][:4]) >= 0.9999
 
 
 @pytest.mark.parametrize(("quant", "cosine"), [("f16", 0.9999), ("q8", 0.999)])

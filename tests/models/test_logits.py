@@ -45,9 +45,8 @@ def test_a_prompt_of_one_chunk_and_one_token(device):
         assert relative_error(model.logits(tokens[:33]), expected[:33]) < LOGITS_TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("family", "features"), [("llama", False), ("qwen3", False), ("qwen3", True), ("qwen3_5", False)]
-)
+@pytest.mark.parametrize("features", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_real_gpus_kernels_with_and_without_features(family, features):
     tokens, expected = transformers_logits(family)
 

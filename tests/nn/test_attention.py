@@ -61,13 +61,18 @@ def check(both, rows, depth):
 )
 def test_prompt_chunks_and_decoding_over_shuffled_pages(gpu, cpu, shape):
     both = layers(gpu, cpu, SHAPES[shape])
+    pages = [7, 2, 9, 0, 5, 1, 8, 3, 6, 4]
     for rig in gpu, cpu:
-        rig.map_pages([7, 2, 9, 0, 5, 1, 8, 3, 6, 4])
+        rig.map_pages(pages)
     position = 0
     # Only in a deep cache do heads share a workgroup.
     for count, depth in [(1, 256), (29, 512), (1, 512), (32, 512), (1, 256), (1, 256), (3, 512), (1, 32_768)]:
         check(both, causal_rows([0] * count, position), depth)
         position += count
+    # A kernel that ignored the page table in both its writes and its reads would still attend correctly.
+    found, expected = (layer.rig.read(*layer.cache.parts.values()).astype(np.float32) for layer in both)
+    assert np.flatnonzero(found.any(axis=(1, 2, 3, 4))).tolist() == sorted(pages[:2])
+    assert relative_error(found, expected) < TOLERANCE
 
 
 @only_on("naga-subgroups", "tint-portable")

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from pyweb.errors import Unsupported
 from pyweb.nn import ops
 from pyweb.nn.graph import Tensor
 from pyweb.nn.step import causal_rows
@@ -52,3 +53,14 @@ def test_sum_rows(gpu, cpu):
         stored = rig.workspace.allocate(Tensor(spans.shape, np.uint32), spans.tobytes())
         found = rig.run(lambda graph, rig=rig, stored=stored: ops.sum_rows(rig.input(graph, x), stored), 11)
         np.testing.assert_allclose(found[:4], [x[:4].sum(0), x[10], x[5:9].sum(0), np.zeros(70)], atol=1e-5)
+
+
+@only_on("naga-portable")
+def test_a_grid_over_webgpus_limit_is_refused_and_one_at_the_limit_runs(gpu):
+    def take(width):
+        x = normal(0, 1, width)
+        return gpu.run(lambda graph: ops.take_rows(gpu.input(graph, x), 1), 1), x
+
+    np.testing.assert_array_equal(*take(65_535 * 64))
+    with pytest.raises(Unsupported, match="take_rows would need 65,536 workgroups"):
+        take(65_535 * 64 + 1)
