@@ -1,6 +1,6 @@
-"""Text as people save it."""
+"""Reads text files and streams in any Unicode encoding and with any line ends, as editors and shells save them."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -8,14 +8,6 @@ from typing import BinaryIO
 from pyweb.errors import BadArgument
 
 MOST_FILE_BYTES = 128 << 20
-_CHUNK_BYTES = 1 << 20
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: Path, most_bytes: int = MOST_FILE_BYTES) -> str:
@@ -28,9 +20,9 @@ def read_text(path: Path, most_bytes: int = MOST_FILE_BYTES) -> str:
 
 
 def read_stream(stream: BinaryIO, what: str, most_bytes: int) -> str:
-    """It may never end, so it is read no further than the limit."""
+    """Reads no further than the limit, since a stream may never end. `what` names it in errors."""
     data = bytearray()
-    while chunk := stream.read(_CHUNK_BYTES):
+    while chunk := stream.read(1 << 20):
         data += chunk
         if len(data) > most_bytes:
             raise BadArgument(f"{what} is over {most_bytes >> 20} MiB; give a part of it")
@@ -38,12 +30,12 @@ def read_stream(stream: BinaryIO, what: str, most_bytes: int) -> str:
 
 
 def decode_text(data: bytes | bytearray, what: str) -> str:
-    """UTF-8, or the encoding that a byte-order mark names, with plain line ends."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    """Decodes UTF-8, or the encoding that a byte-order mark names, and makes every line end a line feed."""
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode(encoding := json.detect_encoding(data)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        raise BadArgument(f"{what} is not Unicode text (see byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
+        offset = error.start + len(data) - len(error.object)  # The decoder does not count UTF-8's byte-order mark.
+        raise BadArgument(f"{what} is not Unicode text (see byte {offset}); save it as UTF-8") from None
+    if "\0" in text or encoding.endswith(("-le", "-be")):  # Those encodings are mere guesses from a NUL byte.
         raise BadArgument(f"{what} has NUL characters, so it is binary or unmarked UTF-16; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
