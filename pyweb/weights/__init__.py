@@ -1,1 +1,1 @@
-"""Weights at rest: checkpoints, packs, and the formats that hold their numbers."""
+"""Weights on disk: finding a model, converting it to a pack (pyweb's own format; docs/packs.md), and reading packs."""

@@ -10,22 +10,24 @@ import filelock
 from pyweb.errors import LoadError
 from pyweb.host.native.files import Unreachable
 
-POLL_SECONDS = 0.1
-
 
 def beside(target: Path, purpose: str) -> Path:
+    """The hidden path next to `target` for its lock, its draft or its old version."""
     return target.with_name(f".{target.name}.pyweb-{purpose}")
 
 
 @contextmanager
 def locked(target: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
-    """Keeps other threads and processes away from `target`. The system frees the lock of one that is killed."""
+    """Locks `target` against other threads and processes. The system frees the lock if its holder is killed."""
     path = beside(target, "lock")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path)
-        while not _acquire(lock):
-            while_waiting()
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.1)
+            except filelock.Timeout:
+                while_waiting()
         try:
             _settle(target)
             yield
@@ -34,14 +36,15 @@ def locked(target: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
                 path.unlink()
             lock.release()
     except OSError as error:
-        raise LoadError(
-            f"Cannot write {target}: {error.strerror or error}. "
-            "Free some space or choose another place; PYWEB_CACHE moves the cache."
-        ) from error
+        cause = f"cannot write {target}: {error.strerror or error}"
+        raise LoadError(f"{cause}; free some space or choose another place (PYWEB_CACHE moves the cache)") from error
 
 
 def replace(target: Path, write: Callable[[Path], None], *, resumable: bool = False) -> None:
-    """Puts what `write` makes in `target`'s place. Needs the lock. `write` may find an earlier attempt's files."""
+    """Has `write` fill a draft folder, which then takes `target`'s place. The caller must hold the lock.
+
+    The draft may hold files of a killed attempt. If `resumable`, it also outlasts a cancel or a network failure.
+    """
     draft = beside(target, "draft")
     draft.mkdir(exist_ok=True)
     try:
@@ -62,7 +65,7 @@ def recover(target: Path) -> None:
     """Brings back a folder whose replacement was killed between its two renames."""
     if not target.exists() and beside(target, "old").exists():
         with locked(target, lambda: None):
-            pass  # Taking the lock does it.
+            pass  # Taking the lock restores the folder.
 
 
 def keep_only(folder: Path, names: Collection[str]) -> None:
@@ -72,25 +75,16 @@ def keep_only(folder: Path, names: Collection[str]) -> None:
 
 
 def file_names(folder: Path) -> Iterator[str]:
-    """Everything under a folder but folders, named as a manifest names it."""
+    """The files and links under a folder, as relative paths with forward slashes."""
     for path in folder.rglob("*"):
         if path.is_symlink() or not path.is_dir():
             yield path.relative_to(folder).as_posix()
 
 
-def _acquire(lock: filelock.BaseFileLock) -> bool:
-    try:
-        lock.acquire(timeout=POLL_SECONDS)
-    except filelock.Timeout:
-        return False
-    return True
-
-
 def _settle(target: Path) -> None:
-    """Ends a replacement. If it stopped between its two renames, the old folder comes back."""
+    """Deletes the old version after a replacement, or restores it if that stopped between its two renames."""
     old = beside(target, "old")
-    if old.exists():
-        if target.exists():
-            shutil.rmtree(old)
-        else:
-            old.rename(target)
+    if old.exists() and target.exists():
+        shutil.rmtree(old)
+    elif old.exists():
+        old.rename(target)

@@ -1,6 +1,5 @@
-"""What pyweb keeps on disk. A pack's folder name is its whole key, so there is no index to fall out of step."""
+"""The cache of packs and browser runtimes. A pack's folder name is its whole key, so no index can go stale."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from pyweb.errors import Error, LoadError
-from pyweb.host.native.files import cache_root
+from pyweb.host.native.files import cache_root, sha256_hex
 from pyweb.weights import gguf
 from pyweb.weights.atomic import beside, file_names, locked
 from pyweb.weights.convert import CONVERTER_VERSION, automatic_quant, check_files, read_manifest
@@ -28,19 +27,19 @@ class CacheEntry:
     path: Path
 
 
-def pack_path(source: str, revision: str, quant: str, maker: str) -> Path:
-    quant = re.sub(r"\W", "_", quant, flags=re.ASCII)[:16] or "_"  # A ready pack's label can be anything.
-    return cache_root() / "packs" / f"{_prefix(source)}{_digest(revision)}-{quant}-{maker}"
+def pack_path(source: str, revision: str, quant: str, converter: str) -> Path:
+    quant = re.sub(r"\W", "_", quant, flags=re.ASCII)[:16] or "_"  # A downloaded pack's label can be any text.
+    return cache_root() / "packs" / f"{_prefix(source)}{_digest(revision)}-{quant}-{converter}"
 
 
 def newest_pack(source: str, quant: str) -> Path | None:
-    """The latest whole pack from `source`, of any revision. A ready-made one is offered whatever its quantization."""
+    """The latest intact pack of `source`, of any revision. `quant` is ignored for GGUF files and copied packs."""
     paths = (cache_root() / "packs").glob(f"{_prefix(source)}*")
     for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
         try:
             manifest = read_manifest(path)
             wanted = automatic_quant(manifest.parameters) if quant == "auto" else quant
-            if path.name.endswith(("-copy", f"-{gguf.MAKER}", f"-{wanted}-v{CONVERTER_VERSION}")):
+            if path.name.endswith(("-copy", f"-{gguf.CONVERTER}", f"-{wanted}-v{CONVERTER_VERSION}")):
                 check_files(path, manifest)
                 return path
         except Error:
@@ -48,7 +47,7 @@ def newest_pack(source: str, quant: str) -> Path | None:
     return None
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     try:
         check_files(path, read_manifest(path))
     except Error:
@@ -71,7 +70,7 @@ def entries() -> Iterator[CacheEntry]:
 
 
 def is_called(entry: CacheEntry, name: str) -> bool:
-    """By the name that is listed, by its folder, or by the source that it was loaded from."""
+    """Whether `name` is the entry's listed name, its folder, or the source that it was loaded from."""
     path = Path(name).expanduser()
     sources = (name.rstrip("/"), str(path.resolve()), str(path.parent.resolve() / path.name))
     prefixes = tuple(_prefix(source) for source in sources)
@@ -80,7 +79,7 @@ def is_called(entry: CacheEntry, name: str) -> bool:
 
 def remove(entry: CacheEntry) -> None:
     def refuse() -> NoReturn:
-        raise LoadError(f"{entry.name} is being written by another process. Try again when that has ended.")
+        raise LoadError(f"{entry.name} is being written by another process; try again when that has ended")
 
     match = _KEY.fullmatch(entry.path.name)
     target = entry.path.with_name(match["key"]) if match else entry.path
@@ -97,7 +96,7 @@ def _prefix(source: str) -> str:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:12]
+    return sha256_hex(text.encode(errors="backslashreplace"))[:12]
 
 
 def _size(folder: Path) -> int:

@@ -1,9 +1,5 @@
-"""Copies a ready pack from a URL, the Hub or another folder, and tells whether one on disk is whole.
+"""Makes a pack by converting a checkpoint or by copying another pack, and verifies packs on disk."""
 
-Turns a checkpoint into a pack.
-"""
-
-import hashlib
 import json
 import math
 import os
@@ -15,10 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-import numpy as np
-
 from pyweb.errors import BadArgument, LoadError, Unsupported
-from pyweb.host.native.files import WebFolder, map_file
+from pyweb.host.native.files import map_file, sha256_hex
 from pyweb.host.protocols import MemoryBlob
 from pyweb.results import Progress
 from pyweb.weights.atomic import keep_only
@@ -35,12 +29,13 @@ from pyweb.weights.writer import PackWriter, write_file
 CONVERTER_VERSION = 2
 """Part of the cache's key. Raise it when the same checkpoint would give a different pack."""
 BLOCK_WEIGHTS = 1 << 18
-"""Encoded at a time: few enough to stay in a core's cache."""
+"""How many weights are quantized at a time: few enough to stay in a core's cache."""
 MOST_THREADS = 8
 
 
 class WantedTensors(Protocol):
-    def __call__(self, settings: Mapping[str, Any], embeds: bool = False) -> Mapping[str, TensorSpec]: ...
+    def __call__(self, settings: Mapping[str, Any], embeds: bool = False) -> Mapping[str, TensorSpec]:
+        """The tensors that a model with this config needs. An unsupported family raises."""
 
 
 class ReadRows(Protocol):
@@ -50,11 +45,13 @@ class ReadRows(Protocol):
 
 class Calibrator(Protocol):
     def run(self, read: ReadRows, keep: Callable[[str, Planes], None], progress: Progress) -> None:
-        """Hands `keep` the q4tp planes of each matrix that it quantizes. The rest are converted as usual."""
+        """Calls `keep` with the q4tp planes of each matrix that it quantizes. The others are converted as usual."""
 
 
 Calibrate = Callable[[dict[str, Any], bytes], Calibrator]
-"""Given the config and the tokenizer's definition, refuses what it cannot calibrate."""
+"""Makes a calibrator from the config and tokenizer.json, or raises if the model cannot be calibrated."""
+_Fetch = Callable[[str, str | None, Callable[[int], object]], MemoryBlob]
+"""Takes a file's name, its hash and a callback for the count of bytes received, and returns the file."""
 
 
 def automatic_quant(parameters: int) -> str:
@@ -70,26 +67,24 @@ def choose_format(spec: TensorSpec, quant: str) -> Format:
 
 
 class Conversion:
-    """A checkpoint that has been found convertible, as far as can be told without its weights."""
+    """Converts a checkpoint. The constructor refuses what it can before any weights are downloaded."""
 
     def __init__(self, repository: Repository, quant: str, wanted_tensors: WantedTensors) -> None:
         self._repository = repository
         self._calibrator: Calibrator | None = None
         if "config.json" not in repository.files:
-            raise LoadError(
-                f"{repository.name} has no config.json or pack manifest, so it is neither checkpoint nor pack."
-            )
+            raise LoadError(f"{repository.name} has no config.json or pack manifest; name a checkpoint or a pack")
         self._config = json_object(self._read("config.json"), f"{repository.name}/config.json")
         pooling = {name: self._read(name) for name in POOLING_FILES if name in repository.files}
         self._wanted = partial(wanted_tensors, embeds=read_pooling(pooling, repository.name) is not None)
         self._specs = self._wanted(self._config)
         self._weight_files = weight_files(repository, self._specs)
         if TOKENIZER not in repository.files:
-            raise Unsupported(f"{repository.name} has no {TOKENIZER}. Transformers' `save_pretrained` writes one.")
+            raise Unsupported(f"{repository.name} has no {TOKENIZER}; write one with Transformers' `save_pretrained`")
         parameters = sum(math.prod(spec.shape) for spec in self._specs.values())
         self.quant = automatic_quant(parameters) if quant == "auto" else quant
         self.revision = repository.revision
-        self.maker = f"v{CONVERTER_VERSION}"
+        self.converter = f"v{CONVERTER_VERSION}"
 
     def calibrated(self, calibrate: Calibrate) -> Self:
         self.quant = Q4TP.name
@@ -109,7 +104,7 @@ class Conversion:
         def read(name: str, row: int | None = None) -> Floats:
             cols, count = tensors[name].cols, tensors[name].rows if row is None else 1
             rows = sources[name].read((row or 0) * cols, count * cols).reshape(count, cols)
-            with self._blaming(name):
+            with self._naming_in_errors(name):
                 check_weights(tensors[name].format, rows)
             return rows
 
@@ -130,7 +125,7 @@ class Conversion:
         advance(0)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
             for name, source in unwritten.items():
-                with self._blaming(name):
+                with self._naming_in_errors(name):
                     writer.add_tensor(name, tensors[name], partial(_encode_rows, pool, source, tensors[name], advance))
         writer.finish(self._repository.name, self.quant)
 
@@ -145,7 +140,7 @@ class Conversion:
             writer.add_file(name, data)
 
     def _read(self, name: str) -> bytes:
-        """As plain UTF-8, which is all that a tokenizer reads."""
+        """A text file re-encoded as UTF-8 with no byte-order mark, since the tokenizer reads nothing else."""
         return read_text(self._repository, name).encode()
 
     def _untie(self, progress: Progress) -> bool:
@@ -160,12 +155,12 @@ class Conversion:
         return True
 
     @contextmanager
-    def _blaming(self, name: str) -> Iterator[None]:
+    def _naming_in_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except BadArgument as error:
-            problem = f"Cannot convert {name} of {self._repository.name}: {error}"
-            raise LoadError(f"{problem}. Check the checkpoint.") from error
+            cause = f"cannot convert {name} of {self._repository.name}: {error}"
+            raise LoadError(f"{cause}; check the checkpoint") from error
 
 
 def _encode_rows(
@@ -177,7 +172,7 @@ def _encode_rows(
     stop: int,
 ) -> Planes:
     cols = tensor.cols
-    planes = {name: np.empty((stop - start, width), np.uint8) for name, width in tensor.format.row_bytes(cols).items()}
+    planes = tensor.format.empty(stop - start, cols)
     block_rows = max(BLOCK_WEIGHTS // cols, 1)
 
     def encode_block(first: int) -> int:
@@ -191,16 +186,12 @@ def _encode_rows(
     return planes
 
 
-Fetch = Callable[[str, str | None, Callable[[int], object]], MemoryBlob]
-"""Gives a file's bytes for its name and hash, and tells the callback how many have arrived."""
+class PackCopy:
+    """Copies a pack from a URL, the Hub or a folder. The constructor fetches and checks the manifest."""
 
+    converter = "copy"
 
-class Copy:
-    """A pack whose manifest has been fetched and checked."""
-
-    maker = "copy"
-
-    def __init__(self, location: str, fetch: Fetch, stage: str = "download") -> None:
+    def __init__(self, location: str, fetch: _Fetch, stage: str = "download") -> None:
         self._location = location.rstrip("/")
         self._fetch = fetch
         self._stage = stage
@@ -208,28 +199,29 @@ class Copy:
         self._manifest_bytes = read_limited(fetch(MANIFEST, None, lambda arrived: None), where)
         self._manifest = parse_manifest(self._manifest_bytes, where)
         self.quant = self._manifest.quant
-        self.revision = hashlib.sha256(self._manifest_bytes).hexdigest()
+        self.revision = sha256_hex(self._manifest_bytes)
         self.earlier: Path | None = None
-        """A damaged copy, whose sound files need not be fetched again."""
+        """The folder of a damaged earlier copy, whose intact files need not be fetched again."""
 
     @classmethod
-    def from_url(cls, url: str) -> "Copy":
-        folder = WebFolder(url.rstrip("/") + "/")
-        return cls(url, lambda name, sha256, on_bytes: folder.download(name, sha256=sha256, on_bytes=on_bytes))
+    def from_url(cls, url: str) -> Self:
+        from pyweb.host.native.download import WebFolder  # Opening a cached pack should not import urllib and ssl.
+
+        return cls(url, WebFolder(url.rstrip("/") + "/").fetch_blocking)
 
     @classmethod
-    def from_folder(cls, folder: Path) -> "Copy":
+    def from_folder(cls, folder: Path) -> Self:
         return cls(str(folder), lambda name, sha256, on_bytes: map_file(folder / name), "copy")
 
     @classmethod
-    def from_repository(cls, repository: Repository) -> "Copy":
+    def from_repository(cls, repository: Repository) -> Self:
         def fetch(name: str, sha256: str | None, on_bytes: Callable[[int], object]) -> MemoryBlob:
             return map_file(repository.fetch([name], lambda stage, done, total: on_bytes(done)) / name)
 
         return cls(repository.name, fetch)
 
     def write(self, folder: Path, progress: Progress) -> None:
-        """Carries on from what an interrupted copy left in `folder`."""
+        """Copies the files, except those that an interrupted copy already left in `folder`."""
         files = self._manifest.files
         keep_only(folder, files)
         done, total = 0, self._manifest.size
@@ -258,17 +250,13 @@ def read_manifest(folder: Path) -> Manifest:
 def check_files(folder: Path, manifest: Manifest) -> None:
     """Hashes every file, on all cores: a flipped bit in a weight would otherwise be a silently worse model."""
     with ThreadPoolExecutor() as pool:
-        results = pool.map(lambda name: _matches(folder / name, manifest.files[name]), manifest.files)
-        for name, sound in zip(manifest.files, results, strict=True):
-            if not sound:
-                raise damaged(str(folder / name), "it is missing or unreadable, or does not match its SHA-256 hash")
+        intact = pool.map(lambda name: _matches(folder / name, manifest.files[name]), manifest.files)
+        if bad := [name for name, matches in zip(manifest.files, intact, strict=True) if not matches]:
+            raise damaged(str(folder / bad[0]), "it is missing or unreadable, or does not match its SHA-256 hash")
 
 
 def _matches(path: Path, file: File) -> bool:
     try:
-        if path.stat().st_size != file.size:
-            return False
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
+        return path.stat().st_size == file.size and sha256_hex(path) == file.sha256
     except OSError:
         return False

@@ -1,4 +1,4 @@
-"""A pack's DASH routers: which layers have one, and the settings that they share."""
+"""A pack's routers.json: which layers have a router for DASH sparse attention, and the settings they share."""
 
 import json
 from dataclasses import asdict, dataclass, replace
@@ -7,19 +7,19 @@ from pyweb.weights.parsing import damaged, is_count, is_positive, json_object
 
 ROUTERS = "routers.json"
 CANDIDATES = 16
-"""How many of the best blocks share out the probability."""
+"""A router's softmax is taken over this many best-scoring blocks."""
 
 
 @dataclass(frozen=True)
 class DashConfig:
     layers: tuple[str, ...] = ()
-    """Attention modules, such as `model.layers.3.self_attn`. Any other stays dense."""
+    """The attention modules that have a router, such as `model.layers.3.self_attn`. The others stay dense."""
     width: int = 128
     block: int = 32
     top_k: int = 12
     local_blocks: int = 4
     sink_blocks: int = 1
-    """That many first blocks are always read, with no prior, and count towards `top_k`."""
+    """How many blocks at the start are always read. They get no prior, and count towards `top_k`."""
     theta: float = 10_000.0
     eps: float = 1e-6
 

@@ -1,6 +1,6 @@
-"""What a model asks of a checkpoint.
+"""The weight formats, and their reference decoders in NumPy. docs/packs.md specifies the bytes.
 
-How a matrix's numbers are stored: a few planes of bytes, each with a whole number of bytes a row.
+A format stores a matrix as a few planes: separate byte arrays, such as the 4-bit values and their scales.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,29 +13,40 @@ from numpy.typing import NDArray
 
 GROUP = 32
 """Quantized weights share a scale in groups of this many along a row."""
-SUPER = 256
-"""In the K formats, the groups of this many weights share a scale for their scales."""
+_SUPER_BLOCK = 256
+"""GGUF's K formats quantize the groups' scales too, with a second scale for each this many weights."""
 
 Floats = NDArray[np.float32]
 Planes = Mapping[str, NDArray[np.uint8]]
-"""Each plane as `[rows, bytes a row]`."""
+"""A matrix's planes by name, each as `[rows, bytes per row]`."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that a model needs from its checkpoint."""
+
+    shape: tuple[int, ...]
+    role: Literal["matrix", "table", "vector"]
+    """A `table` is the token table or output head, which 4 bits hurt most. A `vector` stays f32, as a single row."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """`shaders/lib/formats/<name>.wgsl` reads on the GPU what `decode` reads here."""
+    """A weight format. Its GPU decoder is `shaders/lib/formats/<name>.wgsl`, and `decode` is the reference."""
 
     name: str
     row_bytes: Callable[[int], dict[str, int]]
-    """Each plane's bytes a row, given the number of columns."""
+    """Each plane's bytes per row, given the number of columns."""
     decode: Callable[[Planes], Floats]
     block: int = GROUP
     """The number of columns is a multiple of this."""
 
+    def empty(self, rows: int, cols: int) -> Planes:
+        return {name: np.empty((rows, width), np.uint8) for name, width in self.row_bytes(cols).items()}
+
 
 def _decode_q8(planes: Planes) -> Floats:
-    values = planes["values"].view(np.int8)
-    return _scaled(values, _halves(planes["scales"]))
+    return _scaled(planes["values"].view(np.int8), _halves(planes["scales"]))
 
 
 def _decode_q4tp(planes: Planes) -> Floats:
@@ -73,7 +84,7 @@ def _decode_q6_k(planes: Planes) -> Floats:
 
 
 def _levels(planes: Planes, bits: int) -> NDArray[np.int8]:
-    """Each weight's whole number. One shift and one mask of a 32-bit word give four neighbours, a byte each."""
+    """Unpacks the quantized integers. A shift and a mask of a 32-bit word give a quad: four neighbours, a byte each."""
     rows = len(planes["nibbles"])
 
     def quads(plane: str, width: int) -> NDArray[np.uint32]:
@@ -96,18 +107,18 @@ def _scaled(values: NDArray[np.int8] | NDArray[np.uint8], scales: Floats, offset
 
 
 def _ggml(name: str, bits: int, decode: Callable[[Planes], Floats], scales: int, supers: int = 0) -> Format:
-    """A format with the values of one of GGUF's. `scales` is in bytes a group, and `supers` in bytes a super-block."""
+    """A format that holds a GGUF type's values. `scales` is in bytes per group, and `supers` per super-block."""
 
     def row_bytes(cols: int) -> dict[str, int]:
         sizes = {
             "nibbles": cols // 2,
             "high": cols * (bits - 4) // 8,
             "scales": cols // GROUP * scales,
-            "supers": cols // SUPER * supers,
+            "supers": cols // _SUPER_BLOCK * supers,
         }
         return {plane: size for plane, size in sizes.items() if size}
 
-    return Format(name, row_bytes, decode, SUPER if supers else GROUP)
+    return Format(name, row_bytes, decode, _SUPER_BLOCK if supers else GROUP)
 
 
 F32 = Format("f32", lambda cols: {"values": cols * 4}, lambda planes: planes["values"].view(np.float32), block=1)
@@ -128,10 +139,3 @@ GGML = (
 )
 
 FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4TP, *GGML)}
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    shape: tuple[int, ...]
-    role: Literal["matrix", "table", "vector"]
-    """A `table` is the token table or output head, which 4 bits hurt most. A `vector` stays f32, as a single row."""

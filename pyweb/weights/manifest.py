@@ -12,7 +12,7 @@ from pyweb.weights.formats import FORMATS, Format
 from pyweb.weights.parsing import damaged, is_count, is_inner_path, is_shape, json_object
 
 MANIFEST = "manifest.json"
-MARK = "pyweb-pack"
+_MARK = "pyweb-pack"
 VERSION = 1
 SHARD_BYTES = 64 << 20
 ROW_ALIGNMENT = 64
@@ -49,7 +49,7 @@ class Span:
     rows: int
 
     def key(self, plane: str) -> str:
-        """What the shard's own header calls one plane of these rows."""
+        """The name of one plane of these rows in the shard's safetensors header."""
         return f"{self.tensor}/{plane}"
 
 
@@ -78,7 +78,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         fields = {
-            "format": MARK,
+            "format": _MARK,
             "version": VERSION,
             "name": self.name,
             "quant": self.quant,
@@ -90,22 +90,22 @@ class Manifest:
 
 
 def is_manifest(data: bytes) -> bool:
-    """Whether this claims to be a pack's manifest: other tools write files of the same name."""
+    """Whether a manifest.json is marked as a pack's, since other tools write files of the same name."""
     try:
-        return json_object(data, MANIFEST).get("format") == MARK
+        return json_object(data, MANIFEST).get("format") == _MARK
     except LoadError:
         return False
 
 
 def parse_manifest(data: bytes, where: str) -> Manifest:
     fields = json_object(data, where)
-    if fields.get("format") != MARK:
-        raise LoadError(f"{where} is not the manifest of a pyweb pack. `pyweb convert` makes one.")
+    if fields.get("format") != _MARK:
+        raise LoadError(f"{where} is not the manifest of a pyweb pack; make one with `pyweb convert`")
     version = fields.get("version")
     if not is_count(version) or not version:
         raise damaged(where, "it has no valid version")
     if version > VERSION:
-        raise Unsupported(f"{where} has pack version {version}, and this pyweb reads up to {VERSION}. Upgrade pyweb.")
+        raise Unsupported(f"{where} has pack version {version}, and this pyweb reads up to {VERSION}; upgrade pyweb")
     match fields:
         case {
             "name": str(name),
@@ -139,8 +139,8 @@ def _tensor(name: str, fields: Any, where: str) -> StoredTensor:
     match fields:
         case {"shape": shape, "format": str(format)} if is_shape(shape) and shape and all(shape):
             if format not in FORMATS:
-                known = ", ".join(FORMATS)
-                raise Unsupported(f"{where} stores {name!r} as {format!r}; this pyweb reads {known}. Upgrade pyweb.")
+                cause = f"{where} stores {name!r} as {format!r}, and this pyweb reads {', '.join(FORMATS)}"
+                raise Unsupported(f"{cause}; upgrade pyweb")
             tensor = StoredTensor(tuple(shape), FORMATS[format])
             if tensor.cols % tensor.format.block == 0:
                 return tensor
@@ -162,7 +162,7 @@ def _span(fields: Any, where: str) -> Span:
 
 
 def _check_contents(manifest: Manifest, where: str) -> None:
-    """Every row must be in exactly one shard that has room for it, since readers allocate by the shapes."""
+    """Checks that each row is in exactly one shard that has room for it, since readers allocate by the shapes."""
     if "config.json" not in manifest.files:
         raise damaged(where, "it lists no config.json")
     next_row = dict.fromkeys(manifest.tensors, 0)

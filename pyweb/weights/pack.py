@@ -17,7 +17,7 @@ from pyweb.weights.safetensors import read_header
 __all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "most_bytes"]
 
 TOKENIZER = "tokenizer.json"
-MOST_TOKENIZER_BYTES = 128 << 20
+_MOST_TOKENIZER_BYTES = 128 << 20
 SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -31,8 +31,8 @@ SETTINGS = (
 
 
 def most_bytes(name: str) -> int:
-    """The limit on one of a model's text files."""
-    return MOST_TOKENIZER_BYTES if name == TOKENIZER else MOST_BYTES
+    """The size limit for one of a model's text files."""
+    return _MOST_TOKENIZER_BYTES if name == TOKENIZER else MOST_BYTES
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Slice:
 
 
 class Pack:
+    """An opened pack: its manifest and settings, with the weights and the tokenizer fetched on demand."""
+
     def __init__(self, folder: Folder, manifest: Manifest, settings: Mapping[str, bytes]) -> None:
         def parsed(name: str) -> dict[str, Any]:
             return json_object(settings[name], _locate(folder, name)) if name in settings else {}
@@ -81,7 +83,7 @@ class Pack:
         return await _fetch(self.folder, self.manifest, TOKENIZER)
 
     async def slices(self, progress: Progress = no_progress) -> AsyncIterator[Slice]:
-        """Every row of every tensor, once. A shard stays in memory only while somebody holds one of its slices."""
+        """Streams all the weights in slices. A shard stays in memory only while the caller holds one of its slices."""
         done = 0
 
         def on_bytes(arrived: int) -> None:
@@ -118,7 +120,7 @@ def _locate(folder: Folder, name: str) -> str:
 async def _fetch(folder: Folder, manifest: Manifest, name: str, on_bytes: Callable[[int], None] | None = None) -> Blob:
     file = manifest.files.get(name)
     if file is None:
-        raise LoadError(f"The pack at {folder.location} has no {name}. Convert the model again.")
+        raise LoadError(f"the pack at {folder.location} has no {name}; convert the model again")
     if not name.endswith(".safetensors"):
         check_size(file.size, _locate(folder, name), most_bytes(name))
     blob = await folder.fetch(name, sha256=file.sha256, on_bytes=on_bytes)
@@ -128,7 +130,7 @@ async def _fetch(folder: Folder, manifest: Manifest, name: str, on_bytes: Callab
 
 
 def _with_special_tokens(config: dict[str, Any], special: dict[str, Any]) -> dict[str, Any]:
-    # As in Transformers, the map overrules only a config so old that it lists no added tokens.
+    # As in Transformers, special_tokens_map.json overrules only an old config that lists no added tokens.
     return special | config if "added_tokens_decoder" in config else config | special
 
 

@@ -1,4 +1,7 @@
-"""Checks for the text and JSON of model files, which may come from anyone. docs/packs.md states the limits."""
+"""Checks for the text and JSON of model files, which may come from anyone. docs/packs.md states the limits.
+
+Throughout this package, a `where` argument names the file in error messages.
+"""
 
 import json
 import re
@@ -9,9 +12,8 @@ from pyweb.host.protocols import Blob
 from pyweb.host.text_io import decode_text
 
 MOST_BYTES = 16 << 20
-BYTES_AN_ITEM = 16
-"""A file may have one value for this many of the bytes that it is allowed: parsed, each takes about a hundred."""
-
+_BYTES_PER_VALUE = 16
+"""Dividing a JSON file's size limit by this gives its limit on values, each of which takes 100 bytes once parsed."""
 _PATH_PART = re.compile(r"[\w+-][\w.+-]*", re.ASCII)
 
 
@@ -26,7 +28,7 @@ def check_size(size: int, where: str, most_bytes: int = MOST_BYTES) -> None:
 
 
 def plain_text(data: bytes, where: str) -> str:
-    """Whatever an editor did to its encoding and line ends."""
+    """Decodes a model's text file as `decode_text` does, but fails with a `LoadError`."""
     try:
         return decode_text(data, where)
     except BadArgument as error:
@@ -34,9 +36,9 @@ def plain_text(data: bytes, where: str) -> str:
 
 
 def json_value(data: bytes | str, where: str, most_bytes: int = MOST_BYTES, **options: Any) -> Any:
-    """`options` are those of `json.loads`."""
+    """Parses JSON within the limits. `options` go to `json.loads`."""
     text = data if isinstance(data, str) else plain_text(data, where)
-    if sum(map(text.count, ",[{")) > (most_items := most_bytes // BYTES_AN_ITEM):
+    if sum(map(text.count, ",[{")) > (most_items := most_bytes // _BYTES_PER_VALUE):
         raise damaged(where, f"it has over {most_items:,} values")
     try:
         return json.loads(text, **options)
@@ -56,11 +58,11 @@ def json_object(data: bytes | str, where: str, most_bytes: int = MOST_BYTES, **o
 def check_not_pointer(beginning: bytes, where: str) -> None:
     """A clone that was made without Git LFS has a few lines of text in place of each large file."""
     if beginning.startswith(b"version https://git-lfs"):
-        raise LoadError(f"{where} is only a pointer to the real file. Fetch that with `git lfs pull`.")
+        raise LoadError(f"{where} is only a pointer to the real file; fetch that with `git lfs pull`")
 
 
 def damaged(where: str, problem: str) -> LoadError:
-    return LoadError(f"{where} is damaged: {problem}. Download or convert the model again.")
+    return LoadError(f"{where} is damaged: {problem}; download or convert the model again")
 
 
 def is_count(value: object) -> bool:
@@ -68,7 +70,7 @@ def is_count(value: object) -> bool:
 
 
 def is_positive(value: Any) -> bool:
-    """JSON's whole numbers have no bound, so this also keeps to what an f32 holds."""
+    """Whether a JSON value is a positive number within the range of an f32."""
     return type(value) in (int, float) and 1e-37 < value < 1e38
 
 

@@ -1,4 +1,4 @@
-"""How a sentence-transformers repository says that its texts become vectors."""
+"""Reads a sentence-transformers model's settings for pooling, prompts and truncation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ POOLING_FILES = _MODULES, _POOLING, _TRANSFORMER, _PROMPTS = (
 )
 _TOKENIZER = "tokenizer_config.json"
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
-"""By the names of the flags that older files have."""
+"""The supported pooling modes, keyed by the `pooling_mode_*` flag that older files use for each."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Pooling:
     most_tokens: int | None
     truncates_left: bool
     width: int | None
-    """How many of a vector's first numbers are kept, if not all."""
+    """`truncate_dim`: how many leading dimensions of an embedding are kept. None keeps all."""
     prompts: Mapping[str, str]
-    """For a `query` and for a `document`."""
+    """The prefix for each kind of text, `query` and `document`."""
 
 
 def read_pooling(files: Mapping[str, bytes], model: str) -> Pooling | None:
-    """None for a model that is not made for embedding."""
+    """Returns None for a model with no modules.json, which is not made for embedding."""
     if _MODULES not in files:
         return None
     modules = _module_names(files[_MODULES], f"{model}/{_MODULES}")
@@ -42,7 +42,7 @@ def read_pooling(files: Mapping[str, bytes], model: str) -> Pooling | None:
             f"{model} is made of the modules {', '.join(modules)!r:.100}; pyweb runs Transformer, Pooling and Normalize"
         )
     if _POOLING not in files:
-        raise LoadError(f"{model} lacks {_POOLING}, which says how it is pooled. Download the model again.")
+        raise LoadError(f"{model} lacks {_POOLING}, which says how it is pooled; download the model again")
     pooling, transformer, prompts, tokenizer = (
         json_object(files.get(name, b"{}"), f"{model}/{name}") for name in (*POOLING_FILES[1:], _TOKENIZER)
     )

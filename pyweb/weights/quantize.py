@@ -1,4 +1,7 @@
-"""Encodes a matrix in one of the weight formats. Rows are independent, so any slice of them can be encoded alone."""
+"""Quantizes a matrix. Rows are independent, so any slice of them can be encoded alone.
+
+q4tp has 4-bit weights. Each row has a ladder of 32 scales, `2 ** (lo + code * step)`, and each group picks a code.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,19 +13,18 @@ from numpy.typing import NDArray
 from pyweb.errors import BadArgument
 from pyweb.weights.formats import F32, GROUP, Floats, Format, Planes
 
-F16_MAX = 65_504.0
+_F16_MAX = 65_504.0
+_TOP_CODE = 31
+_LADDER_OCTAVES = 6.0
+"""The widest range of a ladder. Without a limit, one group of near zeros would coarsen the whole row's scales."""
+_SHRINKS = (0.0, -0.07, -0.14)
+"""The scales to try for a group, as log2 offsets from the one that clips nothing. Clipping can lower the error."""
 
-TOP_CODE = 31
-LADDER_OCTAVES = 6.0
-"""The most that a row's ladder spans, or one group of near zeros would coarsen the scales of all the others."""
-SHRINKS = (0.0, -0.07, -0.14)
-"""The scales that q4tp tries, in octaves from the one that clips nothing. Clipping one weight can help the other 31."""
-
-Arrays = Mapping[str, NDArray[Any]]
+_Arrays = Mapping[str, NDArray[Any]]
 
 
 def encode(format: Format, weights: Floats) -> Planes:
-    """`weights` is `[rows, cols]`."""
+    """Encodes `[rows, cols]` weights as f32, f16, q8 or q4tp."""
     check_weights(format, weights)
     return _as_planes(_ENCODERS[format.name](weights), len(weights))
 
@@ -31,26 +33,26 @@ def check_weights(format: Format, weights: Floats) -> None:
     largest = np.abs(weights).max()
     if not np.isfinite(largest):
         raise BadArgument("some weights are not finite")
-    if largest > F16_MAX and format is not F32:
-        raise BadArgument(f"a weight of magnitude {largest:g} is beyond half precision's {F16_MAX:g}")
+    if largest > _F16_MAX and format is not F32:
+        raise BadArgument(f"a weight of magnitude {largest:g} is beyond half precision's {_F16_MAX:g}")
 
 
-def _as_planes(arrays: Arrays, rows: int) -> Planes:
+def _as_planes(arrays: _Arrays, rows: int) -> Planes:
     return {name: np.ascontiguousarray(plane).reshape(rows, -1).view(np.uint8) for name, plane in arrays.items()}
 
 
 def grouped(weights: Floats) -> Floats:
-    """`[GROUP, rows, groups]`: NumPy reduces over a leading axis several times faster than over a short last one."""
+    """Reshapes to `[GROUP, rows, groups]`, since NumPy reduces much faster over a leading axis than a short last."""
     rows, cols = weights.shape
     if cols % GROUP:
-        raise BadArgument(f"a width of {cols} is no multiple of {GROUP}, so it can only be stored as f16 or f32")
+        raise BadArgument(f"a width of {cols} is no multiple of {GROUP}; store it as f16 or f32")
     return np.ascontiguousarray(weights.reshape(rows, -1, GROUP).transpose(2, 0, 1))
 
 
-def _encode_q8(weights: Floats) -> Arrays:
+def _encode_q8(weights: Floats) -> _Arrays:
     groups = grouped(weights)
     scales = np.abs(groups).max(axis=0) / np.float32(127)
-    # To give Q8_0's very values: multiply by the reciprocal of the unrounded scale, and round halves away from zero.
+    # To match GGUF's Q8_0 exactly, multiply by the reciprocal of the unrounded scale and round halves away from zero.
     groups = groups * np.reciprocal(scales, out=np.zeros_like(scales), where=scales >= np.finfo(np.float32).tiny)
     values = (groups + np.copysign(np.nextafter(np.float32(0.5), np.float32(0)), groups)).astype(np.int8)
     return {"values": values.transpose(1, 2, 0), "scales": scales.astype(np.float16)}
@@ -58,18 +60,18 @@ def _encode_q8(weights: Floats) -> Arrays:
 
 @dataclass(frozen=True)
 class Scales:
-    """The q4tp scales of some rows: a ladder a row, and a code a group."""
+    """The q4tp scales of some rows: one ladder per row, and one code per group."""
 
     ladder: NDArray[np.float16]
     codes: Floats
 
     @classmethod
     def search(cls, groups: Floats, shrinks: Sequence[float], importance: Floats | None = None) -> "Scales":
-        """For `grouped` weights, those with the least squared error, in which each column may have an `importance`."""
+        """Finds the scales with the least squared error for `grouped` weights. `importance` weights each column."""
         unclipped = np.maximum(groups.max(axis=0) / 7, groups.min(axis=0) / -8)
         octaves = np.log2(np.maximum(unclipped, np.float32(2.0**-100)))  # [rows, groups]
         ladder = _ladder(octaves, min(shrinks))
-        # From here on, only what a reader will see counts: the ladder after its rounding to f16.
+        # The search uses the ladder as rounded to f16, since that is what the decoder will see.
         low, step = np.hsplit(ladder.astype(np.float32), 2)
 
         def squared_error(codes: Floats) -> Floats:
@@ -79,18 +81,18 @@ class Scales:
             error: Floats = np.einsum("krg,krg->rg", steps, weighted) * np.exp2(2 * codes * step)
             return error
 
-        candidates = np.stack([np.rint((octaves + shrink - low) / step).clip(0, TOP_CODE) for shrink in shrinks])
+        candidates = np.stack([np.rint((octaves + shrink - low) / step).clip(0, _TOP_CODE) for shrink in shrinks])
         return cls(ladder, np.choose(np.argmin([squared_error(codes) for codes in candidates], axis=0), candidates))
 
     @property
     def values(self) -> Floats:
-        """`[rows, groups]`"""
+        """Each group's scale, as `[rows, groups]`."""
         low, step = np.hsplit(self.ladder.astype(np.float32), 2)
         values: Floats = np.exp2(low + self.codes * step)
         return values
 
     def planes(self, levels: NDArray[Any]) -> Planes:
-        """With `grouped` levels from -8 to 7."""
+        """Packs these scales and the quantized `levels` (-8 to 7, in `grouped` order) into q4tp's planes."""
         nibbles, rows = (levels + 8).astype(np.uint8), len(self.codes)
         bits = np.unpackbits(self.codes.astype(np.uint8)[..., None], axis=2, count=5, bitorder="little")
         arrays = {
@@ -103,15 +105,15 @@ class Scales:
 
 def _encode_q4tp(weights: Floats) -> Planes:
     groups = grouped(weights)
-    scales = Scales.search(groups, SHRINKS)
+    scales = Scales.search(groups, _SHRINKS)
     return scales.planes(nearest_levels(groups / scales.values))
 
 
 def _ladder(octaves: Floats, shrink: float) -> NDArray[np.float16]:
     """Each row's `lo` and `step`, to cover the scales that its groups will try."""
     high = octaves.max(axis=1)
-    low = np.maximum(octaves.min(axis=1) + shrink, high - LADDER_OCTAVES).astype(np.float16)
-    return np.stack([low, (high - low) / TOP_CODE], axis=1).astype(np.float16)
+    low = np.maximum(octaves.min(axis=1) + shrink, high - _LADDER_OCTAVES).astype(np.float16)
+    return np.stack([low, (high - low) / _TOP_CODE], axis=1).astype(np.float16)
 
 
 def nearest_levels(steps: NDArray[Any]) -> Floats:
@@ -119,7 +121,7 @@ def nearest_levels(steps: NDArray[Any]) -> Floats:
     return levels.clip(-8, 7, out=levels)
 
 
-_ENCODERS: dict[str, Callable[[Floats], Arrays]] = {
+_ENCODERS: dict[str, Callable[[Floats], _Arrays]] = {
     "f32": lambda weights: {"values": weights.astype(np.float32)},
     "f16": lambda weights: {"values": weights.astype(np.float16)},
     "q8": _encode_q8,

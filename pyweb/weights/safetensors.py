@@ -8,7 +8,7 @@ from pyweb.host.protocols import Blob
 from pyweb.weights.parsing import check_not_pointer, damaged, is_count, is_shape, json_object, read_limited
 
 ITEM_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4}
-"""The types that pyweb reads. A file may hold others, as long as nobody asks for them."""
+"""The size of each type that pyweb reads. A file may hold tensors of other types, if the model needs none of them."""
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,12 @@ class HeaderEntry:
     dtype: str
     shape: tuple[int, ...]
     start: int
-    """From the beginning of the file, like `stop`."""
+    """`start` and `stop` count from the beginning of the file, not from the end of the header."""
     stop: int
 
 
 def read_header(file: Blob, where: str) -> dict[str, HeaderEntry]:
-    """A file's tensors, checked to cover its data exactly."""
+    """Lists a file's tensors, and checks that they cover its data with no gap or overlap."""
     position = 8 + int.from_bytes(file.slice(0, min(8, file.size)).read(), "little")
     if position > file.size:
         check_not_pointer(file.slice(0, min(32, file.size)).read(), where)

@@ -1,4 +1,4 @@
-"""What a caller may name: a source, and a quantization."""
+"""The syntax of `load`'s `source` and `quant` arguments. A browser needs this too, so it touches no file."""
 
 import re
 
@@ -16,7 +16,7 @@ def is_hub_id(source: str) -> bool:
 
 
 def hub_gguf(source: str) -> tuple[str, str] | None:
-    """The repository and the file of `owner/repo:file.gguf`."""
+    """Splits `owner/repo:file.gguf` into the repository and the file. Any other source gives None."""
     repository, _, file = source.partition(":")
     inside = file.isprintable() and not set(file) & set("\\:") and not set(file.split("/")) & {"", ".", ".."}
     return (repository, file) if is_hub_id(repository) and inside else None
@@ -24,7 +24,5 @@ def hub_gguf(source: str) -> tuple[str, str] | None:
 
 def check_quant(asked: str, stored: str, source: str) -> None:
     if asked not in ("auto", stored):
-        raise BadArgument(
-            f"{source} is a GGUF file or pack in {stored}, which cannot become {asked}. "
-            "Leave quant out, or convert the original checkpoint."
-        )
+        cause = f"{source} is a GGUF file or pack in {stored}, which cannot become {asked}"
+        raise BadArgument(f"{cause}; leave quant out, or convert the original checkpoint")

@@ -1,6 +1,5 @@
 """Writes a pack's files into a folder, holding one shard in memory at a time."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable
@@ -11,15 +10,16 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from pyweb.errors import Unsupported
+from pyweb.host.native.files import sha256_hex
 from pyweb.weights.formats import Planes
 from pyweb.weights.manifest import MANIFEST, ROW_ALIGNMENT, SHARD_BYTES, File, Manifest, Shard, Span, StoredTensor
 
-ENTRY_BYTES = 100
-"""The most that an entry adds to a shard's header besides its tensor's name, and more than the header's own frame."""
+_ENTRY_BYTES = 100
+"""An upper bound on a safetensors header's fixed part, and on each of its entries apart from the tensor's name."""
 
 
 def write_file(path: Path, data: bytes | memoryview) -> None:
-    """Returns once the data is on the disk, so that a power cut cannot leave a named pack with hollow files."""
+    """Writes and syncs a file, so that a power cut cannot leave a finished pack with empty files."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.write(data)
@@ -29,7 +29,7 @@ def write_file(path: Path, data: bytes | memoryview) -> None:
 
 class PackWriter:
     def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES, base: Manifest | None = None) -> None:
-        """`base` lists what is in the folder already."""
+        """To add to a pack that is already in `folder`, pass its manifest as `base`."""
         self._folder = folder
         self._shard_bytes = shard_bytes
         self._files: dict[str, File] = {**base.files} if base else {}
@@ -39,13 +39,13 @@ class PackWriter:
 
     def add_file(self, name: str, data: bytes) -> None:
         write_file(self._folder / name, data)
-        self._files[name] = File(len(data), hashlib.sha256(data).hexdigest())
+        self._files[name] = File(len(data), sha256_hex(data))
 
     def add_tensor(self, name: str, tensor: StoredTensor, encode_rows: Callable[[int, int], Planes]) -> None:
-        """`encode_rows(start, stop)` is asked for as many rows at a time as the current shard has room for."""
+        """Calls `encode_rows(start, stop)` for as many rows at a time as the current shard has room for."""
         self._tensors[name] = tensor
         widths = tensor.format.row_bytes(tensor.cols)
-        row_bytes, header_bytes = sum(widths.values()), len(widths) * (len(json.dumps(name)) + ENTRY_BYTES)
+        row_bytes, header_bytes = sum(widths.values()), len(widths) * (len(json.dumps(name)) + _ENTRY_BYTES)
         first = 0
         while left := tensor.rows - first:
             fitting = (self._room - header_bytes) // row_bytes
@@ -57,7 +57,7 @@ class PackWriter:
                 self._room -= header_bytes + rows * row_bytes
                 first += rows
             elif not self._spans:
-                raise Unsupported(f"{name} is too wide: {ROW_ALIGNMENT} of its rows must fit in one shard of a pack.")
+                raise Unsupported(f"{name} is too wide for {ROW_ALIGNMENT} rows to fit in a shard; use a smaller quant")
             if first < tensor.rows:
                 self._end_shard()
 
@@ -69,11 +69,11 @@ class PackWriter:
     def _start_shard(self) -> None:
         self._spans: list[Span] = []
         self._planes: dict[str, NDArray[np.uint8]] = {}
-        self._room = self._shard_bytes - ENTRY_BYTES
+        self._room = self._shard_bytes - _ENTRY_BYTES
 
     def _end_shard(self) -> None:
         data = safetensors.numpy.save(self._planes)
-        file = File(len(data), hashlib.sha256(data).hexdigest())
+        file = File(len(data), sha256_hex(data))
         name = f"{file.sha256}.safetensors"
         write_file(self._folder / name, data)
         self._files[name] = file

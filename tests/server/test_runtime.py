@@ -80,7 +80,7 @@ def test_a_file_with_another_hash_is_refused_and_not_kept(on_cdn, cache):
 
 def test_a_missing_file_names_its_url(on_cdn):
     on_cdn.unlink()
-    with pytest.raises(LoadError, match=r"http://127.*/@scope/tool@1\.2\.3/dist/tool\.mjs gave .*404"):
+    with pytest.raises(LoadError, match=r"http://127.*/@scope/tool@1\.2\.3/dist/tool\.mjs answered .*404"):
         runtime.fetch_runtime()
 
 

@@ -16,7 +16,7 @@ from tests.weights.support import save
 
 @pytest.fixture(autouse=True)
 def packs(tmp_path, monkeypatch):
-    """Where this test's own, empty cache keeps its packs."""
+    """Gives each test an empty cache, and returns its folder of packs."""
     monkeypatch.setenv("PYWEB_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache" / "packs"
 
@@ -57,6 +57,8 @@ def hub(server, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    # The client resumes from its last whole chunk, which is 10 MiB. None makes that whatever has arrived.
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", None)
     return server
 
 
@@ -83,7 +85,7 @@ def pyweb(monkeypatch, capsys):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The whole seconds that a download would have slept for. Shorter sleeps are other code's."""
+    """Skips and records a download's pauses. Sleeps under a second belong to other code, and still happen."""
     asked, sleep = [], time.sleep
     monkeypatch.setattr(time, "sleep", lambda seconds: asked.append(seconds) if seconds >= 1 else sleep(seconds))
     return asked

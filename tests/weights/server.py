@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import socket
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -19,11 +21,11 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.headers, self.requests = {}, {}, []
         self.logins = set()
-        """Each `Authorization` that came."""
+        """The `Authorization` headers received."""
         self.refusals = {}
-        """For a path's beginning: a status, the Hub's code for the error, and perhaps its message."""
+        """For a path prefix: a status, the Hub's code for the error, and perhaps its message."""
         self.mishaps = {}
-        """For a path: what its next GETs suffer: `cut`, `flip`, `html`, `drop`, `padded`, or a status and headers."""
+        """For a path: its next GETs' faults: `cut`, `reset`, `flip`, `html`, `drop`, `padded`, or (status, headers)."""
         self.gone, self.ranges = False, True
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -71,12 +73,16 @@ class Handler(BaseHTTPRequestHandler):
             data = data[:-1] + bytes([data[-1] ^ 1])
         if mishap == "padded":
             data += bytes(1000)
-        headers = server.headers.get(path, {})
+        headers, cut = server.headers.get(path, {}), mishap in ("cut", "reset")
         if start and server.ranges:
             headers = headers | {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
-            self.answer(206, headers, data[start:], mishap == "cut")
+            self.answer(206, headers, data[start:], cut)
         else:
-            self.answer(200, headers, data, mishap == "cut")
+            self.answer(200, headers, data, cut)
+        if mishap == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.rfile.close()
+            self.connection.close()
 
     do_HEAD = do_GET
 

@@ -23,7 +23,7 @@ def save(source, out, quant="auto", progress=no_progress):
 
 
 def stages_of(source, quant="auto"):
-    """What loading has to do."""
+    """The progress stages that a load goes through."""
     stages = set()
     load(source, quant, lambda stage, done, total: stages.add(stage))
     return stages
@@ -47,7 +47,7 @@ def decoded(pack):
 
 
 def checkpoint_tensors(folder):
-    """As the safetensors library finds them, in f32."""
+    """A checkpoint's tensors in f32, read with the safetensors library."""
     tensors = {}
     for name, tensor in safetensors.deserialize((folder / "model.safetensors").read_bytes()):
         if tensor["dtype"] == "BF16":

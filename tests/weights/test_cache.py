@@ -1,4 +1,4 @@
-"""Converting once, and never using or losing a pack when that goes wrong."""
+"""The cache converts a source once, and neither uses a damaged pack nor loses a good one when a conversion fails."""
 
 import asyncio
 import errno

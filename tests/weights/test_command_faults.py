@@ -46,9 +46,9 @@ def test_what_the_network_refuses_is_named(run, hub, qwen3, ready, packs):
     assert f"{url}{shard} is a web page" in run(url, fails=True)
     hub.refusals[hub.publish(NAME, qwen3)] = (401, "GatedRepo")
     assert "is gated" in run(NAME, fails=True)
-    assert "Check the spelling; if it is private" in run("acme/tinny", fails=True)
+    assert "check the spelling or, if it is private" in run("acme/tinny", fails=True)
     hub.gone = True
-    assert "Check the network" in run(NAME, fails=True)
+    assert "check the network" in run(NAME, fails=True)
     assert not list(packs.iterdir())
 
 
@@ -102,7 +102,7 @@ def test_processes_that_are_killed_run_out_of_room_or_race_spoil_no_pack(qwen3, 
     )
     full = converting(qwen3, ready, "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))")
     killed.communicate()
-    assert full.communicate()[1].splitlines()[-1].startswith(f"error: Cannot write {ready}")
+    assert full.communicate()[1].splitlines()[-1].startswith(f"error: cannot write {ready}")
     assert (killed.returncode, full.returncode, contents(ready)) == (-signal.SIGKILL, 1, before)
 
     rivals = [converting(qwen3, ready) for _ in range(2)]

@@ -45,7 +45,7 @@ def test_convert_destroys_nothing_but_a_pack(pyweb, qwen3, ready, tmp_path, monk
     assert "manifest.json, which is no part" in pyweb("convert", qwen3, tmp_path / "app", fails=True)
     assert "no part of a pack" in pyweb("convert", qwen3, qwen3, fails=True)
     assert "is a file" in pyweb("convert", qwen3, ready / "README.md", fails=True)
-    assert "Cannot write" in pyweb("convert", qwen3, ready / "README.md" / "pack", fails=True)
+    assert "cannot write" in pyweb("convert", qwen3, ready / "README.md" / "pack", fails=True)
     assert "current folder" in pyweb("convert", qwen3, ".", fails=True)
     assert contents(tmp_path) == before
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._runtime import is_xet_available
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.weights import cache
+from pyweb.weights.hub import HubRepository
 from tests.weights.server import HTML, Server
 from tests.weights.support import contents, editing, flip_last_byte, load, refused
 
@@ -30,15 +32,39 @@ def test_a_hub_model_is_converted_once_and_then_needs_no_network(hub, qwen3, pac
     assert pack.manifest.files == load(qwen3).manifest.files
 
 
-def test_a_cut_download_resumes_in_the_same_load_or_the_next(hub, qwen3):
-    weights = hub.publish(NAME, qwen3) + "model.safetensors"
+def test_a_cut_download_resumes(hub, weights, qwen3, pauses):
     size = len(hub.files[weights])
     hub.mishaps[weights] = ["cut", "cut", "drop"]
-    with refused("model.safetensors cannot be fetched"):
-        load(NAME)
     assert load(NAME).manifest.files == load(qwen3).manifest.files
     three_quarters = size // 2 + (size - size // 2) // 2
     assert hub.fetched(".safetensors") == [0, size // 2, three_quarters, three_quarters]
+
+
+def test_a_download_that_keeps_failing_is_named_and_the_next_load_succeeds(hub, weights, qwen3, pauses):
+    hub.mishaps[weights] = ["cut", *["drop"] * 20]
+    with refused("model.safetensors cannot be fetched"):
+        load(NAME)
+    hub.mishaps.clear()
+    assert load(NAME).manifest.files == load(qwen3).manifest.files
+
+
+def test_progress_can_cancel_a_download_part_way(hub, weights, tmp_path, monkeypatch):
+    """Xet would ignore the exception, so it must be off during the download, and only then."""
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr("pyweb.weights.hub._USER_DISABLED_XET", False)
+    reports = []
+
+    def progress(stage, done, total):
+        reports.append((stage, done, is_xet_available()))
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        HubRepository(NAME).fetch(["model.safetensors"], progress)
+    assert reports == [("download", 0, False), ("download", 1000, False)]
+    assert not constants.HF_HUB_DISABLE_XET
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize("offline_mode", [False, True])
@@ -86,13 +112,13 @@ def test_a_misspelt_or_private_id(hub):
 
 def test_a_gated_model(hub, qwen3):
     hub.refusals[hub.publish(NAME, qwen3)] = (401, "GatedRepo")  # Its description is public; its files are not.
-    with refused(f"{NAME} is gated. Accept its terms at {hub.url}/{NAME}"):
+    with refused(f"{NAME} is gated; accept its terms at {hub.url}/{NAME}"):
         load(NAME)
 
 
 def test_no_network(hub):
     hub.gone = True
-    with refused(f"{NAME} is neither a folder here nor cached.*Check the network"):
+    with refused(f"{NAME} is neither a folder here nor cached.*check the network"):
         load(NAME)
 
 
@@ -118,7 +144,7 @@ def test_a_web_page_in_place_of_a_hub_file_is_not_cached(hub, qwen3, packs, tmp_
     assert HTML not in contents(tmp_path / "hub").values()
 
 
-@pytest.mark.parametrize("mishap", ["cut", "flip"])
+@pytest.mark.parametrize("mishap", ["cut", "reset", "flip"])
 def test_a_bad_hub_download_is_repeated(hub, qwen3, mishap):
     hub.mishaps[hub.publish(NAME, qwen3) + "model.safetensors"] = [mishap]
     assert load(NAME).manifest.shards == load(qwen3).manifest.shards
@@ -187,10 +213,12 @@ def test_a_download_resumes_from_a_server_that_ignores_ranges(hub, weights, qwen
     assert hub.fetched(weights) == [0, len(hub.files[weights]) // 2]
 
 
-def test_no_more_is_stored_than_a_files_stated_size(hub, weights, qwen3):
+def test_no_more_is_stored_than_a_files_stated_size(hub, weights, qwen3, tmp_path):
     hub.mishaps[weights] = ["padded"]
+    with refused("model.safetensors is longer than its stated size"):
+        load(NAME)
+    assert max(map(len, contents(tmp_path / "hub").values())) <= len(hub.files[weights])
     assert load(NAME).manifest.shards == load(qwen3).manifest.shards
-    assert hub.fetched(weights) == [0]
 
 
 def test_a_flipped_byte_in_the_hubs_cache_is_never_converted(hub, weights, qwen3, tmp_path, monkeypatch):
@@ -204,9 +232,9 @@ def test_a_flipped_byte_in_the_hubs_cache_is_never_converted(hub, weights, qwen3
 
 
 def test_a_full_disk_names_the_hubs_cache(hub, weights, monkeypatch):
-    def full(*arguments):
+    def full(*arguments, **options):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("pyweb.weights.hub.has_hash", full)
-    with refused("Cannot write to .*hub: No space left.*HF_HOME"):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", full)
+    with refused("cannot write to .*hub: No space left.*HF_HOME"):
         load(NAME)

@@ -72,7 +72,7 @@ def test_shards_are_small_named_by_hash_and_open_in_the_safetensors_library(tmp_
 
 
 def test_a_version_1_pack_written_from_the_manual_is_read(tmp_path):
-    """Nothing of ours writes this one, so the writer and the reader cannot drift together."""
+    """This pack is built without PackWriter, so the writer and the reader cannot drift together."""
     values, scales = np.arange(-32, 32, dtype=np.int8).reshape(2, 32), np.array([[0.5], [2]], np.float16)
     shard = safetensors.numpy.save({"w/values": values.view(np.uint8), "w/scales": scales.view(np.uint8)})
     name = f"{hashlib.sha256(shard).hexdigest()}.safetensors"
@@ -167,8 +167,8 @@ def listing(name):
 @pytest.mark.parametrize(
     ("tamper", "message"),
     [
-        (lambda m: m.update(version=2, tensors="laid out anew"), "version 2.*Upgrade pyweb"),
-        (lambda m: m["tensors"]["table"].update(format="q3_z"), "'q3_z'.*q4tp.*Upgrade pyweb"),
+        (lambda m: m.update(version=2, tensors="laid out anew"), "version 2.*upgrade pyweb"),
+        (lambda m: m["tensors"]["table"].update(format="q3_z"), "'q3_z'.*q4tp.*upgrade pyweb"),
         (lambda m: m.pop("format"), "not the manifest of a pyweb pack"),
         (lambda m: m["files"].pop("config.json"), "no config.json"),
         (lambda m: m["files"]["config.json"].update(size=3), "2 bytes, not 3"),

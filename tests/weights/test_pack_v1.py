@@ -44,7 +44,7 @@ def test_a_pack_of_a_newer_version_says_to_upgrade(place, hub, tmp_path, pyweb):
         manifest.update(version=1000, shards="laid out anew")
     hub.publish("acme/newer", folder)
     source = {"folder": folder, "url": hub.host(folder), "hub": "acme/newer"}[place]
-    with refused("pack version 1000.*Upgrade pyweb", Unsupported):
+    with refused("pack version 1000.*upgrade pyweb", Unsupported):
         load(source)
-    assert "Upgrade pyweb" in pyweb("run", "--model", source, "--device", "cpu", "Hi", fails=True)
+    assert "upgrade pyweb" in pyweb("run", "--model", source, "--device", "cpu", "Hi", fails=True)
     assert not hub.fetched(".safetensors")

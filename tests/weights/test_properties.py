@@ -150,7 +150,7 @@ def test_a_safetensors_header_reads_as_in_the_library(tensors, data):
 
 @pytest.fixture(scope="module", params=["byte-level", "sentence-piece"])
 def gguf_file(request, tmp_path_factory):
-    """Its bytes, and where the settings' values and the tensors' descriptions are among them."""
+    """A GGUF file's bytes, and the offsets of its metadata values and tensor descriptions."""
     path = tmp_path_factory.mktemp("gguf") / "model.gguf"
     path = MIXED if request.param == "byte-level" else write_gguf(path, *with_vocabulary(sentence_piece()))
     reader = gguf.GGUFReader(path)

@@ -1,4 +1,4 @@
-"""Safetensors headers that lie."""
+"""Safetensors headers with wrong sizes, types and offsets."""
 
 import json
 

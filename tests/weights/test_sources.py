@@ -1,4 +1,4 @@
-"""What a name is taken to mean, natively and by a browser's rules."""
+"""How a source's name is resolved, natively and in a browser."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ NAME = "acme/tiny"
 @pytest.mark.parametrize("source", ["./acme/tiny", "../tiny", "~/acme-tiny", "a/b/c", "acme/tiny/", "tiny", Path(NAME)])
 def test_a_missing_path_is_not_looked_for_on_the_hub(hub, tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
-    with refused("There is no folder"):
+    with refused("there is no folder"):
         load(source)
     assert not hub.requests
 
@@ -51,7 +51,7 @@ def test_an_unknown_quantization_lists_the_known_ones(qwen3):
 
 @pytest.fixture
 def site(server, ready, monkeypatch):
-    """The rules of a browser, with this server as its site and its Hub."""
+    """Makes loading behave as in a browser, with this server as the site and the Hub."""
     monkeypatch.setattr(host, "IN_BROWSER", True)
     monkeypatch.setattr(host, "open_folder", lambda url: files.native_folder(urljoin(f"{server.url}/site/", url)))
     monkeypatch.setattr(sources, "HUB", server.url)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pyweb import host
-from pyweb.host.native import files
+from pyweb.host.native import download
 from tests.weights.server import HTML
 from tests.weights.support import contents, flip_last_byte, load, refused, shard_of
 
@@ -24,7 +24,7 @@ def test_a_url_is_cached_and_loads_with_the_server_gone(server, ready, shard):
     server.gone = True
     assert load(url).folder == pack.folder
     assert len(server.fetched(shard)) == 1
-    with refused(f"Cannot fetch {server.url}/other/manifest.json"):
+    with refused(f"cannot fetch {server.url}/other/manifest.json"):
         load(f"{server.url}/other")
 
 
@@ -43,8 +43,8 @@ def test_a_cut_download_resumes(server, ready, shard, ranges):
 
 def test_a_download_that_failed_keeps_its_finished_files_for_the_next_try(server, ready, shard):
     url = server.host(ready)
-    server.mishaps[shard] = ["drop"] * files.ATTEMPTS
-    with refused(f"Cannot fetch {server.url}{shard}"):
+    server.mishaps[shard] = ["drop"] * download.ATTEMPTS
+    with refused(f"cannot fetch {server.url}{shard}"):
         load(url)
     assert contents(Path(load(url).folder.location)) == contents(ready)
     assert len(server.fetched("/tokenizer.json")) == 1
@@ -60,7 +60,7 @@ def test_a_byte_flipped_on_the_way_or_in_the_cache_costs_only_that_shard(server,
 
 @pytest.mark.parametrize(("mishap", "message"), [("flip", "does not match its SHA-256"), ("html", "is a web page")])
 def test_a_wrong_shard_is_named_and_nothing_is_cached(server, ready, shard, packs, mishap, message):
-    server.mishaps[shard] = [mishap] * files.ATTEMPTS
+    server.mishaps[shard] = [mishap] * download.ATTEMPTS
     with refused(f"{server.url}{shard} {message}"):
         load(server.host(ready))
     assert not list(packs.iterdir())
@@ -77,7 +77,7 @@ def test_a_web_folder_counts_bytes_and_stops_an_oversized_file(server, monkeypat
     server.files["/some file"] = bytes(3000)
     folder, counts = host.open_folder(server.url), []
     assert asyncio.run(folder.fetch("some file", on_bytes=counts.append)).size == counts[-1] == 3000
-    monkeypatch.setattr(files, "LARGEST_DOWNLOAD", 2999)
+    monkeypatch.setattr(download, "LARGEST_DOWNLOAD", 2999)
     with refused("no file of a pack"):
         asyncio.run(folder.fetch("some file"))
 
@@ -96,7 +96,7 @@ def test_a_busy_server_is_given_the_time_that_it_asks_for(server, ready, shard, 
 
 def test_a_server_that_asks_for_too_long_keeps_what_has_come(server, ready, shard, pauses):
     server.mishaps[shard] = [(429, {"Retry-After": 3600})]
-    with refused(f"{shard} answered with HTTP status 429. Try again later"):
+    with refused(f"{shard} answered with HTTP status 429; try again later"):
         load(server.host(ready))
     load(server.host(ready))
     assert (pauses, len(server.fetched("/tokenizer.json"))) == ([], 1)

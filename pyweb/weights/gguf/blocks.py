@@ -1,4 +1,4 @@
-"""Moves the bits of ggml's blocks into our planes. No weight changes its value."""
+"""Rearranges the bits of ggml's blocks into the planes of formats.py. No weight changes its value."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ class BlockType:
     fields: tuple[int, ...]
     """The size in bytes of each field of a block."""
     rearrange: Callable[..., dict[str, Bytes]]
-    """Takes each field as `[blocks, bytes]`."""
+    """Takes each field as `[blocks, bytes]`, and returns the planes."""
 
 
 def repack(format_name: str, blocks: Bytes) -> Planes:
-    """`blocks` is `[rows, ggml's bytes a row]`."""
+    """Turns `[rows, bytes per row]` of ggml's blocks into planes."""
     fields, rearrange = _BY_FORMAT[format_name].fields, _BY_FORMAT[format_name].rearrange
     planes = rearrange(*np.hsplit(blocks.reshape(-1, sum(fields)), np.cumsum(fields)[:-1]))
     return {name: np.ascontiguousarray(plane).reshape(len(blocks), -1) for name, plane in planes.items()}
@@ -32,7 +32,7 @@ def stored_bytes(kind: BlockType, weights: int) -> int:
 
 
 def _spread(packed: Bytes, bits: int, run: int) -> Bytes:
-    """A byte for each field. `run` bytes hold `run` consecutive fields in their lowest bits, the next above them."""
+    """Unpacks `bits`-wide values to a byte each. ggml fills the low bits of `run` bytes first, then the next bits."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     fields: Bytes = packed.reshape(len(packed), -1, 1, run) >> shifts & np.uint8((1 << bits) - 1)
     return fields.reshape(len(packed), -1)
@@ -82,7 +82,7 @@ def _q6_k(low: Bytes, high: Bytes, scales: Bytes, supers: Bytes) -> dict[str, By
 
 
 def _six_bit_pairs(packed: Bytes) -> Bytes:
-    """Eight scales and eight minimums in twelve bytes. The last four of each are split over the spare bits."""
+    """Unpacks the K formats' eight 6-bit scales and minimums from 12 bytes. The last four of each are split in two."""
     scales, minimums, nibbles = np.hsplit(packed, 3)
     scales = np.hstack([scales & 63, (nibbles & 15) | (scales >> 6 << 4)])
     minimums = np.hstack([minimums & 63, (nibbles >> 4) | (minimums >> 6 << 4)])
@@ -102,5 +102,4 @@ BLOCK_TYPES = {
     "Q5_K": BlockType("q5_k", (4, 12, 32, 128), _q5_k),
     "Q6_K": BlockType("q6_k", (128, 64, 16, 2), _q6_k),
 }
-"""By ggml's name for each."""
 _BY_FORMAT = {kind.format: kind for kind in BLOCK_TYPES.values()}

@@ -1,15 +1,14 @@
-"""A GGUF file's settings as Transformers' `config.json`. What a file leaves out has llama.cpp's default."""
+"""Translates a GGUF file's metadata to Transformers' `config.json`, with llama.cpp's defaults for missing keys."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from pyweb.weights.gguf.reader import Metadata
 
-FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
-"""Each architecture's `model_type`."""
-MOST_LAYERS = 1024
-GEMMA3_27B_LAYERS = 62
-
+_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
+"""Transformers' `model_type` for each GGUF architecture."""
+_MOST_LAYERS = 1024
+_GEMMA3_27B_LAYERS = 62
 _NEUTRAL = {
     "attention.scale": 0.0,
     "attention.clamp_kqv": 0.0,
@@ -22,7 +21,7 @@ _YARN_EXTRAS = ("yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor")
 def architecture(metadata: Metadata) -> str:
     if (kind := metadata.text("general.type", "model")) in ("adapter", "mmproj", "imatrix"):
         raise metadata.unsupported("general.type", kind, "whole language models only")
-    return metadata.choice("general.architecture", FAMILIES)
+    return metadata.choice("general.architecture", _FAMILIES)
 
 
 def model_config(metadata: Metadata, tensors: Collection[str], rope_factors: Sequence[float] = ()) -> dict[str, Any]:
@@ -32,11 +31,11 @@ def model_config(metadata: Metadata, tensors: Collection[str], rope_factors: Seq
     width = model.size("attention.key_length", hidden // heads)
     _refuse_variants(model, width)
     config: dict[str, Any] = {
-        "model_type": FAMILIES[name],
+        "model_type": _FAMILIES[name],
         "vocab_size": metadata.length("tokenizer.ggml.tokens"),
         "hidden_size": hidden,
         "intermediate_size": model.size("feed_forward_length"),
-        "num_hidden_layers": model.size("block_count", most=MOST_LAYERS),
+        "num_hidden_layers": model.size("block_count", most=_MOST_LAYERS),
         "num_attention_heads": heads,
         "num_key_value_heads": model.size("attention.head_count_kv", heads),
         "head_dim": width,
@@ -51,7 +50,7 @@ def model_config(metadata: Metadata, tensors: Collection[str], rope_factors: Seq
 
 
 def _refuse_variants(model: Metadata, width: int) -> None:
-    """Other models than our four families are stored under their architectures' names."""
+    """Refuses models that borrow a supported architecture's name but compute something else, such as Mixtral."""
     for key, usual in {"expert_count": 0, "attention.value_length": width, "rope.dimension_count": width}.items():
         if (value := model.whole(key, usual)) != usual:
             raise model.unsupported(key, value, f"only {usual}")
@@ -81,7 +80,7 @@ def _scaling(model: Metadata, rope_factors: Sequence[float]) -> dict[str, Any]:
             "beta_fast": scaling.number("yarn_beta_fast", 32.0),
             "beta_slow": scaling.number("yarn_beta_slow", 1.0),
         }
-    if rope_factors:  # Llama 3's scaling, of which the file keeps only the result.
+    if rope_factors:  # For Llama 3's scaling, the file keeps only the resulting factor of each frequency.
         return {"rope_type": "factors", "factors": [each * factor for each in rope_factors]}
     return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
 
@@ -94,11 +93,11 @@ def _gemma3(model: Metadata, config: dict[str, Any]) -> dict[str, Any]:
     else:
         period = model.size(pattern, 6)
         sliding = [(layer + 1) % period != 0 for layer in range(layers)]
-    # No file says how its queries are scaled: llama.cpp knows the one model that differs by its depth.
-    share = config["hidden_size"] // config["num_attention_heads"]
+    # GGUF does not store the query scale. Only the 27B model's differs, and llama.cpp tells it by its layer count.
+    hidden_per_head = config["hidden_size"] // config["num_attention_heads"]
     return {
         "hidden_activation": "gelu_pytorch_tanh",
-        "query_pre_attn_scalar": share if layers == GEMMA3_27B_LAYERS else config["head_dim"],
+        "query_pre_attn_scalar": hidden_per_head if layers == _GEMMA3_27B_LAYERS else config["head_dim"],
         "final_logit_softcapping": model.number("final_logit_softcapping", 0.0) or None,
         "sliding_window": window or None,
         "layer_types": ["sliding_attention" if slides and window else "full_attention" for slides in sliding],

@@ -1,7 +1,4 @@
-"""Turns a GGUF model into a pack like any other, with Hugging Face's names for its settings and tensors.
-
-Reads a GGUF file's tensors, and undoes what llama.cpp's converter did to the checkpoint's.
-"""
+"""Turns a GGUF model into a pack, with Hugging Face's names, and undoes llama.cpp's changes to the tensors."""
 
 import json
 import math
@@ -19,9 +16,10 @@ from numpy.typing import NDArray
 from pyweb.errors import LoadError, Unsupported
 from pyweb.results import Progress
 from pyweb.weights.atomic import keep_only
+from pyweb.weights.checkpoint import read_array
 from pyweb.weights.convert import WantedTensors
 from pyweb.weights.formats import F32, FORMATS, Floats, Planes
-from pyweb.weights.gguf import MAKER
+from pyweb.weights.gguf import CONVERTER
 from pyweb.weights.gguf.blocks import Bytes, repack
 from pyweb.weights.gguf.config import architecture, model_config
 from pyweb.weights.gguf.reader import Header, TensorInfo, read_header
@@ -29,24 +27,125 @@ from pyweb.weights.gguf.vocabulary import Vocabulary, pre_tokenizer
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.pack import TOKENIZER
 from pyweb.weights.parsing import damaged
-from pyweb.weights.repository import GgufRepository, listing, parts
+from pyweb.weights.repository import Repository, gguf_listing, gguf_parts
 from pyweb.weights.writer import PackWriter
 
 BLOCK_BYTES = 1 << 20
-"""Repacked at a time: few enough to stay in a core's cache."""
+"""How many bytes are repacked at a time: few enough to stay in a core's cache."""
+_ROPE_FACTORS = "rope_freqs.weight"
+_LABELS = {kind.value: kind.name.partition("_")[2].lower().replace("q8_0", "q8") for kind in LlamaFileType}
+
+
+class GgufConversion:
+    """Converts a GGUF model. The constructor reads only headers, so it refuses a model before the download."""
+
+    converter = CONVERTER
+
+    def __init__(self, repository: Repository, file: str, name: str, wanted_tensors: WantedTensors) -> None:
+        self._repository, self._name = repository, name
+        if file not in repository.files:
+            files = gguf_listing(repository) or "none"
+            raise LoadError(f"{repository.name} has no file {file}; name one of its GGUF files: {files}")
+        self._headers = {part: _read_header(repository, part) for part in gguf_parts(file)}
+        self._metadata = next(iter(self._headers.values())).metadata
+        self._architecture = architecture(self._metadata)
+        self._entries = self._joined_entries()
+        self._config = model_config(self._metadata, self._entries)
+        self._specs = wanted_tensors(self._config)
+        self._stored_names = self._match_tensors()
+        pre_tokenizer(self._metadata)  # Refuses an unsupported tokenizer.
+        self.quant = self._label()
+        self.revision = repository.revision
+
+    def write(self, folder: Path, progress: Progress) -> None:
+        keep_only(folder, ())
+        writer = PackWriter(folder)
+        vocabulary = Vocabulary(self._metadata)
+        _add_json(writer, TOKENIZER, vocabulary.tokenizer())
+        _add_json(writer, "tokenizer_config.json", vocabulary.tokenizer_config())
+        _add_json(writer, "generation_config.json", vocabulary.generation_config())
+        originals = self._repository.fetch(list(self._headers), progress)
+        paths = {name: originals / part for part, header in self._headers.items() for name in header.tensors}
+        _add_json(writer, "config.json", self._whole_config(paths))
+
+        done, total = 0, sum(self._entries[stored].size for stored in self._stored_names.values())
+        for name, stored in self._stored_names.items():
+            progress("convert", done, total)
+            interleaved = self._architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
+            source = _GgufTensor(
+                paths[stored], self._entries[stored], self._config["head_dim"] if interleaved else None
+            )
+            if self._specs[name].role == "vector":
+                self._add_vector(writer, name, source)
+            else:
+                tensor = StoredTensor(source.entry.shape, FORMATS[source.entry.kind.format])
+                writer.add_tensor(name, tensor, source.planes)
+            done += source.entry.size
+        progress("convert", total, total)
+        writer.finish(self._name, self.quant)
+
+    def _add_vector(self, writer: PackWriter, name: str, source: "_GgufTensor") -> None:
+        values = source.vector()
+        if self._architecture == "gemma3" and name.endswith("norm.weight"):
+            values -= 1  # llama.cpp stores Gemma's `1 + w`.
+        writer.add_tensor(name, StoredTensor(values.shape, F32), lambda *rows: {"values": values[None].view(np.uint8)})
+
+    def _whole_config(self, paths: Mapping[str, Path]) -> dict[str, Any]:
+        """The config with Llama 3's RoPE factors, which GGUF stores as a tensor and so not in the header."""
+        if _ROPE_FACTORS not in paths:
+            return self._config
+        factors = _GgufTensor(paths[_ROPE_FACTORS], self._entries[_ROPE_FACTORS]).vector()
+        if not (np.isfinite(factors) & (factors > 0)).all():
+            raise damaged(self._metadata.where, f"its {_ROPE_FACTORS} are not all above zero")
+        return model_config(self._metadata, self._entries, factors.tolist())
+
+    def _joined_entries(self) -> dict[str, TensorInfo]:
+        if (count := self._metadata.whole("split.count", 0) or 1) != len(self._headers):
+            raise LoadError(
+                f"{self._metadata.where} belongs to a model in {count} parts, which its name does not show; "
+                f"name the parts as llama.cpp does, from NAME-00001-of-{count:05}.gguf on"
+            )
+        entries = {name: entry for header in self._headers.values() for name, entry in header.tensors.items()}
+        if len(entries) != sum(len(header.tensors) for header in self._headers.values()):
+            raise damaged(self._metadata.where, "two of its parts hold the same tensor")
+        return entries
+
+    def _match_tensors(self) -> dict[str, str]:
+        """Maps each tensor that the model needs to its GGUF name. Missing, misshapen and extra tensors are errors."""
+        where = self._metadata.where
+        names = get_tensor_name_map(MODEL_ARCH[self._architecture.upper()], self._config["num_hidden_layers"])
+        stored_names = {name: names.get_name(name, (".weight", ".bias")) or name for name in self._specs}
+        shapes = {stored: self._specs[name].shape for name, stored in stored_names.items()}
+        if self._architecture == "llama" and _ROPE_FACTORS in self._entries:
+            shapes[_ROPE_FACTORS] = (self._config["head_dim"] // 2,)
+        for stored, shape in shapes.items():
+            if stored not in self._entries:
+                raise damaged(where, f"it lacks the tensor {stored}")
+            if (found := self._entries[stored].shape) != shape:
+                raise damaged(where, f"its {stored} has the shape {list(found)}, and its settings imply {list(shape)}")
+        if extra := [stored for stored in self._entries if stored not in shapes]:
+            cause = f"{where} has the tensor {extra[0]!r:.60}, which pyweb's {self._architecture} models lack"
+            raise Unsupported(f"{cause}; use the plain model")
+        return stored_names
+
+    def _label(self) -> str:
+        """The quantization's name, such as q4_k_m: `general.file_type`, or else the type of most of the weights."""
+        weights: Counter[str] = Counter()
+        for entry in self._entries.values():
+            weights[entry.kind.format] += math.prod(entry.shape)
+        return _LABELS.get(self._metadata.whole("general.file_type", -1)) or weights.most_common(1)[0][0]
 
 
 @dataclass(frozen=True)
-class GgufTensor:
+class _GgufTensor:
     path: Path
     entry: TensorInfo
     interleaved: int | None = None
-    """The width of a head, if its rows are in the order of llama.cpp, which rotates neighbours and not halves."""
+    """The head size, if llama.cpp permuted each head's rows so that RoPE pairs neighbours instead of halves."""
 
     def planes(self, start: int, stop: int) -> Planes:
-        """These rows of a matrix."""
         format, (rows, cols) = FORMATS[self.entry.kind.format], self.entry.shape
-        planes = {name: np.empty((stop - start, width), np.uint8) for name, width in format.row_bytes(cols).items()}
+        planes = format.empty(stop - start, cols)
         row_bytes = self.entry.size // rows
         step = max(BLOCK_BYTES // row_bytes, 1)
         for first in range(start, stop, step):
@@ -72,130 +171,14 @@ class GgufTensor:
         return stored
 
     def _read(self, start: int, stop: int) -> Bytes:
-        """Read and not mapped, or the whole file would count as our memory."""
-        try:
-            data = np.fromfile(self.path, np.uint8, stop - start, offset=self.entry.start + start)
-        except OSError as error:
-            raise LoadError(f"Cannot read {self.path}: {error.strerror}.") from error
-        if len(data) != stop - start:
-            raise damaged(str(self.path), "it shrank while it was read")
-        return data
+        return read_array(self.path, "u1", stop - start, self.entry.start + start)
 
 
-ROPE_FACTORS = "rope_freqs.weight"
-
-_LABELS = {kind.value: kind.name.partition("_")[2].lower().replace("q8_0", "q8") for kind in LlamaFileType}
-
-
-class Repacking:
-    """A GGUF model that has been found usable, as far as can be told without its weights."""
-
-    maker = MAKER
-
-    def __init__(self, repository: GgufRepository, file: str, name: str, wanted_tensors: WantedTensors) -> None:
-        self._repository, self._name = repository, name
-        if file not in repository.files:
-            raise LoadError(
-                f"{repository.name} has no file {file}. Its GGUF files are: {listing(repository) or 'none'}."
-            )
-        self._headers = {part: _read_header(repository, part) for part in parts(file)}
-        self._metadata = next(iter(self._headers.values())).metadata
-        self._architecture = architecture(self._metadata)
-        self._entries = self._joined_entries()
-        self._config = model_config(self._metadata, self._entries)
-        self._specs = wanted_tensors(self._config)
-        self._stored_names = self._match_tensors()
-        pre_tokenizer(self._metadata)
-        self.quant = self._label()
-        self.revision = repository.revision
-
-    def write(self, folder: Path, progress: Progress) -> None:
-        keep_only(folder, ())
-        writer = PackWriter(folder)
-        _add_vocabulary(writer, Vocabulary(self._metadata))
-        originals = self._repository.fetch(list(self._headers), progress)
-        paths = {name: originals / part for part, header in self._headers.items() for name in header.tensors}
-        _add_json(writer, "config.json", self._whole_config(paths))
-
-        done, total = 0, sum(self._entries[stored].size for stored in self._stored_names.values())
-        for name, stored in self._stored_names.items():
-            progress("convert", done, total)
-            interleaved = self._architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
-            source = GgufTensor(paths[stored], self._entries[stored], self._config["head_dim"] if interleaved else None)
-            if self._specs[name].role == "vector":
-                self._add_vector(writer, name, source)
-            else:
-                tensor = StoredTensor(source.entry.shape, FORMATS[source.entry.kind.format])
-                writer.add_tensor(name, tensor, source.planes)
-            done += source.entry.size
-        progress("convert", total, total)
-        writer.finish(self._name, self.quant)
-
-    def _add_vector(self, writer: PackWriter, name: str, source: GgufTensor) -> None:
-        values = source.vector()
-        if self._architecture == "gemma3" and name.endswith("norm.weight"):
-            values -= 1  # llama.cpp stores Gemma's `1 + w`.
-        writer.add_tensor(name, StoredTensor(values.shape, F32), lambda *rows: {"values": values[None].view(np.uint8)})
-
-    def _whole_config(self, paths: Mapping[str, Path]) -> dict[str, Any]:
-        """With the one setting that is stored among the weights."""
-        if ROPE_FACTORS not in paths:
-            return self._config
-        factors = GgufTensor(paths[ROPE_FACTORS], self._entries[ROPE_FACTORS]).vector()
-        if not (np.isfinite(factors) & (factors > 0)).all():
-            raise damaged(self._metadata.where, f"its {ROPE_FACTORS} are not all above zero")
-        return model_config(self._metadata, self._entries, factors.tolist())
-
-    def _joined_entries(self) -> dict[str, TensorInfo]:
-        if (count := self._metadata.whole("split.count", 0) or 1) != len(self._headers):
-            raise LoadError(
-                f"{self._metadata.where} belongs to a model in {count} parts, which its name does not show. "
-                f"Name the parts as llama.cpp does, from NAME-00001-of-{count:05}.gguf on."
-            )
-        entries = {name: entry for header in self._headers.values() for name, entry in header.tensors.items()}
-        if len(entries) != sum(len(header.tensors) for header in self._headers.values()):
-            raise damaged(self._metadata.where, "two of its parts hold the same tensor")
-        return entries
-
-    def _match_tensors(self) -> dict[str, str]:
-        """The file's name for each tensor that the family wants."""
-        where = self._metadata.where
-        names = get_tensor_name_map(MODEL_ARCH[self._architecture.upper()], self._config["num_hidden_layers"])
-        stored_names = {name: names.get_name(name, (".weight", ".bias")) or name for name in self._specs}
-        shapes = {stored: self._specs[name].shape for name, stored in stored_names.items()}
-        if self._architecture == "llama" and ROPE_FACTORS in self._entries:
-            shapes[ROPE_FACTORS] = (self._config["head_dim"] // 2,)
-        for stored, shape in shapes.items():
-            if stored not in self._entries:
-                raise damaged(where, f"it lacks the tensor {stored}")
-            if (found := self._entries[stored].shape) != shape:
-                raise damaged(where, f"its {stored} has the shape {list(found)}, and its settings imply {list(shape)}")
-        if extra := [stored for stored in self._entries if stored not in shapes]:
-            raise Unsupported(
-                f"{where} has the tensor {extra[0]!r:.60}, which is no part of the {self._architecture} models that "
-                "pyweb runs. Use the plain model."
-            )
-        return stored_names
-
-    def _label(self) -> str:
-        """The file's own name for its mixture of types, or else the type that holds most of its weights."""
-        weights: Counter[str] = Counter()
-        for entry in self._entries.values():
-            weights[entry.kind.format] += math.prod(entry.shape)
-        return _LABELS.get(self._metadata.whole("general.file_type", -1)) or weights.most_common(1)[0][0]
-
-
-def _read_header(repository: GgufRepository, file: str) -> Header:
+def _read_header(repository: Repository, file: str) -> Header:
     if file not in repository.files:
-        raise LoadError(f"{repository.name} lacks {file}, which is one of the model's parts. Download all of them.")
+        raise LoadError(f"{repository.name} lacks {file}, which is one of the model's parts; download all of them")
     with repository.stream(file) as (size, chunks):
         return read_header(chunks, size, f"{repository.name}/{file}")
-
-
-def _add_vocabulary(writer: PackWriter, vocabulary: Vocabulary) -> None:
-    _add_json(writer, TOKENIZER, vocabulary.tokenizer())
-    _add_json(writer, "tokenizer_config.json", vocabulary.tokenizer_config())
-    _add_json(writer, "generation_config.json", vocabulary.generation_config())
 
 
 def _add_json(writer: PackWriter, name: str, value: object) -> None:

@@ -1,8 +1,6 @@
-"""Reads what comes before a GGUF file's weights, believing none of its sizes.
+"""Reads a GGUF file's header (metadata and tensor list), and checks every size in it.
 
 The `gguf` library's reader makes two NumPy arrays for each token, which takes seconds, and needs the whole file.
-
-A GGUF file's settings, each checked as it is asked for.
 """
 
 import math
@@ -19,21 +17,32 @@ from pyweb.host.native.files import is_web_page
 from pyweb.weights.formats import FORMATS
 from pyweb.weights.gguf.blocks import BLOCK_TYPES, BlockType, stored_bytes
 from pyweb.weights.parsing import check_not_pointer, damaged
-from pyweb.weights.repository import MAGIC
+from pyweb.weights.repository import GGUF_MAGIC
 
 T = TypeVar("T")
+
+_VERSIONS = (2, 3)
+# Each limit is several times what the largest real models need.
+MOST_BYTES = 64 << 20
+_MOST_ENTRIES = 1 << 15
+MOST_ITEMS = 1 << 21
+_MOST_AXES = 4
+_LENGTH = struct.Struct("<Q")
+_NUMBERS: Mapping[int, str] = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+"""`struct`'s code for each `GGUFValueType`."""
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 
 
 @dataclass(frozen=True)
 class Array:
     code: str | None
-    """`struct`'s, or None for strings, each of which follows its length."""
+    """The items' `struct` code, or None for strings, each of which is preceded by its length."""
     count: int
     data: bytes
 
 
 class Metadata:
-    """A setting that is missing and has no default is an error."""
+    """A GGUF file's key-value pairs. Each getter checks the type, and raises for a missing key with no default."""
 
     def __init__(self, values: Mapping[str, object], where: str, prefix: str = "") -> None:
         self._values, self.where, self._prefix = values, where, prefix
@@ -95,7 +104,7 @@ class Metadata:
         return damaged(self.where, f"its {self._prefix}{key} is not {wanted}")
 
     def unsupported(self, key: str, value: object, supported: object) -> Unsupported:
-        return Unsupported(f"{self.where} has the {self._prefix}{key} {value!r:.60}; pyweb supports {supported}.")
+        return Unsupported(f"{self.where} has the {self._prefix}{key} {value!r:.60}; pyweb supports {supported}")
 
     def _get(self, key: str, kind: type[T], default: T | None, wanted: str) -> T:
         value = self._values.get(self._prefix + key, default)
@@ -112,23 +121,10 @@ class Metadata:
             raise self.wrong(key, "valid UTF-8") from None
 
 
-VERSIONS = (2, 3)
-# Each limit is several times what the largest real models need.
-MOST_BYTES = 64 << 20
-MOST_ENTRIES = 1 << 15
-MOST_ITEMS = 1 << 21
-MOST_AXES = 4
-
-_LENGTH = struct.Struct("<Q")
-_NUMBERS: Mapping[int, str] = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-"""`struct`'s code for each `GGUFValueType`."""
-_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
-
-
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
-    """In NumPy's order, the reverse of the file's."""
+    """The shape in NumPy's order, which is the reverse of the file's."""
     kind: BlockType
     start: int
 
@@ -144,21 +140,21 @@ class Header:
 
 
 def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
-    """`chunks` are the bytes of a file of `size`, of which no more are taken than the header needs."""
+    """Parses the header of a file of `size` bytes, and takes no more of its `chunks` than that needs."""
     reader = _Reader(chunks, size, where)
     beginning = reader.peek(min(size, 32))
     check_not_pointer(beginning, where)
-    if not beginning.startswith(MAGIC):
+    if not beginning.startswith(GGUF_MAGIC):
         what = "a web page, not a GGUF file" if is_web_page(beginning) else "not a GGUF file"
-        raise LoadError(f"{where} is {what}. Download the model again.")
-    reader.take(len(MAGIC))
-    if (version := reader.number("I")) not in VERSIONS:
+        raise LoadError(f"{where} is {what}; download the model again")
+    reader.take(len(GGUF_MAGIC))
+    if (version := reader.number("I")) not in _VERSIONS:
         found = f"has GGUF version {version}" if version & 0xFFFF else "is big-endian"
-        raise Unsupported(f"{where} {found}; pyweb reads little-endian files of versions 2 and 3.")
-    tensor_count, key_count = reader.count(MOST_ENTRIES, "tensors"), reader.count(MOST_ENTRIES, "settings")
+        raise Unsupported(f"{where} {found}; pyweb reads little-endian files of versions 2 and 3")
+    tensor_count, key_count = reader.count(_MOST_ENTRIES, "tensors"), reader.count(_MOST_ENTRIES, "settings")
     values = {reader.name(): reader.value() for _ in range(key_count)}
-    places = {reader.name(): reader.place() for _ in range(tensor_count)}
-    if (len(values), len(places)) != (key_count, tensor_count):
+    infos = {reader.name(): reader.tensor_info() for _ in range(tensor_count)}
+    if (len(values), len(infos)) != (key_count, tensor_count):
         raise damaged(where, "two of its settings or tensors have the same name")
 
     metadata = Metadata(values, where)
@@ -169,12 +165,10 @@ def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
         raise metadata.unsupported("general.quantization_version", layout, f"only {GGML_QUANT_VERSION}")
     weights_start = reader.position + -reader.position % alignment
     tensors = {}
-    for name, (shape, code, offset) in places.items():
+    for name, (shape, code, offset) in infos.items():
         if (type_name := _TYPE_NAMES.get(code, f"type {code}")) not in BLOCK_TYPES:
-            raise Unsupported(
-                f"{where} stores {name!r:.60} as {type_name}; pyweb reads {', '.join(BLOCK_TYPES)}. "
-                "Use another of the model's files, such as Q4_K_M."
-            )
+            cause = f"{where} stores {name!r:.60} as {type_name}"
+            raise Unsupported(f"{cause}; pyweb reads {', '.join(BLOCK_TYPES)}, so use a file such as Q4_K_M")
         kind = BLOCK_TYPES[type_name]
         if not shape or not all(shape) or shape[-1] % FORMATS[kind.format].block or offset % alignment:
             raise damaged(where, f"tensor {name!r:.60} has an impossible shape or offset")
@@ -216,14 +210,14 @@ class _Reader:
     def name(self) -> str:
         return self.take(self.count(0xFFFF, "bytes in one name")).decode(errors="replace")
 
-    def place(self) -> tuple[tuple[int, ...], int, int]:
+    def tensor_info(self) -> tuple[tuple[int, ...], int, int]:
         """A tensor's shape, type and offset."""
-        if (axes := self.number("I")) > MOST_AXES:
+        if (axes := self.number("I")) > _MOST_AXES:
             raise damaged(self._where, f"it claims to have a tensor with {axes:,} axes")
         return tuple(reversed([self.number("Q") for _ in range(axes)])), self.number("I"), self.number("Q")
 
     def value(self) -> object:
-        """Text stays bytes, and arrays packed, until somebody asks for them."""
+        """Reads one metadata value. Strings and arrays stay undecoded until `Metadata` is asked for them."""
         kind = self.number("I")
         if kind == GGUFValueType.STRING:
             return self.take(self.number("Q"))
@@ -232,7 +226,7 @@ class _Reader:
         kind, count = self.number("I"), self.count(self._items_left, "items in one list")
         self._items_left -= count
         if kind == GGUFValueType.ARRAY:
-            raise Unsupported(f"{self._where} has a list of lists; like llama.cpp, pyweb reads only flat ones.")
+            raise Unsupported(f"{self._where} has a list of lists; like llama.cpp, pyweb reads only flat ones")
         if kind == GGUFValueType.STRING:
             return Array(None, count, self._strings(count))
         return Array(self._code(kind), count, self.take(count * struct.calcsize(self._code(kind))))

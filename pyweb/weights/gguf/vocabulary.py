@@ -1,4 +1,4 @@
-"""A GGUF file's vocabulary as the files of a Hugging Face tokenizer that gives llama.cpp's ids."""
+"""Translates a GGUF file's vocabulary to the files of a Hugging Face tokenizer that gives llama.cpp's ids."""
 
 import re
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from pyweb.weights.parsing import damaged
 
 Json = dict[str, Any]
 
-SPACE = "▁"
-LONGEST_PIECE = 256
-"""SentencePiece's have at most 16 characters by default. Finding a piece's merges takes the square of its length."""
-END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+_SPACE = "▁"
+_LONGEST_PIECE = 256
+"""A limit on token length, since finding a token's merges is quadratic in it. SentencePiece's default is 16."""
+_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
 """A file often names only one of the tokens that end a reply, so llama.cpp knows these by their spelling."""
 
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
@@ -26,11 +26,11 @@ _GPT2 = _BYTES | {"use_regex": True}
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """What a byte-level vocabulary's `tokenizer.ggml.pre` stands for."""
+    """The pre-tokenizer that a byte-level BPE vocabulary names in `tokenizer.ggml.pre`."""
 
     steps: tuple[Json, ...]
-    whole_words: bool = False
-    """A word that is itself a token is not built up by merges."""
+    ignore_merges: bool = False
+    """If set, a word that is itself a token is not built up by merges."""
     adds_bos: bool = False
 
 
@@ -43,7 +43,7 @@ def _words(digits: str) -> tuple[Json, ...]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}, _BYTES
 
 
-_LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True)
+_LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
 PRE_TOKENIZERS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     "smaug-bpe": PreTokenizer(_LLAMA3.steps),
@@ -54,13 +54,12 @@ PRE_TOKENIZERS = {
 
 
 def pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
-    """None for SentencePiece, which has none."""
+    """Returns None for a SentencePiece vocabulary, which has no pre-tokenizer."""
     if metadata.choice("tokenizer.ggml.model", ("gpt2", "llama")) == "llama":
         return None
     if "tokenizer.ggml.pre" not in metadata:
-        raise Unsupported(
-            f"{metadata.where} does not say how its text is split (tokenizer.ggml.pre). Use a newer file of the model."
-        )
+        cause = f"{metadata.where} does not say how its text is split (tokenizer.ggml.pre)"
+        raise Unsupported(f"{cause}; use a newer file of the model")
     return PRE_TOKENIZERS[metadata.choice("tokenizer.ggml.pre", PRE_TOKENIZERS)]
 
 
@@ -71,7 +70,7 @@ class Vocabulary:
         tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self._settings.texts("tokens"))]
         self._rows = len(tokens)
         self._kinds = self._settings.numbers("token_type", self._rows)
-        # These only fill the token table's spare rows, which a reply must never choose.
+        # Padding tokens only fill the token table's spare rows, and must never be generated.
         while tokens and re.fullmatch(r"\[PAD\d+\]", tokens[-1]):
             tokens.pop()
         self._tokens = tokens
@@ -108,7 +107,7 @@ class Vocabulary:
 
     def generation_config(self) -> Json:
         sampling = self._metadata.under("general.sampling")
-        # Rounded, so that 0.95 is what it was before it was stored in 32 bits.
+        # Rounding undoes the storage as f32, which turns 0.95 into 0.949999988.
         config: Json = {name: round(sampling.number(key), 6) for key, name in _SAMPLING.items() if key in sampling}
         if "top_k" in sampling:
             config["top_k"] = max(sampling.whole("top_k"), 0)
@@ -126,7 +125,7 @@ class Vocabulary:
         return self._tokens[index]
 
     def _end_ids(self) -> list[int]:
-        tokens = (*(self._roles.get(role) for role in ("eos", "eot", "eom")), *END_TOKENS)
+        tokens = (*(self._roles.get(role) for role in ("eos", "eot", "eom")), *_END_TOKENS)
         return sorted({self._ids[token] for token in tokens if token in self._ids})
 
     def _post_processor(self) -> Json | None:
@@ -160,24 +159,22 @@ class Vocabulary:
             "normalizer": None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
             "decoder": _BYTES,
-            "model": {"type": "BPE", "ignore_merges": pre.whole_words, "vocab": self._ids, "merges": merges},
+            "model": {"type": "BPE", "ignore_merges": pre.ignore_merges, "vocab": self._ids, "merges": merges},
         }
 
     def _sentence_piece(self) -> Json:
         needed = (f"<0x{byte:02X}>" for byte in range(256) if byte >= 128 or chr(byte) not in self._ids)
         if missing := [token for token in needed if token not in self._ids]:
-            raise Unsupported(
-                f"{self._metadata.where} has no token {missing[0]}; "
-                "pyweb reads only SentencePiece vocabularies that have a token for each byte."
-            )
-        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+            cause = f"{self._metadata.where} has no token {missing[0]}"
+            raise Unsupported(f"{cause}; pyweb reads only SentencePiece vocabularies that have a token for each byte")
+        normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
         decoders: list[Json] = [
-            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+            {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
-        if self._settings.flag("add_space_prefix", True):  # To each stretch of text between special tokens.
-            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+        if self._settings.flag("add_space_prefix", True):  # The space goes before each run of non-special text.
+            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         model = {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": self._roles.get("unknown")}
         return {
@@ -188,14 +185,14 @@ class Vocabulary:
         }
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
-        """SentencePiece joins whichever two neighbours make the best-scoring token, and of equals the leftmost.
+        """Derives ranked BPE merges from SentencePiece's scores.
 
-        Ranks cannot tie, as the runs of spaces in Llama 2 do. There the leftmost pair is the one that has been growing,
-        so the longer left side goes first.
+        SentencePiece joins the two neighbours that make the best-scoring token, and on a tie the leftmost pair. BPE
+        ranks cannot tie, so the merge with the longer left side goes first, which is right for Llama 2's space runs.
         """
         ids, scores = self._ids, self._settings.numbers("scores", self._rows)
-        if any(len(token) > LONGEST_PIECE for token in ids):
-            raise damaged(self._metadata.where, f"one of its tokens has over {LONGEST_PIECE} characters")
+        if any(len(token) > _LONGEST_PIECE for token in ids):
+            raise damaged(self._metadata.where, f"one of its tokens has over {_LONGEST_PIECE} characters")
         splits = (
             (-score, -cut, token[:cut], token[cut:])
             for token, score in zip(self._tokens, scores, strict=False)

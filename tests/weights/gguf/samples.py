@@ -1,4 +1,4 @@
-"""The GGUF files and texts of which tools/fixtures/llama_cpp.py records llama.cpp's reading."""
+"""GGUF files and texts, for which tools/fixtures/llama_cpp.py records llama.cpp's ids and logits."""
 
 import json
 from collections import Counter
@@ -35,7 +35,7 @@ def recorded_ids():
 
 
 def _pieces(text, longest=6):
-    """Every stretch of `text`, the commonest first. They cross words, so any other splitting gives other ids."""
+    """Substrings of `text`, commonest first. They cross words, so a wrong pre-tokenizer gives other ids."""
     counts = Counter(text[i : i + n] for n in range(2, longest + 1) for i in range(len(text) - n + 1))
     return [piece for piece, _ in counts.most_common() if not any(mark in piece for mark in ("s>", "k>"))]
 
@@ -59,7 +59,7 @@ def byte_level(pre):
 
 
 def sentence_piece(added=(), **others):
-    """With Llama 2's runs of spaces, whose scores are equal, and without the rarer characters."""
+    """A vocabulary with Llama 2's runs of spaces, whose scores are equal, and without the rarer characters."""
     text = "".join(character for character in " ".join(TEXTS) if character < "\u0400" and character.isprintable())
     text = text.replace(" ", "▁")
     scores = {piece: -float(rank) for rank, piece in enumerate([*_pieces(text), *sorted(set(text))])}

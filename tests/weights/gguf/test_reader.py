@@ -1,4 +1,4 @@
-"""GGUF headers that lie."""
+"""GGUF headers with wrong sizes, types and offsets."""
 
 import struct
 import tracemalloc

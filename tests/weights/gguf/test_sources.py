@@ -42,9 +42,9 @@ def test_a_file_is_known_by_its_first_bytes(path):
 
 
 def test_wrong_names_say_what_to_write(path):
-    with refused(r"holds GGUF files\. Name one, as .*FILE: model\.gguf"):
+    with refused(r"holds GGUF files; name one, as .*FILE: model\.gguf"):
         load(path.parent)
-    with refused("There is no file models/other.gguf"):
+    with refused("there is no file models/other.gguf"):
         load("models/other.gguf")
     with refused("owner/repo:file.gguf"):
         load("http://127.0.0.1:1/owner/repo/resolve/main/model.gguf?download=true")
@@ -81,7 +81,7 @@ def test_only_the_named_file_comes_from_the_hub_and_then_works_offline(path, hub
 
 def test_the_hub_lists_its_files(path, hub):
     hub.publish("owner/repo", path.parent)
-    with refused(r"Name one, as owner/repo:FILE: model\.gguf"):
+    with refused(r"name one, as owner/repo:FILE: model\.gguf"):
         load("owner/repo")
     with refused(r"has no file modle\.gguf.*: model\.gguf"):
         load("owner/repo:modle.gguf")

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a GGUF file, by llama.cpp's conventions. The fixtures hold llama.cpp's reading of them."""
+"""Writes a checkpoint as a GGUF file, by llama.cpp's conventions. The fixtures hold llama.cpp's results for them."""
 
 import json
 
@@ -32,7 +32,7 @@ def write_gguf(path, metadata, tensors, **options):
 
 
 def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
-    """Its metadata and tensors, with matrices in `dtype`."""
+    """A checkpoint's GGUF metadata and tensors, with matrices in `dtype`."""
     config = json.loads((folder / "config.json").read_text())
     architecture = gguf.MODEL_ARCH[ARCHITECTURES[config["model_type"]]]
     name = gguf.MODEL_ARCH_NAMES[architecture]
