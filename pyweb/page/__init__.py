@@ -1,4 +1,1 @@
-"""A developer's own script, page, data and wheels, which take the chat's place.
-
-`calls` and `parameters` run in the browser, so this file must import nothing. The others run before serving.
-"""
+"""The Python that runs in a browser tab. `import pyweb` imports `expose` from here, so this file imports nothing."""

@@ -22,7 +22,7 @@ from pyweb.page.signature import Signature
 
 
 class Calls:
-    """Both ways, a message is a JSON object. Every request has an `id`, and ends in one `result` or `error`."""
+    """Serves a page's calls. Messages are JSON objects; a request has an `id`, and ends in one `result` or `error`."""
 
     def __init__(self, script: str, post: Callable[[str], object]) -> None:
         self._script = Path(script)
@@ -45,12 +45,12 @@ class Calls:
     def _begin(self, id: int, work: Callable[[], Coroutine[Any, Any, dict[str, object]]]) -> None:
         async def answer() -> None:
             try:
-                self._tell("result", id=id, **await work())
+                self._send("result", id=id, **await work())
             except asyncio.CancelledError:
-                self._tell("error", id=id, name="AbortError", text="The call was cancelled.")
+                self._send("error", id=id, name="AbortError", text="the call was cancelled")
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
-                self._tell("error", id=id, name=type(error).__name__, text=self._explain(error))
+                self._send("error", id=id, name=type(error).__name__, text=self._explain(error))
 
         self._tasks[id] = asyncio.ensure_future(answer())
         self._tasks[id].add_done_callback(lambda _: self._tasks.pop(id))
@@ -72,20 +72,20 @@ class Calls:
         return {"value": {"name": self._script.stem, "doc": inspect.getdoc(module) or "", "functions": functions}}
 
     def _report_loading(self) -> None:
-        """The page shows the progress of every `pyweb.load`, with no help from the script."""
+        """Wraps `pyweb.load`, so that the page shows every load's progress with no help from the script."""
         load = pyweb.load
 
         @functools.wraps(load)
         async def reporting(source: Any, *, progress: Any = None, **options: Any) -> pyweb.Model:
             def report(stage: str, done: int, total: int, /) -> None:
-                self._tell("progress", model=str(source), stage=stage, done=done, total=total)
+                self._send("progress", model=str(source), stage=stage, done=done, total=total)
                 if progress is not None:
                     progress(stage, done, total)
 
             try:
                 return await load(source, progress=report, **options)
             finally:
-                self._tell("progress", model=str(source), stage="done", done=1, total=1)
+                self._send("progress", model=str(source), stage="done", done=1, total=1)
 
         pyweb.load = reporting
 
@@ -101,19 +101,19 @@ class Calls:
             return {"value": result}
         async with aclosing(_pieces(result)) as pieces:
             async for piece in pieces:
-                self._tell("piece", id=id, value=piece)
-                await asyncio.sleep(0)  # Lets a `cancel` in, should the function never wait for anything.
+                self._send("piece", id=id, value=piece)
+                await asyncio.sleep(0)  # lets a `cancel` in, even if the function never awaits
         return {"streamed": True}
 
-    def _tell(self, event: str, **fields: object) -> None:
+    def _send(self, event: str, **fields: object) -> None:
         try:
             message = json.dumps({"type": event, **fields}, default=_as_json, allow_nan=False)
         except (TypeError, ValueError) as error:
-            raise pyweb.BadArgument(f"A page can be sent only what JSON holds ({error}); convert it first") from None
+            raise pyweb.BadArgument(f"a page can be sent only what JSON holds ({error}); convert it first") from None
         self._post(message)
 
     def _explain(self, error: BaseException) -> str:
-        """One line, with the last place in the developer's own files."""
+        """The error on one line, with the innermost line of the traceback that is in the developer's own files."""
         text = str(error) if isinstance(error, pyweb.Error) else f"{type(error).__name__}: {error}"
         for frame in reversed(traceback.extract_tb(error.__traceback__)):
             if (file := Path(frame.filename)).is_relative_to(self._script.parent):
@@ -122,7 +122,7 @@ class Calls:
 
 
 async def _import(script: Path) -> types.ModuleType:
-    """As `import` would from the script's folder, but that it may `await` at its top level."""
+    """Imports the script from its own folder, and allows `await` at its top level."""
     os.chdir(script.parent)
     sys.path.insert(0, str(script.parent))
     module = types.ModuleType(script.stem)
@@ -135,7 +135,7 @@ async def _import(script: Path) -> types.ModuleType:
 
 
 async def _pieces(source: AsyncIterable[object] | Iterator[object]) -> AsyncGenerator[object, None]:
-    """Closing this closes `source`, so that a cancelled function's `finally` runs at once."""
+    """Iterates over `source`, and closes it when closed, so that a cancelled function's `finally` runs at once."""
     try:
         if isinstance(source, AsyncIterable):
             async for piece in source:

@@ -1,4 +1,4 @@
-"""The Python behind the page. It runs in the browser's worker."""
+"""The chat page's back end, which runs in the browser's worker."""
 
 import asyncio
 import bisect
@@ -16,16 +16,18 @@ from pyweb.text.limits import MOST_MESSAGES
 
 Messages = list[dict[str, Any]]
 
-ANSWER_SHARE = 1 / 4
-"""Of the context: old turns make way until this much is left for the answer, or `max_tokens` if that is less."""
-FIRST_TRY = 16
-"""Turns. Most chats have no more, and need no search."""
+_ANSWER_SHARE = 1 / 4
+"""Old turns are dropped until this share of the context is free for the answer, or `max_tokens` if that is less."""
+_FIRST_TRY = 16  # turns that `fit` tries first; most chats have no more, and need no search
 
 
 def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings) -> tuple[Messages, int]:
-    """The prompt, and how many of the oldest turns it leaves out. The system prompt and the last turn always stay."""
+    """Truncates a chat to fit the context. Returns the prompt, and how many of the oldest turns it leaves out.
+
+    The system prompt and the last turn always stay.
+    """
     context = model.info.context
-    room = max(1, min(settings.get("max_tokens") or context, int(context * ANSWER_SHARE)))
+    room = max(1, min(settings.get("max_tokens") or context, int(context * _ANSWER_SHARE)))
     opening = [{"role": "system", "content": system}] if system.strip() else []
     starts = [0, *(index for index, message in enumerate(messages) if index and message["role"] == "user")]
 
@@ -39,14 +41,14 @@ def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings)
         except pyweb.ContextOverflow:  # too long even to count
             return True
 
-    # First, since a vast question would be counted again at each step of the search.
+    # The last turn is checked first, since a vast question would be counted again at each step of the search.
     if (least := model.count_tokens(latest(1), **settings)) >= context:
         raise pyweb.ContextOverflow(
             f"the prompt has {least} tokens and the context holds {context}, the answer included; "
             f"shorten the question{' or the system prompt' if opening else ''}"
         )
-    # From the end, in growing steps, so that a long chat's old turns are never tokenized.
-    kept, tried = 1, min(FIRST_TRY, len(starts))
+    # An exponential search from the end, so that a long chat's old turns are never tokenized.
+    kept, tried = 1, min(_FIRST_TRY, len(starts))
     while kept < tried and not overflows(tried):
         kept, tried = tried, min(2 * tried, len(starts))
     kept += bisect.bisect_left(range(kept + 1, tried), True, key=overflows)
@@ -54,7 +56,7 @@ def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings)
 
 
 class Page:
-    """Obeys the commands of static/chat/, and tells it what happens. Both ways, a message is a JSON object."""
+    """Runs the commands that static/chat/ sends, and posts events back. Messages are JSON objects."""
 
     def __init__(self, post: Callable[[str], object]) -> None:
         self._post = post
@@ -72,39 +74,39 @@ class Page:
                 case {"type": "run", "source": source}:
                     await self._run(source)
                 case {"type": "measure", "trial": trial}:
-                    self._tell("measured", result=await self._unless_stopped(Trial(**trial).run(self._model)))
+                    self._send("measured", result=await self._unless_stopped(Trial(**trial).run(self._model)))
                 case {"type": "stop"}:
                     self._stop()
                 case _:
                     raise ValueError(f"unknown command {message}")
         except pyweb.Error as error:
-            self._tell("error", name=type(error).__name__, text=str(error))
+            self._send("error", name=type(error).__name__, text=str(error))
         except Exception as error:
             traceback.print_exc()
-            self._tell("error", name=type(error).__name__, text=f"{error!r}; the browser's console has the details.")
+            self._send("error", name=type(error).__name__, text=f"{error!r}; see the browser's console for the details")
 
     async def _load(self, url: str, context: int | None, attention: str) -> None:
         def progress(stage: str, done: int, total: int) -> None:
-            self._tell("progress", stage=stage, done=done, total=total)
+            self._send("progress", stage=stage, done=done, total=total)
 
         self._model = await pyweb.load(url, context=context, attention=attention, progress=progress)
-        self._tell("ready", info=asdict(self._model.info))
+        self._send("ready", info=asdict(self._model.info))
 
     async def _answer(self, system: str, messages: Messages, settings: Settings) -> None:
         prompt, dropped = fit(self._model, system, messages, settings)
         stream = self._model.stream(prompt, **settings)
         self._stop = stream.cancel
         if dropped:
-            self._tell("dropped", turns=dropped)
+            self._send("dropped", turns=dropped)
         async for event in stream.events():
-            self._tell("piece", kind=event.kind, text=event.text, tokens=stream.completion_tokens)
+            self._send("piece", kind=event.kind, text=event.text, tokens=stream.completion_tokens)
         assert stream.reply is not None
-        self._tell("reply", reply=asdict(stream.reply))
+        self._send("reply", reply=asdict(stream.reply))
 
     async def _run(self, source: str) -> None:
         async def script() -> dict[str, Any]:
             try:
-                await run_script(source, {"model": self._model}, lambda text: self._tell("output", text=text))
+                await run_script(source, {"model": self._model}, lambda text: self._send("output", text=text))
             except (Exception, KeyboardInterrupt, SystemExit) as error:
                 if not (isinstance(error, SystemExit) and not error.code):
                     lost = isinstance(error, pyweb.DeviceError)
@@ -114,7 +116,7 @@ class Page:
         ending = await self._unless_stopped(script()) or {"outcome": "was stopped"}
         if self._model.closed:
             ending["model_is_gone"] = True
-        self._tell("ran", **ending)
+        self._send("ran", **ending)
 
     async def _unless_stopped(self, job: Coroutine[None, None, dict[str, Any]]) -> dict[str, Any] | None:
         task = asyncio.ensure_future(job)
@@ -122,5 +124,5 @@ class Page:
         await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
-    def _tell(self, event: str, **fields: object) -> None:
+    def _send(self, event: str, **fields: object) -> None:
         self._post(json.dumps({"type": event, **fields}))

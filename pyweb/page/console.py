@@ -9,16 +9,15 @@ from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
-FILENAME = "<script>"
-MOST_CHARACTERS = 200_000
-"""A loop that prints for ever would otherwise bury the page in messages."""
+_FILENAME = "<script>"
+MAX_CHARACTERS = 200_000  # of output; an endless loop of prints would otherwise flood the page
 
 
 async def run_script(source: str, names: dict[str, Any], write: Callable[[str], object]) -> None:
-    """A script with no top-level `await` has its `async def main()` awaited for it."""
-    linecache.cache[FILENAME] = (len(source), None, source.splitlines(keepends=True), FILENAME)
-    code = compile(source, FILENAME, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    # Not "__main__": under that name, a file starts itself natively.
+    """Runs `source` with the globals `names`. If it has no top-level `await`, any `async def main()` is awaited."""
+    linecache.cache[_FILENAME] = (len(source), None, source.splitlines(keepends=True), _FILENAME)
+    code = compile(source, _FILENAME, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    # The name is not "__main__", so that a script's block for running natively is skipped.
     namespace = {"__name__": "__page__", **names}
     output = _Output(write)
     with redirect_stdout(output), redirect_stderr(output):
@@ -29,9 +28,9 @@ async def run_script(source: str, names: dict[str, Any], write: Callable[[str], 
 
 
 def script_traceback(error: BaseException) -> str:
-    """From the script's first frame on, since those above it are ours."""
+    """The traceback from the script's first frame on, without pyweb's frames above it."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename != FILENAME:
+    while frames and frames.tb_frame.f_code.co_filename != _FILENAME:
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 
@@ -39,12 +38,12 @@ def script_traceback(error: BaseException) -> str:
 class _Output(io.StringIO):
     def __init__(self, write: Callable[[str], object]) -> None:
         super().__init__()
-        self._write, self._room = write, MOST_CHARACTERS
+        self._write, self._room = write, MAX_CHARACTERS
 
     def write(self, text: str) -> int:
         if text and self._room >= 0:
             self._write(text[: self._room])
             self._room -= len(text)
             if self._room < 0:
-                self._write(f"\n[Only the first {MOST_CHARACTERS:,} characters are shown.]\n")
+                self._write(f"\n[Only the first {MAX_CHARACTERS:,} characters are shown.]\n")
         return len(text)

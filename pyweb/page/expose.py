@@ -1,4 +1,4 @@
-"""`expose`: how a script offers its functions to a page."""
+"""`pyweb.expose`, which marks the functions of a script that its page may call."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,12 +8,16 @@ from pyweb.errors import BadArgument
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-# An attribute, so that it passes through other decorators that use `functools.wraps`.
+# The mark is an attribute, so that it survives other decorators that use `functools.wraps`.
 _MARK = "_pyweb_exposed"
 
 
 def expose(function: Function) -> Function:
-    """Lets the page of `serve --script` or `export --script` call a function. Python calls it as before."""
+    """A decorator that lets the page of `pyweb serve --script` or `pyweb export --script` call a top-level function.
+
+    The default page shows a form made from the function's type hints and docstring. The function may be async, and
+    may yield pieces to stream its result. It is returned unchanged, so Python calls it as before.
+    """
     if not inspect.isfunction(inspect.unwrap(function)) or inspect.ismethod(function):
         raise BadArgument(f"expose takes a function, not {function!r:.60}; write @pyweb.expose above a def")
     setattr(function, _MARK, True)

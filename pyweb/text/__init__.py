@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, streaming and stopping."""
+"""Between text and tokens: the tokenizer, chat templates, output parsing, grammars and tool calls."""

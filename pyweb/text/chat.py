@@ -1,7 +1,4 @@
-"""Renders a conversation through the model's chat template, exactly as Transformers does.
-
-Checks a conversation in OpenAI's format, and puts it in the form that chat templates read.
-"""
+"""Validates messages in OpenAI's format, and renders them with the model's chat template as Transformers does."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,93 +12,21 @@ from jinja2.parser import Parser
 
 from pyweb.errors import BadArgument, Error, Unsupported
 from pyweb.text.limits import MOST_MESSAGES, check_count, check_nested_size
-from pyweb.text.sandbox import Sandbox, joined
+from pyweb.text.sandbox import Sandbox, bounded_join
 from pyweb.text.tokenizer import named_tokens
 
 # Templates silently leave out a role that they do not know, and few know "developer", OpenAI's new name for "system".
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-
-
-def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """New messages, whose content is a string and whose tool calls' arguments are a dict. A string is a user's."""
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
-        raise BadArgument(f"A prompt is a string or a list of messages, not {type(prompt).__name__}.")
-    if not prompt:
-        raise BadArgument("The list of messages is empty; give at least one.")
-    check_count(len(prompt), MOST_MESSAGES, "messages")
-    check_nested_size(list(prompt), "messages")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
-
-
-def _message(message: object, where: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise BadArgument(f"{where} must be a dict with a role and content, not {type(message).__name__}.")
-    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
-    if not isinstance(role, str) or role not in ROLES:
-        raise BadArgument(f"{where} has the role {role!r:.40}; use one of {', '.join(ROLES)}.")
-    if calls is not None and not isinstance(calls, list | tuple):
-        raise BadArgument(f"{where}.tool_calls must be a list, not {type(calls).__name__}.")
-    if calls and role != "assistant":
-        raise BadArgument(f"{where} has tool calls, so its role must be assistant, not {role}.")
-
-    # Templates take the mere presence of `tool_calls` for a call.
-    checked = {key: value for key, value in message.items() if key != "tool_calls"}
-    checked["role"] = ROLES[role]
-    checked["content"] = "" if calls and content is None else _text(content, f"{where}.content")
-    if calls:
-        checked["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    return checked
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise BadArgument(f"{where} must be a string or a list of text parts, not {type(content).__name__}.")
-    return "".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
-
-
-def _part_text(part: object, where: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise Unsupported(f"{where} has the type {kind!r:.40}, but pyweb's models read only text; leave it out.")
-    raise BadArgument(f'{where} must look like {{"type": "text", "text": "..."}}.')
-
-
-def _tool_call(call: Any, where: str) -> dict[str, Any]:
-    match call:
-        case {"function": {"name": str(), "arguments": arguments} as function}:
-            return {**call, "function": {**function, "arguments": _arguments(arguments, where)}}
-    raise BadArgument(f'{where} must look like {{"function": {{"name": "...", "arguments": {{...}}}}}}.')
-
-
-def _arguments(arguments: object, where: str) -> dict[str, Any]:
-    """OpenAI's clients send JSON text, which a template would quote a second time."""
-    problem = f"The arguments of {where} must be a dict, or a JSON object in a string"
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise BadArgument(f"{problem}: {error}.") from None
-    if not isinstance(arguments, Mapping):
-        raise BadArgument(f"{problem}, not {type(arguments).__name__}.")
-    return dict(arguments)
-
-
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 WAY_OUT = "format the prompt yourself and pass raw=True"
-# Most templates take a millisecond, but some scan the whole conversation again for each message.
+# The time limit of a render. Most take a millisecond, but some templates rescan the conversation for each message.
 SECONDS = 1.0
-SECONDS_A_MESSAGE = 0.02
-MOST_INDENT = 64
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, which most have taken up, and DeepSeek's
+_SECONDS_PER_MESSAGE = 0.02
+_MAX_INDENT = 64
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, which most have taken up, and DeepSeek's
 
 
 class ChatTemplate:
-    """`source` is the text of `chat_template.jinja`; without one, the template in `tokenizer_config` is used.
+    """A model's chat template: `source` is `chat_template.jinja`, or None to use the one in `tokenizer_config`.
 
     Nothing is compiled until it is rendered, so a model whose template is missing or broken still takes raw prompts.
     """
@@ -124,32 +49,107 @@ class ChatTemplate:
         """
         if thinking is not None:
             if not isinstance(thinking, bool):
-                raise BadArgument(f"thinking must be True, False or None, not {thinking!r:.60}.")
-            variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
+                raise BadArgument(f"thinking must be True, False or None, not {thinking!r:.60}")
+            variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
-            raise Unsupported(f"This model has no chat template; {WAY_OUT}, or use an instruction-tuned model.")
+            raise Unsupported(f"this model has no chat template; {WAY_OUT}, or use an instruction-tuned model")
         try:
-            variables = _plain({**variables, "messages": [_as_templates_expect(message) for message in messages]})
+            variables = _json_copy({**variables, "messages": [_template_message(message) for message in messages]})
         except RecursionError:
-            raise BadArgument("The messages or tools are nested too deeply, or contain themselves.") from None
+            raise BadArgument(
+                "the messages or tools are nested too deeply, or contain themselves; flatten them"
+            ) from None
 
         try:
             if name not in self._compiled:
                 self._compiled[name] = self._sandbox.load(self._sources[name])
-            seconds = SECONDS + SECONDS_A_MESSAGE * len(messages)
+            seconds = SECONDS + _SECONDS_PER_MESSAGE * len(messages)
             return self._sandbox.run(self._compiled[name], self._defaults | variables, seconds=seconds)
         except Error:
             raise
         except SecurityError as error:
-            raise Unsupported(f"The model's chat template was stopped ({_quoted(error)}); {WAY_OUT}.") from error
+            raise Unsupported(f"the model's chat template was stopped ({_quoted(error)}); {WAY_OUT}") from error
         except Exception as error:  # a template is a program, and can fail in any of Python's ways
             cause = f"{type(error).__name__}: {_quoted(error)}"
-            raise Unsupported(f"The model's chat template failed ({cause}); {WAY_OUT}.") from error
+            raise Unsupported(f"the model's chat template failed ({cause}); {WAY_OUT}") from error
+
+
+def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """A validated copy of the messages, with each content a string and each tool call's arguments a dict.
+
+    A plain string becomes one message from the user.
+    """
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+        raise BadArgument(f"a prompt is a string or a list of messages, not {type(prompt).__name__}")
+    if not prompt:
+        raise BadArgument("the list of messages is empty; give at least one")
+    check_count(len(prompt), MOST_MESSAGES, "messages")
+    check_nested_size(list(prompt), "messages")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
+
+
+def _message(message: object, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise BadArgument(f"{where} must be a dict with a role and content, not {type(message).__name__}")
+    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise BadArgument(f"{where} has the role {role!r:.40}; use one of {', '.join(_ROLES)}")
+    if calls is not None and not isinstance(calls, list | tuple):
+        raise BadArgument(f"{where}.tool_calls must be a list, not {type(calls).__name__}")
+    if calls and role != "assistant":
+        raise BadArgument(f"{where} has tool calls, so its role must be assistant, not {role}")
+
+    # Templates treat even an empty `tool_calls` as a call, so the key is kept only if there are some.
+    checked = {key: value for key, value in message.items() if key != "tool_calls"}
+    checked["role"] = _ROLES[role]
+    checked["content"] = "" if calls and content is None else _text(content, f"{where}.content")
+    if calls:
+        checked["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return checked
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise BadArgument(f"{where} must be a string or a list of text parts, not {type(content).__name__}")
+    return "".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part_text(part: object, where: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise Unsupported(f"{where} has the type {kind!r:.40}, but pyweb's models read only text; leave it out")
+    raise BadArgument(f'{where} must look like {{"type": "text", "text": "..."}}')
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(), "arguments": arguments} as function}:
+            return {**call, "function": {**function, "arguments": _arguments(arguments, where)}}
+    raise BadArgument(f'{where} must look like {{"function": {{"name": "...", "arguments": {{...}}}}}}')
+
+
+def _arguments(arguments: object, where: str) -> dict[str, Any]:
+    """Parses the JSON text that OpenAI's clients send, which a template would otherwise quote a second time."""
+    problem = f"the arguments of {where} must be a dict, or a JSON object in a string"
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise BadArgument(f"{problem} ({error})") from None
+    if not isinstance(arguments, Mapping):
+        raise BadArgument(f"{problem}, not {type(arguments).__name__}")
+    return dict(arguments)
 
 
 def _by_name(template: object) -> dict[str, str]:
-    """A tokenizer's config holds one template, or a list of named ones."""
+    """Template sources by name. A tokenizer's config holds one template, or a list of named ones."""
     sources = {}
     for entry in template if isinstance(template, list) else [{"name": "default", "template": template}]:
         match entry:
@@ -158,8 +158,8 @@ def _by_name(template: object) -> dict[str, str]:
     return sources
 
 
-def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the keys that are None, and with any reasoning under both of the names that templates look for."""
+def _template_message(message: Mapping[str, Any]) -> dict[str, Any]:
+    """The message without its None values, and with any reasoning under both keys that templates look for."""
     message = {key: value for key, value in message.items() if value is not None}
     for key in ("reasoning_content", "thinking", "reasoning"):
         if key in message:
@@ -167,7 +167,7 @@ def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _plain(value: Any) -> Any:
+def _json_copy(value: Any) -> Any:
     """A copy made of JSON's types alone, since a template may call the methods of whatever it is given."""
     match value:
         case None | bool():
@@ -179,16 +179,16 @@ def _plain(value: Any) -> Any:
         case float():
             return float(value)
         case Mapping():
-            return {_plain(key): _plain(item) for key, item in value.items()}
+            return {_json_copy(key): _json_copy(item) for key, item in value.items()}
         case list():
-            return [_plain(item) for item in value]
+            return [_json_copy(item) for item in value]
         case tuple():
-            return tuple(_plain(item) for item in value)
-    raise BadArgument(f"Messages and tools may hold only what JSON can, not {type(value).__name__}.")
+            return tuple(_json_copy(item) for item in value)
+    raise BadArgument(f"messages and tools may hold only what JSON can, not {type(value).__name__}; convert it first")
 
 
 def _quoted(message: object) -> str:
-    """A template's words, on one line and with no terminal escapes."""
+    """Text from a template, made safe for an error message: short, on one line and with no terminal escapes."""
     return repr(str(message)[:300])
 
 
@@ -205,15 +205,15 @@ class _GenerationTag(Extension):
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own sorts keys and escapes for HTML, which is not what models were trained on."""
-    if max(indent if isinstance(indent, int) else len(indent or ""), *map(len, separators or ()), 0) > MOST_INDENT:
-        raise SecurityError(f"it indents JSON by more than {MOST_INDENT}")
+    """Replaces Jinja's `tojson`, which sorts keys and escapes for HTML, unlike the text that models were trained on."""
+    if max(indent if isinstance(indent, int) else len(indent or ""), *map(len, separators or ()), 0) > _MAX_INDENT:
+        raise SecurityError(f"it indents JSON by more than {_MAX_INDENT}")
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    return joined(encoder.iterencode(value))
+    return bounded_join(encoder.iterencode(value))
 
 
 def _raise_exception(message: object) -> NoReturn:
-    raise BadArgument(f"The model's chat template refuses these messages: {_quoted(message)}")
+    raise BadArgument(f"the model's chat template refuses these messages ({_quoted(message)}); change them to suit it")
 
 
 def _strftime_now(format: str) -> str:

@@ -1,16 +1,16 @@
-"""How much a request may hold. It is measured before anything copies, renders or tokenizes it."""
+"""Limits on the size of a request, which are checked before anything copies, renders or tokenizes it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from pyweb.errors import BadArgument, ContextOverflow
 
-MOST_TEXT_BYTES = 4 << 20
-"""About a million tokens. A tokenizer may work in hundreds of times as much memory."""
+MOST_TEXT_BYTES = 4 << 20  # about a million tokens; a tokenizer may need hundreds of times as much memory
 MOST_MESSAGES = 10_000
 MOST_TOOLS = 1_000
 MOST_STOPS = 1_000
 MOST_STOP_CHARACTERS = 1_000
-MOST_LEVELS = 128
+_MAX_LEVELS = 128
 
 
 def check_count(count: int, most: int, what: str) -> None:
@@ -24,16 +24,32 @@ def check_text_size(size: int, what: str) -> None:
 
 
 def check_nested_size(value: object, what: str) -> None:
-    """Counts a part each time that it occurs, since a small list that holds another many times can be vast."""
+    if (size := nested_size(value, MOST_TEXT_BYTES, _MAX_LEVELS)) is None:
+        raise BadArgument(f"the {what} are nested over {_MAX_LEVELS} levels deep, or contain themselves; flatten them")
+    check_text_size(size, what)
+
+
+def nested_size(value: object, max_size: int, max_levels: int) -> int | None:
+    """The characters and items in `value`, counted until they pass `max_size`. None if it is nested too deeply.
+
+    A part counts each time that it occurs, since a small list that holds another many times can be vast as JSON.
+    """
     level, size = [value], 0
-    for _ in range(MOST_LEVELS + 1):
+    for _ in range(max_levels + 1):
         inner: list[object] = []
         for each in level:
             if isinstance(each, str | Mapping | list | tuple):
-                size += len(each)
-                check_text_size(size, what)
+                if (size := size + len(each)) > max_size:
+                    return size
                 if not isinstance(each, str):
                     inner += [*each, *each.values()] if isinstance(each, Mapping) else each
         if not (level := inner):
-            return
-    raise BadArgument(f"the {what} are nested over {MOST_LEVELS} levels deep, or contain themselves; flatten them")
+            return size
+    return None
+
+
+def mapping_as_dict(value: object) -> dict[Any, Any]:
+    """The `default` for `json.dumps` that lets any mapping stand for an object, and refuses every other type."""
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)

@@ -1,4 +1,4 @@
-"""From generated tokens to the events of a reply."""
+"""Turns generated tokens into the events of a reply."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from pyweb.text.tools.parser import ToolCallParser
 
 
 class OutputParser:
-    """Detokenizes, parts the reasoning and the tool calls from the text, and watches the text for stop strings."""
+    """Detokenizes, separates reasoning and tool calls from the text, and watches the text for stop strings."""
 
     def __init__(
         self, detokenizer: Detokenizer, reasoning: ReasoningParser, calls: ToolCallParser | None, stops: StopStrings
@@ -26,7 +26,7 @@ class OutputParser:
         return self._events(*self._reasoning.push(self._detokenizer.push(token)))
 
     def flush(self, cut_off: bool) -> list[Event]:
-        """Ends the reply, and returns what was held back, but for a call that was `cut_off`."""
+        """Ends the reply and returns what was held back. If the reply was `cut_off`, an unfinished call is dropped."""
         events = self._events(*self._reasoning.push(self._detokenizer.flush())) + self._events(*self._reasoning.flush())
         if self._calls:
             events += self._answer_events(self._calls.flush(cut_off))

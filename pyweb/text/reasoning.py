@@ -1,4 +1,4 @@
-"""Parts a model's reasoning, which it writes between `<think>` and `</think>`, from its answer."""
+"""Separates a model's reasoning, which it writes between `<think>` and `</think>`, from its answer."""
 
 from typing import Literal
 
@@ -15,9 +15,10 @@ def can_reason(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
 
 
 class ReasoningParser:
-    """Reasoning can only come first: in an answer the tags are plain text. White space around a tag is dropped.
+    """Splits streamed text into reasoning and answer, and drops the white space around the tags.
 
-    The template may have ended `prompt_text` with either tag already. Unless `enabled`, everything is answer.
+    Reasoning can only come first: in an answer the tags are plain text. The chat template may already have ended
+    `prompt_text` with either tag. Unless `enabled`, all of the text is answer.
     """
 
     def __init__(self, prompt_text: str, enabled: bool) -> None:
@@ -33,10 +34,14 @@ class ReasoningParser:
         if self.part == "undecided":
             self._decide()
         reasoning = self._take_reasoning() if self.part == "reasoning" else ""
-        return reasoning, self._take_answer() if self.part == "answer" else ""
+        if self.part != "answer":
+            return reasoning, ""
+        self._drop_space_after_tag()
+        answer, self._held = self._held, ""
+        return reasoning, answer
 
     def flush(self) -> tuple[str, str]:
-        """Ends the reply, and returns what was held back. One that was cut off while reasoning has no answer."""
+        """Ends the reply and returns what was held back. A reply that was cut off while reasoning has no answer."""
         held, self._held = self._held, ""
         if self.part == "reasoning":
             return held, ""
@@ -60,11 +65,6 @@ class ReasoningParser:
         safe = (before if bracket and CLOSE.startswith(bracket + after) else reasoning).rstrip()
         self._held = reasoning[len(safe) :]
         return safe
-
-    def _take_answer(self) -> str:
-        self._drop_space_after_tag()
-        answer, self._held = self._held, ""
-        return answer
 
     def _drop_space_after_tag(self) -> None:
         if self._after_tag:

@@ -10,12 +10,12 @@ from pyweb.text.tokenizer import Tokenizer, named_tokens
 
 
 class StopStrings:
-    """Passes text on up to the first stop string to be completed, however the text is cut into pieces."""
+    """Passes streamed text on until a stop string is complete, even one that spans several pieces."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         stops = [stops] if isinstance(stops, str) else stops
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
-            raise BadArgument("`stop` must be a string or a list of strings, none of them empty.")
+            raise BadArgument("stop must be a string or a list of strings, none of them empty")
         check_count(len(stops), MOST_STOPS, "stop strings")
         check_count(max(map(len, stops), default=0), MOST_STOP_CHARACTERS, "characters in a stop string")
         self._stops = sorted(stops)
@@ -42,7 +42,7 @@ class StopStrings:
         return held
 
     def _could_become_a_stop(self, text: str) -> bool:
-        index = bisect_left(self._stops, text)  # in sorted order, those that begin with it come right after it
+        index = bisect_left(self._stops, text)  # the stops that begin with `text` sort right after it
         return index < len(self._stops) and self._stops[index].startswith(text)
 
 
@@ -52,7 +52,7 @@ def end_token_ids(
     tokenizer_config: Mapping[str, Any],
     tokenizer: Tokenizer,
 ) -> frozenset[int]:
-    """Every token that any of a model's files says ends a turn. Published files often list different ones."""
+    """The union of the EOS and end-of-turn tokens in a model's files, which often disagree."""
     ids: list[int | None] = [
         *_listed_ids(config, "config.json"),
         *_listed_ids(config.get("text_config") or {}, "config.json"),
@@ -65,16 +65,14 @@ def end_token_ids(
 
 
 def message_ends(tokens: Sequence[int], end_tokens: frozenset[int], tokenizer: Tokenizer) -> list[int]:
-    """How many of a prompt's tokens there are up to each end of a turn, with the line break that may follow it."""
+    """The index in a prompt just past each end-of-turn token, and past the line break that may follow it."""
     ends = [i + 1 for i, token in enumerate(tokens) if token in end_tokens]
     return [end + tokenizer.decode(tokens[end : end + 1]).isspace() for end in ends]
 
 
 def _listed_ids(config: Mapping[str, Any], file: str) -> list[int]:
     value = config.get("eos_token_id")
-    if value is None:
-        return []
-    ids = value if isinstance(value, list) else [value]
+    ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token_id) is int for token_id in ids):
-        raise LoadError(f"eos_token_id in {file} is {value!r:.80}; make it a token id or a list of them.")
+        raise LoadError(f"eos_token_id in {file} is {value!r:.80}; make it a token id or a list of them")
     return ids

@@ -11,7 +11,7 @@ import pytest
 import pyweb.sync
 from pyweb.host.resources import STATIC
 from pyweb.page.chat import Page, fit
-from pyweb.page.console import MOST_CHARACTERS
+from pyweb.page.console import MAX_CHARACTERS
 from tests.server.support import overflowing
 from tests.support import TINY, altered
 
@@ -100,7 +100,7 @@ def test_a_failing_script_shows_only_its_own_lines(source, cause):
 
 def test_endless_output_is_cut_and_a_closed_model_is_reported():
     output, event = run_in_page("for _ in range(1000): print('x' * 1000)\nawait model.close()")
-    assert output[MOST_CHARACTERS:] == "\n[Only the first 200,000 characters are shown.]\n"
+    assert output[MAX_CHARACTERS:] == "\n[Only the first 200,000 characters are shown.]\n"
     assert event["model_is_gone"]
 
 

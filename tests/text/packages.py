@@ -1,4 +1,4 @@
-"""Packages that a test needs beside the environment, not in it."""
+"""Fetches packages that a test needs without installing them in the environment."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What property tests share."""
+"""Hypothesis settings and strategies that the property tests share."""
 
 import os
 from itertools import pairwise

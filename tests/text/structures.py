@@ -128,7 +128,7 @@ def byte_level(*patterns, normalizer=None, ignore_merges=False):
         "word": {"single_word": True, "normalized": True},
     }
     return assemble(
-        [*alphabet, "Hello"],  # no merge makes it
+        [*alphabet, "Hello"],  # a token that no merge produces
         random.Random(0).sample([list(pair) for pair in itertools.product(alphabet, repeat=2)], 30_000),
         added,
         {"ignore_merges": ignore_merges},

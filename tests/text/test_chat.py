@@ -71,7 +71,7 @@ def test_a_named_template_is_chosen_by_the_presence_of_tools():
     ],
 )
 def test_a_missing_broken_or_prying_template_is_an_error_that_names_raw(source, cause):
-    template = ChatTemplate(source, {})  # not yet: the model must load
+    template = ChatTemplate(source, {})  # does not raise, so that the model still loads
     with pytest.raises(Unsupported, match=rf"^.*{cause}.*raw=True.*\Z"):
         template.render(HELLO)
 
@@ -125,7 +125,7 @@ def test_a_small_list_cannot_stand_for_a_vast_one(nest):
         ChatTemplate(source, {}).render(HELLO)
 
 
-def test_nor_can_a_macros_arguments_or_a_namespace():
+def test_a_macros_arguments_or_a_namespace_cannot_stand_for_a_vast_list():
     doubling = "{% macro f(n) %}{{ f(n - 1, varargs, varargs) if n }}{% endmacro %}{{ f(26) }}"
     with pytest.raises(Unsupported, match="longer than"):
         ChatTemplate(doubling, {}).render(HELLO)

@@ -52,7 +52,7 @@ def test_every_template_renders_as_in_transformers(templates, monkeypatch):
     ],
 )
 def test_the_prompt_tells_whether_the_reply_begins_with_reasoning(templates, name, thinking, opening):
-    splitter = ReasoningParser(templates[name].render(as_messages("Why?"), thinking=thinking), enabled=True)
-    assert (splitter.part == "answer") == (opening is None)
+    parser = ReasoningParser(templates[name].render(as_messages("Why?"), thinking=thinking), enabled=True)
+    assert (parser.part == "answer") == (opening is None)
     if opening is not None:
-        assert splitter.push(opening + "Hm.\n</think>\n\nBecause.") == ("Hm.", "Because.")
+        assert parser.push(opening + "Hm.\n</think>\n\nBecause.") == ("Hm.", "Because.")

@@ -20,8 +20,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def split(prompt, pieces, enabled=True):
-    splitter = ReasoningParser(prompt, enabled)
-    reasoning, answer = zip(*map(splitter.push, pieces), splitter.flush(), strict=True)
+    parser = ReasoningParser(prompt, enabled)
+    reasoning, answer = zip(*map(parser.push, pieces), parser.flush(), strict=True)
     return "".join(reasoning), "".join(answer)
 
 
@@ -60,7 +60,7 @@ def test_the_parts_are_the_same_however_the_reply_is_cut(prompt, reply, reasonin
 
 @examples(150)
 @given(st.sampled_from([PLAIN, OPENED]), cut_anywhere([*TAGS, "<", "</th", "think>", "a", " ", "\n", "\u3000"]))
-def test_any_reply_is_parted_as_a_regular_expression_parts_the_whole(prompt, pieces):
+def test_any_reply_is_split_as_a_regular_expression_splits_the_whole(prompt, pieces):
     reply = "".join(pieces)
     opening = r"\s*<think>" if prompt == PLAIN else ""
     parts = re.fullmatch(rf"{opening}\s*(.*?)(?:\s*</think>\s*(.*))?", reply, re.DOTALL)
@@ -69,14 +69,14 @@ def test_any_reply_is_parted_as_a_regular_expression_parts_the_whole(prompt, pie
 
 @pytest.mark.parametrize("prompt", [PLAIN, OPENED, CLOSED])
 def test_when_disabled_everything_is_answer_at_once(prompt):
-    splitter = ReasoningParser(prompt, enabled=False)
-    assert splitter.part == "answer"
+    parser = ReasoningParser(prompt, enabled=False)
+    assert parser.part == "answer"
     for piece in ["\n", "<think>", "a", "</think>", " b"]:
-        assert splitter.push(piece) == ("", piece)
+        assert parser.push(piece) == ("", piece)
 
 
 def test_only_what_may_lead_to_a_tag_is_held():
-    splitter = ReasoningParser(PLAIN, enabled=True)
+    parser = ReasoningParser(PLAIN, enabled=True)
     steps = [
         ("<th", "", "", False),
         ("ink>\nA ", "A", "", False),
@@ -85,7 +85,7 @@ def test_only_what_may_lead_to_a_tag_is_held():
         ("think>\n", "", "", True),
         ("\nYes ", "", "Yes ", True),
     ]
-    assert [(piece, *splitter.push(piece), splitter.part == "answer") for piece, *_ in steps] == steps
+    assert [(piece, *parser.push(piece), parser.part == "answer") for piece, *_ in steps] == steps
     assert ReasoningParser(CLOSED, enabled=True).part == "answer"
 
 
@@ -98,7 +98,7 @@ def with_special_tags(kind):
 
 
 @pytest.mark.parametrize("kind", ["byte level", "byte fallback, stripped"])
-def test_tags_that_are_marked_special_reach_the_splitter(kind):
+def test_tags_that_are_marked_special_reach_the_parser(kind):
     tokenizer = with_special_tags(kind)
     ids = tokenizer.encode("<think>雨</think>a<|im_end|><think> a")
     assert tokenizer.decode(ids, skip_special_tokens=True) == "雨a a"

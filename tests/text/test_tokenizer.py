@@ -38,7 +38,7 @@ def test_special_tokens_are_added_and_shown_unless_told_otherwise(tokenizer):
     assert tokenizer.decode(np.array(ids), skip_special_tokens=True) == "the 雨"
 
 
-def test_nothing_is_nothing(tokenizer):
+def test_empty_input_and_an_unknown_token_give_nothing(tokenizer):
     assert tokenizer.encode("", add_special_tokens=False) == []
     assert tokenizer.decode([]) == ""
     assert tokenizer.token_id("<|no such token|>") is None

@@ -28,7 +28,7 @@ def tiny_definition(family):
 
 
 def byte_level_definition():
-    """The tiny checkpoints', plus tokens that hold the end of one character and the start of the next."""
+    """The tiny checkpoints' vocabulary, plus tokens that hold the end of one character and the start of the next."""
     definition = tiny_definition("qwen3")
     vocabulary = definition["model"]["vocab"]
     for token in ["ä½", "łä½", "łå¥", "aðŁ", "ĮįðŁ", "ï¿½"]:  # in this alphabet, 你好 is ä½łå¥½ and 🌍 is ðŁĮį

@@ -1,4 +1,4 @@
-"""Checks a schema's keywords. Each is enforced, is known to say nothing about validity, or is refused."""
+"""Validates the keywords of a JSON Schema. Each is either enforced, ignored as an annotation, or refused."""
 
 import math
 from collections.abc import Callable
@@ -45,7 +45,7 @@ _COUNT = ("a whole number, 0 or more", lambda value: is_whole(value) and value >
 _NUMBER = ("a finite number", is_number)
 _LIST = ("a list", lambda value: isinstance(value, list))
 _SCHEMA = ("one schema", lambda value: isinstance(value, dict | bool))
-_FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+_EXPECTED: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "type": (f"one or a list of {', '.join(TYPES)}", _are_types),
     **dict.fromkeys(["$ref", "format"], ("a string", lambda value: isinstance(value, str))),
     "const": ("any value", lambda _: True),
@@ -63,17 +63,17 @@ KEYWORDS_OF = {
     "object": {"properties", "required", "additionalProperties"},
 }
 UNIONS = ("anyOf", "oneOf", "allOf")
-_COMPANIONS = {
+_SIBLINGS = {
     **dict.fromkeys(["$ref", *UNIONS], ()),
     "enum": ("type", "const"),
     "const": ("type", "enum"),
     "format": ("type",),
 }
-"""These keywords may stand beside no others than those listed."""
+"""The only keywords that may appear in the same schema as each of these."""
 
 
-def checked(schema: Any, path: str) -> Keywords:
-    """Only the keywords that constrain."""
+def enforced_keywords(schema: Any, path: str) -> Keywords:
+    """The keywords of one subschema that constrain a value. Raises an error for any that cannot be enforced."""
     if not isinstance(schema, dict):
         raise BadArgument(f"the schema at {path!r:.200} must be an object, true or false, not {schema!r:.60}")
     kept = {}
@@ -81,18 +81,18 @@ def checked(schema: Any, path: str) -> Keywords:
         if keyword in _IGNORED or (keyword, path) == ("$id", "#") or (keyword == "uniqueItems" and value is False):
             continue
         where = f"the schema's keyword {keyword!r:.60} at {path!r:.200}"
-        if keyword not in _FORMS:
+        if keyword not in _EXPECTED:
             raise Unsupported(f"{where} is not enforced; remove it, and check the reply afterwards")
-        if not _FORMS[keyword][1](value):
-            raise BadArgument(f"{where} must be {_FORMS[keyword][0]}, not {value!r:.60}")
+        if not _EXPECTED[keyword][1](value):
+            raise BadArgument(f"{where} must be {_EXPECTED[keyword][0]}, not {value!r:.60}")
         if keyword == "allOf" and len(value) != 1:
             raise Unsupported(f"{where} is enforced only with one schema; merge them")
         if keyword == "format" and value not in STRING_FORMATS:
             raise Unsupported(f"{where} is enforced only as {', '.join(STRING_FORMATS)}; remove {value!r:.60}")
         kept[keyword] = value
-    for keyword, companions in _COMPANIONS.items():
+    for keyword, siblings in _SIBLINGS.items():
         for other in kept if keyword in kept else ():
-            if other != keyword and other not in companions:
+            if other != keyword and other not in siblings:
                 raise Unsupported(
                     f"the schema's keyword {other!r} at {path!r:.200} is not enforced beside {keyword!r}; "
                     "remove it, or move it inside"

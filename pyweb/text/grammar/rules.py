@@ -1,136 +1,136 @@
-"""Rules over UTF-8 bytes. Build them with the functions, which see to it that only `NOTHING` is a dead end.
+"""Grammar rules over UTF-8 bytes. Build them with the functions, which reduce a rule with no match to `NOTHING`.
 
 Rules are shared by all models and threads. A race does no harm: at worst, the same work is done twice.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from pyweb.text.grammar.scanners import ENDED, START, Scanner, until, without
+from pyweb.text.grammar.scanners import DEAD, ENDED, START, Scanner, terminator_scanner
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
-_LIVING: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
-class Interned(type):
-    """Equal rules are one object, so even the largest is hashed and compared at no cost."""
+class _Interned(type):
+    """Hash-consing: equal rules are one object, so even the largest is hashed and compared at no cost."""
 
     def __call__(cls, *fields: Hashable) -> Any:
-        rule = _LIVING.get((cls, fields))
+        rule = _INTERNED.get((cls, fields))
         if rule is None:
-            rule = _LIVING[cls, fields] = super().__call__(*fields)
+            rule = _INTERNED[cls, fields] = super().__call__(*fields)
         return rule
 
 
-class cached(Generic[Result]):
+class _cached(Generic[_Result]):
     """`functools.cached_property` without Python 3.11's locks, on which two threads in nested rules deadlock."""
 
-    def __init__(self, compute: Callable[[Any], Result]) -> None:
+    def __init__(self, compute: Callable[[Any], _Result]) -> None:
         self._compute = compute
 
-    def __get__(self, instance: object, owner: type) -> Result:
+    def __get__(self, instance: object, owner: type) -> _Result:
         result = instance.__dict__[self._compute.__name__] = self._compute(instance)
         return result
 
 
-class Rule(metaclass=Interned):
-    """A set of texts."""
+class Rule(metaclass=_Interned):
+    """A set of byte strings. It is `nullable` if the empty string is one of them."""
 
-    @cached
-    def may_be_empty(self) -> bool:
+    @_cached
+    def nullable(self) -> bool:
         return False
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
-        """What its texts begin with, a bit for each byte."""
+        """The FIRST set: bit b is set if a match can begin with the byte b."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
-class Byte(Rule):
+class ByteClass(Rule):
     members: int
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
         return self.members
 
 
 @dataclass(frozen=True, eq=False)
-class Words(Rule):
+class Literals(Rule):
     texts: frozenset[bytes]
 
-    @cached
-    def may_be_empty(self) -> bool:
+    @_cached
+    def nullable(self) -> bool:
         return b"" in self.texts
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
-        return bits(text[0] for text in self.texts if text)
+        return bitset(text[0] for text in self.texts if text)
 
 
 @dataclass(frozen=True, eq=False)
-class Text(Rule):
-    """The rest of a scanner's text, with `least` to `most` more characters."""
+class FreeText(Rule):
+    """Free text that a scanner reads on from `state`, with `least` to `most` more characters."""
 
     scanner: Scanner
-    phase: int
+    state: int
     least: int
     most: int | None
 
-    @cached
-    def may_be_empty(self) -> bool:
+    @_cached
+    def nullable(self) -> bool:
         return self.scanner.open_ended
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
-        return self.scanner.next_bytes(self.phase, self.least, self.most)
+        return self.scanner.next_bytes(self.state, self.least, self.most)
 
 
 @dataclass(frozen=True, eq=False)
 class Concat(Rule):
-    """A linked list, so that it also serves as a parser's stack."""
+    """One rule and then another. A sequence is a linked list of these, which doubles as the parser's stack."""
 
     first: Rule
     rest: Rule
 
-    def front(self) -> list[Rule]:
-        """The parts that may hold the first byte."""
+    def _leading_parts(self) -> list[Rule]:
+        """The parts that may supply the first byte: those up to the first that is not nullable."""
         parts: list[Rule] = []
         rule: Rule = self
-        while isinstance(rule, Concat) and rule.first.may_be_empty:
+        while isinstance(rule, Concat) and rule.first.nullable:
             parts.append(rule.first)
             rule = rule.rest
         return [*parts, rule.first if isinstance(rule, Concat) else rule]
 
-    @cached
-    def may_be_empty(self) -> bool:
-        return self.front()[-1].may_be_empty
+    @_cached
+    def nullable(self) -> bool:
+        return self._leading_parts()[-1].nullable
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
-        return reduce(or_, (part.first_bytes for part in self.front()))
+        return reduce(or_, (part.first_bytes for part in self._leading_parts()))
 
 
 @dataclass(frozen=True, eq=False)
 class Choice(Rule):
     options: frozenset[Rule]
 
-    @cached
-    def may_be_empty(self) -> bool:
-        return any(option.may_be_empty for option in self.options)
+    @_cached
+    def nullable(self) -> bool:
+        return any(option.nullable for option in self.options)
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
         return reduce(or_, (option.first_bytes for option in self.options), 0)
 
-    @cached
+    @_cached
     def branches(self) -> list[Rule]:
-        """Options that begin alike are read as one. Otherwise each level of a recursive union would double them."""
+        """The options, left-factored. Without that, each level of a recursive union would double the stacks."""
         rests: dict[Rule, list[Rule]] = {}
         for option in self.options:
             first, rest = (option.first, option.rest) if isinstance(option, Concat) else (option, EMPTY)
@@ -144,49 +144,49 @@ class Repeat(Rule):
     least: int
     most: int | None
 
-    @cached
-    def may_be_empty(self) -> bool:
+    @_cached
+    def nullable(self) -> bool:
         return self.least == 0
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
         return self.rule.first_bytes
 
 
 @dataclass(frozen=True, eq=False)
-class Deferred(Rule):
-    """Built when it is reached. It must have some text, and not the empty one."""
+class Lazy(Rule):
+    """A rule built on first use, which allows recursion. It must match something, and must not be nullable."""
 
     build: Callable[..., Rule]
     arguments: tuple[Hashable, ...]
 
-    @cached
+    @_cached
     def rule(self) -> Rule:
         return self.build(*self.arguments)
 
-    @cached
+    @_cached
     def first_bytes(self) -> int:
         return self.rule.first_bytes
 
 
-EMPTY: Rule = Words(frozenset({b""}))
+EMPTY: Rule = Literals(frozenset({b""}))
 NOTHING: Rule = Choice(frozenset())
 
 
-def bits(members: Iterable[int]) -> int:
+def bitset(members: Iterable[int]) -> int:
     return sum(1 << member for member in set(members))
 
 
-def one_byte(members: Iterable[int]) -> Rule:
-    return Byte(found) if (found := bits(members)) else NOTHING
+def byte_class(members: Iterable[int]) -> Rule:
+    return ByteClass(found) if (found := bitset(members)) else NOTHING
 
 
-def words(texts: Iterable[bytes]) -> Rule:
-    return Words(found) if (found := frozenset(texts)) else NOTHING
+def literals(texts: Iterable[bytes]) -> Rule:
+    return Literals(found) if (found := frozenset(texts)) else NOTHING
 
 
 def literal(text: str) -> Rule:
-    return words([text.encode()])
+    return literals([text.encode()])
 
 
 def sequence(*rules: Rule) -> Rule:
@@ -201,6 +201,14 @@ def choice(*rules: Rule) -> Rule:
     return next(iter(options)) if len(options) == 1 else Choice(options)
 
 
+def branch_on_byte(rests: Mapping[int, Rule]) -> Rule:
+    """One of these bytes, and then its rule. Bytes that have the same rule become one byte class."""
+    classes: dict[Rule, list[int]] = {}
+    for byte, rest in rests.items():
+        classes.setdefault(rest, []).append(byte)
+    return choice(*(sequence(byte_class(members), rest) for rest, members in classes.items()))
+
+
 def optional(rule: Rule) -> Rule:
     return choice(rule, EMPTY)
 
@@ -210,24 +218,24 @@ def repeat(rule: Rule, least: int = 0, most: int | None = None) -> Rule:
         return NOTHING
     if most == 0 or rule in (EMPTY, NOTHING):
         return EMPTY
-    return Repeat(rule, 0 if rule.may_be_empty else least, most)
+    return Repeat(rule, 0 if rule.nullable else least, most)
 
 
-def scanned(scanner: Scanner, least: int = 0, most: int | None = None, phase: int = START) -> Rule:
-    if (most is not None and most < least) or not scanner.can_end(phase, least, most):
+def free_text(scanner: Scanner, least: int = 0, most: int | None = None, state: int = START) -> Rule:
+    if (most is not None and most < least) or not scanner.can_end(state, least, most):
         return NOTHING
-    return EMPTY if phase == ENDED else Text(scanner, phase, max(least, 0), most)
+    return EMPTY if state == ENDED else FreeText(scanner, state, max(least, 0), most)
 
 
 def text_until(terminator: str, least: int = 0, most: int | None = None) -> Rule:
     """Any text of `least` to `most` characters, and then the first occurrence of `terminator`."""
     assert terminator, "an empty terminator"
-    return scanned(until(terminator.encode()), least, most)
+    return free_text(terminator_scanner(terminator.encode(), ENDED), least, most)
 
 
 def text_without(forbidden: str) -> Rule:
-    """Any text that does not contain `forbidden`. No rule may follow it, as masks do not look for its end."""
-    return scanned(without(forbidden.encode()))
+    """Any text that does not contain `forbidden`. It must come last, since masks never look for where it ends."""
+    return free_text(terminator_scanner(forbidden.encode(), DEAD))
 
 
-SPACE = repeat(one_byte(b" \t\n"), most=16)
+SPACE = repeat(byte_class(b" \t\n"), most=16)

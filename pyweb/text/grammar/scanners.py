@@ -1,4 +1,4 @@
-"""Free text, as small automata that count its characters: the inside of a JSON string, or text up to a terminator."""
+"""Small DFAs that read free text and count its characters: the inside of a JSON string, or text up to a terminator."""
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -6,62 +6,61 @@ from typing import TypeVar
 
 import numpy as np
 
-DEAD, ENDED, START = 0, 1, 2
-"""Phases that every scanner has."""
+DEAD, ENDED, START = 0, 1, 2  # the states that every scanner has: the text is rejected, is complete, or has not begun
 
-Pattern = tuple[bytes, ...]
-"""One way to spell a character: what each of its bytes may be."""
-
-Position = TypeVar("Position", bound=Hashable)
+_Pattern = tuple[bytes, ...]  # one encoding of a character: the values that each of its bytes may take
+_Progress = tuple[frozenset[_Pattern], bytes]  # how the current character may go on, and the terminator matched so far
+_Position = TypeVar("_Position", bound=Hashable)
 
 
 class Scanner:
-    """From a phase and a byte to the next phase, and to how many characters that adds to the text."""
+    """A DFA over bytes: `transitions[state][byte]` is the next state, and how many characters that adds to the text.
+
+    It is built by following `move` from `start`. An `open_ended` scanner's text may stop anywhere.
+    """
 
     def __init__(
-        self, start: Position, move: Callable[[Position, int], tuple[Position | int, int]], open_ended: bool = False
+        self, start: _Position, move: Callable[[_Position, int], tuple[_Position | int, int]], open_ended: bool = False
     ) -> None:
-        """`move` gives the next position, or `DEAD` or `ENDED`, and the characters added."""
         self.open_ended = open_ended
-        """Whether the text may stop anywhere."""
-        phases: dict[Hashable, int] = {DEAD: DEAD, ENDED: ENDED, start: START}
+        states: dict[Hashable, int] = {DEAD: DEAD, ENDED: ENDED, start: START}
         positions = [start]
-        self.moves = [[(DEAD, 0)] * 256] * START
+        self.transitions = [[(DEAD, 0)] * 256] * START
         for position in positions:
             row = [move(position, byte) for byte in range(256)]
             for reached, _ in row:
-                if not isinstance(reached, int) and reached not in phases:
-                    phases[reached] = len(phases)
+                if not isinstance(reached, int) and reached not in states:
+                    states[reached] = len(states)
                     positions.append(reached)
-            self.moves.append([(phases[reached], added) for reached, added in row])
-        self.table = np.array(self.moves, np.int32)
-        self._bytes_by_move: list[dict[tuple[int, int], int]] = [{} for _ in self.moves]
-        for groups, moves in zip(self._bytes_by_move, self.moves, strict=True):
-            for byte, each in enumerate(moves):
+            self.transitions.append([(states[reached], added) for reached, added in row])
+        self.table = np.array(self.transitions, np.int32)
+        self._bytes_by_move: list[dict[tuple[int, int], int]] = [{} for _ in self.transitions]
+        for groups, transitions in zip(self._bytes_by_move, self.transitions, strict=True):
+            for byte, each in enumerate(transitions):
                 groups[each] = groups.get(each, 0) | 1 << byte
-        self._surely_enough = int(self.table[..., 1].max()) + 1
+        self._ample_room = int(self.table[..., 1].max()) + 1
 
-    def can_end(self, phase: int, least: int, most: int | None) -> bool:
-        """Whether the text can go on from here to its end, with between `least` and `most` more characters."""
-        if phase == DEAD or (most is not None and most < 0):
+    def can_end(self, state: int, least: int, most: int | None) -> bool:
+        """Whether the text can be completed from `state` with `least` to `most` more characters."""
+        if state == DEAD or (most is not None and most < 0):
             return False
-        if phase == ENDED:
+        if state == ENDED:
             return least <= 0
-        # With room to break off a half-written terminator, any length can be reached.
-        return most is None or most > self._surely_enough or self.next_bytes(phase, least, most) != 0
+        # Given enough room to abandon a half-written terminator, the text can reach any length.
+        return most is None or most > self._ample_room or self.next_bytes(state, least, most) != 0
 
     @lru_cache(4096)  # noqa: B019 - it is bounded, and scanners are few
-    def next_bytes(self, phase: int, least: int, most: int | None) -> int:
-        """Those after which the text can still end, a bit each."""
+    def next_bytes(self, state: int, least: int, most: int | None) -> int:
+        """A bitset of the bytes after which the text can still be completed."""
         return sum(
             members
-            for (reached, added), members in self._bytes_by_move[phase].items()
-            if self.can_end(reached, least - added, less(most, added))
+            for (reached, added), members in self._bytes_by_move[state].items()
+            if self.can_end(reached, least - added, remaining(most, added))
         )
 
 
-def less(most: int | None, used: int) -> int | None:
-    """What is left of a limit, if there is one."""
+def remaining(most: int | None, used: int) -> int | None:
+    """What is left of an upper limit once `used` is spent. None means no limit."""
     return None if most is None else most - used
 
 
@@ -69,21 +68,21 @@ def _span(first: int, last: int) -> bytes:
     return bytes(range(first, last + 1))
 
 
-def _after(patterns: frozenset[Pattern], byte: int) -> frozenset[Pattern]:
+def _advance(patterns: frozenset[_Pattern], byte: int) -> frozenset[_Pattern]:
     return frozenset(pattern[1:] for pattern in patterns if byte in pattern[0])
 
 
-_MORE = _span(0x80, 0xBF)
-# Without overlong forms, surrogates, or anything past U+10FFFF.
-_BEYOND_ASCII: frozenset[Pattern] = frozenset(
+_CONTINUATION = _span(0x80, 0xBF)
+# Valid UTF-8, which has no overlong forms, no surrogates and nothing past U+10FFFF.
+_BEYOND_ASCII: frozenset[_Pattern] = frozenset(
     {
-        (_span(0xC2, 0xDF), _MORE),
-        (b"\xe0", _span(0xA0, 0xBF), _MORE),
-        (_span(0xE1, 0xEC) + b"\xee\xef", _MORE, _MORE),
-        (b"\xed", _span(0x80, 0x9F), _MORE),
-        (b"\xf0", _span(0x90, 0xBF), _MORE, _MORE),
-        (_span(0xF1, 0xF3), _MORE, _MORE, _MORE),
-        (b"\xf4", _span(0x80, 0x8F), _MORE, _MORE),
+        (_span(0xC2, 0xDF), _CONTINUATION),
+        (b"\xe0", _span(0xA0, 0xBF), _CONTINUATION),
+        (_span(0xE1, 0xEC) + b"\xee\xef", _CONTINUATION, _CONTINUATION),
+        (b"\xed", _span(0x80, 0x9F), _CONTINUATION),
+        (b"\xf0", _span(0x90, 0xBF), _CONTINUATION, _CONTINUATION),
+        (_span(0xF1, 0xF3), _CONTINUATION, _CONTINUATION, _CONTINUATION),
+        (b"\xf4", _span(0x80, 0x8F), _CONTINUATION, _CONTINUATION),
     }
 )
 _CHARACTER = _BEYOND_ASCII | {(_span(0, 0x7F),)}
@@ -99,42 +98,34 @@ _JSON_CHARACTER = _BEYOND_ASCII | {
 
 @lru_cache(1)
 def json_string() -> Scanner:
-    """What follows the opening quote, the closing one included."""
+    """Reads a JSON string from after its opening quote to its closing quote."""
 
-    def move(expected: frozenset[Pattern], byte: int) -> tuple[frozenset[Pattern] | int, int]:
+    def move(expected: frozenset[_Pattern], byte: int) -> tuple[frozenset[_Pattern] | int, int]:
         between = expected == _JSON_CHARACTER
         if between and byte == ord('"'):
             return ENDED, 0
-        rest = _after(expected, byte)
+        rest = _advance(expected, byte)
         return _JSON_CHARACTER if () in rest else rest or DEAD, int(between)
 
     return Scanner(_JSON_CHARACTER, move)
 
 
-@lru_cache(64)
-def until(terminator: bytes) -> Scanner:
-    return _watching(terminator, ENDED)
+@lru_cache(128)
+def terminator_scanner(terminator: bytes, once_found: int) -> Scanner:
+    """Reads UTF-8 up to `terminator`, and then enters the state `once_found`.
 
+    Bytes that may be the start of the terminator count as text only once they turn out not to be.
+    """
 
-@lru_cache(64)
-def without(forbidden: bytes) -> Scanner:
-    return _watching(forbidden, DEAD)
-
-
-def _watching(terminator: bytes, once_found: int) -> Scanner:
-    """Bytes that may be the start of the terminator are held, and count only once they turn out not to be."""
-
-    def move(
-        position: tuple[frozenset[Pattern], bytes], byte: int
-    ) -> tuple[tuple[frozenset[Pattern], bytes] | int, int]:
-        rest, held = _after(position[0], byte), position[1] + bytes([byte])
+    def move(position: _Progress, byte: int) -> tuple[_Progress | int, int]:
+        rest, held = _advance(position[0], byte), position[1] + bytes([byte])
         if not rest:
             return DEAD, 0
         if held == terminator:
             return once_found, 0
         added = 0
         while not terminator.startswith(held):
-            added, held = added + (held[0] not in _MORE), held[1:]
+            added, held = added + (held[0] not in _CONTINUATION), held[1:]
         return (_CHARACTER if () in rest else rest, held), added
 
     return Scanner((_CHARACTER, b""), move, open_ended=once_found == DEAD)

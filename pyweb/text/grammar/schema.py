@@ -1,9 +1,4 @@
-"""A JSON Schema as a rule.
-
-`oneOf`, where a tag proves that no value fits two branches. It then means the same as `anyOf`.
-
-Reads a schema into the values that it allows.
-"""
+"""Compiles a JSON Schema to a grammar rule, by way of a graph of the values that each subschema allows."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -13,77 +8,104 @@ from typing import Any
 from urllib.parse import unquote
 
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.text.grammar.json_rules import (
-    DEEPEST,
-    INDENTS,
-    STRING_FORMATS,
-    Array,
-    Bound,
-    JsonValue,
-    Layout,
-    Object,
-    String,
-    integer,
-    number,
-    spell,
-)
-from pyweb.text.grammar.keywords import KEYWORDS_OF, TYPES, UNIONS, Keywords, checked, is_number, is_whole
-from pyweb.text.grammar.rules import Deferred, Rule, choice, words
+from pyweb.text.grammar import json_rules
+from pyweb.text.grammar.json_rules import MAX_DEPTH, STRING_FORMATS, Array, Bound, JsonValue, Object, String, to_json
+from pyweb.text.grammar.keywords import KEYWORDS_OF, TYPES, UNIONS, Keywords, enforced_keywords, is_number, is_whole
+from pyweb.text.grammar.rules import Lazy, Rule, choice, literals
+from pyweb.text.limits import mapping_as_dict, nested_size
+
+Schema = dict[str, Any] | bool
+
+_MAX_CHARACTERS = 200_000  # of a schema as compact JSON
+_MAX_LEVELS = 100  # of nesting in that JSON
+_MAX_PARTS = 5_000  # subschemas, including those that an array or object implies
+_TOO_LARGE = f"the schema is over {_MAX_CHARACTERS:,} characters of JSON; make it smaller"
 
 
-def tagged_objects(union: JsonValue) -> list[Object]:
-    """Those of all its branches, with the tag required: an object without it could fit several."""
-    branches = [branch.objects() for branch in union.alternatives]
-    if branches and all(branches):
-        for tag in branches[0][0].by_name:
-            if _tells_apart(tag, branches):
-                return [replace(each, required=each.required | {tag}) for objects in branches for each in objects]
-    raise Unsupported(
-        f"the schema's keyword 'oneOf' at {union.path!r:.200} is enforced only between objects that have "
-        "different constants in one property; use anyOf"
-    )
+def as_schema(value: object) -> Schema:
+    """The JSON Schema that a caller gave as a mapping, a bool, or a class such as a Pydantic model."""
+    if isinstance(value, type) and callable(describe := getattr(value, "model_json_schema", None)):
+        try:
+            value = describe()
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise BadArgument(f"{value!r:.60} has no JSON Schema ({cause:.200}); use types that JSON has") from error
+    if not isinstance(value, Mapping | bool):
+        raise BadArgument(f"schema must be a JSON Schema as a dict, or a Pydantic model's class, not {value!r:.60}")
+    return value if isinstance(value, bool) else dict(value)
 
 
-def _tells_apart(tag: str, branches: list[list[Object]]) -> bool:
-    taken: set[object] = set()
-    for objects in branches:
-        if not all(tag in each.by_name for each in objects):
-            return False
-        leaves = [leaf for each in objects for leaf in each.by_name[tag].leaves()]
-        constants = [constant for leaf in leaves for constant in leaf.constants]
-        if not all(leaf.constants for leaf in leaves) or any(isinstance(each, list | dict) for each in constants):
-            return False
-        if not taken.isdisjoint(constants):
-            return False
-        taken.update(constants)
-    return True
+def json_value(schema: Schema) -> Rule:
+    """The rule for JSON that is valid under `schema`, with no white space around it."""
+    return compiled(schema, JsonValue.as_json)
 
 
-MOST_PARTS = 5_000
-"""Schemas within a schema, those that an array or object implies included."""
+def compiled(schema: Schema, write: Callable[[JsonValue], Rule]) -> Rule:
+    """The rule that `write` makes of the schema's values. Equal schemas give the same rule, and so share masks."""
+    lazy = Lazy(_compile, (_serialize(schema), write))
+    _ = lazy.rule  # built now, so that a bad schema fails at once
+    return lazy
 
 
-class SchemaReader:
+def _compile(text: str, write: Callable[[JsonValue], Rule]) -> Rule:
+    return write(read_schema(json.loads(text)))
+
+
+def _serialize(schema: Schema) -> str:
+    if (size := nested_size(schema, _MAX_CHARACTERS, _MAX_LEVELS)) is None:
+        raise Unsupported(f"the schema is nested over {_MAX_LEVELS} levels deep; write recursion with $ref")
+    if size > _MAX_CHARACTERS:
+        raise Unsupported(_TOO_LARGE)
+    try:
+        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"), default=mapping_as_dict)
+        text.encode()
+    except (TypeError, ValueError) as error:
+        raise BadArgument(f"the schema is not JSON ({error}); use only JSON's types, and valid Unicode") from None
+    if len(text) > _MAX_CHARACTERS:
+        raise Unsupported(_TOO_LARGE)
+    return text
+
+
+def read_schema(schema: Schema) -> JsonValue:
+    """The values that the schema allows. Raises an error if it cannot be enforced, or if nothing satisfies it."""
+    reader = _SchemaReader(schema)
+    value = reader.read()
+    ordered = _alternatives_first(reader.values)
+    for union in (each for each in ordered if each in reader.one_ofs):
+        objects = _tagged_objects(union)
+        reader.count(sum(len(each.properties) for each in objects))  # the objects are copies, so they count again
+        union.alternatives = [JsonValue(union.path, containers=[each]) for each in objects]
+        reader.values += union.alternatives
+    _find_depths(_alternatives_first(reader.values))
+    if value.depth > MAX_DEPTH:
+        raise BadArgument(
+            f"no value can satisfy the schema at {_unsatisfiable_part(value).path!r:.200} within pyweb's limits on "
+            "nesting and digits; loosen its bounds, or give its recursion a way to end"
+        )
+    return value
+
+
+class _SchemaReader:
     def __init__(self, root: Any) -> None:
         self.values: list[JsonValue] = []
         self.one_ofs: set[JsonValue] = set()
         self._root = root
-        self._room = MOST_PARTS
+        self._room = _MAX_PARTS
         self._unread: list[tuple[JsonValue, Any]] = []
         self._targets: dict[str, JsonValue] = {}
         self._anything = self._value({}, "#")
 
     def read(self) -> JsonValue:
         whole = self._value(self._root, "#")
-        for value, each in self._unread:  # it grows meanwhile
+        for value, each in self._unread:  # breadth first: the list grows during the loop
             if each is not False:
-                self._fill(value, checked(each, value.path))
+                self._fill(value, enforced_keywords(each, value.path))
         return whole
 
     def count(self, parts: int) -> None:
         self._room -= parts
         if self._room < 0:
-            raise Unsupported(f"the schema has over {MOST_PARTS:,} parts; make it smaller")
+            raise Unsupported(f"the schema has over {_MAX_PARTS:,} parts; make it smaller")
 
     def _value(self, schema: Any, path: str) -> JsonValue:
         self.count(1)
@@ -97,7 +119,7 @@ class SchemaReader:
         return [self._value(each, f"{path}/{keyword}/{index}") for index, each in enumerate(schema.get(keyword, []))]
 
     def _fill(self, value: JsonValue, schema: Keywords) -> None:
-        # Without a type any would be valid, but the one that the keywords speak of is surely meant.
+        # With no `type`, any type would be valid, but the author surely means the one that the keywords apply to.
         types = schema.get("type", [name for name, own in KEYWORDS_OF.items() if own & set(schema)] or list(TYPES))
         types = {types} if isinstance(types, str) else set(types)
         if "$ref" in schema:
@@ -109,7 +131,7 @@ class SchemaReader:
         elif "enum" in schema or "const" in schema:
             value.constants = _constants(schema, types)
             try:
-                value.scalars = words(spell(each).encode() for each in value.constants)
+                value.scalars = literals(to_json(each).encode() for each in value.constants)
             except ValueError:
                 problem = f"the schema at {value.path!r:.200} lists a number that is not finite; remove it"
                 raise BadArgument(problem) from None
@@ -132,9 +154,9 @@ class SchemaReader:
         properties = {
             name: self._value(each, f"{path}/properties/{name}") for name, each in schema.get("properties", {}).items()
         }
-        # The model may not invent properties beside those listed, unless the schema invites it to.
-        invited = schema.get("additionalProperties", "properties" not in schema)
-        others = self._value(invited, f"{path}/additionalProperties")
+        # Unlike in JSON Schema, listing `properties` rules out others by default, or the model would invent some.
+        additional = schema.get("additionalProperties", "properties" not in schema)
+        others = self._value(additional, f"{path}/additionalProperties")
         for name in schema.get("required", []):
             properties.setdefault(name, others if "additionalProperties" in schema else self._anything)
         return Object(list(properties.items()), frozenset(schema.get("required", [])), others)
@@ -158,6 +180,37 @@ class SchemaReader:
         return self._targets[reference]
 
 
+def _tagged_objects(union: JsonValue) -> list[Object]:
+    """The objects of a `oneOf`, if a tag property proves that no value fits two branches. It then means `anyOf`.
+
+    The tag becomes required, since an object without it could fit several branches.
+    """
+    branches = [branch.objects() for branch in union.alternatives]
+    if branches and all(branches):
+        for tag in branches[0][0].by_name:
+            if _is_discriminator(tag, branches):
+                return [replace(each, required=each.required | {tag}) for objects in branches for each in objects]
+    raise Unsupported(
+        f"the schema's keyword 'oneOf' at {union.path!r:.200} is enforced only between objects that have "
+        "different constants in one property; use anyOf"
+    )
+
+
+def _is_discriminator(tag: str, branches: list[list[Object]]) -> bool:
+    taken: set[object] = set()
+    for objects in branches:
+        if not all(tag in each.by_name for each in objects):
+            return False
+        leaves = [leaf for each in objects for leaf in each.by_name[tag].leaves()]
+        constants = [constant for leaf in leaves for constant in leaf.constants]
+        if not all(leaf.constants for leaf in leaves) or any(isinstance(each, list | dict) for each in constants):
+            return False
+        if not taken.isdisjoint(constants):
+            return False
+        taken.update(constants)
+    return True
+
+
 def _counts(schema: Keywords, unit: str) -> tuple[int, int | None]:
     return int(schema.get(f"min{unit}", 0)), int(schema[f"max{unit}"]) if f"max{unit}" in schema else None
 
@@ -168,8 +221,8 @@ def _scalar(name: str, schema: Keywords) -> Rule:
             [Bound(sign * schema[keyword], keyword != plain) for keyword in (plain, exclusive) if keyword in schema]
             for sign, plain, exclusive in ((1, "minimum", "exclusiveMinimum"), (-1, "maximum", "exclusiveMaximum"))
         )
-        return integer(lower, upper) if name == "integer" else number(lower, upper)
-    return words({"null": [b"null"], "boolean": [b"true", b"false"]}.get(name, []))
+        return json_rules.integer(lower, upper) if name == "integer" else json_rules.number(lower, upper)
+    return literals({"null": [b"null"], "boolean": [b"true", b"false"]}.get(name, []))
 
 
 def _constants(schema: Keywords, types: set[str]) -> list[Any]:
@@ -185,7 +238,7 @@ def _constants(schema: Keywords, types: set[str]) -> list[Any]:
 
 
 def _equal(one: Any, other: Any) -> bool:
-    """As in JSON, where true is not 1."""
+    """Equality as in JSON, where true is not 1."""
     if isinstance(one, list) and isinstance(other, list):
         return len(one) == len(other) and all(map(_equal, one, other))
     if isinstance(one, dict) and isinstance(other, dict):
@@ -193,119 +246,28 @@ def _equal(one: Any, other: Any) -> bool:
     return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
 
 
-Schema = dict[str, Any] | bool
-
-MOST_CHARACTERS = 200_000
-MOST_LEVELS = 100
-"""Of the schema, written as JSON."""
-
-
-def as_schema(value: object) -> Schema:
-    """From a mapping, a bool, or a class such as a Pydantic model."""
-    if isinstance(value, type) and callable(describe := getattr(value, "model_json_schema", None)):
-        try:
-            value = describe()
-        except Exception as error:
-            cause = str(error).partition("\n")[0]
-            raise BadArgument(f"{value!r:.60} has no JSON Schema ({cause:.200}); use types that JSON has") from error
-    if not isinstance(value, Mapping | bool):
-        raise BadArgument(f"schema must be a JSON Schema as a dict, or a Pydantic model's class, not {value!r:.60}")
-    return value if isinstance(value, bool) else dict(value)
-
-
-def json_value(schema: Schema) -> Rule:
-    """JSON that is valid under `schema`, with no white space around it."""
-    return compiled(schema, as_json)
-
-
-def as_json(value: JsonValue) -> Rule:
-    return choice(*(value.rule(Layout(0, indent)) for indent in INDENTS))
-
-
-def compiled(schema: Schema, write: Callable[[JsonValue], Rule]) -> Rule:
-    """Its values as `write` has them. An equal schema gives the same rule, and so finds its masks ready."""
-    deferred = Deferred(_compile, (_as_text(schema), write))
-    _ = deferred.rule  # for its errors
-    return deferred
-
-
-def _compile(text: str, write: Callable[[JsonValue], Rule]) -> Rule:
-    return write(read_schema(json.loads(text)))
-
-
-def _as_text(schema: Schema) -> str:
-    too_large = Unsupported(f"the schema is over {MOST_CHARACTERS:,} characters of JSON; make it smaller")
-    # Measured before it is written, since a small dict that holds another many times can be vast.
-    level: list[Any] = [schema]
-    size = 0
-    for _ in range(MOST_LEVELS + 1):
-        inner: list[Any] = []
-        for value in level:
-            size += len(value) if isinstance(value, str | Mapping | list | tuple) else 0
-            if size > MOST_CHARACTERS:
-                raise too_large
-            inner += value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-        if not (level := inner):
-            break
-    else:
-        raise Unsupported(f"the schema is nested over {MOST_LEVELS} levels deep; write recursion with $ref")
-    try:
-        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"), default=_as_dict)
-        text.encode()
-    except (TypeError, ValueError) as error:
-        raise BadArgument(f"the schema is not JSON ({error}); use only JSON's types, and valid Unicode") from None
-    if len(text) > MOST_CHARACTERS:
-        raise too_large
-    return text
-
-
-def _as_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"it holds {value!r:.60}")
-    return dict(value)
-
-
-def read_schema(schema: Schema) -> JsonValue:
-    reader = SchemaReader(schema)
-    value = reader.read()
-    ordered = _alternatives_first(reader.values)
-    for union in (each for each in ordered if each in reader.one_ofs):
-        objects = tagged_objects(union)
-        reader.count(sum(len(each.properties) for each in objects))  # they are copies
-        union.alternatives = [JsonValue(union.path, containers=[each]) for each in objects]
-        reader.values += union.alternatives
-    _find_depths(_alternatives_first(reader.values))
-    if value.depth > DEEPEST:
-        raise BadArgument(
-            f"no value can satisfy the schema at {_culprit(value).path!r:.200} within pyweb's limits on nesting and "
-            "digits; loosen its bounds, or give its recursion a way to end"
-        )
-    return value
-
-
 def _alternatives_first(values: list[JsonValue]) -> list[JsonValue]:
+    """The values in topological order, with each union or reference after what it stands for."""
     try:
         return list(TopologicalSorter({value: value.alternatives for value in values}).static_order())
     except CycleError as error:
-        path = error.args[1][0].path
-        raise BadArgument(
-            f"the schema at {path!r:.200} is a $ref to itself; recursion must pass through an array or an object"
-        ) from None
+        where = f"the schema at {error.args[1][0].path!r:.200}"
+        raise BadArgument(f"{where} is a $ref to itself; recursion must pass through an array or an object") from None
 
 
 def _find_depths(ordered: list[JsonValue]) -> None:
-    for depth in range(DEEPEST + 1):
+    for depth in range(MAX_DEPTH + 1):
         for value in ordered:
             if value.least_depth() == depth:
                 value.depth = depth
         ordered = [value for value in ordered if value.depth > depth]
 
 
-def _culprit(value: JsonValue) -> JsonValue:
-    """The innermost part of an impossible value that is to blame."""
+def _unsatisfiable_part(value: JsonValue) -> JsonValue:
+    """The innermost subschema that makes `value` unsatisfiable."""
     seen = set()
     while value not in seen:
         seen.add(value)
-        parts = [*value.alternatives, *(part for container in value.containers for part in container.needed())]
-        value = next((part for part in parts if part.depth > DEEPEST), value)
+        parts = [*value.alternatives, *(part for container in value.containers for part in container.required_parts())]
+        value = next((part for part in parts if part.depth > MAX_DEPTH), value)
     return value

@@ -1,1 +1,1 @@
-"""Tool calls: describing tools to a model, holding it to their schemas, and reading the calls that it writes."""
+"""Tool calls: describing tools to a model, constraining it to their schemas, and parsing the calls that it writes."""

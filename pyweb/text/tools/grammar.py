@@ -3,35 +3,24 @@
 from collections.abc import Iterable
 
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.text.grammar import (
-    SPACE,
-    Rule,
-    after,
-    choice,
-    literal,
-    not_starting_with,
-    optional,
-    repeat,
-    sequence,
-    text_until,
-    text_without,
-)
+from pyweb.text.grammar.derivatives import derivative, not_starting_with
+from pyweb.text.grammar.rules import SPACE, Rule, choice, literal, optional, repeat, sequence, text_until, text_without
 from pyweb.text.reasoning import CLOSE, OPEN, Part
 from pyweb.text.tools.definitions import Tool, ToolSet
 from pyweb.text.tools.formats import CallFormat
 
 
 def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[CallFormat, ToolSet] | None) -> Rule | None:
-    """None if the model may write what it likes."""
+    """Combines a schema's rule (`answer`), tool calls and reasoning. Returns None if nothing constrains the reply."""
     if calling:
-        format, offer = calling
-        if offer.required:
-            answer = _any_call(format, offer.required)
+        format, tool_set = calling
+        if tool_set.required:
+            answer = _any_call(format, tool_set.required)
         elif answer is not None:
-            call = _any_call(format, offer.tools.values())
+            call = _any_call(format, tool_set.tools.values())
             answer = choice(answer, sequence(call, repeat(sequence(literal("\n"), call))) if format.parallel else call)
-        elif any(tool.strict for tool in offer.tools.values()):
-            answer = _text_and_calls(format, _any_call(format, offer.tools.values()))
+        elif any(tool.strict for tool in tool_set.tools.values()):
+            answer = _text_and_calls(format, _any_call(format, tool_set.tools.values()))
     if answer is None:
         return None
     if begins_in == "reasoning":
@@ -52,11 +41,11 @@ def _any_call(format: CallFormat, tools: Iterable[Tool]) -> Rule:
 
 
 def _text_and_calls(format: CallFormat, call: Rule) -> Rule:
-    """Free text, in which whatever opens a call must go on as one."""
+    """Free text in which a tag that opens a call must be followed by a valid one (xgrammar's structural tag)."""
     tag = format.tags[0]
-    text_then_call = sequence(text_until(tag), after(call, tag.encode()))
+    text_then_call = sequence(text_until(tag), derivative(call, tag.encode()))
     if format.parallel:
         return sequence(repeat(text_then_call), text_without(tag))
-    # White space is ruled out too, or it could hide the start of a bare call. `SPACE` has come before.
+    # Text may not begin with white space either, which could hide an untagged call. `SPACE` has already allowed some.
     begins_freely = not_starting_with(choice(text_then_call, text_without(tag)), format.bare_start + b" \t\n\r")
     return optional(choice(call, begins_freely))

@@ -1,28 +1,49 @@
-"""The JSON Schema of a type hint."""
+"""Reads Python's type hints, for tools and for a page's forms, and turns them into JSON Schema."""
 
 import enum
+import inspect
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Union
 
 from pyweb.errors import BadArgument
 from pyweb.text.grammar.keywords import TYPES
 
 TYPE_NAMES: dict[object, str] = {python_type: name for name, python_type in TYPES.items()}
-_WAY_OUT = "give the tool as a definition with a JSON Schema"
+_WAY_OUT = "use a plain type, or give the tool as a definition with a JSON Schema"
+
+
+def parameter_hint(function: Callable[..., Any], parameter: inspect.Parameter, *, include_extras: bool) -> Any:
+    """Resolves one parameter's annotation alone, since another may name what only a type checker imports."""
+    holder = types.SimpleNamespace(__annotations__={parameter.name: parameter.annotation})
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    return typing.get_type_hints(holder, scope, include_extras=include_extras)[parameter.name]
+
+
+def split_hint(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A hint's origin and arguments, with `A | B` read as a `Union` and an `Enum` as a `Literal` of its members."""
+    if isinstance(hint, enum.EnumType):
+        return Literal, tuple(hint)
+    origin = typing.get_origin(hint)
+    return Union if origin is types.UnionType else origin, typing.get_args(hint)
+
+
+def enum_value(value: object) -> object:
+    return value.value if isinstance(value, enum.Enum) else value
 
 
 def hint_schema(hint: Any, where: str) -> dict[str, Any]:
-    origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin, parts = split_hint(hint)
+    origin = origin or hint
     if hint in (Any, object):
         return {}
     if origin is Annotated:
-        return hint_schema(parts[0], where) | _notes(parts[1:], where)
-    if origin in (typing.Union, types.UnionType):
+        return hint_schema(parts[0], where) | _metadata_keywords(parts[1:], where)
+    if origin is Union:
         return _union([hint_schema(part, where) for part in parts])
-    if origin is Literal or isinstance(hint, enum.EnumType):
-        return _enum([each.value if isinstance(each, enum.Enum) else each for each in parts or hint], where)
+    if origin is Literal:
+        return _enum(list(map(enum_value, parts)), where)
     if origin in (list, Sequence) or (origin is tuple and (not parts or parts[-1] is ...)):
         return {"type": "array"} | ({"items": hint_schema(parts[0], where)} if parts else {})
     if origin is tuple:
@@ -32,11 +53,11 @@ def hint_schema(hint: Any, where: str) -> dict[str, Any]:
         return {"type": "object"} | ({"additionalProperties": hint_schema(parts[1], where)} if parts else {})
     if isinstance(hint, type) and hint in TYPE_NAMES:
         return {"type": TYPE_NAMES[hint]}
-    raise BadArgument(f"{where} has the type {hint!r:.60}, which JSON does not; use a plain type, or {_WAY_OUT}")
+    raise BadArgument(f"{where} has the type {hint!r:.60}, which JSON does not; {_WAY_OUT}")
 
 
-def _notes(notes: Iterable[object], where: str) -> dict[str, Any]:
-    """A string is a description, and a dict holds keywords. Anything else may be a bound, which must not be lost."""
+def _metadata_keywords(notes: Iterable[object], where: str) -> dict[str, Any]:
+    """The keywords in `Annotated` metadata. An unknown object is refused, as it may be a bound that would be lost."""
     keywords: dict[str, Any] = {}
     for note in notes:
         if not isinstance(note, str | Mapping):

@@ -1,25 +1,25 @@
-"""Parts the calls in an answer from its text, as it arrives."""
+"""Separates the tool calls in a streamed answer from its text."""
 
 import secrets
 from collections.abc import Iterator
 
 from pyweb.results import ToolCall
 from pyweb.text.tools.definitions import ToolSet
-from pyweb.text.tools.formats import CallFormat, squeezed
+from pyweb.text.tools.formats import CallFormat, without_space
 
 
 class ToolCallParser:
     """Gives the same text and calls however the answer is cut into pieces.
 
-    What opens like a call is held until it closes, and is then a call, or else text after all. White space before a
-    call, and after the last, is dropped. `guided` says that a grammar holds the calls. Unless calls may come
-    `among_text`, the answer is all calls or all text, and the text may quote a call.
+    Text that opens like a call is held back until it closes, and is then a call or, if malformed, text after all.
+    White space before a call, and after the last, is dropped. `constrained` says that a grammar enforces the calls.
+    Unless calls may come `among_text`, the answer is all calls or all text, and the text may quote a call.
     """
 
-    def __init__(self, format: CallFormat, offer: ToolSet, constrained: bool, among_text: bool) -> None:
+    def __init__(self, format: CallFormat, tool_set: ToolSet, constrained: bool, among_text: bool) -> None:
         self._among_text = among_text
-        self._format, self._tools, self._guided = format, offer.tools, constrained
-        self._openings = format.openings(offer.tools)
+        self._format, self._tools, self._constrained = format, tool_set.tools, constrained
+        self._openings = format.openings(tool_set.tools)
         self._held = ""
         self._after_text = self._after_call = self._in_call = False
 
@@ -27,11 +27,11 @@ class ToolCallParser:
         """The text and calls that nothing later can change."""
         self._held += text
         if self._in_call and self._format.last_character not in text:
-            return []  # or a long call would be read again for each of its tokens
+            return []  # parsing now would reread a long call for each of its tokens
         return [part for part in self._take(ended=False) if part]
 
     def flush(self, cut_off: bool) -> list[str | ToolCall]:
-        """Ends the answer. If it was `cut_off`, what may be the start of a call is not given as text."""
+        """Ends the answer. If it was `cut_off`, what may be the start of a call is dropped."""
         parts = list(self._take(ended=not cut_off))
         held, self._held = self._held, ""
         if not (cut_off if held.strip() else self._after_call):
@@ -45,11 +45,11 @@ class ToolCallParser:
             if not self._in_call:
                 return
             rest = self._held.lstrip()
-            length = self._format.length(rest, self._guided)
+            length = self._format.length(rest, self._constrained)
             if length is None and not ended:
                 return
             written, self._in_call = rest[:length], False
-            if call := self._format.read(written, self._tools, self._guided):
+            if call := self._format.read(written, self._tools, self._constrained):
                 self._held, self._after_call = rest[len(written) :], True
                 yield ToolCall(f"call_{secrets.token_hex(12)}", *call)
             else:
@@ -62,7 +62,7 @@ class ToolCallParser:
         return text
 
     def _find_opening(self) -> tuple[int, bool]:
-        """Where a call opens or yet may, and whether it has."""
+        """The index at which a call opens or may yet open, and whether its opening is complete."""
         first = len(self._held) - len(self._held.lstrip())
         for start in range(first, len(self._held)):
             leads = start == first and not self._after_text
@@ -72,7 +72,7 @@ class ToolCallParser:
             # White space may come between the parts of an opening, but not inside its tag.
             tagged = tag.startswith(self._held[start : start + len(tag)])
             if openings := [each for each in self._openings if (tagged if each.startswith(tag) else leads)]:
-                written = squeezed(self._held[start:])
+                written = without_space(self._held[start:])
                 if written.startswith(tuple(openings)):
                     return start, True
                 if any(opening.startswith(written) for opening in openings):

@@ -51,7 +51,7 @@ SCHEMAS = st.builds(
 
 
 def candidate(draw, schema, root, depth=0):
-    """Roughly of the schema's shape, and written as the docs say: `jsonschema` decides whether it is valid."""
+    """A value that roughly fits the schema, in the documented form; `jsonschema` decides whether it is valid."""
 
     def inner(part):
         return candidate(draw, part, root, depth + 1)

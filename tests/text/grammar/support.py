@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from pyweb.text.grammar import GrammarCompiler
-from pyweb.text.grammar.parser import after
+from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.tokenizer import Tokenizer, token_bytes
 from tests.text.vocabularies import binding_for, byte_level_definition
 
@@ -27,12 +27,12 @@ def straddling_tokenizer():
     return Tokenizer(binding_for(definition))
 
 
-def new_grammars(tokenizer=None, shown=()):
+def new_compiler(tokenizer=None, shown=()):
     tokenizer = tokenizer or straddling_tokenizer()
     return GrammarCompiler(tokenizer, frozenset({END}), tokenizer.size + 7, shown)
 
 
-shared_grammars = cache(new_grammars)
+shared_compiler = cache(new_compiler)
 
 
 @cache
@@ -45,12 +45,12 @@ def allowed(matcher):
 
 
 def accepts(rule, text):
-    return after(rule, text if isinstance(text, bytes) else text.encode()).may_be_empty
+    return derivative(rule, text if isinstance(text, bytes) else text.encode()).nullable
 
 
 def walk(rule, random, most=300, check=lambda matcher, text: None):
     """A random reply that soon tries to close what it has opened, or None if it has not ended in `most` tokens."""
-    matcher, tokens, spelt = shared_grammars().matcher(rule, [1]), [], spellings()
+    matcher, tokens, spelt = shared_compiler().matcher(rule, [1]), [], spellings()
     for step in range(most):
         check(matcher, b"".join(spelt[token] for token in tokens))
         options = allowed(matcher)

@@ -6,10 +6,11 @@ from functools import cache
 import pytest
 
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.text.grammar import SPACE, json_value, literal, optional, sequence, text_until
+from pyweb.text.grammar import json_value
 from pyweb.text.grammar import matcher as matcher_module
+from pyweb.text.grammar.rules import SPACE, literal, optional, sequence, text_until
 from pyweb.text.tokenizer import Tokenizer, token_bytes
-from tests.text.grammar.support import END, accepts, allowed, new_grammars, straddling_tokenizer, walk
+from tests.text.grammar.support import END, accepts, allowed, new_compiler, straddling_tokenizer, walk
 from tests.text.structures import native_tokenizer
 from tests.text.vocabularies import KINDS, binding_for, definition_of, tokenizer_of
 
@@ -22,7 +23,7 @@ PERSON = {
 @cache
 def smollm2():
     tokenizer = Tokenizer(native_tokenizer("smollm2"))
-    return tokenizer, new_grammars(tokenizer)
+    return tokenizer, new_compiler(tokenizer)
 
 
 @pytest.mark.parametrize("name", [*KINDS, "qwen", "gemma", "llama2"])
@@ -33,7 +34,7 @@ def test_a_tokens_bytes_are_what_it_decodes_to(name):
         assert "a" + spelt[token].decode(errors="replace") == tokenizer.decode(
             [letter, token], skip_special_tokens=True
         )
-    if "metaspace" not in name:  # which has no way to spell a part of a character
+    if "metaspace" not in name:  # Metaspace has no token for a part of a character
         text = "".join(map(chr, range(0x80, 0x800, 7))) + "好🌍"
         ids = tokenizer.encode(text, add_special_tokens=False)
         assert b"".join(spelt[token] for token in ids).decode().lstrip(" ") == tokenizer.decode(ids)
@@ -41,58 +42,58 @@ def test_a_tokens_bytes_are_what_it_decodes_to(name):
 
 @pytest.mark.parametrize("decoder", [None, {"type": "WordPiece", "prefix": "##", "cleanup": True}])
 def test_an_unknown_decoder_is_refused(decoder):
-    grammars = new_grammars(Tokenizer(binding_for(definition_of("metaspace") | {"decoder": decoder})))
+    compiler = new_compiler(Tokenizer(binding_for(definition_of("metaspace") | {"decoder": decoder})))
     with pytest.raises(Unsupported, match="decoder"):
-        grammars.matcher(json_value(True), [1])
+        compiler.matcher(json_value(True), [1])
 
 
 def test_a_text_that_no_token_spells_is_an_error():
     with pytest.raises(Unsupported, match="no token"):
-        new_grammars(tokenizer_of("metaspace")).matcher(literal("z"), [1]).mask()
+        new_compiler(tokenizer_of("metaspace")).matcher(literal("z"), [1]).mask()
 
 
 def test_only_shown_special_tokens_count_as_text():
     rule = text_until("<|im_start|>")
-    assert not {0, 1, END} & set(allowed(new_grammars().matcher(rule, [1])))
-    shown = new_grammars(shown=["<|im_start|>"]).matcher(rule, [1])
+    assert not {0, 1, END} & set(allowed(new_compiler().matcher(rule, [1])))
+    shown = new_compiler(shown=["<|im_start|>"]).matcher(rule, [1])
     assert {0, 1, END} & set(allowed(shown)) == {1}
     shown.push(1)
     assert shown.finished and allowed(shown) == [END]
 
 
 def test_a_token_that_is_not_allowed_changes_nothing():
-    tokenizer, grammars = smollm2()
-    leader = grammars.matcher(json_value({"type": "integer"}), [1])
-    mask = leader.mask()
+    tokenizer, compiler = smollm2()
+    matcher = compiler.matcher(json_value({"type": "integer"}), [1])
+    mask = matcher.mask()
     assert len(mask) == 4 * -(-(tokenizer.size + 7) // 32)
     for token in [END, tokenizer.token_id("a"), tokenizer.size + 3, -1]:
         with pytest.raises(BadArgument):
-            leader.push(token)
-    assert leader.mask() is mask
-    leader.push(tokenizer.token_id("7"))
-    assert leader.complete and not leader.finished
+            matcher.push(token)
+    assert matcher.mask() is mask
+    matcher.push(tokenizer.token_id("7"))
+    assert matcher.complete and not matcher.finished
 
 
 @pytest.mark.parametrize("indent", [None, 2])
 def test_forced_tokens_are_those_of_the_whole_text(indent):
-    tokenizer, grammars = smollm2()
-    leader, forced = grammars.matcher(json_value(PERSON), [1]), []
+    tokenizer, compiler = smollm2()
+    matcher, forced = compiler.matcher(json_value(PERSON), [1]), []
     for token in tokenizer.encode(json.dumps({"full_name": "Ada", "year_of_birth": 1815}, indent=indent)):
-        assert leader.forced() in (None, token)
-        forced += [token] if leader.forced() else []
-        leader.push(token)
-    assert leader.finished and tokenizer.decode(forced).endswith(' "year_of_birth":')
+        assert matcher.forced() in (None, token)
+        forced += [token] if matcher.forced() else []
+        matcher.push(token)
+    assert matcher.finished and tokenizer.decode(forced).endswith(' "year_of_birth":')
 
 
 @pytest.mark.parametrize("name", ["qwen", "gemma", "llama2", "smollm2"])
 def test_forced_tokens_spell_the_forced_text_and_never_a_special_token(name):
     tokenizer = Tokenizer(native_tokenizer(name))
-    grammars, spelt = new_grammars(tokenizer), token_bytes(tokenizer)
+    compiler, spelt = new_compiler(tokenizer), token_bytes(tokenizer)
 
     def forced(text):
-        leader, found = grammars.matcher(literal(text), tokenizer.encode("well\n")), []
-        while (token := leader.forced()) is not None:
-            leader.push(token)
+        matcher, found = compiler.matcher(literal(text), tokenizer.encode("well\n")), []
+        while (token := matcher.forced()) is not None:
+            matcher.push(token)
             found.append(spelt[token])
         return found
 
@@ -102,39 +103,39 @@ def test_forced_tokens_spell_the_forced_text_and_never_a_special_token(name):
 
 
 def test_reasoning_is_unconstrained_and_its_mask_recurs():
-    tokenizer, grammars = smollm2()
+    tokenizer, compiler = smollm2()
     reasoning = optional(sequence(SPACE, literal("<think>"), text_until("</think>")))
-    leader, masks = grammars.matcher(sequence(reasoning, SPACE, json_value({"type": "string"})), [1]), []
+    matcher, masks = compiler.matcher(sequence(reasoning, SPACE, json_value({"type": "string"})), [1]), []
     for text, unconstrained in [("\n", False), ("<think>", True), ("Well", True), ("</think>", False), ('"a', False)]:
         for token in tokenizer.encode(text):
-            leader.push(token)
-        assert leader.unconstrained == unconstrained
-        masks.append(leader.mask())
+            matcher.push(token)
+        assert matcher.unconstrained == unconstrained
+        masks.append(matcher.mask())
     assert masks[1] is masks[2]
 
 
 def test_an_equal_schema_finds_its_masks_ready():
-    tokenizer, grammars = straddling_tokenizer(), new_grammars()
+    tokenizer, compiler = straddling_tokenizer(), new_compiler()
 
     def held_after_a_reply():
-        leader = grammars.matcher(json_value(json.loads(json.dumps(PERSON))), [1])
+        matcher = compiler.matcher(json_value(json.loads(json.dumps(PERSON))), [1])
         for token in tokenizer.encode('{"full_name": "Ada", "year_of_birth": 1815}', add_special_tokens=False):
-            assert token in allowed(leader)
-            leader.push(token)
-        return grammars.masks.held_bytes
+            assert token in allowed(matcher)
+            matcher.push(token)
+        return compiler.masks.held_bytes
 
     assert held_after_a_reply() == held_after_a_reply()
 
 
 def test_a_counter_does_not_make_memory_grow_without_bound(monkeypatch):
-    monkeypatch.setattr(matcher_module, "MOST_HELD_BYTES", 1 << 17)
-    leader = new_grammars().matcher(json_value({"items": {"const": 1}, "maxItems": 10**9}), [1])
+    monkeypatch.setattr(matcher_module, "MAX_CACHE_BYTES", 1 << 17)
+    matcher = new_compiler().matcher(json_value({"items": {"const": 1}, "maxItems": 10**9}), [1])
     tokens = straddling_tokenizer().encode("[" + "1, " * 400, add_special_tokens=False)
     tracemalloc.start()
     try:
         for token in tokens:
-            assert token in allowed(leader)
-            leader.push(token)
+            assert token in allowed(matcher)
+            matcher.push(token)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -1,4 +1,4 @@
-"""Against `jsonschema`, in both directions, and against checking each token by itself."""
+"""Grammars against `jsonschema`, in both directions, and masks against parsing each token by itself."""
 
 import json
 import math
@@ -9,9 +9,19 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from pyweb.errors import BadArgument
-from pyweb.text.grammar import SPACE, choice, json_value, literal, optional, repeat, sequence, text_until, text_without
-from pyweb.text.grammar.parser import after
-from pyweb.text.grammar.rules import NOTHING
+from pyweb.text.grammar import json_value
+from pyweb.text.grammar.derivatives import derivative
+from pyweb.text.grammar.rules import (
+    NOTHING,
+    SPACE,
+    choice,
+    literal,
+    optional,
+    repeat,
+    sequence,
+    text_until,
+    text_without,
+)
 from tests.text.grammar.schemas import SCHEMAS, candidate
 from tests.text.grammar.support import END, accepts, allowed, spellings, walk
 from tests.text.properties import examples
@@ -80,8 +90,10 @@ def test_a_value_in_the_usual_spelling_is_accepted_just_if_it_is_valid(schema, d
 @given(SCHEMAS.map(compiled) | RULES | RULES.map(lambda rule: sequence(rule, text_without("</a>"))), RANDOM)
 def test_masks_are_what_trying_each_token_gives(rule, random):
     def check(matcher, text):
-        rest = after(rule, text)
-        expected = {token for token, spelt in enumerate(spellings()) if spelt and after(rest, spelt) is not NOTHING}
+        rest = derivative(rule, text)
+        expected = {
+            token for token, spelt in enumerate(spellings()) if spelt and derivative(rest, spelt) is not NOTHING
+        }
         assert set(allowed(matcher)) - {END} == expected, text
 
     walk(rule, random, most=12, check=check)

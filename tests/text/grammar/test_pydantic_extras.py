@@ -11,7 +11,8 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from pyweb.text.grammar import accepts, as_schema, json_value
+from pyweb.text.grammar import as_schema, json_value
+from pyweb.text.grammar.derivatives import accepts
 from tests.text.grammar.support import walk
 
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from pyweb.text.grammar import SPACE, json_value, literal, optional, repeat, sequence, text_until, text_without
-from pyweb.text.grammar.parser import after
-from pyweb.text.grammar.rules import NOTHING
+from pyweb.text.grammar import json_value
+from pyweb.text.grammar.derivatives import derivative
+from pyweb.text.grammar.rules import NOTHING, SPACE, literal, optional, repeat, sequence, text_until, text_without
 from tests.text.grammar.support import accepts
 
 
@@ -23,7 +23,7 @@ def test_text_ends_at_the_first_terminator_and_has_no_dead_end(terminator, least
     rule = text_until(terminator, least, most)
     for text in texts(range(most + len(terminator) + 2)):
         assert accepts(rule, text) == (text in whole), text
-        assert (after(rule, text.encode()) is not NOTHING) == any(each.startswith(text) for each in whole), text
+        assert (derivative(rule, text.encode()) is not NOTHING) == any(each.startswith(text) for each in whole), text
 
 
 @pytest.mark.parametrize("forbidden", ["a", "aa", "aba", "éaé"])
@@ -35,7 +35,8 @@ def test_text_without_a_word_may_end_anywhere(forbidden):
 TWO_THREADS = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pyweb.text.grammar import accepts, json_value
+from pyweb.text.grammar.derivatives import accepts
+from pyweb.text.grammar import json_value
 
 def work(most):
     return accepts(json_value({"items": {"properties": {"a": {"maximum": most}, "b": True}}}), '[{"a": 7, "b": [[]]}]')
@@ -51,7 +52,7 @@ def test_two_threads_do_not_wait_for_each_other():
 
 def test_text_is_valid_utf_8():
     edges = [0x41, 0x7F, 0x80, 0x8F, 0x90, 0x9F, 0xA0, 0xBF, 0xC0]
-    rules = text_until('"', 1, 1), after(json_value({"minLength": 1, "maxLength": 1}), b'"')
+    rules = text_until('"', 1, 1), derivative(json_value({"minLength": 1, "maxLength": 1}), b'"')
     for first, second, more in itertools.product(range(0x7F, 0x100), edges, range(3)):
         text = bytes([first, second, *[0x80] * more])
         is_one_character = len(decoded := text.decode(errors="ignore")) == 1 and decoded.encode() == text

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text.grammar import as_schema, json_value
-from pyweb.text.grammar.parser import after
+from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.grammar.rules import NOTHING
 from tests.text.grammar.support import accepts
 
@@ -143,7 +143,7 @@ def test_numbers_and_nesting_have_limits():
     rule = json_value(True)
     assert accepts(rule, f"-{'9' * 20}.{'9' * 20}e+99") and accepts(rule, "[" * 64 + "]" * 64)
     for text in ["1" * 21, "0." + "1" * 21, "1e100", "01", "[" * 65]:
-        assert after(rule, text.encode()) is NOTHING, text
+        assert derivative(rule, text.encode()) is NOTHING, text
 
 
 def test_nothing_is_opened_that_could_not_be_closed_within_the_limit():
@@ -151,7 +151,7 @@ def test_nothing_is_opened_that_could_not_be_closed_within_the_limit():
         {"items": {"anyOf": [{"$ref": "#"}, {"properties": {"a": {"type": "array"}}, "required": ["a"]}]}}
     )
     assert accepts(rule, "[" * 62 + '{"a": []}' + "]" * 62)
-    assert after(rule, b"[" * 63 + b"{") is NOTHING
+    assert derivative(rule, b"[" * 63 + b"{") is NOTHING
 
 
 def test_a_recursive_union_that_is_decided_late_does_not_double_at_each_level():

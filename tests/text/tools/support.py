@@ -34,7 +34,7 @@ def tool(name, required=(), /, **properties):
 
 def split(format, tools, pieces, constrained=False, cut_off=False, among_text=False):
     """The text, and each call's name and arguments."""
-    splitter = ToolCallParser(format, as_tool_set(tools, None), constrained, among_text or not constrained)
-    parts = [part for piece in pieces for part in splitter.push(piece)] + splitter.flush(cut_off)
+    parser = ToolCallParser(format, as_tool_set(tools, None), constrained, among_text or not constrained)
+    parts = [part for piece in pieces for part in parser.push(piece)] + parser.flush(cut_off)
     calls = [(part.name, part.arguments) for part in parts if not isinstance(part, str)]
     return "".join(part for part in parts if isinstance(part, str)), calls

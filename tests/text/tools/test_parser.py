@@ -1,4 +1,4 @@
-"""What a free model may write, whole or cut off, well formed or not."""
+"""Parsing the calls that an unconstrained model may write, whole or cut off, well formed or not."""
 
 from unittest.mock import Mock
 
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyweb.errors import Unsupported
-from pyweb.text.grammar.parser import after
+from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.formats import Llama3, Qwen, Qwen35
 from tests.text.properties import cut_anywhere, examples
@@ -109,7 +109,7 @@ def test_a_call_after_a_malformed_one_is_found():
 
 
 @pytest.mark.parametrize("answer", ['{"name": "f"}', '{"name": "f", "parameters": {"n": "six"}}'])
-def test_an_answer_to_a_schema_is_not_taken_for_a_call_that_nothing_held(answer):
+def test_an_answer_to_a_schema_is_not_taken_for_a_call_that_nothing_constrained(answer):
     assert however_cut(LLAMA, answer, constrained=True) == (answer, [])
 
 
@@ -144,7 +144,7 @@ def test_whatever_bare_value_the_grammar_allows_is_read_as_a_valid_one(schema, a
     accepted = []
     for value in values:
         text = f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
-        if after(rule_of(definition), text.encode()).may_be_empty:
+        if derivative(rule_of(definition), text.encode()).nullable:
             accepted.append(value)
             _, ((_, arguments),) = split(QWEN35, [definition], text, constrained=True)
             jsonschema.validate(arguments, parameters)

@@ -1,4 +1,4 @@
-"""What a published template writes as a call, the parser must give back and the grammar must accept."""
+"""A call that a published template renders must be parsed back, and accepted by the grammar."""
 
 import json
 
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pyweb.errors import Unsupported
 from pyweb.text.chat import as_messages
-from pyweb.text.grammar.parser import after
+from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.reasoning import ReasoningParser
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.formats import detect_format
@@ -77,7 +77,7 @@ def test_a_call_comes_back_and_fits_the_grammar(name, arguments, step):
     assert type(format).__name__ == FORMATS[name]
     arguments = {key: arguments[key] for key in ["text", *OPTIONAL] if key in arguments}
     text = written(template, ("note", arguments))
-    assert after(format.rule(as_tool_set(TOOLS, None).tools["note"]), text.encode()).may_be_empty
+    assert derivative(format.rule(as_tool_set(TOOLS, None).tools["note"]), text.encode()).nullable
     for constrained in (False, True):
         found = split(format, TOOLS, [text[i : i + step] for i in range(0, len(text), step)], constrained)
         assert json.dumps(found) == json.dumps(("", [("note", arguments)]))  # as text, since True == 1

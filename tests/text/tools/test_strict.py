@@ -1,4 +1,4 @@
-"""With a strict tool, text is free, and a call that is begun is held to its schema."""
+"""With a strict tool, text is free, and a call that is begun is constrained to its schema."""
 
 import random
 
@@ -6,8 +6,7 @@ import jsonschema
 import pytest
 
 from pyweb.errors import Unsupported
-from pyweb.text.grammar import accepts, after
-from pyweb.text.grammar.parser import in_open_text
+from pyweb.text.grammar.derivatives import accepts, derivative, in_free_text
 from pyweb.text.grammar.rules import NOTHING
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.grammar import reply_rule
@@ -31,32 +30,32 @@ def test_text_is_free_until_it_opens_a_call(format):
     assert accepts(rule, f"{call}\n{call}\nDone.") == format.parallel
     assert not accepts(rule, f"So: {call[:-1]}")
     for wrong in [call.replace('"f"', '"g"').replace("=f", "=g"), call.replace("}", "long", 1), f"{format.tags[0]}?"]:
-        assert after(rule, f"So: {wrong}".encode()) is NOTHING, wrong
-    assert in_open_text(after(rule, b"Hello"))
+        assert derivative(rule, f"So: {wrong}".encode()) is NOTHING, wrong
+    assert in_free_text(derivative(rule, b"Hello"))
     assert split(format, [STRICT], f"So:\n{call}", constrained=True, among_text=True) == ("So:", [CALL])
 
 
 def test_an_answer_that_opens_like_a_bare_call_is_one():
     assert accepts(rule_for(LLAMA), BARE)
     for space in ["", " ", "\n" * 17]:
-        assert after(rule_for(LLAMA), f'{space}{{"name": "g"'.encode()) is NOTHING
+        assert derivative(rule_for(LLAMA), f'{space}{{"name": "g"'.encode()) is NOTHING
 
 
 def test_reasoning_may_speak_of_calls():
     rule, thought = rule_for(QWEN, begins_in="undecided"), "<think>Use <tool_call>?</think>\n\n"
-    assert accepts(rule, thought + CALLS[QWEN]) and after(rule, f"{thought}<tool_call>?".encode()) is NOTHING
+    assert accepts(rule, thought + CALLS[QWEN]) and derivative(rule, f"{thought}<tool_call>?".encode()) is NOTHING
 
 
 @pytest.mark.parametrize("format", CALLS)
 def test_whatever_call_the_masks_allow_is_valid(format):
     opening = f"So: {format.tags[0]}"
     for seed in range(5):
-        text = opening + walk(after(rule_for(format), opening.encode()), random.Random(seed))
+        text = opening + walk(derivative(rule_for(format), opening.encode()), random.Random(seed))
         said, ((name, arguments),) = split(format, [STRICT], text, constrained=True, among_text=True)
         jsonschema.validate(arguments, STRICT["function"]["parameters"])
         assert name == "f" and said.startswith("So:") and format.tags[0] not in said
 
 
-def test_a_tool_that_cannot_be_held_is_named():
+def test_a_tool_that_cannot_be_enforced_is_named():
     with pytest.raises(Unsupported, match=r"tool g, .*pattern"):
         rule_for(QWEN35, tool("g", a={"pattern": "^a"}))

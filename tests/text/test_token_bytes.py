@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyweb.errors import Unsupported
-from pyweb.text.tokenizer import speller, token_bytes
+from pyweb.text.tokenizer import token_bytes, token_decoder
 from tests.text.properties import examples
 from tests.text.vocabularies import KINDS, tokenizer_of
 
@@ -24,4 +24,4 @@ def test_tokens_spell_what_the_library_decodes(kind, data):
 @pytest.mark.parametrize("decoder", [None, {"type": "WordPiece"}, {"type": "Replace", "pattern": {}, "content": ""}])
 def test_a_decoder_whose_tokens_have_no_fixed_spelling_is_refused(decoder):
     with pytest.raises(Unsupported, match="byte-level or SentencePiece"):
-        speller(decoder)
+        token_decoder(decoder)
