@@ -83,10 +83,11 @@ def follow(tokenizer):
     import zlib
 
     from pyweb.text import grammar
+    from pyweb.text.grammar import rules
 
     properties = {"full_name": {"maxLength": 12}, "age": {"type": "integer", "maximum": 2**40}, "more": True}
     value = grammar.json_value({"properties": properties, "required": ["full_name"]})
-    rule = grammar.sequence(grammar.text_until("</think>"), grammar.SPACE, value)
+    rule = rules.sequence(rules.text_until("</think>"), rules.SPACE, value)
     matcher = grammar.GrammarCompiler(tokenizer, frozenset({2}), tokenizer.size, []).matcher(rule, [1])
     seen = []
     for token in tokenizer.encode(

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pyweb.nn.ops.sampler import Sampling
-from pyweb.text.grammar import GrammarCompiler, json_value, sequence, text_until, text_without
+from pyweb.text.grammar import GrammarCompiler, json_value
+from pyweb.text.grammar.rules import sequence, text_until, text_without
 from tests.engine.test_requests import load
 from tests.support import TINY
 
