@@ -1,33 +1,50 @@
-"""Everything pyweb raises on purpose. A message is one line: the cause, then the way out."""
+"""The errors that pyweb raises on purpose. A message is one line: `cause; way out`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
-    """The base of pyweb's errors."""
+    """The base class of pyweb's errors. The message is one line that gives the cause, then the way out."""
+
+    # Set by `about`: the argument that is wrong, such as "top_p", or else the part of the model that
+    # cannot serve the request ("context", "chat_template" or "tool_format").
+    _subject: str | None = None
 
 
 class BadArgument(Error, ValueError):
-    """An argument has a value or type that makes no sense."""
+    """An argument has the wrong type, or a value that makes no sense. This is also a `ValueError`."""
 
 
 class ContextOverflow(Error):
-    """A text has more tokens than the model's context holds."""
+    """A prompt leaves no room for an answer, or a text is too long to embed or tokenize. The model stays usable."""
 
 
 class DeviceError(Error):
-    """The device is missing, lost, out of memory, or computed something that is not a number."""
+    """There is no GPU adapter, the device is lost or out of memory, or the logits are not finite."""
 
 
 class LoadError(Error):
-    """A model or runtime file cannot be found, fetched, read or written."""
+    """A model or runtime file cannot be found, fetched, read or written, or is damaged."""
 
 
 class Unsupported(Error):
-    """The input is well formed, but asks for something that pyweb does not do."""
+    """The input is well formed, but asks for a model family, an option or a format that pyweb does not run."""
 
 
 class TextFault(Exception):
-    """The cause of an error about one of many texts, for a caller that knows that text by another name."""
+    """The `__cause__` of an error about one text of a batch, so that a command can name its line in a file instead."""
 
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(index, problem)
         self.index, self.problem = index, problem
+
+
+@contextmanager
+def about(subject: str, kind: type[Error] = Error) -> Iterator[None]:
+    """Sets the subject of an error of this `kind` that leaves the block, unless an inner block has set it."""
+    try:
+        yield
+    except kind as error:
+        error._subject = error._subject or subject
+        raise

@@ -7,8 +7,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from pyweb.engine.engine import Engine
-from pyweb.engine.settings import Settings, default_sampling, resolve_sampling, schema_rule, stop_strings, token_limit
-from pyweb.errors import BadArgument, ContextOverflow, Unsupported
+from pyweb.engine.settings import (
+    Settings,
+    default_sampling,
+    resolve_sampling,
+    schema_rule,
+    stop_strings,
+    token_limit,
+    tool_set,
+)
+from pyweb.errors import BadArgument, ContextOverflow, Unsupported, about
 from pyweb.nn.ops.sampler import Sampling
 from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate, as_messages
@@ -17,7 +25,7 @@ from pyweb.text.grammar import GrammarCompiler, GrammarMatcher
 from pyweb.text.output_parser import OutputParser
 from pyweb.text.stops import end_token_ids, message_ends
 from pyweb.text.tokenizer import Tokenizer
-from pyweb.text.tools.definitions import ToolSet, as_tool_set
+from pyweb.text.tools.definitions import ToolSet
 from pyweb.text.tools.formats import CallFormat, detect_format
 from pyweb.text.tools.grammar import reply_rule
 from pyweb.text.tools.parser import ToolCallParser
@@ -31,7 +39,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 class Request:
     prompt: list[int]
     boundaries: list[int]
-    """Where its messages end, in tokens."""
+    """The token positions where the prompt's messages end. A recurrent model saves its state there, for reuse."""
     sampling: Sampling
     max_tokens: int
     end_tokens: frozenset[int]
@@ -41,11 +49,11 @@ class Request:
 
 
 class Encoded(NamedTuple):
-    """All that the model reads."""
+    """A prompt after the chat template and the tokenizer, with the tools that it shows to the model."""
 
     text: str
     tokens: list[int]
-    offer: ToolSet | None = None
+    tools: ToolSet | None = None
 
 
 class RequestBuilder:
@@ -58,24 +66,28 @@ class RequestBuilder:
         self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
 
     def encode(self, prompt: Prompt, settings: Settings) -> Encoded:
-        offer = as_tool_set(settings.get("tools"), settings.get("tool_choice"))
+        """Renders the chat template, unless the prompt is raw, and tokenizes the result."""
+        tools = tool_set(settings)
         if settings.get("raw") or self._embeds:
-            if offer:
+            if tools:
                 raise BadArgument("tools need the chat template, which raw=True turns off; leave one of them out")
             if not isinstance(prompt, str):
                 raise BadArgument(
                     "raw=True takes a text to continue, not messages; leave it out to use the chat template"
                 )
             return Encoded(prompt, self._tokenizer.encode(prompt))
-        tools = None
-        if offer:
-            _ = self._format  # a template would silently ignore tools that it has no place for
-            tools = [tool.definition for tool in offer.tools.values()]
-        text = self._template.render(as_messages(prompt), thinking=settings.get("thinking"), tools=tools)
-        return Encoded(text, self._tokenizer.encode(text, add_special_tokens=False), offer)
+        definitions = None
+        if tools:
+            _ = self._format  # This raises if the template has no place for tools, and so would silently ignore them.
+            definitions = [tool.definition for tool in tools.tools.values()]
+        with about("prompt"):
+            messages = as_messages(prompt)
+        with about("chat_template", Unsupported):
+            text = self._template.render(messages, thinking=settings.get("thinking"), tools=definitions)
+        return Encoded(text, self._tokenizer.encode(text, add_special_tokens=False), tools)
 
     def request(self, prompt: Encoded, settings: Settings, end_tokens: frozenset[int] | None = None) -> Request:
-        text, tokens, offer = prompt
+        text, tokens, tools = prompt
         end_tokens = self._end_tokens if end_tokens is None else end_tokens
         self._engine.lock.check_open()
         self.check_tokens(tokens, room=1)
@@ -83,22 +95,25 @@ class RequestBuilder:
         sampling = resolve_sampling(settings, self._sampling)
         stops = stop_strings(settings)
         reasons = self._reasons and not settings.get("raw")
-        splitter = reasoning.ReasoningParser(text, reasons)
-        answer = schema_rule(settings)
-        rule = reply_rule(splitter.part, answer, (self._format, offer) if offer else None)
+        reasoning_parser = reasoning.ReasoningParser(text, reasons)
+        schema = schema_rule(settings)
+        with about("tools"):
+            rule = reply_rule(reasoning_parser.part, schema, (self._format, tools) if tools else None)
+        with about("tools" if schema is None else "schema"):
+            matcher = None if rule is None else self._grammars.matcher(rule, tokens)
 
-        shown = self._tags if rule is not None or offer else reasoning.TAGS if reasons else ()
-        calls = (
-            ToolCallParser(self._format, offer, constrained=rule is not None, among_text=answer is None)
-            if offer
-            else None
-        )
-        output_parser = OutputParser(Detokenizer(self._tokenizer, shown), splitter, calls, stops)
-        matcher = None if rule is None else self._grammars.matcher(rule, tokens)
+        shown = self._tags if rule is not None or tools else reasoning.TAGS if reasons else ()
+        tool_parser = None
+        if tools:
+            tool_parser = ToolCallParser(self._format, tools, constrained=rule is not None, among_text=schema is None)
+        output_parser = OutputParser(Detokenizer(self._tokenizer, shown), reasoning_parser, tool_parser, stops)
         boundaries = message_ends(tokens, end_tokens, self._tokenizer) if self._engine.prefix.recurrent else []
-        return Request(tokens, boundaries, sampling, max_tokens, end_tokens, output_parser, matcher, answer is not None)
+        return Request(tokens, boundaries, sampling, max_tokens, end_tokens, output_parser, matcher, schema is not None)
 
+    @about("prompt", BadArgument)
+    @about("context", ContextOverflow)
     def check_tokens(self, tokens: Sequence[int], room: int) -> None:
+        """Checks that the model knows these tokens, and that they fit in its context with `room` more."""
         if not tokens:
             raise BadArgument("the prompt has no tokens; give it at least one")
         if len(tokens) + room > self._context:
@@ -107,17 +122,18 @@ class RequestBuilder:
                 f"{', the answer included' if room else ''}; shorten the prompt or load with a larger context"
             )
         if max(tokens) >= (vocabulary := self._engine.vocabulary):
-            raise BadArgument(f"there is no token {max(tokens)}: this model's ids are 0 to {vocabulary - 1}")
+            raise BadArgument(f"there is no token {max(tokens)}; this model's ids are 0 to {vocabulary - 1}")
 
     @cached_property
+    @about("tool_format")
     def _format(self) -> CallFormat:
         return detect_format(self._template)
 
     @cached_property
     def _tags(self) -> tuple[str, ...]:
-        """The special tokens that count as their text. A grammar and the detokenizer must agree on them."""
+        """The special tokens, such as <think>, that the grammar and the detokenizer must both read as plain text."""
         tags: tuple[str, ...] = reasoning.TAGS if self._reasons else ()
-        with suppress(Unsupported):  # a schema needs no tools
+        with suppress(Unsupported):  # A model that cannot call tools can still follow a schema.
             tags += self._format.tags
         return tags
 
