@@ -1,63 +1,47 @@
-"""The same API, blocking. Every call runs on one event loop in a private thread, so any thread may make it."""
+"""pyweb's API with blocking calls, for code that does not use asyncio. It does not run in a browser.
 
-import asyncio
+Every call runs on one event loop in a private thread, so any thread may make it. `progress` is called on that thread.
+"""
+
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Self, TypeVar, Unpack
+from functools import cache
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
-from pyweb import host, model, stream
-from pyweb import loader as loading
+from pyweb import host, loader
 from pyweb.engine.request import Prompt
 from pyweb.engine.settings import Settings
 from pyweb.errors import Unsupported
-from pyweb.loader import Source
+from pyweb.model import Model as AsyncModel
 from pyweb.results import Event, Info, Progress, Reply
+from pyweb.stream import Stream as AsyncStream
 from pyweb.weights.formats import Floats
+
+if TYPE_CHECKING:
+    from pyweb.host.native.loop import LoopThread
 
 __all__ = ["Model", "Stream", "load"]
 
 T = TypeVar("T")
 
-_loop: asyncio.AbstractEventLoop | None = None
 _starting = threading.Lock()
 
 
-def _forget_loop() -> None:
-    """A forked child has the loop, but not the thread that runs it."""
-    global _loop, _starting
-    _loop, _starting = None, threading.Lock()
+def _documented_by(counterpart: type) -> Callable[[type[T]], type[T]]:
+    """Gives each public method and property of a class the docstring that it has in the asynchronous `counterpart`."""
 
+    def decorate(blocking: type[T]) -> type[T]:
+        for name, member in vars(blocking).items():
+            if not name.startswith("_"):
+                member.__doc__ = getattr(counterpart, name).__doc__
+        return blocking
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_loop)
-
-
-def _event_loop() -> asyncio.AbstractEventLoop:
-    global _loop
-    if host.IN_BROWSER:
-        raise Unsupported("a browser cannot block, so pyweb.sync does not run there; use `await pyweb.load(...)`")
-    with _starting:
-        if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="pyweb", daemon=True).start()
-        return _loop
-
-
-def _wait(start: Callable[[], Awaitable[T]]) -> T:
-    async def call() -> T:
-        return await start()
-
-    loop = _event_loop()
-    future = asyncio.run_coroutine_threadsafe(call(), loop)
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # after Ctrl-C, the work must not go on unseen
+    return decorate
 
 
 def load(
-    source: Source,
+    source: loader.Source,
     *,
     quant: str = "auto",
     device: str = "auto",
@@ -65,18 +49,23 @@ def load(
     attention: str = "dense",
     progress: Progress | None = None,
 ) -> "Model":
-    """As `pyweb.load`. `progress` is called on the private thread."""
-    return Model(
-        _wait(
-            lambda: loading.load(
-                source, quant=quant, device=device, context=context, attention=attention, progress=progress
-            )
-        )
-    )
+    def start() -> Awaitable[AsyncModel]:
+        return loader.load(source, quant=quant, device=device, context=context, attention=attention, progress=progress)
+
+    return Model(_wait(start))
 
 
+load.__doc__ = loader.load.__doc__
+
+
+@_documented_by(AsyncModel)
 class Model:
-    def __init__(self, inner: model.Model) -> None:
+    """A loaded model whose methods block. `pyweb.sync.load` makes one, and `close` or a `with` block frees it.
+
+    It has the members of `pyweb.Model`, `tokenizer` among them. Threads may share it: requests run one at a time.
+    """
+
+    def __init__(self, inner: AsyncModel) -> None:
         self._inner = inner
         self.tokenizer = inner.tokenizer
 
@@ -92,7 +81,7 @@ class Model:
         return _wait(lambda: self._inner.generate(prompt, **settings))
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> "Stream":
-        async def start() -> Stream:  # on the loop, since requests share the model's grammars
+        async def start() -> Stream:  # This runs on the loop because the model's grammar cache is not thread-safe.
             return Stream(self._inner.stream(prompt, **settings))
 
         return _wait(start)
@@ -118,8 +107,15 @@ class Model:
         self.close()
 
 
+@_documented_by(AsyncStream)
 class Stream:
-    def __init__(self, inner: stream.Stream) -> None:
+    """An answer as it is generated, from `Model.stream`. A `for` loop gives pieces of text, which join to `reply.text`.
+
+    The work begins at the first read, and leaving a `with` block cancels it. A stream that nobody reads soon pauses,
+    so it blocks no other request.
+    """
+
+    def __init__(self, inner: AsyncStream) -> None:
         self._inner = inner
 
     @property
@@ -141,8 +137,7 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        piece = _wait(lambda: anext(self._inner, None))
-        if piece is None:
+        if (piece := _wait(lambda: anext(self._inner, None))) is None:
             raise StopIteration
         return piece
 
@@ -151,3 +146,34 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         self.cancel()
+
+
+def _wait(start: Callable[[], Awaitable[T]]) -> T:
+    """Calls `start` on the private loop, and blocks until its result is there."""
+    if host.IN_BROWSER:
+        raise Unsupported("a browser cannot block, so pyweb.sync does not run there; use `await pyweb.load(...)`")
+
+    async def call() -> T:
+        return await start()
+
+    with _starting:
+        loop = _loop()
+    return loop.run(call())
+
+
+@cache
+def _loop() -> "LoopThread":
+    from pyweb.host.native.loop import LoopThread  # A browser imports this module, but nothing native.
+
+    return LoopThread("pyweb")
+
+
+def _forget_loop() -> None:
+    """A forked child inherits the loop but not the thread that runs it, so it must start its own."""
+    global _starting
+    _starting = threading.Lock()
+    _loop.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_loop)
