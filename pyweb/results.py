@@ -1,4 +1,4 @@
-"""The values that the public API hands back."""
+"""The values that the public API returns."""
 
 import json
 from dataclasses import dataclass, field
@@ -8,68 +8,93 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 class Progress(Protocol):
-    """Told how far a stage of loading has come. Stages count bytes, but for `compile`, which counts programs."""
+    """A callback for each stage of loading. `done` and `total` count bytes, or programs in the stage `compile`."""
 
     def __call__(self, stage: str, done: int, total: int, /) -> object: ...
 
 
 def no_progress(stage: str, done: int, total: int, /) -> None:
-    """The `Progress` of a caller who did not ask for any."""
+    """The default `Progress`, which does nothing."""
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens and the time that a request took.
+
+    prompt_tokens: the length of the prompt, with its chat template and tools.
+    cached_tokens: how many of those were still in the cache from the last request, and so cost nothing.
+    completion_tokens: how many tokens the model generated, reasoning included.
+    prefill_seconds: the time to the first token, without any wait behind other requests.
+    decode_seconds: the time from the first token to the last.
+    """
+
     prompt_tokens: int
     cached_tokens: int
-    """How many of the prompt's tokens were still in the cache, and so cost nothing."""
     completion_tokens: int
     prefill_seconds: float
-    """From the start of the request's turn to its first token."""
     decode_seconds: float
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A model's wish that you run one of your tools."""
+    """A model's request that you run one of the `tools` that you gave it.
+
+    id: give it as `tool_call_id` in the message that holds the result.
+    name: the tool's name.
+    arguments: the arguments by name, parsed into plain Python values.
+    """
 
     id: str
-    """For the `tool_call_id` of the message that holds the result."""
     name: str
     arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's whole answer, from `Model.generate` or `Stream.reply`.
+
+    text: the answer, without reasoning or tool calls.
+    token_ids: the tokens that the model generated, without the end token.
+    finish_reason: "stop", "tool_calls", "length" (`max_tokens` or the context ran out) or "cancelled".
+    usage: token counts and times, as a `Usage`.
+    reasoning: what the model wrote between <think> and </think> before its answer.
+    tool_calls: a `ToolCall` for each tool that the model asks you to run.
+    parsed: the answer's JSON value, if there was a `schema` and the reply ended with "stop"; otherwise None.
+    """
+
     text: str
     token_ids: list[int]
-    """What the model generated, without the token that ended its turn."""
     finish_reason: FinishReason
     usage: Usage
     reasoning: str = ""
-    """What the model thought before it answered."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     parsed: Any = None
-    """The text's JSON value, if a schema was given and the reply ended with `stop`."""
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply as a message to append to the conversation, in OpenAI's form."""
+        """The reply as an OpenAI-style message, with any reasoning and tool calls, to append to the conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            message |= {"content": self.text or None, "tool_calls": [_in_message(call) for call in self.tool_calls]}
+            message |= {"content": self.text or None, "tool_calls": [openai_call(call) for call in self.tool_calls]}
         return message
 
 
-def _in_message(call: ToolCall) -> dict[str, Any]:
+def openai_call(call: ToolCall) -> dict[str, Any]:
+    """A tool call as OpenAI writes it in a message or a streamed delta, with the arguments as JSON text."""
     arguments = json.dumps(call.arguments, ensure_ascii=False)
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 @dataclass(frozen=True)
 class Event:
-    """A piece of a streamed reply."""
+    """A piece of a streamed reply, from `Stream.events`.
+
+    kind: "text", "reasoning" or "tool_call". Later releases may add other kinds.
+    text: the next piece of the answer or of the reasoning; empty for a tool call.
+    tool_call: the whole `ToolCall`, if the event is one; otherwise None.
+    """
 
     kind: Literal["text", "reasoning", "tool_call"]
     text: str
@@ -78,13 +103,23 @@ class Event:
 
 @dataclass(frozen=True)
 class Info:
+    """A description of a loaded model, from `Model.info`.
+
+    name: the Hub id, or the name of the folder or file that was converted.
+    family: the architecture, such as "llama" or "qwen3".
+    parameters: the number of weights.
+    quantization: "q4tp", "q8" or "f16".
+    context: the most tokens in a prompt and its answer, or in a text to embed.
+    device: "gpu" or "cpu".
+    adapter: the name of the hardware that runs the model.
+    gpu_bytes: the GPU memory that weights, cache and scratch buffers take now; 0 on the CPU.
+    """
+
     name: str
     family: str
     parameters: int
     quantization: str
     context: int
     device: str
-    """`gpu` or `cpu`."""
     adapter: str
     gpu_bytes: int
-    """Weights, cache and scratch memory, as of now."""

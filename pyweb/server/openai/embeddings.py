@@ -6,42 +6,34 @@ import json
 import numpy as np
 
 from pyweb.engine.embed import prepare_texts
-from pyweb.server.openai.errors import invalid
-from pyweb.server.openai.protocol import EMBEDDINGS, Json, blaming, count, texts
+from pyweb.errors import about
+from pyweb.server.openai.errors import api_errors, invalid
+from pyweb.server.openai.protocol import EmbeddingRequest, Json
 from pyweb.server.openai.runner import Catalog, Emit
 from pyweb.weights.formats import Floats
 
-MOST_INPUTS = 2048
 
-
-async def embed(body: Json, catalog: Catalog, emit: Emit) -> str:
-    EMBEDDINGS.check(body)
-    offer = catalog.find(body["model"])
-    model, pooling = offer.model, offer.pooling
+async def embed(body: bytes, catalog: Catalog, emit: Emit) -> str:
+    request = EmbeddingRequest.from_body(body)
+    served, texts, kind, dimensions = catalog.find(request.model), request.input, request.kind, request.dimensions
+    model, pooling = served.model, served.pooling
     if pooling is None:
-        raise invalid("model", f"{offer.name} does not embed; serve a sentence-transformers model, and name that")
-    inputs, kind, dimensions = (
-        texts(body, "input", MOST_INPUTS),
-        body.get("kind", "document"),
-        count(body, "dimensions"),
-    )
-    if (encoding := body.get("encoding_format", "float")) not in ("float", "base64"):
-        raise invalid("encoding_format", f"must be float or base64, not {json.dumps(encoding):.60}")
-    with blaming(body, "input"):
-        prepared = prepare_texts(inputs, pooling, model.tokenizer, model.info.context, kind, None, truncate=False)
+        raise invalid("model", f"{served.name} does not embed; serve a sentence-transformers model, and name that")
+    with api_errors("input"), about("input"):
+        prepared = prepare_texts(texts, pooling, model.tokenizer, model.info.context, kind, None, truncate=False)
 
-    async with offer.turn:
+    async with served.lock:
         if dimensions and dimensions > (width := (await model.embed([])).shape[1]):
-            raise invalid("dimensions", f"must be at most {width}, this model's width")
-        vectors = (await model.embed(inputs, kind=kind))[:, :dimensions]
+            raise invalid("dimensions", f"is more than this model's width; give at most {width}")
+        vectors = (await model.embed(texts, kind=kind))[:, :dimensions]
     if dimensions and pooling.normalize:
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
     tokens = sum(len(text.tokens) for text in prepared)
     usage = json.dumps({"prompt_tokens": tokens, "total_tokens": tokens})
-    # A vector at a time: one call over millions of numbers would hold the GIL, and every download, for seconds.
-    data = ", ".join(json.dumps(_entry(index, vector, encoding)) for index, vector in enumerate(vectors))
-    return f'{{"object": "list", "model": {json.dumps(offer.name)}, "data": [{data}], "usage": {usage}}}'
+    # One `json.dumps` of millions of numbers would hold the GIL for seconds and stall every download.
+    data = ", ".join(json.dumps(_entry(index, vector, request.encoding_format)) for index, vector in enumerate(vectors))
+    return f'{{"object": "list", "model": {json.dumps(served.name)}, "data": [{data}], "usage": {usage}}}'
 
 
 def _entry(index: int, vector: Floats, encoding: str) -> Json:

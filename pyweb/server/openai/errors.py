@@ -1,23 +1,25 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors in the form that OpenAI's clients expect: a status, a `code`, and the `param` that is at fault."""
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from starlette.responses import Response
 
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, Unsupported
-from pyweb.text.chat import WAY_OUT
 
 _LOG = logging.getLogger("pyweb")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_WAYS_OUT = {
-    WAY_OUT: "format the prompt yourself and send it to /v1/completions",
-    "with schema=": "with response_format",
-    "load with a larger context": "serve with a larger --context",
-    ", or ask to truncate": "",
+# An error's subject is the name of its parameter, except for these.
+_PARAMS: dict[str | None, str | None] = {"schema": "response_format", "tool_format": "tools", "chat_template": None}
+# For these subjects, the library's way out names a Python keyword that a client over HTTP does not have.
+_WAYS_OUT: dict[str | None, str] = {
+    "chat_template": "format the prompt yourself and send it to /v1/completions, or serve another model",
+    "context": "shorten the prompt or serve with a larger --context",
+    "input": "split it",
+    "tool_format": "serve a Qwen or Llama 3 model, or ask for JSON with response_format",
 }
-"""The model's errors advise a caller in Python. This is what a client can do."""
 
 
 class ApiError(Error):
@@ -36,34 +38,38 @@ class ApiError(Error):
 
 
 def invalid(param: str, problem: str) -> ApiError:
-    return ApiError(400, "invalid_value", f"{param} {problem}.", param)
+    return ApiError(400, "invalid_value", f"{param} {problem}", param)
 
 
 def unsupported(param: str, way_out: str) -> ApiError:
-    return ApiError(400, "unsupported_parameter", f"{param} is not supported as given; {way_out}.", param)
+    return ApiError(400, "unsupported_parameter", f"{param} is not supported as given; {way_out}", param)
+
+
+@contextmanager
+def api_errors(prompt_param: str) -> Iterator[None]:
+    """Gives the library's refusals their `param`. `prompt_param` is the parameter that holds this route's text."""
+    try:
+        yield
+    except (BadArgument, ContextOverflow, Unsupported) as error:
+        if error._subject == "prompt" or isinstance(error, ContextOverflow):
+            raise as_api_error(error, prompt_param) from None
+        raise as_api_error(error, _PARAMS.get(error._subject, error._subject)) from None
 
 
 def as_api_error(error: BaseException, param: str | None = None) -> ApiError:
-    """What is not the client's fault is also logged."""
+    """Chooses an error's status and code, and logs it if it is not the client's fault."""
     match error:
         case ApiError():
             return error
-        case ContextOverflow():
-            return ApiError(400, "context_length_exceeded", _for_clients(error), param)
         case BadArgument():
             return ApiError(400, "invalid_value", str(error), param)
-        case Unsupported():
-            return ApiError(400, "unsupported_value", _for_clients(error), param)
+        case ContextOverflow() | Unsupported():
+            code = "context_length_exceeded" if isinstance(error, ContextOverflow) else "unsupported_value"
+            cause, way_out = str(error).rsplit("; ", 1)[0], _WAYS_OUT.get(error._subject)
+            return ApiError(400, code, f"{cause}; {way_out}" if way_out else str(error), param)
         case DeviceError():
-            message = f"The server's device failed, and if that goes on the server must be restarted: {error}"
+            message = f"the server's device failed ({error}); restart the server if that goes on"
             _LOG.error("%s", message)
             return ApiError(500, "device_error", message)
     _LOG.error("A request failed with %r.", error, exc_info=error)
-    return ApiError(500, "internal_error", f"The server failed with {type(error).__name__}; its log says more.")
-
-
-def _for_clients(error: Error) -> str:
-    message = str(error)
-    for in_python, over_http in _WAYS_OUT.items():
-        message = message.replace(in_python, over_http)
-    return message
+    return ApiError(500, "internal_error", f"the server failed with {type(error).__name__}; see its log")

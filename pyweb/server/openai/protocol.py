@@ -1,44 +1,230 @@
-"""What becomes of each of OpenAI's parameters. None that would change the result is passed over.
-
-A request's bytes, and the JSON object in them.
-"""
+"""The API's requests, as Pydantic models. Each of OpenAI's parameters is supported, `Ignored` or `Refused`."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from starlette.requests import Request
+import pydantic
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import ErrorDetails
 
-from pyweb.errors import BadArgument, ContextOverflow, Unsupported
-from pyweb.server.openai.errors import ApiError, as_api_error, invalid, unsupported
+from pyweb.server.openai.errors import ApiError, invalid, unsupported
 
 Json = dict[str, Any]
+Count = Annotated[int, Field(ge=1)]
+Ignored = Annotated[Any, "ignored"]
+"""A parameter that no answer depends on, so any value is accepted."""
+Refused = Annotated[Any, "refused"]
+"""A parameter that would change the result and is not implemented. Only its default value is accepted."""
 
-MOST_BYTES = 4 << 20
-MOST_DEPTH = 64
-
+_MOST_DEPTH = 64
+_TOO_DEEP = f"is nested more than {_MOST_DEPTH} deep; flatten it"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TOO_DEEP = f"is nested more than {MOST_DEPTH} deep; flatten it"
+# A chat template would silently drop these fields of a message.
+_REFUSED_IN_MESSAGES = {
+    "audio": "give its transcript as content",
+    "function_call": "use tool_calls",
+    "refusal": "give its text as content",
+}
+# The value to ask for, by the type of Pydantic's error.
+_EXPECTED = {
+    "bool_type": "true or false",
+    "dict_type": "an object",
+    "float_type": "a number",
+    "greater_than_equal": "at least {ge}",
+    "int_type": "a whole number",
+    "list_type": "a list",
+    "literal_error": "{expected}",
+    "model_type": "an object",
+    "string_type": "a string",
+    "too_long": "at most {max_length} items",
+    "too_short": "at least {min_length} item",
+}
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, "request_too_large", f"The body is over {MOST_BYTES >> 20} MiB; send less at a time.")
-    if int(request.headers.get("Content-Length", 0)) > MOST_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MOST_BYTES:
-            raise too_large
-    return bytes(body)
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_texts(value: object, info: ValidationInfo) -> object:
+    if isinstance(value, list) and any(type(item) in (int, list) for item in value):
+        raise unsupported(str(info.field_name), "send text, since a client's token ids are seldom this model's")
+    return _as_list(value)
+
+
+class Parameters(pydantic.BaseModel, strict=True, extra="forbid"):
+    """A JSON object of a request. Validators raise `ApiError`, which Pydantic lets through with its own code."""
+
+    @classmethod
+    def from_body(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate(parse_body(data))
+        except pydantic.ValidationError as error:
+            # An unknown name comes first, because a misspelt parameter is also a missing one.
+            raise _refusal(min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: object) -> object:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    @field_validator("*")
+    @classmethod
+    def _check_refused(cls, value: object, info: ValidationInfo) -> object:
+        field = cls.model_fields[name := str(info.field_name)]
+        # In Python 0 == False, but `logprobs: 0` asks for something and `logprobs: false` does not.
+        is_default = value == field.default and isinstance(value, bool) == isinstance(field.default, bool)
+        if "refused" in field.metadata and not is_default:
+            raise unsupported(name, f"leave it out, or set it to {json.dumps(field.default)}")
+        return value
+
+
+class StreamOptions(Parameters):
+    include_usage: bool = False
+    include_obfuscation: Ignored = None
+
+
+class JsonSchema(Parameters):
+    json_schema: Json | None = Field(default=None, alias="schema")  # `schema` is a method of Pydantic's models.
+    strict: Any = None  # A schema is always enforced.
+    name: Ignored = None
+    description: Ignored = None
+
+
+class ResponseFormat(Parameters):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema = JsonSchema()
+
+
+class SamplingParams(Parameters):
+    """The settings that go to the model as they are. It checks their ranges. The last three are not OpenAI's."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    # Every token is checked against every stop string while other clients wait, so there are few.
+    stop: Annotated[list[str], Field(max_length=64), BeforeValidator(_as_list)] = []
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def sampling(self) -> Json:
+        return {name: getattr(self, name) for name in SamplingParams.model_fields}
+
+
+class GenerationRequest(SamplingParams):
+    model: str
+    max_tokens: Count | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: Ignored = None
+    frequency_penalty: Refused = 0
+    logit_bias: Refused = {}
+    n: Refused = 1
+    presence_penalty: Refused = 0
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Annotated[list[str], Field(min_length=1, max_length=64), BeforeValidator(_as_texts)]
+    max_tokens: Count = 16  # This is OpenAI's default, and a plain continuation seldom ends by itself.
+    best_of: Refused = 1
+    echo: Refused = False
+    logprobs: Refused = None
+    suffix: Refused = ""
+
+
+class ChatCompletionRequest(GenerationRequest):
+    """The library checks the contents of `messages`, `tools`, `tool_choice` and a schema."""
+
+    messages: Annotated[list[Any], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: Any = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    thinking: bool | None = None
+    tool_choice: Any = None
+    tools: list[Any] | None = None
+    metadata: Ignored = None
+    prediction: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_options: Ignored = None
+    prompt_cache_retention: Ignored = None
+    safety_identifier: Ignored = None
+    service_tier: Ignored = None
+    audio: Refused = None
+    function_call: Refused = "none"
+    functions: Refused = []
+    logprobs: Refused = False
+    modalities: Refused = ["text"]
+    moderation: Refused = None
+    store: Refused = False
+    top_logprobs: Refused = 0
+    verbosity: Refused = "medium"
+    web_search_options: Refused = None
+
+    @field_validator("response_format", mode="before")
+    @classmethod
+    def _check_form(cls, given: object) -> object:
+        match given:
+            case {"type": "text" | "json_object", **others} if all(value is None for value in others.values()):
+                return given
+            case {"type": "json_schema", "json_schema": dict(), **others} if not others:
+                return given
+        forms = '{"type": "text"}, {"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": ...}}'
+        raise invalid("response_format", f"has an unknown form; give {forms}")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for index, message in enumerate(self.messages):
+            for name, way_out in _REFUSED_IN_MESSAGES.items():
+                if isinstance(message, dict) and message.get(name):
+                    raise unsupported(f"messages[{index}].{name}", way_out)
+        if self.response_format.type != "text" and self.stop:
+            raise unsupported("stop", "it could cut the JSON short, so leave it or response_format out")
+        if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
+            raise invalid("max_tokens", "and max_completion_tokens differ; give one of them")
+        if self.reasoning_effort not in (None, "none"):
+            raise unsupported("reasoning_effort", 'reasoning is only on or off, so leave it out or set it to "none"')
+        if self.reasoning_effort and self.thinking:
+            raise invalid("thinking", 'is true and reasoning_effort is "none"; give one of them')
+        return self
+
+    def settings(self) -> Json:
+        """The keywords for `Model.stream`."""
+        schema = self.response_format.json_schema.json_schema
+        if schema is None and self.response_format.type != "text":
+            schema = {"type": "object"}
+        return self.sampling() | {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "thinking": False if self.reasoning_effort else self.thinking,
+            "schema": schema,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+        }
+
+
+class EmbeddingRequest(Parameters):
+    model: str
+    input: Annotated[list[str], Field(min_length=1, max_length=2048), BeforeValidator(_as_texts)]
+    dimensions: Count | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    kind: Literal["query", "document"] = "document"
+    user: Ignored = None
+
+
+def _refusal(error: ErrorDetails) -> ApiError:
+    """One of Pydantic's errors as the API's. A wrong item of a list is reported under the list's name."""
+    param = ".".join(part[:60] for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "extra_forbidden":
+        return ApiError(400, "unknown_parameter", f"there is no parameter {param!r}; leave it out", param)
+    if error["type"] == "missing":
+        return ApiError(400, "missing_required_parameter", f"{param} is missing; add it", param)
+    expected = _EXPECTED.get(error["type"], "another value").format_map(error.get("ctx", {}))
+    return invalid(param, f"cannot take {json.dumps(error['input']):.60}; give {expected}")
 
 
 def parse_body(data: bytes) -> Json:
-    """Without the parameters that are null, which means the same as leaving them out."""
     try:
         body = json.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -51,12 +237,12 @@ def parse_body(data: bytes) -> Json:
         raise _malformed(_TOO_DEEP) from None
     if not isinstance(body, dict):
         raise _malformed("is JSON but not an object; send the parameters by name")
-    _check(body, MOST_DEPTH)
-    return {name: value for name, value in body.items() if value is not None}
+    _check_json(body, _MOST_DEPTH)
+    return body
 
 
-def _check(value: object, depth_left: int) -> None:
-    """Refuses what Python's parser lets through, but nothing after it can use."""
+def _check_json(value: object, depth_left: int) -> None:
+    """Refuses lone surrogates, NaN and deep nesting, which `json.loads` accepts and later code would fail on."""
     match value:
         case str() if found := _SURROGATE.search(value):
             raise _malformed(f"has a lone surrogate, U+{ord(found[0]):04X}; send whole characters")
@@ -66,131 +252,8 @@ def _check(value: object, depth_left: int) -> None:
             if not depth_left:
                 raise _malformed(_TOO_DEEP)
             for item in [*value, *value.values()] if isinstance(value, dict) else value:
-                _check(item, depth_left - 1)
+                _check_json(item, depth_left - 1)
 
 
 def _malformed(problem: str) -> ApiError:
-    return ApiError(400, "invalid_json", f"The body {problem}.")
-
-
-T = TypeVar("T")
-
-SAMPLING = ("temperature", "top_p", "seed", "stop", "top_k", "min_p", "repetition_penalty")
-"""These go to the model as they are. The last three are not OpenAI's."""
-
-_CALLED = {"response_format": "schema", "tools": "schema|tools", "messages": r"messages\[", "prompt": "the prompt"}
-"""What the model's messages call them."""
-_KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
-
-
-@dataclass(frozen=True)
-class Parameters:
-    required: tuple[str, ...]
-    supported: tuple[str, ...]
-    harmless: tuple[str, ...]
-    """Taken and ignored, since no answer depends on them."""
-    refused: Mapping[str, object]
-    """Each with the one value that asks for nothing, and so is taken."""
-
-    def check(self, given: Json, prefix: str = "") -> None:
-        for name, value in given.items():
-            if value is None or name in (*self.required, *self.supported, *self.harmless):
-                continue
-            param = prefix + name[:60]
-            if name not in self.refused:
-                raise ApiError(400, "unknown_parameter", f"There is no parameter {param!r}; leave it out.", param)
-            neutral = self.refused[name]
-            if value != neutral or isinstance(value, bool) != isinstance(neutral, bool):
-                raise unsupported(param, f"leave it out, or set it to {json.dumps(neutral)}")
-        for param in (prefix + name for name in self.required if given.get(name) is None):
-            raise ApiError(400, "missing_required_parameter", f"{param} is missing; add it.", param)
-
-
-_GENERATING = ("max_tokens", "stream", "stream_options", *SAMPLING)
-_OTHER_SAMPLING = {"n": 1, "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}}
-
-CHAT = Parameters(
-    required=("model", "messages"),
-    supported=(
-        *_GENERATING,
-        "max_completion_tokens",
-        "parallel_tool_calls",
-        "reasoning_effort",
-        "response_format",
-        "thinking",
-        "tool_choice",
-        "tools",
-    ),
-    harmless=(
-        "metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "user",
-    ),
-    refused={
-        **_OTHER_SAMPLING,
-        "audio": None,
-        "function_call": "none",
-        "functions": [],
-        "logprobs": False,
-        "modalities": ["text"],
-        "moderation": None,
-        "store": False,
-        "top_logprobs": 0,
-        "verbosity": "medium",
-        "web_search_options": None,
-    },
-)
-COMPLETIONS = Parameters(
-    required=("model", "prompt"),
-    supported=_GENERATING,
-    harmless=("user",),
-    refused={**_OTHER_SAMPLING, "best_of": 1, "echo": False, "logprobs": None, "suffix": ""},
-)
-EMBEDDINGS = Parameters(("model", "input"), ("dimensions", "encoding_format", "kind"), ("user",), {})
-STREAM_OPTIONS = Parameters((), ("include_usage",), ("include_obfuscation",), {})
-JSON_SCHEMA = Parameters((), ("schema", "strict"), ("name", "description"), {})
-
-
-def typed(given: Json, name: str, kind: type[T], prefix: str = "") -> T | None:
-    value = given.get(name)
-    if value is not None and type(value) is not kind:
-        raise invalid(prefix + name, f"must be {_KINDS[kind]}, not {json.dumps(value):.60}")
-    return value
-
-
-def count(given: Json, name: str) -> int | None:
-    if (value := typed(given, name, int)) is not None and value < 1:
-        raise invalid(name, f"must be at least 1, not {value!s:.60}")
-    return value
-
-
-def texts(given: Json, name: str, most: int) -> list[str]:
-    items: list[Any] = given[name] if isinstance(given[name], list) else [given[name]]
-    if isinstance(given[name], list) and any(type(item) in (int, list) for item in items):
-        raise unsupported(name, "send text, since a client's token ids are seldom this model's")
-    if not all(isinstance(item, str) for item in items) or not 1 <= len(items) <= most:
-        raise invalid(name, f"must be a string, or a list of 1 to {most} strings")
-    return items
-
-
-@contextmanager
-def blaming(given: Json, text: str) -> Iterator[None]:
-    """Gives the model's refusals their `param`: `text` if that is too long, or else what the message is about."""
-    try:
-        yield
-    except ContextOverflow as error:
-        raise as_api_error(error, text) from None
-    except (BadArgument, Unsupported) as error:
-        raise as_api_error(error, _subject(str(error), given)) from None
-
-
-def _subject(message: str, given: Json) -> str | None:
-    if (first_word := re.split(r"\W", message.lstrip("`"))[0]) in given:
-        return first_word
-    suspects = [name for name, words in _CALLED.items() if name in given and re.search(words, message)]
-    return suspects[0] if len(suspects) == 1 else None
+    return ApiError(400, "invalid_json", f"the body {problem}")

@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def api(folder):
     packs = [finish(open_pack(source, "f16")) for source in (folder, TINY / "bert", TINY / "qwen3_embedding")]
-    packs[0].name = CHAT  # As a model from the Hub is named.
+    packs[0].name = CHAT  # A Hub id, so that the name has a slash.
     with Runner() as runner:
         for pack in packs:
             runner.load(pack, "cpu", None, "dense")
@@ -46,6 +46,6 @@ def api(folder):
 
 @pytest.fixture(scope="session")
 def alone(folder):
-    """The chat model, with no server in the way."""
+    """The chat model loaded directly, to compare the server's answers with."""
     with pyweb.sync.load(folder, quant="f16", device="cpu") as model:
         yield model

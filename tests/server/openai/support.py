@@ -1,4 +1,4 @@
-"""A real server on loopback, and a hand on what its chat model says."""
+"""Clients for a real server on loopback, and a way to script what its chat model says."""
 
 import asyncio
 import http.client
@@ -6,12 +6,13 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 import openai
 
-from pyweb.server.openai import protocol as parameters
+from pyweb.server.openai import protocol
 
 CHAT, EMBEDDER = "owner/chat", "bert"
 END = 2
@@ -29,7 +30,23 @@ BODIES = {
     "completions": {"model": CHAT, "prompt": "Once", "max_tokens": 3, "seed": 1},
     "embeddings": {"model": EMBEDDER, "input": "Once"},
 }
-TABLES = {CHATS: parameters.CHAT, "completions": parameters.COMPLETIONS, "embeddings": parameters.EMBEDDINGS}
+
+
+def table_of(model):
+    """A request model's parameters by class. `refused` also has the one value that each accepts."""
+    fields = {field.alias or name: field for name, field in model.model_fields.items()}
+    required = [name for name, field in fields.items() if field.is_required()]
+    harmless = [name for name, field in fields.items() if "ignored" in field.metadata]
+    refused = {name: field.default for name, field in fields.items() if "refused" in field.metadata}
+    supported = sorted(fields.keys() - {*required, *harmless, *refused})
+    return SimpleNamespace(required=required, supported=supported, harmless=harmless, refused=refused)
+
+
+TABLES = {
+    CHATS: table_of(protocol.ChatCompletionRequest),
+    "completions": table_of(protocol.CompletionRequest),
+    "embeddings": table_of(protocol.EmbeddingRequest),
+}
 
 
 def until(condition):
@@ -40,7 +57,7 @@ def until(condition):
 
 
 def strictly(kind, data):
-    """Unlike the client, which takes anything. Our one addition to OpenAI's fields is `reasoning_content`."""
+    """Validates `data` as one of OpenAI's types, which its client never does. Only `reasoning_content` may be extra."""
 
     def extras(value):
         if isinstance(value, openai.BaseModel):
@@ -60,7 +77,7 @@ def refusal(response, status=400):
 
 
 def events(response):
-    """Those of a stream that ended well."""
+    """The parsed events of a stream, which must have ended with [DONE]."""
     assert response.headers["Content-Type"].startswith("text/event-stream"), response.text
     *lines, done, nothing = response.text.split("\n\n")
     assert (done, nothing) == ("data: [DONE]", "") and all(line.startswith("data: ") for line in lines)
@@ -82,7 +99,7 @@ class Api:
         return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=PATIENCE)
 
     def send(self, body):
-        """Asks, and leaves the reading to the caller."""
+        """Sends a chat request, and returns the connection with its response unread."""
         connection = self.connection()
         connection.request("POST", "/v1/chat/completions", json.dumps(body))
         return connection

@@ -1,4 +1,4 @@
-"""`serve --api`: its flags, and its end."""
+"""`serve --api`: its flags, and how it shuts down."""
 
 import os
 import signal
@@ -55,9 +55,9 @@ def test_flags_are_checked_before_anything_listens(nothing_binds, flags, outcome
 
 
 def test_each_model_needs_a_name_of_its_own_and_there_must_be_one(tmp_path):
-    twins = [str(TINY / "llama"), str(altered("qwen3", tmp_path / "llama"))]
-    with pytest.raises(BadArgument, match="Two models are named llama"):
-        serve(twins, api=True, device="cpu", port=0)
+    namesakes = [str(TINY / "llama"), str(altered("qwen3", tmp_path / "llama"))]
+    with pytest.raises(BadArgument, match="two models are named llama"):
+        serve(namesakes, api=True, device="cpu", port=0)
     (tmp_path / "app.py").write_text("import pyweb\n@pyweb.expose\ndef greet(): return 'Hello'\n")
     with pytest.raises(BadArgument, match="no model to run"):
         serve(script=tmp_path / "app.py", context=64, api=True, port=0)

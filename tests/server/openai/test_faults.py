@@ -14,7 +14,7 @@ TEXT = "你好 🌍 👩‍👩‍👧 𠮷"
 
 
 def said(api, **parameters):
-    """The text, which must be the same whole and streamed."""
+    """The answer's text, after checking that it is the same whole and streamed."""
     pieces = [event["choices"][0]["delta"].get("content", "") for event in events(api.chat(stream=True, **parameters))]
     assert "".join(pieces) == api.chat(**parameters).json()["choices"][0]["message"]["content"]
     return "".join(pieces)
@@ -64,7 +64,16 @@ def test_a_template_that_oversteps_is_refused(api, also_serve, tmp_path, monkeyp
     monkeypatch.setattr("pyweb.text.chat.SECONDS", 0.1)
     folder = altered("llama", tmp_path / "overstepping")
     (folder / "chat_template.jinja").write_text(template)
-    assert cause in refusal(api.chat(model=also_serve(folder))).message
+    error = refusal(api.chat(model=also_serve(folder)))
+    assert cause in error.message
+    assert error.param is None and "/v1/completions" in error.message and "raw=" not in error.message
+
+
+def test_a_template_without_tools_is_refused_with_advice_that_a_client_can_follow(api, also_serve):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    error = refusal(api.chat(model=also_serve(TINY / "llama"), tools=tools))
+    assert (error.code, error.param) == ("unsupported_value", "tools")
+    assert error.message.endswith("response_format") and "schema=" not in error.message
 
 
 def test_an_end_token_that_only_the_config_lists_ends_the_answer(api, also_serve, tmp_path):

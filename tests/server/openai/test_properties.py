@@ -40,7 +40,7 @@ RICH_CHAT = BODIES[CHATS] | {
 
 @st.composite
 def damaged(draw, value):
-    """With one part, at any depth, replaced."""
+    """A copy of `value` with one part, at any depth, replaced by a random value."""
     if not isinstance(value, list | dict) or draw(st.integers(0, 4)) == 4:
         return draw(VALUES)
     copy = value.copy()
@@ -53,7 +53,7 @@ def damaged(draw, value):
 def requests(draw):
     path, body = draw(st.sampled_from([(CHATS, RICH_CHAT), *BODIES.items()]))
     names = {*body, *(() if body is RICH_CHAT else (*TABLES[path].supported, *TABLES[path].refused))}
-    name = draw(st.sampled_from(sorted(names - {"max_tokens"})))  # which keeps answers short
+    name = draw(st.sampled_from(sorted(names - {"max_tokens"})))  # max_tokens stays, to keep answers short
     return path, body | {name: draw(damaged(body.get(name)))}
 
 
@@ -78,7 +78,7 @@ def test_the_chat_that_is_damaged_above_is_sound(api):
 @given(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), st.booleans(), st.integers(0), st.binary(max_size=2))
 def test_a_body_parses_back_and_damage_to_it_is_a_400(body, escaped, place, damage):
     data = json.dumps(body, ensure_ascii=escaped).encode()
-    assert parse_body(data) == {name: value for name, value in body.items() if value is not None}
+    assert parse_body(data) == body
     place %= len(data)
     try:
         json.dumps(parse_body(data[:place] + damage + data[place + 1 :]), ensure_ascii=False, allow_nan=False).encode()

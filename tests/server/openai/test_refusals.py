@@ -1,4 +1,4 @@
-"""Our parameters read against those of OpenAI's client, and bodies that are wrong in every other way."""
+"""The request models cover every parameter of OpenAI's client, and each kind of wrong request is refused."""
 
 import inspect
 import json
@@ -7,9 +7,9 @@ import openai
 import pytest
 
 from pyweb.errors import DeviceError
-from pyweb.server.openai import protocol as parameters
-from pyweb.server.openai.protocol import MOST_BYTES
-from tests.server.openai.support import BODIES, CHAT, CHATS, EMBEDDER, TABLES, asking, refusal, scripted
+from pyweb.server.openai import protocol
+from pyweb.server.openai.routes import MOST_BYTES
+from tests.server.openai.support import BODIES, CHAT, CHATS, EMBEDDER, TABLES, asking, refusal, scripted, table_of
 
 OURS = {"top_k", "min_p", "repetition_penalty", "thinking", "kind"}
 UNPARSABLE_CALL = {"function": {"name": "f", "arguments": "{"}}
@@ -47,12 +47,13 @@ def classed(table):
 
 def test_each_parameter_of_the_client_is_classed_once(api):
     client, types = api.client, openai.types
-    assert classed(parameters.CHAT) == parameters_of(client.chat.completions.create)
-    assert classed(parameters.COMPLETIONS) == parameters_of(client.completions.create)
-    assert classed(parameters.EMBEDDINGS) == parameters_of(client.embeddings.create)
-    assert classed(parameters.STREAM_OPTIONS) == types.chat.ChatCompletionStreamOptionsParam.__annotations__.keys()
+    assert classed(TABLES[CHATS]) == parameters_of(client.chat.completions.create)
+    assert classed(TABLES["completions"]) == parameters_of(client.completions.create)
+    assert classed(TABLES["embeddings"]) == parameters_of(client.embeddings.create)
+    options = types.chat.ChatCompletionStreamOptionsParam
+    assert classed(table_of(protocol.StreamOptions)) == options.__annotations__.keys()
     described = types.shared_params.response_format_json_schema.JSONSchema
-    assert classed(parameters.JSON_SCHEMA) == described.__annotations__.keys()
+    assert classed(table_of(protocol.JsonSchema)) == described.__annotations__.keys()
     assert (parameters_of(client.models.list), parameters_of(client.models.retrieve)) == (set(), {"model"})
 
 
@@ -96,6 +97,10 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
         (CHATS, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHATS, {"reasoning_effort": "none", "thinking": True}, "thinking"),
         (CHATS, {"stream_options": {"usage": True}}, "stream_options.usage"),
+        (CHATS, {"top_k": -1}, "top_k"),
+        (CHATS, {"top_p": 2}, "top_p"),
+        (CHATS, {"logprobs": 0}, "logprobs"),
+        (CHATS, {"messages": None, "message": []}, "message"),
         ("completions", {"logprobs": 0}, "logprobs"),
         ("completions", {"prompt": [1, 2]}, "prompt"),
         ("completions", {"prompt": []}, "prompt"),

@@ -22,8 +22,11 @@ ARGUMENTS = [{"city": "Oslo", "hourly": True}, {"city": "Zürich", "hourly": Fal
 CALLS = "Let me see.\n" + "\n".join(
     f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': each})}\n</tool_call>" for each in ARGUMENTS
 )
-# With this, the model has nothing to reason about first.
+# Reasoning is off, so the schema constrains the answer from its first token.
 DIRECT = {"reasoning_effort": "none", "seed": 1, "max_tokens": 200}
+MISNAMED_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"json_schema": {}}}}
+UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+BAD_TOOL = {"type": "function", "function": {"name": "a", "parameters": UNIQUE}}
 
 
 def with_schema(schema):
@@ -89,6 +92,8 @@ def test_a_call_and_its_result_go_back_to_the_model(api):
         (with_schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (with_schema({"$ref": "#/nowhere"}), "response_format", "nowhere"),
         (with_schema("object"), "response_format.json_schema.schema", "an object"),
+        (MISNAMED_SCHEMA, "response_format.json_schema.json_schema", "no parameter"),
+        ({"tools": [BAD_TOOL], **with_schema({"type": "object"})}, "tools", "uniqueItems"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "json_schema"),
         ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop", "response_format"),
     ],
