@@ -57,7 +57,6 @@ def serve(
     # Imported late, so that the other commands start without them.
     from pyweb.server.chromium import check_site, find_chromium
     from pyweb.server.http import create_app, serve_until_stopped
-    from pyweb.server.openai.routes import create_api
     from pyweb.server.openai.runner import Runner
     from pyweb.server.runtime import ensure_runtime
     from pyweb.server.security import parse_host_name, parse_origin
@@ -75,7 +74,11 @@ def serve(
         runner = stack.enter_context(Runner()) if api else None
         with progress_bars() as progress:
             site = build_site(models, quant, context, script, page, includes, packages, progress, attention, api)
-            routes = create_api(runner, origins, api_key) if runner else None
+            routes = None
+            if runner:
+                from pyweb.server.openai.routes import create_api  # Pydantic is slow to import.
+
+                routes = create_api(runner, origins, api_key)
             app = create_app(site, ensure_runtime(progress), hosts=hosts, origins=origins, api=routes)
             if runner:
                 if not site.packs:
