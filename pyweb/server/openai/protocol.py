@@ -109,6 +109,11 @@ class SamplingParams(Parameters):
     min_p: float | None = None
     repetition_penalty: float | None = None
 
+    @field_validator("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty", mode="before")
+    @classmethod
+    def _empty_list_is_unset(cls, value: object) -> object:
+        return None if value == [] else value
+
     def sampling(self) -> Json:
         return {name: getattr(self, name) for name in SamplingParams.model_fields}
 
