@@ -1,1 +1,1 @@
-"""`convert --calibrate`: 4-bit weights that are rounded to suit what the network really feeds them. Native only."""
+"""Calibration (GPTQ), the training of DASH routers, and evaluation. Native only."""

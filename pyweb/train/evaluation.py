@@ -1,6 +1,7 @@
-"""How well a model predicts a text, and how far its predictions are from another model's."""
+"""Perplexity, and the KL divergence of a model from a reference model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,18 +13,17 @@ from pyweb.results import Progress, no_progress
 from pyweb.train.corpus import Windows
 from pyweb.weights.formats import Floats
 
-LOGIT_ROWS = 128
-"""Asked for at a time, so that memory does not grow with the window. The cache keeps what came before."""
+_LOGIT_ROWS = 128  # Logits are fetched in chunks, so that memory does not grow with the window.
 
 
 @dataclass(frozen=True)
 class Quality:
+    """`kl` is the mean of KL(reference ‖ model) in nats. `tokens` counts the tokens that were predicted."""
+
     perplexity: float
     kl: float | None
-    """The mean of KL(reference ‖ model), in nats."""
     top_token_agreement: float | None
     tokens: int
-    """How many were predicted: all but each window's first."""
 
 
 async def measure(
@@ -34,47 +34,50 @@ async def measure(
     max_tokens: int | None = None,
     progress: Progress = no_progress,
 ) -> Quality:
+    """Evaluates `model` on a text that is cut into windows of `window` tokens."""
     windows = Windows(model.tokenizer, text, window, max_tokens)
-    if reference:
-        _check_same_tokens(model, reference, windows, Windows(reference.tokenizer, text, window, max_tokens))
-    total = sum(len(tokens) - 1 for tokens in windows)
-    if not total:
-        raise BadArgument("the text is too short: it takes two tokens to predict one")
-
-    surprise, divergence, agreeing, done = 0.0, 0.0, 0, 0
-    progress("measure", done, total)
-    for tokens in windows:
-        for start in range(1, len(tokens), LOGIT_ROWS):
-            targets = tokens[start : start + LOGIT_ROWS]
-            seen = tokens[: start + len(targets) - 1]
-            logits = await model.logits(seen, last=len(targets))
-            surprise -= sum(log_softmax(row)[target] for row, target in zip(logits, targets, strict=True))
-            if reference:
-                for row, expected in zip(logits, await reference.logits(seen, last=len(targets)), strict=True):
-                    shared = min(len(row), len(expected))  # token tables may differ in their spare rows
-                    log_q, log_p = log_softmax(row[:shared]), log_softmax(expected[:shared])
-                    divergence += float(np.sum(np.exp(log_p) * (log_p - log_q)))
-                    agreeing += int(log_q.argmax() == log_p.argmax())
-            done += len(targets)
-            progress("measure", done, total)
-
-    if surprise / total > math.log(np.finfo(float).max):
-        raise BadArgument(f"the perplexity of {model.info.name} is too large for a number; check its weights")
-    perplexity = math.exp(surprise / total)
-    if reference:
-        return Quality(perplexity, divergence / total, agreeing / total, total)
-    return Quality(perplexity, None, None, total)
-
-
-def _check_same_tokens(model: Model, reference: Model, ours: Windows, theirs: Windows) -> None:
-    if len(ours) != len(theirs) or any(one != other for one, other in zip(ours, theirs, strict=True)):
+    if reference and windows != Windows(reference.tokenizer, text, window, max_tokens):
         raise BadArgument(
             f"{model.info.name} and {reference.info.name} cut the text into different tokens, "
             "so their predictions cannot be compared; choose models with the same tokenizer"
         )
+    return await evaluate(model, reference, windows, slice(0, -1), progress)
 
 
-def log_softmax(logits: Floats) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    logs: NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return logs
+async def evaluate(
+    model: Model,
+    reference: Model | None,
+    windows: Windows | Sequence[Sequence[int]],
+    positions: slice,
+    progress: Progress = no_progress,
+) -> Quality:
+    """Averages over the logits at `positions` of every window. Without a reference there is only the perplexity."""
+    total = sum(len(tokens[positions]) for tokens in windows)
+    if not total:
+        raise BadArgument("the text is too short to predict a token; give at least two tokens")
+    loss, kl, agreeing, predicted, done = 0.0, 0.0, 0, 0, 0
+    progress("measure", done, total)
+    for tokens in windows:
+        first, stop, _ = positions.indices(len(tokens))
+        for start in range(first, stop, _LOGIT_ROWS):
+            end = min(start + _LOGIT_ROWS, stop)
+            logits, targets = await model.logits(tokens[:end], last=end - start), tokens[start + 1 : end + 1]
+            loss -= sum(_log_softmax(logits[row])[target] for row, target in enumerate(targets))
+            if reference:
+                for row, expected in zip(logits, await reference.logits(tokens[:end], last=end - start), strict=True):
+                    shared = min(len(row), len(expected))  # The two vocabularies may be padded differently.
+                    log_q, log_p = _log_softmax(row[:shared]), _log_softmax(expected[:shared])
+                    kl += float(np.sum(np.exp(log_p) * (log_p - log_q)))
+                    agreeing += int(log_q.argmax() == log_p.argmax())
+            predicted, done = predicted + len(targets), done + len(logits)
+            progress("measure", done, total)
+
+    if loss / predicted > math.log(np.finfo(float).max):
+        raise BadArgument(f"the perplexity of {model.info.name} is too large for a number; check its weights")
+    divergence = (kl / total, agreeing / total) if reference else (None, None)
+    return Quality(math.exp(loss / predicted), *divergence, predicted)
+
+
+def _log_softmax(logits: Floats) -> NDArray[np.float64]:
+    shifted: NDArray[np.float64] = logits.astype(np.float64) - logits.max()
+    return shifted - float(np.log(np.exp(shifted).sum()))

@@ -17,7 +17,7 @@ HELD_OUT = (ROOT / "LICENSE").read_text()
 
 
 def output_of(*arguments):
-    """What a command prints. It runs in this process, so its errors arrive as exceptions."""
+    """Runs a command in this process, so that its errors arrive as exceptions, and returns its output."""
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout

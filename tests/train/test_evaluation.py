@@ -7,8 +7,7 @@ import pytest
 import safetensors.numpy
 
 from pyweb.errors import BadArgument
-from pyweb.train import corpus
-from pyweb.train import evaluation as quality
+from pyweb.train import corpus, evaluation
 from tests.cli.in_process import error_of
 from tests.cli.support import MODEL
 from tests.support import TINY, altered, transformers_logits
@@ -19,7 +18,7 @@ LLAMA = TINY / "llama"
 
 
 class Numerals:
-    """A tokenizer that reads ids written out, so that a text can be the very tokens that Transformers ran."""
+    """A tokenizer whose words are token ids in base 36, so that a text can give exactly the tokens of a fixture."""
 
     def __init__(self, opening=(), closing=()):
         self.opening, self.closing = opening, closing
@@ -42,14 +41,14 @@ def measured(ids, *sources, device="cpu"):
     async def work(model, reference=None):
         for each in filter(None, (model, reference)):
             each.tokenizer = Numerals()
-        return await quality.measure(model, spelt(ids), len(ids), reference)
+        return await evaluation.measure(model, spelt(ids), len(ids), reference)
 
     return with_models(work, *sources, device=device)
 
 
 @pytest.mark.parametrize(("family", "device"), [(family, "cpu") for family in DECODERS] + [("llama", "gpu")])
 def test_perplexity_is_that_of_transformers_logits(family, device, monkeypatch):
-    monkeypatch.setattr(quality, "LOGIT_ROWS", 7)
+    monkeypatch.setattr(evaluation, "_LOGIT_ROWS", 7)
     ids, logits = transformers_logits(family)
     found = measured(ids, (TINY / family, "f16"), device=device)
     likelihoods = softmax(logits)[np.arange(len(ids) - 1), ids[1:]]
@@ -68,6 +67,18 @@ def test_kl_runs_from_the_reference_to_the_model(tmp_path):
     assert backward != pytest.approx(forward, rel=0.05)
     found = measured(ids, (sharper, "f16"), (LLAMA, "f16"))
     assert (found.kl, found.top_token_agreement) == (pytest.approx(forward, rel=5e-3), 1)
+
+
+def test_kl_covers_exactly_the_positions_asked_for(monkeypatch):
+    monkeypatch.setattr(evaluation, "_LOGIT_ROWS", 7)
+    ids, _ = transformers_logits("llama")
+
+    async def check(model, reference):
+        found = await evaluation.evaluate(model, reference, [ids], slice(40, None))
+        p, q = softmax((await reference.logits(ids))[40:]), softmax((await model.logits(ids))[40:])
+        assert found.kl == pytest.approx((p * np.log(p / q)).sum(axis=1).mean(), rel=1e-3)
+
+    with_models(check, (LLAMA, "q4tp"), (LLAMA, "f16"))
 
 
 def test_agreement_counts_the_same_top_tokens():
@@ -89,7 +100,7 @@ def test_logits_of_a_whole_window_are_never_held(tmp_path):
     async def peak(model):
         tracemalloc.start()
         try:
-            assert (await quality.measure(model, HELD_OUT * 4, window, max_tokens=window)).tokens >= window - 1
+            assert (await evaluation.measure(model, HELD_OUT * 4, window, max_tokens=window)).tokens >= window - 1
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -97,7 +108,7 @@ def test_logits_of_a_whole_window_are_never_held(tmp_path):
     assert with_models(peak, (wide, "f16")) < window * vocabulary * 4 / 2
 
 
-def test_each_window_opens_as_a_text_does():
+def test_each_window_begins_with_the_bos_token():
     tokenizer = Numerals(opening=[1], closing=[2])
     assert list(corpus.Windows(tokenizer, "3 4 5 6 7", 3)) == [[1, 3, 4], [1, 5, 6], [1, 7]]
     assert list(corpus.Windows(tokenizer, "3 4 5 6 7", 3, max_tokens=3)) == [[1, 3, 4], [1, 5]]
@@ -106,7 +117,7 @@ def test_each_window_opens_as_a_text_does():
 
 
 def test_a_text_tokenized_in_pieces_has_the_same_tokens(monkeypatch):
-    monkeypatch.setattr(corpus, "PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(corpus, "_CHUNK_CHARACTERS", 50)
 
     async def check(model):
         (tokens,) = corpus.Windows(model.tokenizer, HELD_OUT, 10_000)

@@ -10,10 +10,7 @@ from pyweb.errors import BadArgument, DeviceError, Unsupported
 from pyweb.host.native import cpu
 from pyweb.loader import save_pack
 from pyweb.results import no_progress
-from pyweb.train import corpus as sample
-from pyweb.train import evaluation as quality
-from pyweb.train import gptq as calibrator
-from pyweb.train import gptq as feedback
+from pyweb.train import corpus, evaluation, gptq
 from pyweb.train.gptq import Calibrator
 from pyweb.weights.formats import Q4TP
 from pyweb.weights.quantize import encode
@@ -22,12 +19,12 @@ from tests.train.support import DECODERS, HELD_OUT, result_of, with_models
 from tests.weights.support import checkpoint_tensors, decoded, refused, save
 
 QWEN = TINY / "qwen3"
-TEXT = sample.built_in_text()[:3000]
+TEXT = corpus.built_in_text()[:3000]
 
 
 @pytest.fixture(autouse=True)
 def short_texts_will_do(monkeypatch):
-    monkeypatch.setattr(sample, "FEWEST_TOKENS", 256)
+    monkeypatch.setattr(corpus, "_MIN_CALIBRATION_TOKENS", 256)
 
 
 def calibrate(source, out, texts=(TEXT,), progress=no_progress):
@@ -47,7 +44,7 @@ def test_every_family_comes_closer_on_other_text_in_the_same_format(family, tmp_
     assert (calibrated.quant, calibrated.tensors) == ("q4tp", plain.tensors)
 
     async def divergences(reference, *models):
-        return [(await quality.measure(model, HELD_OUT, 128, reference)).kl for model in models]
+        return [(await evaluation.measure(model, HELD_OUT, 128, reference)).kl for model in models]
 
     sources = (TINY / family, "f16"), (tmp_path / "better", "auto"), (tmp_path / "plain", "auto")
     better, worse = with_models(divergences, *sources)
@@ -55,17 +52,17 @@ def test_every_family_comes_closer_on_other_text_in_the_same_format(family, tmp_
 
 
 @pytest.mark.parametrize("family", DECODERS)
-def test_the_streams_are_transformers_network_and_the_packs(family, tmp_path, monkeypatch):
+def test_the_two_networks_match_transformers_and_the_pack(family, tmp_path, monkeypatch):
     ids, expected = transformers_logits(family)
-    # Another window runs before it, and must leave no trace in a cache or a recurrent state.
-    monkeypatch.setattr(calibrator, "choose_windows", lambda *_: [ids[::-1] + ids[:5], ids])
+    # The first window must leave no trace in a cache or a recurrent state.
+    monkeypatch.setattr(gptq, "calibration_windows", lambda *_: [ids[::-1] + ids[:5], ids])
     states = []
 
-    def forward(network, graph, original=calibrator.models.Decoder.forward):
+    def forward(network, graph, original=gptq.models.Decoder.forward):
         states.extend(stream[-len(ids) :] for stream in graph.values(network.states(original(network, graph))))
 
     with monkeypatch.context() as patch:
-        patch.setattr(calibrator.models.Decoder, "forward", forward)
+        patch.setattr(gptq.models.Decoder, "forward", forward)
         pack = calibrate(TINY / family, tmp_path / "pack")
     exact, rounded = states
     head = "lm_head.weight" if "lm_head.weight" in pack.tensors else "model.embed_tokens.weight"
@@ -79,7 +76,7 @@ def test_the_streams_are_transformers_network_and_the_packs(family, tmp_path, mo
 @pytest.fixture
 def product():
     """Weights, and correlated inputs that span a few of the solver's blocks and a part of one."""
-    random, cols = np.random.default_rng(0), 2 * feedback.BLOCK + 32
+    random, cols = np.random.default_rng(0), 2 * gptq._BLOCK + 32
     mixing = random.normal(size=(cols, cols)) / np.arange(1, cols + 1)[:, None]
     x = random.normal(size=(4000, cols)) @ mixing
     return random.normal(size=(40, cols)).astype(np.float32), x.astype(np.float32)
@@ -87,15 +84,15 @@ def product():
 
 def rounded(weights, x, drift=None):
     drift = np.zeros((len(x), len(weights)), np.float32) if drift is None else drift
-    return Q4TP.decode(feedback.round_with_feedback(weights, x, drift, lambda: None))
+    return Q4TP.decode(gptq.quantize_matrix(weights, x, drift, lambda: None))
 
 
-def test_feedback_lessens_the_error_of_the_outputs_whatever_the_block(product, monkeypatch):
+def test_gptq_lessens_the_error_of_the_outputs_whatever_the_block(product, monkeypatch):
     weights, x = product
     blocked = rounded(weights, x)
     plain = Q4TP.decode(encode(Q4TP, weights))
     assert np.linalg.norm(x @ (blocked - weights).T) < 0.5 * np.linalg.norm(x @ (plain - weights).T)
-    monkeypatch.setattr(feedback, "BLOCK", x.shape[1])  # Now it is NumPy's Cholesky alone.
+    monkeypatch.setattr(gptq, "_BLOCK", x.shape[1])  # One block is NumPy's plain Cholesky.
     assert np.mean(rounded(weights, x) == blocked) > 0.99
 
 
@@ -113,27 +110,27 @@ def test_degenerate_inputs_leave_the_weights_near_their_values(product, inputs):
     assert np.linalg.norm(rounded(weights, x[inputs]) - weights) < 0.25 * np.linalg.norm(weights)
 
 
-def test_one_loud_token_does_not_drown_the_others(product):
+def test_one_outlier_token_does_not_outweigh_the_others(product):
     weights, x = product
-    loud = np.concatenate([x, np.random.default_rng(1).normal(size=(1, x.shape[1])) * 1e4], dtype=np.float32)
-    with_it, without = (np.linalg.norm(x @ (rounded(weights, inputs) - weights).T) for inputs in (loud, x))
+    outlier = np.concatenate([x, np.random.default_rng(1).normal(size=(1, x.shape[1])) * 1e4], dtype=np.float32)
+    with_it, without = (np.linalg.norm(x @ (rounded(weights, inputs) - weights).T) for inputs in (outlier, x))
     assert with_it < 1.2 * without
 
 
-def test_a_short_text_has_its_say_beside_a_long_one():
+def test_a_short_text_is_sampled_beside_a_long_one():
     async def choose(model):
-        windows = sample.choose_windows(model.tokenizer, ["long " * 50_000 + "end " * 50_000, HELD_OUT], 256)
+        windows = corpus.calibration_windows(model.tokenizer, ["long " * 50_000 + "end " * 50_000, HELD_OUT], 256)
         return windows, "".join(map(model.tokenizer.decode, windows))
 
     windows, text = with_models(choose, (QWEN, "f16"))
-    assert sum(map(len, windows)) == sample.MOST_TOKENS
+    assert sum(map(len, windows)) == corpus._MAX_CALIBRATION_TOKENS
     assert "long long" in text and "end end" in text and HELD_OUT[:100] in text
 
 
 def test_too_short_a_text_is_joined_by_the_built_in_one_with_a_notice(caplog):
     async def check(model):
-        assert len(sample.choose_windows(model.tokenizer, [HELD_OUT], 8192)) == 1 and not caplog.text
-        own, added = map(model.tokenizer.decode, sample.choose_windows(model.tokenizer, ["Too short."], 100_000))
+        assert len(corpus.calibration_windows(model.tokenizer, [HELD_OUT], 8192)) == 1 and not caplog.text
+        own, added = map(model.tokenizer.decode, corpus.calibration_windows(model.tokenizer, ["Too short."], 100_000))
         assert own == "Too short." and added.startswith(TEXT)
         assert "the built-in one is added" in caplog.text
 
@@ -151,7 +148,7 @@ def test_progress_runs_to_its_end_and_a_stop_keeps_the_older_pack(tmp_path):
             raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        calibrate(QWEN, tmp_path / "pack", [sample.built_in_text()], stop)
+        calibrate(QWEN, tmp_path / "pack", [corpus.built_in_text()], stop)
     assert [path.name for path in tmp_path.iterdir()] == ["pack"]
     assert (tmp_path / "pack" / "manifest.json").read_bytes() == before.encode()
 
@@ -181,7 +178,7 @@ def test_what_cannot_be_calibrated(tmp_path):
 
 
 def test_the_command_uses_the_built_in_text_or_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "MOST_TOKENS", 1024)
+    monkeypatch.setattr(corpus, "_MAX_CALIBRATION_TOKENS", 1024)
 
     def manifest(*flags):
         assert result_of("convert", QWEN, tmp_path / "pack", "--calibrate", *flags)["quant"] == "q4tp"

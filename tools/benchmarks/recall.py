@@ -1,4 +1,4 @@
-"""What DASH costs in quality: KL from dense attention, and passkey retrieval: `python -m tools.benchmarks.recall`."""
+"""Measures DASH's KL divergence from dense attention, and its passkey retrieval, for docs/long-context.md."""
 
 import argparse
 import asyncio
@@ -12,14 +12,14 @@ import numpy as np
 from pyweb import Model, host
 from pyweb.loader import load_pack, open_pack
 from pyweb.train.corpus import Windows, read_corpus
-from pyweb.train.evaluation import LOGIT_ROWS, log_softmax
+from pyweb.train.evaluation import evaluate
 
 FIRST, LENGTH = 1024, 3072
 FILLER = "The river runs to the sea. The wind turns the mill. The day is long and the road is quiet. "
 
 
-async def contenders(folder: Path, device: str, context: int) -> dict[str, Model]:
-    """The baseline is DASH's own kernel with no block to choose, and a window that makes up the rows."""
+async def load_variants(folder: Path, device: str, context: int) -> dict[str, Model]:
+    """Loads the pack with dense attention, with DASH, and with a sliding window that reads as many rows as DASH."""
     pack = await open_pack(folder)
     models = {
         name: await load_pack(pack, await host.open_device(device), context, attention=name)
@@ -29,17 +29,6 @@ async def contenders(folder: Path, device: str, context: int) -> dict[str, Model
     window = fitted.local_blocks + fitted.top_k - fitted.sink_blocks
     pack.dash = replace(fitted, top_k=fitted.sink_blocks, local_blocks=window)
     return models | {"window": await load_pack(pack, await host.open_device(device), context, attention="dash")}
-
-
-async def divergences(models: dict[str, Model], tokens: list[int]) -> dict[str, float]:
-    """The mean KL of each from dense attention, past position `FIRST`."""
-    sums = dict.fromkeys(models.keys() - {"dense"}, 0.0)
-    for start in range(FIRST, len(tokens), LOGIT_ROWS):
-        seen = tokens[: start + LOGIT_ROWS]
-        logs = {name: log_softmax(await model.logits(seen, last=len(seen) - start)) for name, model in models.items()}
-        for name in sums:
-            sums[name] += float(np.sum(np.exp(logs["dense"]) * (logs["dense"] - logs[name])))
-    return {name: total / (len(tokens) - FIRST) for name, total in sorted(sums.items())}
 
 
 async def finds_key(model: Model, length: int, place: float, key: int) -> bool:
@@ -55,18 +44,16 @@ async def finds_key(model: Model, length: int, place: float, key: int) -> bool:
 
 
 async def report(options: argparse.Namespace) -> None:
-    models = await contenders(options.pack, options.device, max(LENGTH, *options.lengths) + 128)
-    # `fit-router` does not read this manual by default.
-    texts = {"Python's reference manual": "\n\n".join(topics.values())} | {
-        path.name: read_corpus(path) for path in options.text
-    }
+    models = await load_variants(options.pack, options.device, max(LENGTH, *options.lengths) + 128)
+    texts = {"Python's reference manual": "\n\n".join(topics.values())}  # `fit-router` does not train on it.
+    texts |= {path.name: read_corpus(path) for path in options.text}
     for name, text in texts.items():
-        windows = Windows(models["dense"].tokenizer, text, LENGTH, options.windows * LENGTH)
-        each = [await divergences(models, tokens) for tokens in windows if len(tokens) == LENGTH]
-        print(f"KL on {name}, {len(each)} window(s)")
-        for kind in each[0]:
-            values = [window[kind] for window in each]
-            print(f"  {kind:<7}{np.mean(values):.4f} ", *(f"{value:.3f}" for value in values), flush=True)
+        cut = Windows(models["dense"].tokenizer, text, LENGTH, options.windows * LENGTH)
+        windows = [tokens for tokens in cut if len(tokens) == LENGTH]
+        print(f"KL on {name}, {len(windows)} window(s)")
+        for kind in "dash", "window":
+            kls = [(await evaluate(models[kind], models["dense"], [each], slice(FIRST, None))).kl for each in windows]
+            print(f"  {kind:<7}{np.mean(kls):.4f} ", *(f"{kl:.3f}" for kl in kls), flush=True)
     for length in options.lengths if options.keys else ():
         keys = random.Random(length).sample(range(10_000, 100_000), options.keys)
         print(f"pass keys found at {length:,} tokens, from the text's start to its end")

@@ -1,15 +1,15 @@
-"""How far a fit has come, kept in a hidden file beside the pack so that an interrupted one can carry on."""
+"""Saves a fit after each layer, in a hidden file beside the pack, so that an interrupted fit can resume."""
 
 import logging
 import os
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pyweb.train.dash.teacher import Capture
+from pyweb.train.dash.teacher import Recall
 from pyweb.weights.atomic import beside
 from pyweb.weights.formats import Floats
 
@@ -18,15 +18,16 @@ _LOG = logging.getLogger("pyweb")
 
 @dataclass
 class State:
+    """A fit after `blocks` transformer blocks. `streams` is the residual stream there, `[windows, tokens, hidden]`."""
+
     streams: Floats
-    """`[windows, tokens, hidden]`, after the blocks that are done."""
     blocks: int = 0
     tensors: dict[str, Floats] = field(default_factory=dict)
-    captures: dict[str, Capture] = field(default_factory=dict)
+    recalls: dict[str, Recall] = field(default_factory=dict)
 
 
 class Checkpoint:
-    """`key` stands for all that the result depends on."""
+    """`key` is a hash of everything that the result depends on. A file with another key is ignored."""
 
     def __init__(self, pack: Path, key: str) -> None:
         self._path, self._draft, self._key = beside(pack, "fitting"), beside(pack, "fitting-draft"), key
@@ -35,12 +36,12 @@ class Checkpoint:
         try:
             with self._path.open("rb") as file, np.load(file) as saved:
                 if saved["key"] != self._key:
-                    _LOG.warning("An unfinished fit had another text or model, so this one starts from the beginning.")
+                    _LOG.warning("A saved fit had another text, model or method, so this starts from the beginning.")
                     return None
                 tensors = {str(name): saved[name] for name in saved["tensors"]}
                 shares = zip(saved["layers"].tolist(), saved["captures"].tolist(), strict=True)
-                captures = {layer: Capture(*each) for layer, each in shares}
-                return State(saved["streams"], int(saved["blocks"]), tensors, captures)
+                recalls = {layer: Recall(*each) for layer, each in shares}
+                return State(saved["streams"], int(saved["blocks"]), tensors, recalls)
         except FileNotFoundError:
             return None
         except (zipfile.BadZipFile, EOFError, KeyError, ValueError):
@@ -53,8 +54,8 @@ class Checkpoint:
             "streams": state.streams,
             "blocks": state.blocks,
             "tensors": [*state.tensors],
-            "layers": [*state.captures],
-            "captures": [(each.router, each.window, each.oracle) for each in state.captures.values()],
+            "layers": [*state.recalls],
+            "captures": [*map(astuple, state.recalls.values())],
             **state.tensors,
         }
         try:

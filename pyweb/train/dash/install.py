@@ -1,4 +1,4 @@
-"""Puts routers into a pack's folder, which is at every moment either the old pack or the new one."""
+"""Adds DASH routers to a pack atomically: its folder is always either the old pack or the new one."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from pyweb.errors import BadArgument, LoadError
-from pyweb.weights import atomic as staging
+from pyweb.weights import atomic
 from pyweb.weights.convert import read_manifest
 from pyweb.weights.dash import ROUTERS, DashConfig
 from pyweb.weights.formats import F16, F32, Floats, Format, Planes
@@ -16,22 +16,22 @@ from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor
 from pyweb.weights.quantize import encode
 from pyweb.weights.writer import PackWriter
 
-ROUTER = ".router."
-"""What the name of a router's tensor has after its layer's."""
+ROUTER = ".router."  # A router's tensors are named LAYER.router.NAME.
 
 
 def pack_folder(source: Path) -> Path:
+    """Resolves `source`, and checks that it is a pack which can be replaced."""
     folder = source.resolve()
-    # A run that was killed between its two renames left the pack beside its place, and the lock brings it back.
-    places = [folder, staging.beside(folder, "old")] if folder.name else []
+    # A run that was killed while swapping folders left the pack under its "old" name. Taking the lock restores it.
+    places = [folder, atomic.beside(folder, "old")] if folder.name else []
     try:
         found = any((place / MANIFEST).is_file() for place in places)
     except OSError as error:
-        raise LoadError(f"Cannot read {source}: {error.strerror}.") from error
+        raise LoadError(f"cannot read {source} ({error.strerror}); check the path and its permissions") from error
     if not found:
         raise BadArgument(
             f"{source} is not a pack's folder, which is where routers are kept; "
-            f"run `pyweb convert SOURCE FOLDER`, and fit FOLDER"
+            "run `pyweb convert SOURCE FOLDER`, and fit FOLDER"
         )
     if Path.cwd().resolve().is_relative_to(folder) or folder.is_mount():
         raise BadArgument(
@@ -53,15 +53,15 @@ def without_routers(manifest: Manifest) -> Manifest:
 
 
 def install(folder: Path, dash: DashConfig, tensors: Mapping[str, Floats]) -> None:
-    """Replaces any earlier routers, and keeps all else that is in the folder. Needs the lock."""
+    """Replaces any earlier routers, and keeps the folder's other files. The caller must hold the pack's lock."""
     old = read_manifest(folder)
     dense = without_routers(old)
 
     def write(draft: Path) -> None:
-        staging.keep_only(draft, ())
+        atomic.keep_only(draft, ())
         shutil.copytree(folder, draft, symlinks=True, copy_function=_link, dirs_exist_ok=True)
         for name in MANIFEST, ROUTERS, *(old.files.keys() - dense.files.keys()):
-            (draft / name).unlink(missing_ok=True)  # writing through a link would change the old pack
+            (draft / name).unlink(missing_ok=True)  # Writing through a hard link would change the old pack.
         writer = PackWriter(draft, base=dense)
         writer.add_file(ROUTERS, dash.encode())
         for name, values in tensors.items():
@@ -69,7 +69,7 @@ def install(folder: Path, dash: DashConfig, tensors: Mapping[str, Floats]) -> No
             writer.add_tensor(name, stored, partial(_rows, stored.format, values.reshape(stored.rows, -1)))
         writer.finish(dense.name, dense.quant)
 
-    staging.replace(folder, write)
+    atomic.replace(folder, write)
 
 
 def _rows(format: Format, values: Floats, start: int, stop: int) -> Planes:
@@ -79,5 +79,5 @@ def _rows(format: Format, values: Floats, start: int, stop: int) -> Planes:
 def _link(source: str, target: str) -> None:
     try:
         os.link(source, target)
-    except OSError:  # Some file systems have no links.
+    except OSError:  # Some file systems have no hard links.
         shutil.copy2(source, target)

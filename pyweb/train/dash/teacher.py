@@ -1,9 +1,6 @@
-"""Where a layer's dense attention goes, block by block.
+"""The teacher: runs the frozen model layer by layer, and turns its attention into training targets."""
 
-Runs the frozen network a block at a time, and notes what goes into its attention.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,26 +16,27 @@ from pyweb.nn.step import PAGE, causal_rows, step_bytes, step_type
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats
 
-_CHUNK = 256
+Positions = NDArray[np.intp]
+
+_CHUNK = 256  # tokens in a forward pass
+_QUERY_CHUNK = 64
 
 
 @dataclass(frozen=True)
 class Layer:
-    """An attention layer that sees the whole context."""
+    """A layer of full attention. `weight` is its Q, K and V projections, stacked."""
 
     name: str
     heads: Heads
     weight: Floats
-    """The Q, K and V projections, one under another."""
     rotations: Floats
 
     def affinity(self, distances: slice) -> Floats:
-        """`[hidden, hidden]`: all heads' scores as one bilinear form, with the rotation averaged over `distances`."""
+        """Returns `A` such that `x1 @ A @ x2` is the heads' summed score, with RoPE averaged over `distances`."""
         heads, rows = replace(self.heads, norm=None), causal_rows([0] * self.weight.shape[1], 0)
         rows["position"] = 0
-        q = prologue_reference(heads, rows, self.weight.T, self.rotations[distances].mean(axis=0, keepdims=True), None)[
-            0
-        ]
+        rotation = self.rotations[distances].mean(axis=0, keepdims=True)
+        q = prologue_reference(heads, rows, self.weight.T, rotation, None)[0]
         k = prologue_reference(heads, rows, self.weight.T, None, None)[2]
         shared = q.reshape(len(rows), heads.kv, heads.group, heads.width).sum(axis=2)
         form: Floats = shared.reshape(len(rows), -1) @ k.reshape(len(rows), -1).T
@@ -46,8 +44,8 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Trace:
-    """One window in one layer. `x` is the normalized input; the rest are `[tokens, heads, width]`, rotated."""
+class Activations:
+    """One window in one layer. `x` is the normalized input. Q, K and V are `[tokens, heads, width]`, after RoPE."""
 
     layer: Layer
     x: Floats
@@ -56,8 +54,8 @@ class Trace:
     v: Floats
 
 
-class _Eager(Graph):
-    """Computes at once, rather than recording, and remembers each twin's arguments."""
+class _EagerGraph(Graph):
+    """Runs each op's NumPy reference at once, and logs the call in `seen`."""
 
     def __init__(self, workspace: Workspace, step: Tensor, rows: int, depth: int) -> None:
         super().__init__(workspace, step, rows, depth)
@@ -71,11 +69,11 @@ class _Eager(Graph):
             out.buffer = np.ascontiguousarray(result, out.dtype)
 
 
-class Dense:
-    """A network whose weights are on the `cpu` device, for windows of `length` tokens."""
+class Teacher:
+    """Runs a network with dense attention on the `cpu` device, over windows of `length` tokens."""
 
     def __init__(self, workspace: Workspace, network: Decoder, blueprint: Blueprint, length: int) -> None:
-        self._workspace, self._network, self._length = workspace, network, length
+        self._workspace, self.network, self._length = workspace, network, length
         pages = np.arange(ceil_div(length, PAGE), dtype=np.uint32)
         self._step = workspace.allocate(Tensor((), step_type(len(pages))))
         self._step.array["pages"] = pages
@@ -89,15 +87,15 @@ class Dense:
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         starts = range(0, self._length, _CHUNK)
-        return np.concatenate([self._network.embed(self._graph(tokens, start)).array for start in starts])
+        return np.concatenate([self.network.embed(self._graph(tokens, start)).array for start in starts])
 
-    def advance(self, block: int, tokens: Sequence[int], stream: Floats) -> Trace | None:
-        """Takes a window's residual `stream` through one block, in place. No trace unless its attention is full."""
+    def run_block(self, block: int, tokens: Sequence[int], stream: Floats) -> Activations | None:
+        """Updates a window's residual `stream` in place. Returns None unless the block has full attention."""
         layer, chunks = None, []
         for start in range(0, self._length, _CHUNK):
             graph, rows = self._graph(tokens, start), stream[start : start + _CHUNK]
             given = rows.copy()
-            rows[:] = self._network.blocks[block](Value(given.shape, buffer=given, graph=graph)).array
+            rows[:] = self.network.blocks[block](Value(given.shape, buffer=given, graph=graph)).array
             for reference, operands in graph.seen:
                 if reference is product_reference:
                     x, weight = operands[0], operands[3]
@@ -107,55 +105,46 @@ class Dense:
                     places = causal_rows(tokens[start : start + _CHUNK], start)
                     q, _, k, v = prologue_reference(heads, places, qkv, rotations, norm_weight)
                     chunks.append((x, q, k, v))
-        return Trace(layer, *map(np.concatenate, zip(*chunks, strict=True))) if layer else None
+        return Activations(layer, *map(np.concatenate, zip(*chunks, strict=True))) if layer else None
 
-    def _graph(self, tokens: Sequence[int], start: int) -> _Eager:
+    def _graph(self, tokens: Sequence[int], start: int) -> _EagerGraph:
         rows = causal_rows(tokens[start : start + _CHUNK], start)
         step = np.frombuffer(step_bytes(rows), np.uint8)
         self._step.buffer[: len(step)] = step
-        return _Eager(self._workspace, self._step, len(rows), self._length)
-
-
-Positions = NDArray[np.intp]
-
-_QUERIES_AT_ONCE = 64
+        return _EagerGraph(self._workspace, self._step, len(rows), self._length)
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """One window, as a router learns from it. The queries are its last tokens."""
+class Example:
+    """A router's input `x` for one window, and its target `mass`, which is `[queries, blocks]`.
+
+    `mass` is the attention on each block's routable rows, averaged over the heads. The queries are the window's tokens
+    from position `rows_read` on: before that DASH reads every row, so a router has nothing to choose.
+    """
 
     x: Floats
     mass: Floats
-    """`[queries, blocks]`: the heads' mean attention on the rows that are read only if their block is chosen."""
 
 
 @dataclass(frozen=True)
-class Capture:
-    """The share of dense attention that falls on the rows read, under three ways to choose as many rows."""
+class Recall:
+    """The share of dense attention that falls on the rows read, for three ways to choose the same number of rows."""
 
     router: float
-    window: float
-    """The first blocks and the latest rows."""
-    oracle: float
-    """The blocks that truly hold the most."""
+    window: float  # the sink blocks and a sliding window
+    oracle: float  # the blocks that really get the most attention
 
 
-def reach(dash: DashConfig) -> int:
-    """The rows that a query reads at most. Up to this position there is nothing to choose."""
-    return dash.top_k * dash.block + dash.window
-
-
-def routed(dash: DashConfig, positions: Positions, rows: Positions) -> NDArray[np.bool_]:
-    """`[positions, rows]`: which rows lie after the sink and before the window."""
+def routable(dash: DashConfig, positions: Positions, rows: Positions) -> NDArray[np.bool_]:
+    """`[positions, rows]`: true between the sink blocks and the local window, where the router chooses."""
     return (rows >= dash.sink_blocks * dash.block) & (rows <= positions[:, None] - dash.window)
 
 
-def attention(trace: Trace, positions: Positions, rows: int) -> Floats:
-    """`[heads, positions, rows]`, for `positions` in rising order."""
-    heads, first = trace.layer.heads, positions[0]
-    q = trace.q[positions].transpose(1, 0, 2).reshape(heads.kv, -1, heads.width) * np.float32(heads.scale)
-    weights: Floats = (q @ trace.k[:rows].transpose(1, 2, 0)).reshape(heads.queries, len(positions), rows)
+def attention(activations: Activations, positions: Positions, rows: int) -> Floats:
+    """Dense attention weights, `[heads, positions, rows]`. `positions` must be sorted."""
+    heads, first = activations.layer.heads, positions[0]
+    q = activations.q[positions].transpose(1, 0, 2).reshape(heads.kv, -1, heads.width) * np.float32(heads.scale)
+    weights: Floats = (q @ activations.k[:rows].transpose(1, 2, 0)).reshape(heads.queries, len(positions), rows)
     np.copyto(weights[..., first:], -np.inf, where=np.arange(first, rows) > positions[:, None])
     weights -= weights.max(axis=-1, keepdims=True)
     np.exp(weights.clip(-50, None, out=weights), out=weights)  # subnormal numbers are slow
@@ -163,30 +152,25 @@ def attention(trace: Trace, positions: Positions, rows: int) -> Floats:
     return weights
 
 
-def teach(dash: DashConfig, trace: Trace) -> Lesson:
-    length, first = len(trace.x), reach(dash)
+def make_example(dash: DashConfig, activations: Activations) -> Example:
+    length, first = len(activations.x), dash.rows_read
     mass = np.zeros((length - first, length // dash.block), np.float32)
-    for start in range(first, length, _QUERIES_AT_ONCE):
-        stop = min(start + _QUERIES_AT_ONCE, length)
+    for start in range(first, length, _QUERY_CHUNK):
+        stop = min(start + _QUERY_CHUNK, length)
         positions = np.arange(start, stop)
-        rows = attention(trace, positions, stop).mean(axis=0) * routed(dash, positions, np.arange(stop))
+        rows = attention(activations, positions, stop).mean(axis=0) * routable(dash, positions, np.arange(stop))
         blocks = rows.reshape(len(positions), -1, dash.block).sum(axis=-1)
         mass[start - first : stop - first, : blocks.shape[1]] = blocks
-    return Lesson(trace.x, mass)
+    return Example(activations.x, mass)
 
 
-def capture(dash: DashConfig, lesson: Lesson, scores: Floats) -> Capture:
-    """Over the queries past twice the reach, of which a router must leave most rows out."""
-    mass, scores = lesson.mass[reach(dash) :], scores[reach(dash) :]
+def attention_recall(dash: DashConfig, example: Example, scores: Floats) -> Recall:
+    """Averages over the queries past `2 * rows_read`, for which a router must leave most rows out."""
+    mass, scores = example.mass[dash.rows_read :], scores[dash.rows_read :]
 
     def share(ranks: Floats) -> float:
         missed = np.argsort(-ranks, axis=1, kind="stable")[:, dash.top_k - dash.sink_blocks :]
         return 1 - float(np.take_along_axis(mass, missed, axis=1).sum(axis=1).mean())
 
     recency = np.where(np.isfinite(scores), np.arange(mass.shape[1], dtype=np.float32), -np.inf)
-    return Capture(share(scores), share(recency), share(mass))
-
-
-def hardest_to_route(captures: Mapping[str, Capture], count: int) -> list[str]:
-    """The layers whose routers trail the oracle most. Attention that is merely spread thin loses little by routing."""
-    return sorted(captures, key=lambda layer: captures[layer].router - captures[layer].oracle)[:count]
+    return Recall(share(scores), share(recency), share(mass))

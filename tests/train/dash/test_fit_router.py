@@ -93,7 +93,7 @@ def test_the_layer_that_routes_worst_can_stay_dense(pack):
 
 
 def test_an_interrupted_fit_carries_on_to_the_same_pack(pack, tmp_path):
-    before, reference, steps = contents(pack), shutil.copytree(pack, tmp_path / "twin"), []
+    before, reference, steps = contents(pack), shutil.copytree(pack, tmp_path / "reference"), []
     interrupt_in_second_layer(pack)
     assert contents(pack) == before
     resumed = fit(pack, progress=lambda stage, done, total: stage == "fit" and steps.append(done / total))
@@ -108,6 +108,14 @@ def test_another_text_starts_afresh(pack, caplog):
     assert "starts from the beginning" in caplog.text and "Carrying on" not in caplog.text
 
 
+def test_a_checkpoint_of_another_training_method_starts_afresh(pack, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("pyweb.train.dash.fit._METHOD", 1)
+        interrupt_in_second_layer(pack)
+    fit(pack)
+    assert "starts from the beginning" in caplog.text and "Carrying on" not in caplog.text
+
+
 def test_a_damaged_checkpoint_starts_afresh(pack, caplog):
     interrupt_in_second_layer(pack)
     (saved,) = pack.parent.glob(".*fitting")
@@ -117,7 +125,7 @@ def test_a_damaged_checkpoint_starts_afresh(pack, caplog):
 
 
 def test_fitting_again_replaces_the_routers(pack, tmp_path):
-    reference = shutil.copytree(pack, tmp_path / "twin")
+    reference = shutil.copytree(pack, tmp_path / "reference")
     fit(pack, TEXT[100:], replace(PLAN, dash=replace(PLAN.dash, width=32)))
     fit(pack)
     fit(reference)
