@@ -1,1 +1,1 @@
-"""Each module measures one thing that the docs give figures for. Those with a peer are in tools/peers."""
+"""The benchmarks behind the docs' figures. Comparisons with other runtimes are in tools/peers."""

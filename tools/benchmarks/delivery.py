@@ -1,4 +1,4 @@
-"""What delivering the page costs, as docs/serving.md gives it: `python -m tools.benchmarks.delivery`."""
+"""Measures the page's download size, start-up time and memory, for docs/serving.md."""
 
 import argparse
 import asyncio
@@ -60,7 +60,7 @@ _START_BARE = """async (numpy) => {
 
 
 def transferred(pack: Pack, runtime: Path) -> str:
-    """Body bytes outside packs/ that the server sends for `serve --check`'s visit, the offline copy included."""
+    """Counts the bytes that the server sends for `serve --check`'s visit, with the offline copy but not the model."""
     app, sent = create_app([pack], runtime), 0
 
     async def counting(scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,7 +86,7 @@ def heap(pack: Pack, runtime: Path) -> str:
 
 
 def start(runtime: Path, runs: int) -> str:
-    """Ours and a bare Pyodide's in turn, so that a busy machine slows both. The first visit of each is left out."""
+    """Times warm starts of pyweb and of a bare Pyodide. They alternate, so that a busy machine slows both alike."""
     (numpy,) = NUMPY.files
     with (
         hosted(_with_blank_page(create_app([], runtime))) as ours,
@@ -110,7 +110,7 @@ def start(runtime: Path, runs: int) -> str:
 
 
 def crowd(pack: Pack) -> str:
-    """The growth of `pyweb serve`'s peak resident memory, which Linux reports, under first visits all at once."""
+    """Measures how far many simultaneous first visits raise the peak resident memory of `pyweb serve`. Linux only."""
     command = [sys.executable, "-m", "pyweb", "serve", "--port", "0", "--model", pack.folder.location]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -118,11 +118,9 @@ def crowd(pack: Pack) -> str:
             url = server.stdout.readline().strip()
             site = json.load(urlopen(url + "site.json"))
             shard = max(pack.manifest.files, key=lambda name: pack.manifest.files[name].size)
-            paths = [
-                *(path for path in site["files"] if path.endswith((".wasm", ".whl"))),
-                site["packs"][0]["url"] + shard,
-            ]
-            Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # forgets the peak of starting up
+            paths = [path for path in site["files"] if path.endswith((".wasm", ".whl"))]
+            paths.append(site["packs"][0]["url"] + shard)
+            Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak that start-up left.
             before = _peak_bytes(server.pid)
             together = threading.Barrier(CLIENTS, timeout=CROWD_SECONDS)
             with ThreadPoolExecutor(CLIENTS) as pool:
@@ -158,7 +156,7 @@ def _with_blank_page(app: ASGIApp) -> Starlette:
 
 @contextmanager
 def _returning_visitor() -> Iterator[Page]:
-    """With a profile on disk, and so with a real visitor's caches."""
+    """A page in a Chromium whose profile is on disk, so that it caches as a real visitor's does."""
     with (
         tempfile.TemporaryDirectory() as profile,
         sync_playwright() as playwright,

@@ -1,4 +1,4 @@
-"""Times DASH beside dense attention against depth, and plots both: `python -m tools.benchmarks.depths`."""
+"""Plots the tokens/s of DASH and of dense attention against the context's depth, for docs/long-context.md."""
 
 import argparse
 import asyncio
@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 import pyweb
@@ -17,10 +16,10 @@ from tools.common.shapes import SHAPES
 
 async def speeds(pack: Path, attention: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     async with await pyweb.load(pack, device="cpu", attention=attention) as model:
-        expected = np.array(await trial.some_logits(model))
+        expected = await trial.sample_logits(model)
     context = max(options.depths) + 2048
     async with await pyweb.load(pack, device="gpu", attention=attention, context=context) as model:
-        trial.check_logits(attention, await trial.some_logits(model), expected)
+        trial.check_logits(attention, await trial.sample_logits(model), expected)
         results = []
         for depth in options.depths:
             results.append(await measure(model, options.prompt_tokens, options.tokens, depth))
@@ -32,9 +31,8 @@ async def speeds(pack: Path, attention: str, options: argparse.Namespace) -> lis
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.benchmarks.depths", description=__doc__)
     parser.add_argument("plot", type=Path, help="the image to write")
-    parser.add_argument(
-        "--shape", choices=[name for name in SHAPES if "qwen3-" in name] + ["tiny"], default="qwen3-0.6b"
-    )
+    shapes = [name for name, config in SHAPES.items() if config["model_type"] == "qwen3"]
+    parser.add_argument("--shape", choices=shapes, default="qwen3-0.6b")
     parser.add_argument("--depths", type=int, nargs="+", default=[1024, 4096, 8192, 16_384, 32_768])
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=128)
@@ -48,7 +46,7 @@ def main() -> None:
             for phase, axes in panels.items():
                 axes.plot(options.depths, [each[f"{phase}_tok_s"] for each in results], marker="o", label=attention)
     for phase, axes in panels.items():
-        axes.set(title=f"{options.shape}, {phase}", xlabel="depth", ylabel="tokens a second", ylim=(0, None))
+        axes.set(title=f"{options.shape}, {phase}", xlabel="depth", ylabel="tokens/s", ylim=(0, None))
         axes.legend()
     figure.savefig(options.plot)
 

@@ -1,4 +1,4 @@
-"""What a schema's masks cost, as docs/structured-output.md gives it: `python -m tools.benchmarks.masks`."""
+"""Times the token masks of JSON schemas, natively and in Pyodide, for docs/structured-output.md."""
 
 import argparse
 import inspect
@@ -85,19 +85,19 @@ def cases() -> dict[str, tuple[Any, list[str]]]:
 
 
 def measure(binding: Any, cases: dict[str, tuple[Any, list[str]]], clock: Callable[[], float]) -> Iterator[str]:
-    """Its source also runs in Pyodide. A token's time is that of `mask`, `forced` and `push`."""
+    """Times the matcher's calls for each token. This function's source is sent to Pyodide, hence its imports."""
     from pyweb.text.grammar import GrammarCompiler, json_value
     from pyweb.text.tokenizer import Tokenizer
 
     tokenizer = Tokenizer(binding)
     for name, (schema, replies) in cases.items():
-        grammars = GrammarCompiler(tokenizer, frozenset({0}), tokenizer.size, [])  # so that each case begins cold
+        compiler = GrammarCompiler(tokenizer, frozenset({0}), tokenizer.size, [])  # Each case starts cold.
         start = clock()
-        grammars.matcher(json_value(schema), [0]).mask()
-        preparing = clock() - start
+        compiler.matcher(json_value(schema), [0]).mask()
+        setup = clock() - start
         times = []
         for reply in replies:
-            matcher, seconds = grammars.matcher(json_value(schema), [0]), []
+            matcher, seconds = compiler.matcher(json_value(schema), [0]), []
             for token in tokenizer.encode(reply):
                 start = clock()
                 mask = matcher.mask()
@@ -109,9 +109,9 @@ def measure(binding: Any, cases: dict[str, tuple[Any, list[str]]], clock: Callab
             times.append(seconds)
         warm = sorted(1000 * each for seconds in times[1:] for each in seconds)
         yield (
-            f"{name:12} prepared in {preparing:.2f} s; first reply {1000 * sum(times[0]):.0f} ms for {len(times[0])} "
+            f"{name:12} prepared in {setup:.2f} s; first reply {1000 * sum(times[0]):.0f} ms for {len(times[0])} "
             f"tokens; then {sum(warm) / len(warm):.2f} ms a token, 99% within {warm[len(warm) * 99 // 100]:.1f} ms; "
-            f"{grammars.masks.held_bytes / 2**20:.0f} MiB held"
+            f"{compiler.masks.held_bytes / 2**20:.0f} MiB held"
         )
 
 
@@ -123,12 +123,8 @@ def in_chromium(definition: bytes) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.benchmarks.masks", description=__doc__)
-    parser.add_argument(
-        "--tokenizer",
-        type=Path,
-        default=Path(tempfile.gettempdir()) / f"pyweb-tokenizer-{TOKENS}.json",
-        help="a tokenizer.json; one is trained and saved there if it is missing",
-    )
+    cached = Path(tempfile.gettempdir()) / f"pyweb-tokenizer-{TOKENS}.json"
+    parser.add_argument("--tokenizer", type=Path, default=cached, help="a tokenizer.json, trained if it is missing")
     parser.add_argument("--only", choices=["native", "browser"])
     options = parser.parse_args()
     if not options.tokenizer.exists():
@@ -139,7 +135,7 @@ def main() -> None:
         print(f"Natively, in CPU time, with {binding.size:,} tokens", flush=True)
         print(*measure(binding, cases(), time.process_time), sep="\n", flush=True)
     if options.only != "native":
-        print("In Pyodide in Chromium, by the clock", *in_chromium(definition), sep="\n")
+        print("In Pyodide in Chromium, in wall time", *in_chromium(definition), sep="\n")
 
 
 if __name__ == "__main__":

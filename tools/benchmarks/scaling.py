@@ -1,5 +1,6 @@
-"""Times a prompt, a conversation and a batch of texts, and ten times each: `python -m tools.benchmarks.scaling`."""
+"""Times a prompt, a conversation and a batch of texts, each at two sizes, for docs/performance.md."""
 
+import argparse
 import asyncio
 import random
 import statistics
@@ -16,13 +17,13 @@ _random = random.Random(0)
 
 
 def _text(tokens: int) -> str:
-    """The synthetic vocabulary gives each capital a token."""
+    """Random capital letters, each of which is one token in the synthetic vocabulary."""
     return "".join(_random.choices(string.ascii_uppercase, k=tokens))
 
 
 async def compare(unit: str, size: int, job: Callable[[int], Awaitable[object]]) -> None:
     seconds = {size: [], 10 * size: []}
-    await job(10 * size)  # grows the cache
+    await job(10 * size)  # The KV cache grows before the timing.
     for _ in range(4):
         for amount, runs in seconds.items():
             started = time.perf_counter()
@@ -32,7 +33,7 @@ async def compare(unit: str, size: int, job: Callable[[int], Awaitable[object]])
     print(f"{size:,} {unit}: {small:.3f} s; {10 * size:,}: {large:.3f} s, {large / small:.1f} times", flush=True)
 
 
-async def generating(pack: Path) -> None:
+async def time_generation(pack: Path) -> None:
     async with await pyweb.load(pack, device="gpu") as model:
 
         async def converse(turns: int) -> None:
@@ -45,18 +46,19 @@ async def generating(pack: Path) -> None:
         await compare("turns that add 64 tokens and generate 16", 10, converse)
 
 
-async def embedding_texts(checkpoint: Path) -> None:
+async def time_embedding(checkpoint: Path) -> None:
     async with await pyweb.load(checkpoint, device="gpu") as model:
         await compare("texts of 32 tokens", 1000, lambda count: model.embed([_text(32) for _ in range(count)]))
 
 
 def main() -> None:
+    argparse.ArgumentParser("python -m tools.benchmarks.scaling", description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (pack := Path(folder, "pack")).mkdir()
         synthetic.write_q4tp_pack("qwen3-0.6b", pack)
-        asyncio.run(generating(pack))
+        asyncio.run(time_generation(pack))
         synthetic.write_minilm(checkpoint := Path(folder, "minilm"))
-        asyncio.run(embedding_texts(checkpoint))
+        asyncio.run(time_embedding(checkpoint))
 
 
 if __name__ == "__main__":

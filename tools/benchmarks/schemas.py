@@ -1,4 +1,4 @@
-"""Times decoding with and without a schema, natively and in Chromium: `python -m tools.benchmarks.schemas`."""
+"""Times decoding with and without a JSON schema, natively and in Chromium, for docs/structured-output.md."""
 
 import argparse
 import asyncio
@@ -15,16 +15,13 @@ from tools.common.shapes import SHAPES
 
 
 async def speeds(source: str) -> list[str]:
-    """Its source also runs in Pyodide. Each reply has its own seed, and the first two warm the masks."""
-
-    def record(**properties: object) -> object:
-        return {"type": "object", "properties": properties, "required": list(properties)}
-
-    item = record(
-        product_name={"type": "string", "maxLength": 40},
-        quantity={"type": "integer", "minimum": 1, "maximum": 99},
-        in_stock={"type": "boolean"},
-    )
+    """Leaves out the first two replies, which fill the mask cache. This function's source is also sent to Pyodide."""
+    properties = {
+        "product_name": {"type": "string", "maxLength": 40},
+        "quantity": {"type": "integer", "minimum": 1, "maximum": 99},
+        "in_stock": {"type": "boolean"},
+    }
+    item = {"type": "object", "properties": properties, "required": list(properties)}
     schemas = {
         "no schema": None,
         "one long string": {"type": "string", "minLength": 10_000},
@@ -41,10 +38,10 @@ async def speeds(source: str) -> list[str]:
 
 
 async def compare(folder: Path) -> None:
-    print("Natively, in tokens a second", *await speeds(str(folder)), sep="\n", flush=True)
+    print("Natively, in tokens/s", *await speeds(str(folder)), sep="\n", flush=True)
     pack = await open_pack(folder)
     program = f"import json, statistics, pyweb\n{inspect.getsource(speeds)}\njson.dumps(await speeds({pack.name!r}))"
-    print("In Chromium", *await run_python(program, [pack]), sep="\n")
+    print("In Chromium", *run_python(program, [pack]), sep="\n")
 
 
 def main() -> None:

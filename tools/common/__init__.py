@@ -1,1 +1,1 @@
-"""What the benchmarks and the tests share: made-up models, and Python in a browser."""
+"""Shared by the benchmarks and the tests: synthetic models, and ways to run Python in a browser."""

@@ -1,23 +1,21 @@
-"""Runs one job in a Chromium that nothing drives, so that timing it needs no Playwright. The page posts its result."""
+"""Runs one job in a headless Chromium without Playwright. The page posts its result back to the server."""
 
-import asyncio
 import json
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pyweb.server.chromium import FLAGS
+from pyweb.server.chromium import FLAGS, hosted
 from pyweb.server.http import create_app
 from pyweb.weights.pack import Pack
 
@@ -35,19 +33,19 @@ await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
 """
 
 
-async def run_python(program: str, packs: Sequence[Pack]) -> Any:
-    """The value of `program`'s last expression, a JSON text."""
+def run_python(program: str, packs: Sequence[Pack]) -> Any:
+    """Runs `program` in Pyodide, in a worker. Its last expression must be a JSON string, which is returned parsed."""
     app = create_app(packs)
     app.router.routes[:0] = [
         Route("/job.js", Response(_WORKER, media_type="text/javascript")),
         Route("/job.py", Response(program)),
     ]
-    return await visit(app, _PAGE)
+    return visit(app, _PAGE)
 
 
-async def visit(app: Starlette, page: str, headers: Mapping[str, str] | None = None, seconds: float = 300) -> Any:
-    """Opens `page` on `app`'s origin in $CHROMIUM, and waits until it posts a `json` text or an `error` to /outcome."""
-    outcome: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
+def visit(app: Starlette, page: str, headers: Mapping[str, str] | None = None, seconds: float = 300) -> Any:
+    """Serves the HTML `page` beside `app`, and waits until it posts `{json}` or `{error}` to /outcome."""
+    outcome: Future[dict[str, str]] = Future()
 
     async def receive(request: Request) -> Response:
         outcome.set_result(await request.json())
@@ -57,29 +55,18 @@ async def visit(app: Starlette, page: str, headers: Mapping[str, str] | None = N
         Route("/job.html", Response(page, headers=headers, media_type="text/html")),
         Route("/outcome", receive, methods=["POST"]),
     ]
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
-    with (
-        socket.create_server(("127.0.0.1", 0)) as port,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
-    ):
-        serving = asyncio.create_task(server.serve([port]))
-        flags = [
-            *FLAGS,
-            "--headless",
-            "--remote-debugging-port=0",
-            f"--user-data-dir={home}",
-            *["--no-sandbox"] * (os.geteuid() == 0),
-        ]
-        command = [os.environ.get("CHROMIUM", "chromium"), *flags, f"http://127.0.0.1:{port.getsockname()[1]}/job.html"]
+    with hosted(app) as url, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        flags = [*FLAGS, "--headless", "--remote-debugging-port=0", f"--user-data-dir={profile}"]
+        if os.geteuid() == 0:
+            flags.append("--no-sandbox")
+        command = [os.environ.get("CHROMIUM", "chromium"), *flags, url + "job.html"]
         browser = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
         try:
-            result = await asyncio.wait_for(outcome, seconds)
+            result = outcome.result(seconds)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(browser.pid, signal.SIGKILL)
             browser.wait()
-            server.should_exit = True
-            await serving
     if "error" in result:
         raise RuntimeError(f"in the browser: {result['error']}")
     return json.loads(result["json"])

@@ -12,7 +12,7 @@ _START = """async () => {
 
 
 class Python:
-    """It starts in a blank page of the site at `url`, with no model loaded."""
+    """Pyodide with pyweb installed, in a blank page of the site at `url`. No model is loaded."""
 
     def __init__(self, page: Page, url: str) -> None:
         self.page = page

@@ -1,4 +1,4 @@
-"""The configs of real models, as far as speed depends on them."""
+"""The configs of real models, cut down to the settings that affect speed."""
 
 from typing import Any
 

@@ -18,20 +18,20 @@ from tools.common.shapes import SHAPES
 _random = np.random.default_rng(0)
 
 
-def made_up_tokens(size: int) -> list[str]:
-    """Single bytes, one merged pair, words that no text encodes to, and an end token."""
+def synthetic_tokens(size: int) -> list[str]:
+    """A byte-level vocabulary: the 256 bytes, one merged pair, filler that no text encodes to, and an EOS token."""
     tokens = [*map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)]), "zq"]
     return [*tokens, *(f"word{i}" for i in range(size - len(tokens) - 1)), "<|endoftext|>"]
 
 
 def random_nibbles(rows: int, cols: int) -> np.ndarray:
-    """Two a byte, from 1 to 15 so that the weights' mean is zero. Their deviation is 4.3."""
+    """Packed 4-bit values from 1 to 15, so that the weights' mean is zero. Their standard deviation is 4.3."""
     pool = _random.integers(1, 16, (2, 1_000_003), dtype=np.uint8)
     return np.resize(pool[0] | pool[1] << 4, (rows, cols // 2))
 
 
 def random_scales(rows: int, cols: int, deviation: float) -> np.ndarray:
-    """For integers of that deviation: scales under which a product keeps its input's size."""
+    """Group scales with which a matrix of integers of that standard deviation preserves its input's variance."""
     return (_random.uniform(0.7, 1.3, (rows, cols // GROUP)) / deviation / cols**0.5).astype(np.float16)
 
 
@@ -48,8 +48,8 @@ def _planes(tensor: StoredTensor, rows: int, neutral: float) -> Planes:
 
 
 def tokenizer_json(size: int) -> str:
-    """It gives a token a byte."""
-    vocabulary = {token: i for i, token in enumerate(made_up_tokens(size))}
+    """A tokenizer.json that encodes almost every byte as one token."""
+    vocabulary = {token: i for i, token in enumerate(synthetic_tokens(size))}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     tokenizer = {"version": "1.0", "added_tokens": [], "normalizer": None, "post_processor": None}
     tokenizer |= {"pre_tokenizer": byte_level, "decoder": byte_level}
@@ -64,7 +64,7 @@ def write_q4tp_pack(shape: str, folder: Path, routed: bool = False, tokenizer: b
     writer.add_file("tokenizer.json", tokenizer or tokenizer_json(config["vocab_size"]).encode())
     for name, spec in wanted_tensors(config).items():
         tensor = StoredTensor(spec.shape, {"matrix": Q4TP, "table": Q8, "vector": F32}[spec.role])
-        # Norms should scale by about 1, and these families add 1 to the weights of all but one kind.
+        # Norms should scale by about 1. Gemma and Qwen3.5 add 1 to a norm's weight, except in linear attention.
         neutral = float(config["model_type"] == "qwen3" or name.endswith("linear_attn.norm.weight"))
         writer.add_tensor(name, tensor, lambda i, j, tensor=tensor, neutral=neutral: _planes(tensor, j - i, neutral))
     writer.finish(f"{shape}-q4tp", "q4tp")
@@ -85,16 +85,15 @@ def add_random_routers(pack: Path, dash: DashConfig, hidden: int, sigma: float =
 
 
 def write_minilm(folder: Path) -> Any:
-    """Returns it as a `SentenceTransformer`, so it needs that library."""
+    """Writes a random model of MiniLM's shape with sentence-transformers, and returns that library's model."""
     import transformers
     from sentence_transformers import SentenceTransformer, models
 
     bare = folder.with_suffix(".bare")
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**SHAPES["minilm"])).save_pretrained(bare)
     (bare / "tokenizer.json").write_text(tokenizer_json(SHAPES["minilm"]["vocab_size"]), encoding="utf-8")
-    transformers.PreTrainedTokenizerFast(tokenizer_file=str(bare / "tokenizer.json"), pad_token="~").save_pretrained(
-        bare
-    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(bare / "tokenizer.json"), pad_token="~")
+    tokenizer.save_pretrained(bare)
     modules = [models.Transformer(str(bare), max_seq_length=256), models.Pooling(384), models.Normalize()]
     model = SentenceTransformer(modules=modules)
     model.save(str(folder), create_model_card=False)

@@ -27,7 +27,7 @@ def make_vocabulary(path: Path) -> None:
 
 
 def train(path: str) -> None:
-    """A byte-level BPE, from the code, prose and data of this Python's library and packages."""
+    """Trains a byte-level BPE on the code, prose and data of this Python's library and packages."""
     folders = {sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")}
     files = sorted(file for folder in folders for file in Path(folder).rglob("*") if file.suffix in (".py", ".json"))
     steps = tokenizers.pre_tokenizers

@@ -1,1 +1,1 @@
-"""Times pyweb beside other runtimes on one GPU. Run it with `python -m tools.peers`."""
+"""Times pyweb beside other runtimes on one GPU: `python -m tools.peers`."""

@@ -5,7 +5,6 @@ import asyncio
 import json
 import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,16 +13,15 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import pyweb
 from pyweb.loader import open_pack
 from pyweb.server.runtime import ensure_runtime
 from tools.common import chromium, synthetic, trial
 from tools.common.shapes import SHAPES
+from tools.common.trial import summarize
 from tools.peers import embedding, gguf_files, llama_cpp, wllama
-from tools.peers.cases import CASES, DEEP, Case
 
+DEEP = 16_384
 RUNNERS = ["native", "Chromium", "llama.cpp", "wllama"]
 _FIRST_TOKEN = """
 import sys, time, pyweb.sync
@@ -40,9 +38,41 @@ print(time.time())
 """
 
 
+class Case(NamedTuple):
+    shape: str
+    quant: str
+    runner: str
+    condition: str = ""
+
+
+def _beside_llama_cpp(shape: str) -> list[Case]:
+    return [
+        Case(shape, "Q4_0", "llama.cpp"),
+        Case(shape, "Q4_0", "llama.cpp", "no matrix cores"),
+        Case(shape, "Q4_0", "native"),
+        Case(shape, "Q4_0", "Chromium"),
+        Case(shape, "Q4_K_M", "native"),
+        Case(shape, "q4tp", "native"),
+    ]
+
+
+CASES = [
+    *_beside_llama_cpp("qwen3-0.6b"),
+    Case("qwen3-0.6b", "Q4_0", "wllama"),
+    *(Case("qwen3-0.6b", "Q4_0", runner, "sampled") for runner in ("native", "Chromium")),
+    Case("qwen3-0.6b", "Q4_0", "native", "default limits"),
+    *(Case("qwen3-0.6b", "Q4_0", runner, "deep") for runner in ("llama.cpp", "native")),
+    Case("qwen3-0.6b", "Q4_0", "native", "start"),
+    *_beside_llama_cpp("qwen3-4b"),
+    *(Case(shape, "q4tp", runner) for runner in ("native", "Chromium") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
+    *_beside_llama_cpp("tiny"),  # for trying the tool without a GPU
+    Case("tiny", "Q4_0", "native", "start"),
+]
+
+
 class Prepared(NamedTuple):
     source: Path
-    logits: np.ndarray
+    logits: list[list[float]]  # from the `cpu` device
 
 
 def prepare(shape: str, quant: str, folder: Path) -> Prepared:
@@ -52,15 +82,15 @@ def prepare(shape: str, quant: str, folder: Path) -> Prepared:
     else:
         gguf_files.write_gguf(shape, quant, source)
 
-    async def on_the_cpu() -> np.ndarray:
+    async def on_the_cpu() -> list[list[float]]:
         async with await pyweb.load(source, device="cpu") as model:
-            return np.array(await trial.some_logits(model))
+            return await trial.sample_logits(model)
 
     return Prepared(source, asyncio.run(on_the_cpu()))
 
 
 def first_token_seconds(source: str) -> dict[str, Any]:
-    """In a new process with the pack cached: from its start, and from calling `load`. Also wgpu's own start."""
+    """Times a cached pack's first token from the process's start and from `load`, and wgpu's own start-up."""
 
     def seconds(program: str) -> list[float]:
         started = time.time()
@@ -73,14 +103,13 @@ def first_token_seconds(source: str) -> dict[str, Any]:
         "from_load_s": [answered - called for called, answered in runs],
         "bare_wgpu_s": [seconds(_BARE_WGPU)[0] for _ in range(3)],
     }
-    medians = {name: statistics.median(values) for name, values in samples.items()}
-    return medians | {f"{name}_range": [min(values), max(values)] for name, values in samples.items()}
+    return summarize(samples)
 
 
 async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[str, Any]:
     sizes = {"prompt_tokens": options.prompt_tokens, "tokens": options.tokens}
     if case.runner == "wllama":
-        return await wllama.measure(options.wllama, model.source, **sizes)
+        return wllama.measure(options.wllama, model.source, **sizes)
     sizes["depth"] = DEEP if case.condition == "deep" else 0
     if case.runner == "llama.cpp":
         return llama_cpp.measure(model.source, **sizes, matrix_cores=case.condition != "no matrix cores")
@@ -92,10 +121,8 @@ async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[
     if case.runner == "native":
         result = await trial.trial(pack.folder.location, *arguments)
     else:
-        program = (
-            f"{Path(trial.__file__).read_text()}\nimport json\njson.dumps(await trial({pack.name!r}, *{arguments}))"
-        )
-        result = await chromium.run_python(program, [pack])
+        call = f"import json\njson.dumps(await trial({pack.name!r}, *{arguments}))"
+        result = chromium.run_python(Path(trial.__file__).read_text() + call, [pack])
     error = trial.check_logits(str(case), result.pop("logits"), model.logits)
     return result | {"error": error, "weight_bytes": pack.size}
 
@@ -117,8 +144,8 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
     # Each model is made in a process of its own, and all before any timing begins.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         models = {key: pool.submit(prepare, *key, folder) for key in dict.fromkeys(case[:2] for case in cases)}
-    if "minilm" in options.shapes:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # which takes CUDA away with it
+    if "minilm" in options.shapes:  # A separate process frees torch's GPU memory when it ends.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             for quant, runner, result in pool.submit(embedding.measure, folder / "minilm").result():
                 report(Case("minilm", quant, runner), result)
     for case in cases:
@@ -139,7 +166,7 @@ def main() -> None:
         parser.error("give --wllama, or leave wllama out of --runners")
     with tempfile.TemporaryDirectory() as folder:
         runtime = ensure_runtime().parent if "Chromium" in options.runners else None
-        os.environ["PYWEB_CACHE"] = folder  # the models' packs should not stay in the user's cache
+        os.environ["PYWEB_CACHE"] = folder  # The synthetic packs must not stay in the user's cache.
         if runtime:
             Path(folder, runtime.name).symlink_to(runtime)
         compare(options, Path(folder))

@@ -1,24 +1,22 @@
 """Times MiniLM's shape in pyweb and in sentence-transformers, which needs torch with CUDA."""
 
 import random
-import statistics
 import string
-import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import pyweb.sync
 from tools.common.synthetic import write_minilm
+from tools.common.trial import summarize
 
 _TEXTS = 4000
 _BATCH = 256
 
 
 def measure(folder: Path) -> list[tuple[str, str, dict[str, Any]]]:
-    """The quantization, the runner and its result. Texts have 8 to 64 tokens, and tokenizing is timed too."""
+    """Returns rows of (quantization, runner, result). Texts have 8 to 64 tokens, and tokenizing is timed too."""
     peer, draw = write_minilm(folder), random.Random(0)
     texts = ["".join(draw.choices(string.ascii_lowercase[:20], k=draw.randint(8, 64))) for _ in range(_TEXTS)]
     expected = peer.encode(texts, batch_size=_BATCH)
@@ -31,10 +29,5 @@ def measure(folder: Path) -> list[tuple[str, str, dict[str, Any]]]:
     return [("f32", "sentence-transformers", theirs), (model.info.quantization, "native", ours)]
 
 
-def _speed(embed: Callable[[], np.ndarray]) -> dict[str, Any]:
-    speeds = []
-    for _ in range(5):
-        started = time.perf_counter()
-        embed()
-        speeds.append(_TEXTS / (time.perf_counter() - started))
-    return {"texts_s": statistics.median(speeds), "texts_s_range": [min(speeds), max(speeds)]}
+def _speed(embed: Callable[[], object]) -> dict[str, Any]:
+    return summarize({"texts_s": [_TEXTS / seconds for seconds in timeit.repeat(embed, "gc.enable()", number=1)]})

@@ -7,7 +7,7 @@ import numpy as np
 
 from pyweb.models import wanted_tensors
 from tools.common.shapes import SHAPES
-from tools.common.synthetic import made_up_tokens, random_nibbles, random_scales
+from tools.common.synthetic import random_nibbles, random_scales, synthetic_tokens
 
 _random = np.random.default_rng(1)
 
@@ -29,7 +29,7 @@ def _q6_k(rows: int, cols: int) -> list[np.ndarray]:
 
 
 def _q4_k_m_type(name: str, layers: int) -> str:
-    """As llama-quantize mixes them: more bits for the head, and for V and the down projection of half the layers."""
+    """Follows llama-quantize: more bits for the output head, and for V and the down projection of half the layers."""
     if "v_proj" in name or "down_proj" in name:
         layer, eighth = int(name.split(".")[2]), layers // 8
         return "Q6_K" if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2 else "Q4_K"
@@ -37,7 +37,7 @@ def _q4_k_m_type(name: str, layers: int) -> str:
 
 
 def write_gguf(shape: str, quant: str, path: Path) -> None:
-    """A Qwen3 file, in `Q4_0` throughout or in `Q4_K_M`."""
+    """Writes a Qwen3 file, in `Q4_0` throughout or in `Q4_K_M`."""
     config = SHAPES[shape]
     writer = gguf.GGUFWriter(path, "qwen3")
     for add, setting in [
@@ -53,7 +53,7 @@ def write_gguf(shape: str, quant: str, path: Path) -> None:
         (writer.add_rope_freq_base, "rope_theta"),
     ]:
         add(config[setting])
-    _add_tokenizer(writer, made_up_tokens(config["vocab_size"]))
+    _add_tokenizer(writer, synthetic_tokens(config["vocab_size"]))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
     for name, spec in wanted_tensors(config).items():

@@ -2,10 +2,11 @@
 
 import json
 import os
-import statistics
 import subprocess
 from pathlib import Path
 from typing import Any
+
+from tools.common.trial import summarize
 
 _NO_MATRIX_CORES = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
 
@@ -19,10 +20,6 @@ def measure(model: Path, prompt_tokens: int, tokens: int, depth: int, matrix_cor
         capture_output=True,
         check=True,
     ).stdout
-    result: dict[str, Any] = {}
-    for test in json.loads(output):
-        name = "prefill_tok_s" if test["n_prompt"] else "decode_tok_s"
-        result[name] = statistics.median(test["samples_ts"])
-        result[f"{name}_range"] = [min(test["samples_ts"]), max(test["samples_ts"])]
-        result["adapter"] = f"{test['gpu_info']} ({test['backends']})"
-    return result
+    tests = json.loads(output)
+    samples = {"prefill_tok_s" if test["n_prompt"] else "decode_tok_s": test["samples_ts"] for test in tests}
+    return summarize(samples) | {"adapter": f"{tests[-1]['gpu_info']} ({tests[-1]['backends']})"}

@@ -1,7 +1,7 @@
-"""Draws the results of `python -m tools.peers --json FILE`. Run it with `python -m tools.peers.plot FILE OUT.svg`."""
+"""Draws the results of `python -m tools.peers --json FILE`."""
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -15,10 +15,14 @@ BARS = {
 }
 
 
-def plot(results_path: str, out: str) -> None:
-    results = [each for each in json.loads(Path(results_path).read_text()) if each["quant"] == "Q4_0"]
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m tools.peers.plot", description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("image", type=Path)
+    options = parser.parse_args()
+    results = [each for each in json.loads(options.results.read_text()) if each["quant"] == "Q4_0"]
     figure = Figure(figsize=(9, 4), layout="constrained")
-    figure.suptitle("Tokens a second from the same Q4_0 file")
+    figure.suptitle("Tokens/s from the same Q4_0 file")
     for shape, row in zip(("qwen3-0.6b", "qwen3-4b"), figure.subplots(2, 2, sharey="row"), strict=True):
         found = {(each["runner"], each["condition"]): each for each in results if each["shape"] == shape}
         shown = [key for key in reversed(BARS) if key in found]
@@ -28,8 +32,8 @@ def plot(results_path: str, out: str) -> None:
             axes.bar_label(bars, fmt="{:,.0f}", padding=3)
             axes.set(title=f"{shape}, {phase}", xticks=[], xmargin=0.15, frame_on=False)
             axes.tick_params(left=False)
-    figure.savefig(out)
+    figure.savefig(options.image)
 
 
 if __name__ == "__main__":
-    plot(*sys.argv[1:])
+    main()

@@ -1,6 +1,5 @@
 """Times wllama, which is llama.cpp on WebGPU, from its unpacked npm package."""
 
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from tools.common.chromium import visit
+from tools.common.trial import summarize
 
 _PAGE = """<!doctype html><script type="module">
 let outcome;
@@ -31,15 +31,11 @@ try {
 }
 await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
 </script>"""
-# It needs these for its threads, and should be timed at its best.
+# wllama needs cross-origin isolation to use threads, and should be timed at its best.
 _ISOLATION = {"Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp"}
 
 
-async def measure(package: Path, model: Path, prompt_tokens: int, tokens: int) -> dict[str, Any]:
+def measure(package: Path, model: Path, prompt_tokens: int, tokens: int) -> dict[str, Any]:
     routes = [Route("/model.gguf", FileResponse(model)), Mount("/wllama", StaticFiles(directory=package))]
-    result: dict[str, Any] = {}
-    for name, (_, *warm) in (
-        await visit(Starlette(routes=routes), _PAGE % (prompt_tokens, tokens), _ISOLATION)
-    ).items():
-        result |= {name: statistics.median(warm), f"{name}_range": [min(warm), max(warm)]}
-    return result
+    speeds = visit(Starlette(routes=routes), _PAGE % (prompt_tokens, tokens), _ISOLATION)
+    return summarize({name: runs[1:] for name, runs in speeds.items()})  # The first run is a warm-up.

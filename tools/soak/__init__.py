@@ -1,1 +1,1 @@
-"""Many mixed requests, cancelled at random. Run it with `python -m tools.soak`."""
+"""The soak test: `python -m tools.soak`."""

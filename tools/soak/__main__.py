@@ -1,4 +1,4 @@
-"""Sends many mixed requests, cancelling at random, and watches answers and memory: `python -m tools.soak`."""
+"""Sends many mixed requests, cancelling at random, and checks the answers and the memory in use."""
 
 import argparse
 import asyncio
@@ -16,7 +16,7 @@ ROUNDS = 5
 
 
 def resident_megabytes(process: int, itself: bool = True) -> float:
-    """Of a process and all that it started, on Linux."""
+    """The resident memory of a process's descendants, and by default its own. Linux only."""
     folder = Path(f"/proc/{process}")
     own = int((folder / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
     children = [int(child) for file in folder.glob("task/*/children") for child in file.read_text().split()]

@@ -1,4 +1,4 @@
-"""The soak's requests, and the clients that send them. The same file runs natively and in the browser."""
+"""The soak's requests, and the clients that send them. This file's source is also sent to Pyodide."""
 
 import asyncio
 import gc
@@ -26,7 +26,7 @@ SETTINGS = [
     {"temperature": 1.0, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 1},
     {"temperature": 0, "schema": SCHEMA, "max_tokens": 40},
 ]
-# A model's index, a method, its argument and its settings.
+# Each request is an index into MODELS, a method, its argument and its settings.
 REQUESTS = [
     *((i, "stream", prompt, {"max_tokens": 10} | each) for i in (0, 1) for prompt in PROMPTS for each in SETTINGS),
     *((i, "logits", list(range(5, length)), {"last": 1}) for i in (0, 1) for length in (6, 40, 270)),
@@ -50,7 +50,7 @@ async def answer(model: pyweb.Model, method: str, argument: Any, settings: dict[
 
 
 async def fresh_answers(sources: list[str]) -> list[Any]:
-    """Each from a newly loaded model, on the `cpu` device."""
+    """The expected answer to each request, from a newly loaded model on the `cpu` device."""
     answers = []
     for index, *request in REQUESTS:
         async with await open_model(sources[index], "cpu") as model:
@@ -68,7 +68,7 @@ class Soak:
         return cls([await open_model(source, device) for source in sources], expected)
 
     async def run(self, requests: int) -> dict[str, float]:
-        """Three clients share that many more. A wrong answer is an AssertionError."""
+        """Sends `requests` requests from three concurrent clients. A wrong answer raises AssertionError."""
         waiting = self._random.choices(range(len(REQUESTS)), k=requests)
 
         async def client() -> None:
@@ -76,7 +76,7 @@ class Soak:
                 await self._request(waiting.pop())
 
         await asyncio.gather(client(), client(), client())
-        for model in self._models[:2]:  # abandoned streams have given way once these are through
+        for model in self._models[:2]:  # One more request each ends any abandoned stream.
             await model.logits([1])
         gc.collect()
         memory = {"GPU bytes": sum(model.info.gpu_bytes for model in self._models), "objects": len(gc.get_objects())}
@@ -98,9 +98,9 @@ class Soak:
                 stream.cancel()
             self._counts["cut short"] += 1
             return
-        found, patience = None, self._random.random() / 20 if fate == "time out" else None
+        found, timeout = None, self._random.random() / 20 if fate == "time out" else None
         with suppress(TimeoutError):
-            found = await asyncio.wait_for(answer(model, method, argument, settings), patience)
+            found = await asyncio.wait_for(answer(model, method, argument, settings), timeout)
         if found is None:
             self._counts["cut short"] += 1
         elif method == "stream":
