@@ -74,8 +74,8 @@ async def evaluate(
 
     if loss / predicted > math.log(np.finfo(float).max):
         raise BadArgument(f"the perplexity of {model.info.name} is too large for a number; check its weights")
-    divergence = (kl / total, agreeing / total) if reference else (None, None)
-    return Quality(math.exp(loss / predicted), *divergence, predicted)
+    mean_kl, agreement = (kl / total, agreeing / total) if reference else (None, None)
+    return Quality(math.exp(loss / predicted), mean_kl, agreement, predicted)
 
 
 def _log_softmax(logits: Floats) -> NDArray[np.float64]:
