@@ -1,4 +1,1 @@
-"""The site: its files, the server that sends them, and the Python that runs behind its page.
-
-The browser imports `page` from here, so this file must import nothing.
-"""
+"""Builds a site (the page, the browser runtime and the packs), and serves or exports it."""

@@ -1,13 +1,5 @@
-"""Gathers and checks all that `--script`, `--page`, `--include` and `--package` name.
+"""Reads and checks a developer's application: the files that `--script`, `--page`, `--include` and `--package` name."""
 
-What `--include` publishes: the plain files that are really in the folder, and nothing hidden.
-
-The HTML given to `--page`, and the files that it asks for.
-
-The wheels given to `--package`. The browser unpacks them as they are, and fetches nothing for them.
-"""
-
-import email
 import io
 import itertools
 import logging
@@ -21,6 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+from packaging.metadata import parse_email
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
 from pyweb.errors import BadArgument
 from pyweb.host.text_io import read_text
 from pyweb.server.export import RECORD
@@ -29,14 +25,103 @@ from pyweb.server.script import Script
 from pyweb.server.security import HtmlReader
 from pyweb.server.wheels import Wheel, zip_of
 
-logger = logging.getLogger("pyweb")
-
 MOST_FILES = 20_000
 MOST_BYTES = 1 << 30
-"""Of all includes together, which a visitor's tab holds in its memory."""
+"""The limit on all included files together, since a visitor's tab holds them in memory."""
+
+_URL_ATTRIBUTES = {"script": "src", "link": "href", "img": "src", "source": "src", "video": "src", "audio": "src"}
+_LOADED_LINKS = {"stylesheet", "icon", "preload", "modulepreload", "manifest"}
+_BUILT_IN = ("pyweb", NUMPY.name, JINJA.name, MARKUPSAFE.name)
+_COMPILED = (".so", ".pyd", ".dll", ".dylib")
+_log = logging.getLogger("pyweb")
+
+
+class OwnPage(HtmlReader):
+    """The HTML given to `--page`, and the URLs of the files that it loads."""
+
+    def __init__(self, html: str) -> None:
+        super().__init__()
+        self.html = html
+        self.references: list[str] = []
+        self.feed(html)
+        self.close()
+
+    def encode(self) -> bytes:
+        # A static host may name no character set, or a wrong one. A byte-order mark overrules both.
+        return self.html.encode("utf-8" if self.html.isascii() else "utf-8-sig")
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        values = {name: value for name, value in attrs if value}
+        is_loaded = tag != "link" or _LOADED_LINKS.intersection(values.get("rel", "").lower().split())
+        if is_loaded and (reference := values.get(_URL_ATTRIBUTES.get(tag, ""))):
+            self.references.append(reference.strip())
+
+
+@dataclass(frozen=True)
+class Package:
+    """A wheel given to `--package`. The browser unpacks it as it is, and fetches no dependency."""
+
+    wheel: Wheel
+    name: str
+    modules: frozenset[str]
+    requires: Sequence[str]
+    """Its unconditional dependencies. Those with a marker are mostly for extras or for other Pythons."""
+
+
+@dataclass(frozen=True)
+class Application:
+    script: Script
+    included: Mapping[str, Path]
+    """The included files, by their paths relative to the script."""
+    packages: Sequence[Package]
+    page: OwnPage | None
+    """None for the generated form."""
+    page_files: Mapping[str, Path]
+    """The same files, by their paths relative to the page."""
+
+    def archive(self) -> bytes:
+        """A zip of the script and the included files, which the browser unpacks as the script's folder."""
+        members = {name: path.read_bytes() for name, path in self.included.items()}
+        return zip_of(members | {self.script.name: self.script.source})
+
+
+def read_application(
+    script_path: Path, page_path: Path | None, includes: Sequence[Path], wheels: Sequence[Path]
+) -> Application:
+    script = Script(script_path)
+    packages = _read_packages(wheels)
+    found = find_files(includes)
+    included = _relative_to(script_path.parent, found)
+    if not included.get(script.name, script_path).samefile(script_path):
+        raise BadArgument(f"--include {included[script.name]} has the script's own name; rename one of them")
+    own_modules = {name.split("/")[0].removesuffix(".py") for name in included}
+    script.check_imports(own_modules.union(*(package.modules for package in packages)))
+    if page_path is None:
+        return Application(script, included, packages, None, {})
+
+    page = OwnPage(read_text(page_path))
+    if "<" not in page.html:
+        raise BadArgument(f"--page {page_path} has no HTML in it; name the page, or leave it out for a form")
+    for_page = _relative_to(page_path.parent, found)
+    _warn_of_missing(page, page_path.name, for_page)
+    if "index.html" in for_page and for_page["index.html"].samefile(page_path):
+        del for_page["index.html"]  # The site has it already.
+    return Application(script, included, packages, page, for_page)
+
+
+def _warn_of_missing(page: OwnPage, name: str, included: Mapping[str, Path]) -> None:
+    for reference in page.references:
+        path = posixpath.normpath(unquote(reference.partition("#")[0].partition("?")[0]))
+        if reference.lower().startswith(("http:", "https:", "//")):
+            _log.warning("%s loads %s, which `serve` forbids; add a copy with --include.", name, reference)
+        elif reference.startswith("/"):
+            _log.warning("%s loads %s, which fails under a sub-path; drop the first slash.", name, reference)
+        elif not (reference.startswith("data:") or path in included or path in ("pyweb.js", "icon.svg")):
+            _log.warning("%s loads %s, which is not on the site; add it with --include.", name, reference)
 
 
 def find_files(includes: Sequence[Path]) -> dict[Path, list[Path]]:
+    """The files that each `--include` publishes: none that is hidden, or is a link out of its folder."""
     found: dict[Path, list[Path]] = {}
     count = size = 0
     for include in dict.fromkeys(includes):
@@ -47,29 +132,29 @@ def find_files(includes: Sequence[Path]) -> dict[Path, list[Path]]:
             limit = f"{MOST_FILES:,} files" if count > MOST_FILES else f"{MOST_BYTES >> 30} GiB"
             raise BadArgument(
                 f"--include {include} brings the included files to over {limit}; "
-                "include only what the script and the page read, and ship models with --model."
+                "include only what the script and the page read, and ship models with --model"
             )
     return found
 
 
 def _files_in(include: Path, most: int) -> list[Path]:
     if not (include.is_dir() or include.is_file()):
-        raise BadArgument(f"--include {include} is no folder or file; name one that exists.")
+        raise BadArgument(f"--include {include} is no folder or file; name one that exists")
     found = list(itertools.islice(_walk(include, (include.resolve(),)), most)) if include.is_dir() else [include]
     if not found:
-        raise BadArgument(f"--include {include} has no files to publish; put some in it, or leave it out.")
+        raise BadArgument(f"--include {include} has no files to publish; put some in it, or leave it out")
     return found
 
 
-def as_seen_from(home: Path, found: Mapping[Path, Sequence[Path]]) -> dict[str, Path]:
-    """Each include's files by their paths from the folder `home`. An include that lies elsewhere is put in it."""
+def _relative_to(home: Path, found: Mapping[Path, Sequence[Path]]) -> dict[str, Path]:
+    """The included files by their paths relative to `home`. An include from outside `home` is placed directly in it."""
     files: dict[str, Path] = {}
     for include, paths in found.items():
         for path in paths:
             name = (_place(include, home) / path.relative_to(include)).as_posix()
             _check_usable(name, path)
             if not files.setdefault(name, path).samefile(path):
-                raise BadArgument(f"{files[name]} and {path} would both be {name} on the site; rename one of them.")
+                raise BadArgument(f"{files[name]} and {path} would both be {name} on the site; rename one of them")
     return files
 
 
@@ -80,24 +165,24 @@ def _place(include: Path, home: Path) -> Path:
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """`above` holds the real folders on the way here, beginning with the one that was named."""
+    """Yields the files to publish. `above` is the resolved path of each folder from the include down to this one."""
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
-        raise BadArgument(f"Cannot read {folder} ({error.strerror}); move it out of --include.") from error
+        raise BadArgument(f"cannot read {folder} ({error.strerror}); move it out of --include") from error
     for path in entries:
         real = Path(os.path.realpath(path))
         if path.name == "__pycache__":
             continue
-        if reason := _reason_to_leave(path, real, above):
-            logger.warning("Leaving out %s: %s.", path, reason)
+        if reason := _reason_to_skip(path, real, above):
+            _log.warning("Leaving out %s: %s.", path, reason)
         elif path.is_dir():
             yield from _walk(path, (*above, real))
         else:
             yield path
 
 
-def _reason_to_leave(path: Path, real: Path, above: tuple[Path, ...]) -> str | None:
+def _reason_to_skip(path: Path, real: Path, above: tuple[Path, ...]) -> str | None:
     if path.name.startswith("."):
         return "it is hidden"
     if not real.is_relative_to(above[0]):
@@ -117,138 +202,46 @@ def _reason_to_leave(path: Path, real: Path, above: tuple[Path, ...]) -> str | N
 
 def _check_usable(name: str, path: Path) -> None:
     if not name.isprintable():
-        raise BadArgument(f"The name of {str(path)!r} cannot be part of an address; rename the file.")
+        raise BadArgument(f"the name of {str(path)!r} cannot be part of an address; rename the file")
     if not os.access(path, os.R_OK):
-        raise BadArgument(f"Cannot read {path}; allow that, or move it out of --include.")
+        raise BadArgument(f"cannot read {path}; allow that, or move it out of --include")
 
 
-_LOADED = {"script": "src", "link": "href", "img": "src", "source": "src", "video": "src", "audio": "src"}
-_LOADED_LINKS = {"stylesheet", "icon", "preload", "modulepreload", "manifest"}
-
-
-class OwnPage(HtmlReader):
-    def __init__(self, html: str) -> None:
-        super().__init__()
-        self.html = html
-        self.references: list[str] = []
-        self.feed(html)
-        self.close()
-
-    def encode(self) -> bytes:
-        # A static host may name no character set, or a wrong one. A byte-order mark overrules both.
-        return self.html.encode("utf-8" if self.html.isascii() else "utf-8-sig")
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        values = {name: value for name, value in attrs if value}
-        is_loaded = tag != "link" or _LOADED_LINKS.intersection(values.get("rel", "").lower().split())
-        if is_loaded and (reference := values.get(_LOADED.get(tag, ""))):
-            self.references.append(reference.strip())
-
-
-_BUILT_IN = ("pyweb", NUMPY.name, JINJA.name, MARKUPSAFE.name)
-_COMPILED = (".so", ".pyd", ".dll", ".dylib")
-
-
-@dataclass(frozen=True)
-class Package:
-    wheel: Wheel
-    name: str
-    modules: frozenset[str]
-    requires: Sequence[str]
-    """Without those under a marker, which are for extras or for other Pythons more often than not."""
-
-
-def read_packages(paths: Sequence[Path]) -> list[Package]:
-    packages = [_read(path) for path in dict.fromkeys(paths)]
+def _read_packages(paths: Sequence[Path]) -> list[Package]:
+    packages = [_read_wheel(path) for path in dict.fromkeys(paths)]
     names = [*_BUILT_IN, *(package.name for package in packages)]
     for package in packages:
         filename = package.wheel.filename
         if names.count(package.name) > 1:
-            raise BadArgument(f"--package {filename}: the site has {package.name} already; leave this one out.")
+            raise BadArgument(f"--package {filename}: the site has {package.name} already; leave this one out")
         if missing := [name for name in package.requires if name not in names]:
-            raise BadArgument(f"--package {filename} needs {', '.join(missing)}; give each one's wheel to --package.")
+            raise BadArgument(f"--package {filename} needs {', '.join(missing)}; give each one's wheel to --package")
     return packages
 
 
-def _read(path: Path) -> Package:
-    not_a_wheel = f"--package {path} is not a wheel; name a .whl file, such as `pip wheel NAME` makes."
-    if path.suffix != ".whl":
-        raise BadArgument(not_a_wheel)
+def _read_wheel(path: Path) -> Package:
+    not_a_wheel = f"--package {path} is not a wheel; name a .whl file, such as `pip wheel NAME` makes"
     try:
+        *_, tags = parse_wheel_filename(path.name)
         content = path.read_bytes()
-    except OSError as error:
-        raise BadArgument(f"Cannot read --package {path} ({error.strerror}); name a .whl file.") from error
-    try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = archive.namelist()
             (metadata_file,) = [name for name in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
-            metadata = email.message_from_bytes(archive.read(metadata_file))
-            if archive.testzip() or not metadata["Name"]:
+            metadata, _ = parse_email(archive.read(metadata_file))
+            if archive.testzip() or not metadata.get("name"):
                 raise BadArgument(not_a_wheel)
+        requirements = [Requirement(line) for line in metadata.get("requires_dist", [])]
+    except OSError as error:
+        raise BadArgument(f"cannot read --package {path} ({error.strerror}); name a .whl file") from error
+    except InvalidRequirement as error:
+        raise BadArgument(f"--package {path} has a malformed Requires-Dist line; use a newer release of it") from error
     except (zipfile.BadZipFile, zlib.error, ValueError) as error:
         raise BadArgument(not_a_wheel) from error
 
     compiled = [name for name in members if name.endswith(_COMPILED)]
-    if compiled or not path.name.endswith("-none-any.whl"):
+    if compiled or not any((tag.abi, tag.platform) == ("none", "any") for tag in tags):
         cause = f"it holds {compiled[0]}" if compiled else "its name does not end in -none-any.whl"
-        raise BadArgument(f"--package {path.name} is not pure Python ({cause}); a site can carry only pure wheels.")
+        raise BadArgument(f"--package {path.name} is not pure Python ({cause}); a site can carry only pure wheels")
     modules = frozenset(PurePosixPath(name).parts[0].removesuffix(".py") for name in members)
-    requires = [_project(line) for line in metadata.get_all("Requires-Dist", []) if ";" not in line]
-    return Package(Wheel(path.name, content), _project(metadata["Name"]), modules, requires)
-
-
-def _project(requirement: str) -> str:
-    name = re.split(r"[^\w.-]", requirement.strip())[0]
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-@dataclass(frozen=True)
-class Application:
-    script: Script
-    included: Mapping[str, Path]
-    """By their paths from the script."""
-    packages: Sequence[Package]
-    page: OwnPage | None
-    """None for the generated form."""
-    page_files: Mapping[str, Path]
-    """The included files again, by their paths from the page."""
-
-    def archive(self) -> bytes:
-        """The script's folder, as the browser's Python sees it."""
-        members = {name: path.read_bytes() for name, path in self.included.items()}
-        return zip_of(members | {self.script.name: self.script.source})
-
-
-def read_application(
-    script_path: Path, page_path: Path | None, includes: Sequence[Path], wheels: Sequence[Path]
-) -> Application:
-    script = Script(script_path)
-    packages = read_packages(wheels)
-    found = find_files(includes)
-    included = as_seen_from(script_path.parent, found)
-    if not included.get(script.name, script_path).samefile(script_path):
-        raise BadArgument(f"--include {included[script.name]} has the script's own name; rename one of them.")
-    own_modules = {name.split("/")[0].removesuffix(".py") for name in included}
-    script.check_imports(own_modules.union(*(package.modules for package in packages)))
-    if page_path is None:
-        return Application(script, included, packages, None, {})
-
-    page = OwnPage(read_text(page_path))
-    if "<" not in page.html:
-        raise BadArgument(f"--page {page_path} has no HTML in it; name the page, or leave it out for a form.")
-    for_page = as_seen_from(page_path.parent, found)
-    _warn_of_missing(page, page_path.name, for_page)
-    if "index.html" in for_page and for_page["index.html"].samefile(page_path):
-        del for_page["index.html"]  # The site has it already.
-    return Application(script, included, packages, page, for_page)
-
-
-def _warn_of_missing(page: OwnPage, name: str, included: Mapping[str, Path]) -> None:
-    for reference in page.references:
-        path = posixpath.normpath(unquote(reference.partition("#")[0].partition("?")[0]))
-        if reference.lower().startswith(("http:", "https:", "//")):
-            logger.warning("%s loads %s, which `serve` forbids; add a copy with --include.", name, reference)
-        elif reference.startswith("/"):
-            logger.warning("%s loads %s, which fails under a sub-path; drop the first slash.", name, reference)
-        elif not (reference.startswith("data:") or path in included or path in ("pyweb.js", "icon.svg")):
-            logger.warning("%s loads %s, which is not on the site; add it with --include.", name, reference)
+    requires = [canonicalize_name(each.name) for each in requirements if each.marker is None]
+    return Package(Wheel(path.name, content), canonicalize_name(metadata["name"]), modules, requires)

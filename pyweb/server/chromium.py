@@ -1,7 +1,4 @@
-"""`serve --check`: one visit to the site in Chromium, and a second with the server gone.
-
-Opens a site in Chromium, through Playwright, which is an optional extra.
-"""
+"""Drives a site in Chromium, for `serve --check` and `bench --browser`. Playwright is an optional extra."""
 
 import os
 import shutil
@@ -22,11 +19,11 @@ from pyweb.server.site import Site
 if TYPE_CHECKING:
     from playwright.sync_api import Page
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
-# Linux has WebGPU, and any system a software adapter, only with the first.
+_BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
+# The first flag turns on WebGPU on Linux, and the software adapter everywhere.
 FLAGS = ("--enable-unsafe-webgpu", "--disable-background-networking", "--disable-component-update")
-# Headless, it leaves the GPU alone unless told. With these and no GPU, asking for an adapter fails or never ends.
-VULKAN_FLAGS = (
+# Headless Chromium uses the GPU only with these. Where there is no GPU, they make `requestAdapter` fail or hang.
+_VULKAN_FLAGS = (
     "--enable-gpu",
     "--ignore-gpu-blocklist",
     "--use-angle=vulkan",
@@ -34,11 +31,27 @@ VULKAN_FLAGS = (
     "--disable-vulkan-surface",
 )
 
+_QUESTION = "Why is the sky blue?"
+_SETTINGS = "?temperature=0&max_tokens=8"
+# A software adapter may take minutes over a real model's prompt.
+PATIENCE_MS = 1_200_000
+
+_KEEP_SITE = """async () => {
+  const storage = await import(new URL("storage.js", location).href);
+  let warning = null;
+  storage.onWarning((text) => (warning = text));
+  return (await storage.workOffline()) ? null : warning;
+}"""
+_START_SCRIPT = """async () => {
+  const { start } = await import(new URL("pyweb.js", location).href);
+  return start().catch(({ message }) => ({ message }));
+}"""
+
 
 def chromium_flags() -> tuple[str, ...]:
     from pyweb.host.native import adapters  # Importing wgpu is slow.
 
-    return FLAGS + VULKAN_FLAGS if sys.platform == "linux" and adapters.has_vulkan_gpu() else FLAGS
+    return FLAGS + _VULKAN_FLAGS if sys.platform == "linux" and adapters.has_vulkan_gpu() else FLAGS
 
 
 @contextmanager
@@ -65,7 +78,7 @@ def hosted(app: ASGIApp) -> Iterator[str]:
 
 @contextmanager
 def blank_page() -> Iterator["Page"]:
-    """A page in a headless Chromium that has stored nothing. Playwright's errors leave as pyweb's."""
+    """A page in a headless Chromium with an empty profile. Playwright's errors are raised as `LoadError`."""
     program = find_chromium()
     from playwright.sync_api import Error, sync_playwright
 
@@ -79,59 +92,40 @@ def blank_page() -> Iterator["Page"]:
             yield page
     except Error as error:
         cause = error.message.strip().partition("\n")[0]
-        raise LoadError(f"Cannot drive {program}: {cause}; try again, or name another Chromium in CHROMIUM.") from error
+        raise LoadError(f"cannot drive {program}: {cause}; try again, or name another Chromium in CHROMIUM") from error
 
 
 def find_chromium() -> str:
-    """The program in $CHROMIUM, or else one on PATH. Call it early, to hear of what is missing before any download."""
+    """The program in $CHROMIUM, or else one on PATH. Call it early, to fail before any download."""
     try:
         import playwright.sync_api  # noqa: F401
     except ImportError:
-        raise Unsupported("Driving a browser needs Playwright; run `pip install playwright`.") from None
-    names = (os.environ["CHROMIUM"],) if os.environ.get("CHROMIUM") else BROWSERS
+        raise Unsupported("driving a browser needs Playwright; run `pip install playwright`") from None
+    names = (os.environ["CHROMIUM"],) if os.environ.get("CHROMIUM") else _BROWSERS
     for name in names:
         if program := shutil.which(name):
             return program
-    raise Unsupported(f"Found no {' or '.join(names)}; install Chromium or Chrome, or set CHROMIUM to its path.")
-
-
-if TYPE_CHECKING:
-    from playwright.sync_api import Page
-
-QUESTION = "Why is the sky blue?"
-SETTINGS = "?temperature=0&max_tokens=8"
-# A software adapter may take minutes over a real model's prompt.
-PATIENCE_MS = 1_200_000
-
-_KEEP_SITE = """async () => {
-  const storage = await import(new URL("storage.js", location).href);
-  let warning = null;
-  storage.onWarning((text) => (warning = text));
-  return (await storage.workOffline()) ? null : warning;
-}"""
-_START_SCRIPT = """async () => {
-  const { start } = await import(new URL("pyweb.js", location).href);
-  return start().catch(({ message }) => ({ message }));
-}"""
+    raise Unsupported(f"found no {' or '.join(names)}; install Chromium or Chrome, or set CHROMIUM to its path")
 
 
 def check_site(app: ASGIApp, site: Site) -> Iterator[str]:
-    """Yields a line for each step that worked, and raises what the page shows at the first that did not."""
+    """Visits the site, then again with the server gone. Yields a line for each step, or raises the page's error."""
     with blank_page() as page:
         page.set_default_timeout(PATIENCE_MS)
         yield from check_in(page, app, site)
 
 
 def check_in(page: "Page", app: ASGIApp, site: Site) -> Iterator[str]:
+    """`check_site`, in a page that the caller has opened."""
     thrown: list[str] = []
     page.on("pageerror", lambda error: thrown.append(error.message))
 
     def visit(url: str) -> str:
         start = time.monotonic()
-        page.goto(url + SETTINGS)
+        page.goto(url + _SETTINGS)
         ready = _start_script(page) if site.application else _wait_for_chat(page)
         if thrown:
-            raise LoadError(f"The page's JavaScript failed: {thrown[0]}; open it, and look at the browser's console.")
+            raise LoadError(f"the page's JavaScript failed: {thrown[0]}; open it, and look at the browser's console")
         return f"{ready} in {time.monotonic() - start:.1f} s."
 
     with hosted(app) as url:
@@ -139,15 +133,15 @@ def check_in(page: "Page", app: ASGIApp, site: Site) -> Iterator[str]:
         if not site.application and any(pack.pooling is None for pack in site.packs):
             yield f"Answer: {_ask(page)!r}"
         if warning := page.evaluate(_KEEP_SITE):
-            raise LoadError(warning)
+            raise _page_error(warning)
     yield f"Second visit, with the server gone: {visit(url)}"
 
 
 def _start_script(page: "Page") -> str:
-    """Its functions are not called, since only their author knows what to give them."""
+    """Starts the script but calls none of its functions, since only their author knows the arguments."""
     outcome = page.evaluate(_START_SCRIPT)
     if "message" in outcome:
-        raise LoadError(f"The page says: {outcome['message']}")
+        raise _page_error(outcome["message"])
     return f"the script exposed {', '.join(function['name'] for function in outcome['functions'])}"
 
 
@@ -155,14 +149,18 @@ def _wait_for_chat(page: "Page") -> str:
     while True:
         page.wait_for_selector("body:is([data-state=ready], [data-state=asking], [data-state=failed])")
         if page.get_by_role("alert").count():
-            raise LoadError(f"The page says: {page.get_by_role('alert').first.inner_text()}")
+            raise _page_error(page.get_by_role("alert").first.inner_text())
         if page.get_attribute("body", "data-state") != "asking":
             return "the model was ready"
         page.click("#agree")
 
 
 def _ask(page: "Page") -> str:
-    page.get_by_label("Message", exact=True).fill(QUESTION)
+    page.get_by_label("Message", exact=True).fill(_QUESTION)
     page.get_by_role("button", name="Send", exact=True).click()
     _wait_for_chat(page)
     return page.get_by_role("log").locator(".content").last.inner_text()
+
+
+def _page_error(text: str) -> LoadError:
+    return LoadError(f"the page says: {text.removesuffix('.')}")

@@ -1,23 +1,23 @@
 """Writes a site into a folder, whole or not at all, and replaces nothing but an earlier export."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from pyweb.errors import BadArgument, LoadError
+from pyweb.host.native.files import sha256_hex
 from pyweb.results import Progress, no_progress
 from pyweb.weights.atomic import file_names, locked, replace
 
 RECORD = "pyweb-export.json"
-"""The hash of every file that was written, by which the next export knows them for its own."""
+"""Lists the hash of every exported file, so that the next export can tell them from the user's own."""
 
 _LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db")
 
 
 def write_site(files: Mapping[str, Path | bytes], out: Path, progress: Progress = no_progress) -> int:
-    """Returns how many bytes the site has."""
+    """Writes `files` into the folder `out`, and returns their total size in bytes."""
     out = out.expanduser().resolve()
     sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
     total = sum(sizes.values())
@@ -32,7 +32,7 @@ def write_site(files: Mapping[str, Path | bytes], out: Path, progress: Progress 
                 (draft / name).write_bytes(file)
             else:
                 shutil.copyfile(file, draft / name)
-            hashes[name] = _sha256(draft / name)
+            hashes[name] = sha256_hex(draft / name)
             done += sizes[name]
         (draft / RECORD).write_text(json.dumps(hashes, indent=1))
         check_replaceable(out)
@@ -43,26 +43,26 @@ def write_site(files: Mapping[str, Path | bytes], out: Path, progress: Progress 
 
 
 def check_replaceable(out: Path) -> None:
-    """Only an empty folder may be replaced, or an export to which nobody has added or changed a file."""
+    """Raises unless `out` is new, empty, or an export in which nobody has added or changed a file."""
     try:
         out = out.expanduser().resolve()
         if not out.exists():
             return
         if not out.is_dir():
-            raise BadArgument(f"{out} is a file. Name a new folder for the site.")
+            raise BadArgument(f"{out} is a file; name a new folder for the site")
         if Path.cwd().resolve().is_relative_to(out) or out.is_mount():
-            raise BadArgument(f"{out} is a mount point or holds the current folder. Name a new folder for the site.")
+            raise BadArgument(f"{out} is a mount point or holds the current folder; name a new folder for the site")
         written = _recorded(out)
         names = file_names(out) if written else (entry.name for entry in out.iterdir())
         for name in names:
             if (written and name == RECORD) or Path(name).name in _LEFT_BY_FILE_MANAGERS:
                 continue
             if name not in written or (out / name).is_symlink():
-                raise BadArgument(f"{out} holds {name}, which export did not write. Name a new or empty folder.")
-            if _sha256(out / name) != written[name]:
-                raise BadArgument(f"{out / name} was changed after the export. Move it away, or name a new folder.")
+                raise BadArgument(f"{out} holds {name}, which export did not write; name a new or empty folder")
+            if sha256_hex(out / name) != written[name]:
+                raise BadArgument(f"{out / name} was changed after the export; move it away, or name a new folder")
     except (OSError, RuntimeError) as error:
-        raise LoadError(f"Cannot look into {out}: {error}. Name another folder for the site.") from error
+        raise LoadError(f"cannot look into {out}: {error}; name another folder for the site") from error
 
 
 def _recorded(out: Path) -> dict[str, object]:
@@ -71,8 +71,3 @@ def _recorded(out: Path) -> dict[str, object]:
     except (OSError, ValueError):
         return {}
     return written if isinstance(written, dict) else {}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -13,16 +13,16 @@ class Pin:
     name: str
     version: str
     size: int
-    """The bytes of its files together, for the progress bar."""
+    """The total size of its files in bytes, for the progress bar."""
     files: Mapping[str, str]
-    """The SHA-256 of each file that we keep, by its path in the package. A whole wheel goes by its own name."""
+    """The SHA-256 of each file that we keep, by its path in the package. A whole wheel is listed by its name."""
     platform: str = "pyemscripten_2026_0_wasm32"
-    """Which wheel pip picks."""
+    """The platform tag of the wheel that pip downloads."""
 
 
 PYODIDE_PYTHON = "3.14"
 PYODIDE_BYTECODE = b"\x2b\x0e\r\n"
-"""How that Python's .pyc files begin: its `importlib.util.MAGIC_NUMBER`."""
+"""The `importlib.util.MAGIC_NUMBER` of Pyodide's Python, with which its .pyc files begin."""
 
 PYODIDE = Pin(
     "npm",
@@ -72,8 +72,8 @@ JINJA = Pin(
     134_899,
     {"jinja2-3.1.6-py3-none-any.whl": "85ece4451f492d0c13c5dd7c13a64681a86afae63a5f347908daf103ce6d2f67"},
 )
-# It has no wasm wheel, but runs without its C extension. Any platform's wheel holds the Python files, and unlike
-# the source archive, pip fetches it without running a build.
+# MarkupSafe has no wasm wheel, but runs without its C extension. Its Python files come from another platform's
+# wheel, since pip would run a build for the source archive.
 MARKUPSAFE = Pin(
     "pip",
     "markupsafe",

@@ -1,7 +1,6 @@
 """Makes a copy of the browser runtime whose Python is bytecode, with pyodide-build, where that can run."""
 
 import functools
-import hashlib
 import logging
 import os
 import re
@@ -14,6 +13,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pyweb.host.native.files import sha256_hex
 from pyweb.results import Progress
 from pyweb.server.pins import PYODIDE_BYTECODE, PYODIDE_PYTHON
 from pyweb.server.wheels import files_under
@@ -28,7 +28,7 @@ class _CannotCompile(Exception):
 
 
 def precompiled(runtime: Path, progress: Progress) -> Path:
-    """A folder with the same names in it as `runtime`; or else `runtime` itself, and a notice."""
+    """The precompiled copy of `runtime`, with the same file names. If none can be made, warns and returns `runtime`."""
     for folder in sorted(runtime.parent.glob(f"{runtime.name}-pyc-*")):
         if folder.name == _name(runtime, folder):
             return folder
@@ -47,11 +47,9 @@ def _notify_once(runtime: Path, cause: str) -> None:
 
 
 def _name(runtime: Path, folder: Path) -> str:
-    """It stands for the contents, since browsers keep these files for ever."""
-    digest = hashlib.sha256()
-    for name, path in sorted(files_under(folder).items()):
-        digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-    return f"{runtime.name}-pyc-{digest.hexdigest()[:12]}"
+    """The name for a precompiled folder. It has a hash of the contents, since browsers cache them as immutable."""
+    hashes = [name.encode() + bytes.fromhex(sha256_hex(path)) for name, path in sorted(files_under(folder).items())]
+    return f"{runtime.name}-pyc-{sha256_hex(b''.join(hashes))[:12]}"
 
 
 def _make_copy(runtime: Path, compiler: Sequence[str], scratch: Path, progress: Progress) -> Path:
@@ -66,7 +64,7 @@ def _make_copy(runtime: Path, compiler: Sequence[str], scratch: Path, progress: 
     try:
         draft.rename(folder)
     except OSError:
-        if not folder.is_dir():  # If it is, another process has made the very same files.
+        if not folder.is_dir():  # Otherwise another process has just made the same files.
             raise
     return folder
 
@@ -96,7 +94,7 @@ def _candidates() -> Iterator[list[str]]:
 
 
 def _compile(compiler: Sequence[str], archive: Path, scratch: Path) -> Path:
-    # pyodide-build replaces its input, and renames a wheel.
+    # pyodide-build replaces its input and renames a wheel, so it gets a copy in a folder of its own.
     folder = Path(tempfile.mkdtemp(dir=scratch))
     with zipfile.ZipFile(archive) as source, zipfile.ZipFile(folder / archive.name, "w") as copy:
         for name in source.namelist():

@@ -1,25 +1,15 @@
 """Finds a script's mistakes without running it: it is written for the browser, and may do anything on import."""
 
 import ast
-import codecs
 import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from pyweb.errors import BadArgument
 
-# The last two came to the standard library with the browser's Python, which may be newer than this one.
-_IN_THE_BROWSER = {
-    "pyweb",
-    "numpy",
-    "jinja2",
-    "markupsafe",
-    "js",
-    "pyodide",
-    "pyodide_js",
-    "annotationlib",
-    "compression",
-}
+_IN_THE_BROWSER = {"pyweb", "numpy", "jinja2", "markupsafe", "js", "pyodide", "pyodide_js"}
+# Pyodide's Python may be newer than this one, and has these modules too.
+_STDLIB = {*sys.stdlib_module_names, "annotationlib", "compression"}
 _ONLY_NATIVE = "pyweb.sync"
 
 
@@ -27,13 +17,13 @@ class Script:
     def __init__(self, path: Path) -> None:
         self.name = path.name
         if path.suffix.lower() != ".py":
-            raise BadArgument(f"--script {path} is not a .py file; name the Python file that has the functions.")
+            raise BadArgument(f"--script {path} is not a .py file; name the Python file that has the functions")
         if not self.name.isprintable():
-            raise BadArgument(f"The name of --script {str(path)!r} is not text in this locale; rename the file.")
+            raise BadArgument(f"the name of --script {str(path)!r} is not text in this locale; rename the file")
         try:
             self.source = path.read_bytes()
         except OSError as error:
-            raise BadArgument(f"Cannot read --script {path} ({error.strerror}); name a Python file.") from error
+            raise BadArgument(f"cannot read --script {path} ({error.strerror}); name a Python file") from error
         self._tree = _parse(self.source, self.name)
         self._check_exposes()
 
@@ -41,7 +31,7 @@ class Script:
         return any(isinstance(node, ast.Constant) and node.value == text for node in ast.walk(self._tree))
 
     def loaded_models(self) -> list[str]:
-        """What it gives `pyweb.load`, where that is a string or a constant."""
+        """The sources that the script passes to `pyweb.load` as string literals or module-level constants."""
         constants = {
             target.id: statement.value
             for statement in self._tree.body
@@ -59,19 +49,19 @@ class Script:
         return list(dict.fromkeys(found))
 
     def check_imports(self, shipped: Collection[str]) -> None:
-        """Only those at the top level: one under an `if`, a `try` or a `def` may be meant for native runs alone."""
+        """Refuses a top-level import that the browser lacks. A nested import may be meant only for native runs."""
         for statement in self._tree.body:
             where = f"{self.name}, line {statement.lineno}"
             for module in _imported_by(statement):
                 top = module.partition(".")[0]
                 if not top:
-                    raise BadArgument(f"{where}: a script is in no package; make the relative import a plain one.")
+                    raise BadArgument(f"{where}: a script is in no package; make the relative import a plain one")
                 if f"{module}.".startswith(f"{_ONLY_NATIVE}."):
-                    raise BadArgument(f"{where}: {_ONLY_NATIVE} does not run in a browser; use `await pyweb.load`.")
-                if top not in {*sys.stdlib_module_names, *_IN_THE_BROWSER, *shipped}:
+                    raise BadArgument(f"{where}: {_ONLY_NATIVE} does not run in a browser; use `await pyweb.load`")
+                if top not in {*_STDLIB, *_IN_THE_BROWSER, *shipped}:
                     raise BadArgument(
                         f"{where}: the browser has no module {top}; "
-                        "add its wheel with --package, or your own file or folder with --include."
+                        "add its wheel with --package, or your own file or folder with --include"
                     )
 
     def _check_exposes(self) -> None:
@@ -79,12 +69,12 @@ class Script:
             match node:
                 case ast.Attribute(attr="expose") | ast.Name(id="expose") | ast.alias(name="expose", asname=str()):
                     return
-        raise BadArgument(f"{self.name} exposes no function; put @pyweb.expose above each one that the page may call.")
+        raise BadArgument(f"{self.name} exposes no function; put @pyweb.expose above each one that the page may call")
 
 
 def _parse(source: bytes, name: str) -> ast.Module:
-    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in source:
-        raise BadArgument(f"{name} is UTF-16 or not text, which Python does not run; save it as UTF-8.")
+    if b"\0" in source:
+        raise BadArgument(f"{name} is UTF-16 or not text, which Python does not run; save it as UTF-8")
     try:
         # Some errors, such as a `return` outside a function, only the compiler finds.
         compile(source, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -92,9 +82,9 @@ def _parse(source: bytes, name: str) -> ast.Module:
     except SyntaxError as error:
         where = f"{name}, line {error.lineno}" if error.lineno else name
         way_out = "save it as UTF-8" if "codec can't decode" in error.msg else "mend the script"
-        raise BadArgument(f"{where}: {type(error).__name__}: {error.msg}; {way_out}.") from None
-    except (RecursionError, MemoryError):  # The second is how the parser says that its stack is full.
-        raise BadArgument(f"{name} is nested too deeply for Python; split its longest expression.") from None
+        raise BadArgument(f"{where}: {type(error).__name__}: {error.msg}; {way_out}") from None
+    except (RecursionError, MemoryError):  # The parser raises MemoryError when its stack is full.
+        raise BadArgument(f"{name} is nested too deeply for Python; split its longest expression") from None
 
 
 def _imported_by(statement: ast.stmt) -> list[str]:

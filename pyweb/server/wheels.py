@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pyweb.host.resources import PACKAGE, SHADERS, STATIC
 from pyweb.version import __version__
 
-BROWSER_REQUIREMENTS = ("numpy>=2.0.0rc1; sys_platform == 'emscripten'", "jinja2>=3.1.6")
+_BROWSER_REQUIREMENTS = ("numpy>=2.0.0rc1; sys_platform == 'emscripten'", "jinja2>=3.1.6")
 
 
 class Wheel(NamedTuple):
@@ -30,14 +30,14 @@ def files_under(folder: Path) -> dict[str, Path]:
 
 
 def own_wheel() -> Wheel:
-    """The package that is running now, so that the browser runs the very same code."""
+    """A wheel of the running pyweb package, so that the browser runs the very same code."""
     folders = {"pyweb": PACKAGE, "pyweb/shaders": SHADERS, "pyweb/static": STATIC}
     files = {f"{to}/{name}": path for to, folder in folders.items() for name, path in files_under(folder).items()}
-    return build_wheel("pyweb", __version__, files, BROWSER_REQUIREMENTS)
+    return build_wheel("pyweb", __version__, files, _BROWSER_REQUIREMENTS)
 
 
 def build_wheel(name: str, version: str, files: Mapping[str, Path], requirements: Sequence[str] = ()) -> Wheel:
-    """The same files always give the same bytes."""
+    """A pure wheel of `files`. The build is reproducible, so an unchanged wheel stays in visitors' caches."""
     info = f"{name}-{version}.dist-info"
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     metadata += [f"Requires-Dist: {requirement}" for requirement in requirements]
@@ -45,7 +45,7 @@ def build_wheel(name: str, version: str, files: Mapping[str, Path], requirements
     members = {member: files[member].read_bytes() for member in sorted(files)}
     members[f"{info}/METADATA"] = _lines(metadata)
     members[f"{info}/WHEEL"] = _lines(["Wheel-Version: 1.0", "Root-Is-Purelib: true", "Tag: py3-none-any"])
-    record = [f"{member},sha256={_digest(data)},{len(data)}" for member, data in members.items()]
+    record = [f"{member},sha256={_record_digest(data)},{len(data)}" for member, data in members.items()]
     members[f"{info}/RECORD"] = _lines([*record, f"{info}/RECORD,,"])
     return Wheel(f"{name}-{version}-py3-none-any.whl", zip_of(members))
 
@@ -54,7 +54,7 @@ def zip_of(members: Mapping[str, bytes]) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for member, data in members.items():
-            # A bare ZipInfo has a fixed date.
+            # A bare ZipInfo has a fixed date, which keeps the archive reproducible.
             archive.writestr(zipfile.ZipInfo(member), data, zipfile.ZIP_DEFLATED)
     return content.getvalue()
 
@@ -63,5 +63,5 @@ def _lines(lines: Sequence[str]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
-def _digest(data: bytes) -> str:
+def _record_digest(data: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

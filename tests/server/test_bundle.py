@@ -123,6 +123,7 @@ def test_what_python_would_run_is_shipped_unchanged(project, source):
         ("numpy-1-py3-none-any.whl", [], [], "has numpy already"),
         ("a-1-py3-none-any.whl", [], ["NumPy>=1", "Other_One (>=2)", "pytest; extra == 'dev'"], "needs other-one;"),
         ("a-1.tar.gz", [], [], "not a wheel"),
+        ("a-1-py3-none-any.whl", [], ["b >>= 1"], "malformed Requires-Dist"),
     ],
 )
 def test_a_wheel_that_cannot_work_is_refused(project, name, members, requires, message):
