@@ -1,10 +1,6 @@
-"""The site as a table from path to file. Every URL in it is relative, so it works under any prefix.
-
-The files of a pack that a site publishes.
-"""
+"""A site as a table from path to file. Every URL in it is relative, so it works under any prefix."""
 
 import dataclasses
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +10,7 @@ from typing import Any
 
 from pyweb.errors import BadArgument
 from pyweb.host.browser.tokenizer_pin import BESIDE_PACKS
+from pyweb.host.native.files import sha256_hex
 from pyweb.host.resources import STATIC
 from pyweb.server.bundle import Application
 from pyweb.server.export import RECORD
@@ -22,50 +19,23 @@ from pyweb.server.wheels import build_wheel, files_under, own_wheel
 from pyweb.weights.manifest import MANIFEST, File
 from pyweb.weights.pack import SETTINGS, Pack
 
-_PATH_SETTING = re.compile(r"name_or_path$|_file$|^cache_dir$")
-_ABSOLUTE_PATH = re.compile(r"[/~]|\\\\|[A-Za-z]:[\\/]")
-
-
-def public_files(pack: Pack) -> dict[str, Path | bytes]:
-    """Only what the manifest lists, since the folder may hold anything else, and no path of this machine."""
-    folder = Path(pack.folder.location)
-    files: dict[str, Path | bytes] = {name: folder / name for name in (MANIFEST, *pack.manifest.files)}
-    listed = dict(pack.manifest.files)
-    for name in SETTINGS:
-        if name in listed and name.endswith(".json"):
-            original = (folder / name).read_bytes()
-            if (settings := json.loads(original, object_hook=_without_paths)) != json.loads(original):
-                files[name] = cleaned = json.dumps(settings, indent=1).encode()
-                listed[name] = File(size=len(cleaned), sha256=hashlib.sha256(cleaned).hexdigest())
-    if listed != pack.manifest.files:
-        files[MANIFEST] = dataclasses.replace(pack.manifest, files=listed).encode()
-    return files
-
-
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """Transformers notes in a fine-tuned model's configs where it was loaded from."""
-    return {
-        name: value
-        for name, value in settings.items()
-        if not (_PATH_SETTING.search(name) and isinstance(value, str) and _ABSOLUTE_PATH.match(value))
-    }
-
-
 Files = dict[str, Path | bytes]
 
+_PATH_SETTING = re.compile(r"name_or_path$|_file$|^cache_dir$")
+_ABSOLUTE_PATH = re.compile(r"[/~]|\\\\|[A-Za-z]:[\\/]")
 _CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat/")
 
 
 @dataclass(frozen=True)
 class Site:
-    """What `serve` sends and `export` writes."""
+    """The models and the page that `serve` sends and `export` writes."""
 
     packs: Sequence[Pack]
     context: int | None = None
     application: Application | None = None
-    """A developer's own, in place of the chat."""
+    """A developer's script, which replaces the chat."""
     aliases: Mapping[str, Pack] = field(default_factory=dict)
-    """What its script calls the packs natively, such as `./model`."""
+    """Other names by which the script loads the packs, such as `./model`."""
     attention: str = "dense"
 
 
@@ -81,18 +51,14 @@ def site_files(site: Site, runtime: Path) -> Files:
     }
     if site.application:
         listing["application"] = _add_application(files, site.application)
-    # What a visitor keeps for working offline. Packs are stored as they are loaded.
-    listing["files"] = {name: _sha256(files[name]) for name in sorted(files) if not name.startswith("packs/")}
+    # The service worker stores these for offline use. Packs are stored separately, when they are loaded.
+    listing["files"] = {name: sha256_hex(files[name]) for name in sorted(files) if not name.startswith("packs/")}
     files["site.json"] = json.dumps(listing, indent=1).encode()
     return files
 
 
-def _read(file: Path | bytes) -> bytes:
+def read_file(file: Path | bytes) -> bytes:
     return file if isinstance(file, bytes) else file.read_bytes()
-
-
-def _sha256(file: Path | bytes) -> str:
-    return hashlib.sha256(_read(file)).hexdigest()
 
 
 def _add_application(files: Files, application: Application) -> dict[str, object]:
@@ -104,20 +70,45 @@ def _add_application(files: Files, application: Application) -> dict[str, object
     for name, path in application.page_files.items():
         top = name.split("/")[0].lower()
         if top in ("packs", "runtime", "site.json", RECORD) or name.lower() in files or top in files:
-            raise BadArgument(f"--include would publish {path} as {name}, which the site needs for itself; rename it.")
-    # Read now: a file may be edited while the server runs, and site.json has its hash.
+            raise BadArgument(f"--include would publish {path} as {name}, which the site needs for itself; rename it")
+    # The files are read now, so that an edit while the server runs cannot invalidate their hashes in site.json.
     files.update({name: path.read_bytes() for name, path in application.page_files.items()})
     return {"script": application.script.name, "archive": "app/script.zip", "wheels": list(wheels)}
 
 
 def _add_pack(files: Files, pack: Pack, aliases: Mapping[str, Pack]) -> dict[str, object]:
     url = _unused_url(files, pack.name)
-    files.update({url + name: file for name, file in public_files(pack).items()})
+    files.update({url + name: file for name, file in _public_files(pack).items()})
     size, embeds = pack.manifest.size, pack.pooling is not None
     listed: dict[str, object] = {"name": pack.name, "url": url, "size": size, "embeds": embeds}
     if names := [alias for alias, meant in aliases.items() if meant is pack]:
         listed["aliases"] = names
     return listed
+
+
+def _public_files(pack: Pack) -> Files:
+    """The files that a pack's manifest lists, with local paths removed. The rest of its folder may be private."""
+    folder = Path(pack.folder.location)
+    files: Files = {name: folder / name for name in (MANIFEST, *pack.manifest.files)}
+    listed = dict(pack.manifest.files)
+    for name in SETTINGS:
+        if name in listed and name.endswith(".json"):
+            original = (folder / name).read_bytes()
+            if (settings := json.loads(original, object_hook=_without_paths)) != json.loads(original):
+                files[name] = cleaned = json.dumps(settings, indent=1).encode()
+                listed[name] = File(size=len(cleaned), sha256=sha256_hex(cleaned))
+    if listed != pack.manifest.files:
+        files[MANIFEST] = dataclasses.replace(pack.manifest, files=listed).encode()
+    return files
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drops the absolute paths that Transformers records in a fine-tuned model's configs."""
+    return {
+        name: value
+        for name, value in settings.items()
+        if not (_PATH_SETTING.search(name) and isinstance(value, str) and _ABSOLUTE_PATH.match(value))
+    }
 
 
 def _unused_url(files: Files, name: str) -> str:
@@ -134,17 +125,17 @@ def _add_runtime(files: Files, runtime: Path) -> dict[str, object]:
     scripts = {"tokenizers": TOKENIZERS, "marked": MARKED, "dompurify": DOMPURIFY}
     paths = {key: name for key, pin in scripts.items() for name in pin.files}
     files.update({prefix + name: runtime / name for name in (*PYODIDE.files, *paths.values())})
-    # Where somebody else's Pyodide looks for it, knowing only a pack's URL.
+    # pyweb in another site's Pyodide knows only a pack's URL, so it looks for the tokenizer's script beside the packs.
     files[f"packs/{BESIDE_PACKS}"] = runtime / paths["tokenizers"]
 
     markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
     pyweb = own_wheel()
     wheels: Files = {prefix + name: runtime / name for name in (*NUMPY.files, *JINJA.files)}
     wheels[prefix + markupsafe.filename] = markupsafe.content
-    # Outside the runtime's folder, whose name stands for its contents.
+    # pyweb's wheel stays outside the runtime's folder, which is cached as immutable.
     wheels[pyweb.filename] = pyweb.content
     files.update(wheels)
     urls = {key: prefix + name for key, name in paths.items()}
     core = [prefix + name for name in PYODIDE.files if name.endswith((".wasm", ".zip"))]
-    sizes = {url: len(_read(files[url])) for url in (*core, *wheels)}
+    sizes = {url: len(read_file(files[url])) for url in (*core, *wheels)}
     return {"pyodide": prefix + "pyodide.mjs", **urls, "core": core, "wheels": list(wheels), "sizes": sizes}

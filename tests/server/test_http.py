@@ -1,6 +1,8 @@
 """The headers that make a second visit cheap, and those that keep other sites out."""
 
 import asyncio
+import shutil
+import tempfile
 
 import httpx
 import pytest
@@ -76,6 +78,17 @@ def test_the_runtime_is_compressed_for_those_who_ask_and_weights_never(client, p
     assert "Content-Encoding" not in client.get(paths["shard"]).headers
 
 
+def test_temporary_copies_come_back_if_cleared_away_and_end_with_the_server(tmp_path, monkeypatch):
+    app = create_app([])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with hosted(app) as url, httpx.Client(base_url=url, trust_env=False, timeout=None) as client:
+        listing = client.get("site.json").json()
+        (folder,) = tmp_path.iterdir()
+        shutil.rmtree(folder)
+        assert client.get("site.json").json() == listing
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.parametrize("path", ["", "worker.js"])
 def test_the_page_and_its_worker_run_only_the_site_s_scripts(client, path):
     policy = client.get(path).headers["Content-Security-Policy"].split("; ")
@@ -112,5 +125,5 @@ def test_a_name_or_origin_that_could_never_match_is_an_error(parse, text):
 
 def test_a_check_fails_with_what_the_page_shows(pack):
     page = HTMLResponse("<body data-state=failed><p role=alert>No GPU here.")
-    with pytest.raises(LoadError, match="The page says: No GPU here"):
+    with pytest.raises(LoadError, match="the page says: No GPU here"):
         list(check_site(Starlette(routes=[Route("/", page)]), Site([pack])))

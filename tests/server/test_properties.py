@@ -1,8 +1,9 @@
-"""The headers, origins and host names that the server parses itself, against what RFC 9110 and URLs allow."""
+"""The headers, origins and host names that the server accepts, against what RFC 9110 and URLs allow."""
 
 import asyncio
 import gzip
 import ipaddress
+import re
 from contextlib import suppress
 
 from hypothesis import example, given
@@ -11,12 +12,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pyweb.errors import BadArgument
-from pyweb.server.http import ServedFile
 from pyweb.server.security import HostCheck, content_security_policy, parse_host_name, parse_origin
+from pyweb.server.static_files import FileTable
 from tests.text.properties import examples
 
 BODY = bytes(range(40))
-FILE = ServedFile("a.txt", BODY, immutable=False)
+FILE = FileTable({"a.txt": BODY}, immutable=re.compile("none"))
 
 
 def jumble(*pieces):
@@ -33,6 +34,8 @@ authorities = jumble("http://", "localhost", "127.0.0.1", "[", "]", "::1", ":", 
 def ask(make_app, **headers):
     encoded = [(name.lower().replace("_", "-").encode(), value.encode("latin-1")) for name, value in headers.items()]
     scope, sent = {"type": "http", "method": "GET", "headers": encoded, "asgi": {"spec_version": "2.4"}}, []
+
+    scope["path_params"] = {"path": "a.txt"}
 
     async def send(message):
         sent.append(message)
@@ -51,8 +54,11 @@ def is_let_in(host, allowed=()):
 @given(numbers, st.none() | numbers)
 def test_a_range_is_its_slice_or_cannot_be_satisfied(first, last):
     status, _, body = ask(FILE.respond, Range=f"bytes={first}-{'' if last is None else last}", Accept_Encoding="gzip")
-    expected = BODY[first : None if last is None else last + 1]
-    assert (status, body) == (206 if expected else 416, expected)
+    if last is not None and last < first < len(BODY):  # RFC 9110 lets a server reject a range that runs backwards.
+        assert status == 400
+    else:
+        expected = BODY[first : None if last is None else last + 1]
+        assert (status, body) == (206 if expected else 416, expected)
 
 
 @examples(80)
@@ -62,14 +68,21 @@ def test_a_range_is_its_slice_or_cannot_be_satisfied(first, last):
         jumble("bytes=", "bytes=3-", "-", "7", "9" * 5000, ",", "gzip", ";q=", "0.", '"', "*"),
     )
 )
+@example({"Range": "bytes=3-7,-7"})
+@example({"Range": "bytes=7-3"})
 def test_whatever_is_asked_the_headers_describe_the_body(headers):
     status, found, body = ask(FILE.respond, **headers)
     assert status == 304 or int(found["content-length"]) == len(body)
-    if status == 206:
+    if status == 206 and found["content-type"].startswith("multipart/byteranges"):
+        parts = re.findall(rb"bytes (\d+)-(\d+)/40\r\n\r\n(.*?)\r\n--", body, re.DOTALL)
+        assert len(parts) > 1 and all(part == BODY[int(first) : int(last) + 1] for first, last, part in parts)
+    elif status == 206:
         first, last = map(int, found["content-range"].removeprefix("bytes ").removesuffix("/40").split("-"))
         assert body == BODY[first : last + 1] != b""
     elif status == 200:
         assert (gzip.decompress(body) if "content-encoding" in found else body) == BODY
+    elif status == 400:
+        assert "Range" in headers and b"range" in body.lower()
     else:
         assert (status, body) in ((304, b""), (416, b""))
 

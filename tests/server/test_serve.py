@@ -47,7 +47,7 @@ def test_a_chat_with_only_embedding_models_gets_a_notice(capsys):
 def test_a_busy_port_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert f"Port {port} is in use" in error_of("serve", "--port", port)
+        assert f"port {port} is in use" in error_of("serve", "--port", port)
 
 
 def test_an_unknown_model_is_one_line_that_lists_the_known_ones(tmp_path):
@@ -67,7 +67,7 @@ def test_an_unknown_model_is_one_line_that_lists_the_known_ones(tmp_path):
         ({"key": ROOT / "pyproject.toml"}, "--cert"),
         ({"quant": "q3"}, "q3"),
         ({"models": ["./no/such/folder"]}, "no/such/folder"),
-        ({"check": True}, "Found no no-such-browser"),
+        ({"check": True}, "found no no-such-browser"),
     ],
 )
 def test_a_bad_argument_is_one_line(flags, cause, monkeypatch):

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from pyweb.host.resources import STATIC
-from pyweb.server.http import MEDIA_TYPES
+from pyweb.server.static_files import MEDIA_TYPES
 
 SCRIPTS = {
     f"{name}.js": (STATIC / f"{name}.js").read_bytes()
@@ -32,7 +32,7 @@ class Host:
     def reset(self):
         self.files = {}
         self.faults = {}
-        """By path, what each of the next requests meets: "cut", or a response."""
+        """For each path, the faults for its next requests: "cut" to drop the connection, or a response to send."""
         self.requests = []
         self.knows_ranges = True
         self.holding = False
@@ -54,7 +54,7 @@ class Host:
         return [folder + name for name in names]
 
     def add_site(self, folder="", version="one", more=()):
-        """Each of its own files says which version it is."""
+        """Adds a site whose page and scripts each report `version`."""
         files = SCRIPTS | {
             "index.html": f"<!doctype html><title>{version}</title>".encode(),
             "late.js": f"export default '{version}';".encode(),
@@ -83,7 +83,7 @@ class Host:
 
         content = self.files[path]
         start = int(request.headers.get("Range", "bytes=0-")[6:-1]) if self.knows_ranges else 0
-        # The worst that a host may do to a site that is deployed again.
+        # A long max-age is the worst case for a site that is deployed again.
         headers = {"Content-Length": str(len(content) - start), "Cache-Control": "max-age=3600"}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"

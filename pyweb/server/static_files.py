@@ -1,0 +1,109 @@
+"""Sends a fixed table of files. Starlette handles ranges and conditional requests."""
+
+import gzip
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from pyweb.host.native.files import sha256_hex
+from pyweb.server.security import content_security_policy
+from pyweb.server.site import read_file
+
+# The answers of `mimetypes` depend on the system, and a browser refuses a module or wasm of the wrong type.
+_COMPRESSED_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".json": "application/json",
+    ".md": "text/markdown",
+    ".mjs": "text/javascript",
+    ".py": "text/plain",
+    ".svg": "image/svg+xml",
+    ".txt": "text/plain",
+    ".wasm": "application/wasm",
+}
+MEDIA_TYPES = _COMPRESSED_TYPES | {
+    ".gif": "image/gif",
+    ".jpeg": "image/jpeg",
+    ".jpg": "image/jpeg",
+    ".pdf": "application/pdf",
+    ".png": "image/png",
+    ".webp": "image/webp",
+    ".woff2": "font/woff2",
+}
+_LARGEST_COMPRESSED = 64 << 20
+_IMMUTABLE = "public, max-age=31536000, immutable"
+_GZIP_ACCEPTED = re.compile(r"(^|,)\s*gzip\s*(;\s*q=[0.]*[1-9]|,|$)", re.IGNORECASE)
+
+
+class FileTable:
+    """Serves `files` by path, and nothing else. Browsers may cache for ever the paths that match `immutable`.
+
+    `FileResponse` sends only from disk, so in-memory files and gzipped copies are written to a temporary folder on
+    first use. `GZipMiddleware` would compress the wasm again for each visitor, and give both encodings one ETag.
+    """
+
+    def __init__(self, files: Mapping[str, Path | bytes], immutable: re.Pattern[str]) -> None:
+        self._files, self._immutable = files, immutable
+        self._hashes = {path: sha256_hex(file) for path, file in files.items() if isinstance(file, bytes)}
+        self._lock = threading.Lock()
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def respond(self, request: Request) -> Response:
+        """The endpoint for a route with a `path` parameter. It reads the disk, so Starlette runs it on a thread."""
+        if (path := request.path_params["path"] or "index.html") in self._files:
+            with suppress(FileNotFoundError):
+                return self._file_response(path, request.headers)
+        return PlainTextResponse("Not found", status_code=404)
+
+    def delete_copies(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+    def _file_response(self, path: str, asked: Headers) -> Response:
+        file, suffix = self._files[path], PurePosixPath(path).suffix.lower()
+        if isinstance(file, bytes):
+            version, size = self._hashes[path], len(file)
+        else:
+            stat = file.stat()
+            version = sha256_hex(f"{stat.st_ino} {stat.st_ctime_ns} {stat.st_mtime_ns} {stat.st_size}".encode())
+            size = stat.st_size
+        compressible = suffix in _COMPRESSED_TYPES and size <= _LARGEST_COMPRESSED
+        # A download resumes at an offset into the uncompressed file, so a range is never compressed.
+        zipped = compressible and "Range" not in asked and _GZIP_ACCEPTED.search(asked.get("Accept-Encoding", ""))
+        etag = version[:32] + ("-gzip" if zipped else "")
+        headers = {
+            "Cache-Control": _IMMUTABLE if self._immutable.fullmatch(path) else "no-cache",
+            "Content-Security-Policy": content_security_policy(read_file(file) if suffix == ".html" else b""),
+            "ETag": f'"{etag}"',
+            "X-Content-Type-Options": "nosniff",
+        }
+        if compressible:
+            headers["Vary"] = "Accept-Encoding"
+        if StaticFiles().is_not_modified(Headers(headers), asked):
+            return Response(status_code=304, headers=headers)
+        if zipped:
+            headers["Content-Encoding"] = "gzip"
+            source = self._copy(etag, lambda: gzip.compress(read_file(file), compresslevel=6, mtime=0))
+        else:
+            source = file if isinstance(file, Path) else self._copy(etag, lambda: read_file(file))
+        return FileResponse(source, headers=headers, media_type=MEDIA_TYPES.get(suffix, "application/octet-stream"))
+
+    def _copy(self, name: str, content: Callable[[], bytes]) -> Path:
+        """A temporary file that holds `content()`. It is written again if the system has cleared it away."""
+        with self._lock:
+            if not (self._folder and Path(self._folder.name).is_dir()):
+                self._folder = tempfile.TemporaryDirectory(prefix="pyweb-site-", ignore_cleanup_errors=True)
+            copy, draft = Path(self._folder.name, name), Path(self._folder.name, "draft")
+            if not copy.exists():
+                draft.write_bytes(content())  # A full disk must not leave half a file under the final name.
+                draft.replace(copy)
+            return copy
