@@ -1,53 +1,53 @@
-// Fetches files, resumes those that are cut, and refuses those that are not what was asked for.
+// Downloads files, resumes interrupted transfers, and checks sizes and hashes.
 
 const REPORT_EVERY_BYTES = 1 << 20;
-/** The pauses before each further try. Any new byte starts the list again. */
+/** The pause before each retry. Receiving any byte resets the count of retries. */
 const RETRY_AFTER_MS = [250, 1000, 3000];
 const SILENCE_MS = 30_000;
 
-/** A fault that asking again would not mend. */
+/** A permanent failure, which is not retried. */
 export class Refusal extends Error {}
 
 /**
  * @typedef {object} Wanted
  * @property {string} [sha256] the expected hash, in hexadecimal
  * @property {number} [size] the expected bytes
- * @property {number} [mostBytes] for a file of unknown size
+ * @property {number} [mostBytes] the size limit for a file of unknown size
  * @property {RequestCache} [cache]
  * @property {number} [silenceMs] how long the server may send nothing
- * @property {(bytes: number) => void} [onBytes] told how many bytes have arrived so far
+ * @property {(bytes: number) => void} [onBytes] called with the number of bytes received so far
  */
 
 /**
  * @param {string} url
  * @param {Wanted} [wanted]
- * @returns {Promise<Uint8Array>} or an error of one line that names the URL
+ * @returns {Promise<Uint8Array>} the file; rejects with a one-line error that names the URL
  */
 export async function download(url, wanted = {}) {
   let cause = new Error("its bytes do not match their SHA-256 hash");
-  // The second try goes past the browser's cache, which may hold the damaged copy.
+  // The second try bypasses the HTTP cache, which may hold a damaged copy.
   for (const cache of [wanted.cache, "reload"]) {
     try {
       const bytes = await join(chunksOf(url, { ...wanted, cache }), wanted.size);
       if (!wanted.sha256 || (await hash(bytes)) === wanted.sha256) return bytes;
     } catch (error) {
       cause = error;
-      // A file with a hash has had its further tries.
+      // `chunksOf` has already retried a file that has a hash.
       if (error instanceof Refusal || wanted.sha256) break;
     }
   }
   throw failure(url, cause);
 }
 
-/** @returns {Error} of one line, with the `cause` */
+/** The error for a failed download. Python raises its message as a `pyweb.LoadError`. */
 export function failure(url, cause) {
-  const text = `Cannot load ${url}: ${cause.message}; check the address and the server, then try again.`;
-  return new Error(text, { cause });
+  const reason = cause.message.replace(/\.$/, "");
+  return new Error(`cannot load ${url}: ${reason}; check the address and the server, then try again`, { cause });
 }
 
 /**
- * A file's bytes as they arrive, not yet checked against `sha256`. Only a file that has one is resumed, since nothing
- * else would show that it changed in between.
+ * Yields a file's bytes as they arrive, without checking `sha256`. Only a file with a hash is resumed, since nothing
+ * else would reveal that it changed between two requests.
  * @param {string} url
  * @param {Wanted} wanted
  * @returns {AsyncGenerator<Uint8Array>}
@@ -77,7 +77,7 @@ export async function* chunksOf(url, wanted) {
   }
 }
 
-/** One request's worth. */
+/** Yields the file's bytes from offset `start`, in a single request. */
 async function* chunksFrom(start, url, { cache, silenceMs = SILENCE_MS }) {
   const request = new AbortController();
   const unlessSilent = (promise) => {
@@ -89,10 +89,10 @@ async function* chunksFrom(start, url, { cache, silenceMs = SILENCE_MS }) {
   try {
     const response = await unlessSilent(fetch(url, { cache, headers, signal: request.signal }));
     if (!response.ok) {
-      const mayPass = response.status >= 500 || response.status === 408 || response.status === 429;
-      throw new (mayPass ? Error : Refusal)(`the server answered ${response.status}`);
+      const isTransient = response.status >= 500 || response.status === 408 || response.status === 429;
+      throw new (isTransient ? Error : Refusal)(`the server answered ${response.status}`);
     }
-    // A host that knows no ranges starts again from the top.
+    // A host without range support sends the whole file, so the bytes that we already have are skipped.
     let surplus = response.status === 206 ? 0 : start;
     const reader = response.body.getReader();
     for (let read; !(read = await unlessSilent(reader.read())).done; ) {
@@ -105,7 +105,7 @@ async function* chunksFrom(start, url, { cache, silenceMs = SILENCE_MS }) {
   }
 }
 
-/** Content-Length is no guide to the `size`, since a server may compress. */
+/** Concatenates the chunks. `size` cannot come from Content-Length, since the server may compress. */
 async function join(chunks, size) {
   if (size === undefined) {
     const all = [];

@@ -1,15 +1,15 @@
-// Brings a pack's files from the network into the browser's cache, several at once, and out of it one at a time.
+// Downloads a pack's files into the browser's Cache Storage, several at once, and reads them back one at a time.
 
 import { chunksOf, download, failure, hash } from "./download.js";
 import { warn } from "./warnings.js";
 
 export const MANIFEST = "manifest.json";
 const DOWNLOADS_AT_ONCE = 4;
-/** Without a cache, this many shards wait in memory. */
+/** How many shards are prefetched into memory when the pack cannot be stored. */
 const SHARDS_AHEAD = 2;
 
 export const root = new URL(".", import.meta.url).href;
-/** A pack's cache is named by this and its URL, so that the sites of one origin never delete each other's. */
+/** A pack's cache is named by this prefix and its URL, so that sites on one origin keep their packs apart. */
 export const CACHE_PREFIX = `pyweb-pack ${root} `;
 
 export function fileUrl(folder, name) {
@@ -18,7 +18,7 @@ export function fileUrl(folder, name) {
   return url.href;
 }
 
-/** Resolves to nothing where the browser has no cache, or forbids it. */
+/** The stored response, or undefined if there is none or the browser forbids storage. */
 async function stored(folder, key) {
   try {
     return await caches.match(key, { cacheName: CACHE_PREFIX + folder });
@@ -31,7 +31,7 @@ const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 
 export const storedManifest = (folder) => stored(folder, fileUrl(folder, MANIFEST));
 
-/** One version of a pack. Its files are stored under their hashes, so no other version's can pass for them. */
+/** One version of a pack. Its files are stored under their hashes, so versions never mix. */
 export class Pack {
   #shards;
   #prepared;
@@ -59,7 +59,7 @@ export class Pack {
     return total(await Promise.all(this.files.map((file) => this.#storedSize(file))));
   }
 
-  /** The first report counts what is stored, so that it is not taken for speed. */
+  /** Starts reporting progress. The first report has the stored bytes, so that they do not inflate the speed. */
   async watch(onProgress) {
     for (const file of this.files) if (!this.#storing.has(file)) file.arrived = await this.#storedSize(file);
     this.#onProgress = onProgress;
@@ -77,20 +77,21 @@ export class Pack {
     return this.#filling;
   }
 
-  /** Starts on the shards from `first` on that the cache has no room for. */
+  /** If the pack cannot be stored, prefetches the next shards into memory, from index `first`. */
   async readAhead(first) {
     if (!this.#cannotStore) return;
     for (const file of this.#shards.slice(first, first + SHARDS_AHEAD)) {
       if (this.#storing.has(file) || (await stored(this.url, file.key)) || this.#ahead.has(file)) continue;
-      // Its reader tries again, and hears of the failure then.
+      // A failure is ignored here, since `read` downloads the shard again and reports it.
       this.#ahead.set(file, this.#download(file).catch(() => null));
     }
   }
 
-  /** @returns {Promise<Uint8Array>} checked against its hash, wherever it came from */
+  /** @returns {Promise<Uint8Array>} the file, from the cache or the network, checked against its hash */
   async read(file, onBytes) {
     const index = this.#shards.indexOf(file);
-    // Not before the first shard: a model may yet be refused for its config. A failure is heard of by its reader.
+    // The bulk download waits for the first shard, since Python may still refuse the model's config.
+    // Each file's own `read` reports its failure.
     if (index === 0) this.fill().catch(() => {});
     file.onBytes = onBytes;
     try {
@@ -135,7 +136,7 @@ export class Pack {
     return this.#storing.get(file);
   }
 
-  /** From the network to the cache, without ever holding the file. It is hashed when it is read. */
+  /** Streams a file into the cache without holding it in memory. Its hash is checked when it is read. */
   async #stream(file) {
     await this.#prepare();
     if (await stored(this.url, file.key)) return this.#report(file, file.size);
@@ -164,7 +165,7 @@ export class Pack {
     }
   }
 
-  /** Makes this the stored version. It happens again after the visitor has deleted the pack. */
+  /** Stores this version's manifest and deletes other versions' files. Runs again if the visitor deletes the pack. */
   #prepare() {
     const prepare = async () => {
       if (this.#cannotStore || (await (await storedManifest(this.url))?.text()) === this.manifest) return;
@@ -181,7 +182,7 @@ export class Pack {
     return this.#prepared;
   }
 
-  /** Opened anew each time: the browser frees no deleted cache that somebody holds. */
+  /** The cache is opened for each use, since a browser does not free a deleted cache while a handle is held. */
   async #cache() {
     if (!self.caches) throw new Error("it offers this page no cache");
     return caches.open(CACHE_PREFIX + this.url);

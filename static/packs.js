@@ -1,21 +1,21 @@
-// Opens a pack by its address: its manifest, from the server or else the cache, says which version is read.
+// Opens a pack by its URL. The manifest, from the server or else the cache, decides which version is read.
 
 import { download, failure, Refusal } from "./download.js";
 import { fileUrl, MANIFEST, Pack, root, storedManifest } from "./pack-files.js";
 
-/** These two are pyweb/weights/'s own. */
+/** The pack format's version and the manifest's size limit, which must match those in pyweb/weights/. */
 const VERSION = 1;
 const LARGEST_MANIFEST = 16 << 20;
-/** How long a silent server holds up a pack that is stored, and how long it is then left alone. */
-const STORED_PATIENCE_MS = 3000;
-const LEFT_ALONE_MS = 60_000;
+/** For a stored pack: how long to wait for the server, and how long to skip it after it has failed to answer. */
+const STORED_TIMEOUT_MS = 3000;
+const BACKOFF_MS = 60_000;
 
-/** @type {Map<string, Pack>} the latest version of each, by URL */
+/** @type {Map<string, Pack>} the latest version of each pack, by URL */
 const packs = new Map();
-/** @type {Map<string, number>} when each one's server last failed to answer */
+/** @type {Map<string, number>} when each pack's server last failed to answer */
 const unreachable = new Map();
 
-/** What pyweb/host/browser/fetch.py calls. A file that no manifest has listed is not kept. */
+/** Reads one file of a pack, for pyweb/host/browser/fetch.py. Only files that a manifest lists are stored. */
 export async function readFile(folder, name, sha256, onBytes) {
   const url = folderUrl(folder);
   if (name === MANIFEST) return (await readManifest(url)).bytes;
@@ -38,12 +38,12 @@ export function folderUrl(folder) {
   return url.href;
 }
 
-/** The server's manifest comes first: it alone says which version of every other file is wanted. */
+/** Prefers the server's manifest to the stored one, since only it can announce a new version of the pack. */
 async function fetchManifest(folder) {
   const copy = await storedManifest(folder);
-  if (!(copy && Date.now() - unreachable.get(folder) < LEFT_ALONE_MS)) {
+  if (!(copy && Date.now() - unreachable.get(folder) < BACKOFF_MS)) {
     try {
-      const wanted = { cache: "no-cache", mostBytes: LARGEST_MANIFEST, silenceMs: copy && STORED_PATIENCE_MS };
+      const wanted = { cache: "no-cache", mostBytes: LARGEST_MANIFEST, silenceMs: copy && STORED_TIMEOUT_MS };
       return await download(fileUrl(folder, MANIFEST), wanted);
     } catch (error) {
       if (!copy || error.cause instanceof Refusal) throw error;
@@ -61,7 +61,7 @@ async function readManifest(folder) {
       packs.set(folder, new Pack(folder, text, parseManifest(folder, text)));
     } catch (error) {
       packs.delete(folder);
-      // Python takes the bytes, and says for itself what is wrong with them.
+      // The bytes are still returned, so that Python can give its own, more precise error.
       const cause = new Error("it is not a pack's manifest");
       return { bytes, problem: error instanceof TooNew ? error : failure(fileUrl(folder, MANIFEST), cause) };
     }
@@ -69,7 +69,7 @@ async function readManifest(folder) {
   return { bytes, pack: packs.get(folder) };
 }
 
-/** Refused before its files can take the place of a stored version that still loads. */
+/** A pack in a newer format. It is refused before its files can replace a stored version that still loads. */
 class TooNew extends Error {}
 
 function parseManifest(url, text) {
@@ -77,7 +77,7 @@ function parseManifest(url, text) {
   const { format, version } = manifest;
   if (format !== "pyweb-pack") throw new TypeError("not a pack");
   if (version > VERSION) {
-    throw new TooNew(`${url} has pack version ${version}, and this site reads up to ${VERSION}; upgrade its pyweb.`);
+    throw new TooNew(`${url} has pack version ${version}, and this site reads up to ${VERSION}; upgrade its pyweb`);
   }
   return manifest;
 }

@@ -3,7 +3,7 @@
 import { download, hash } from "./download.js";
 
 /**
- * @typedef {object} Site what site.json holds; its URLs start from the site's root
+ * @typedef {object} Site the contents of site.json; its URLs are relative to the site's root
  * @property {{name: string, url: string, size: number}[]} packs
  * @property {number | null} context
  * @property {"dense" | "dash"} attention
@@ -17,7 +17,7 @@ import { download, hash } from "./download.js";
  * @property {string} tokenizers
  * @property {string[]} core Pyodide's large files
  * @property {string[]} wheels
- * @property {Record<string, number>} sizes the bytes of each of those two lists' files
+ * @property {Record<string, number>} sizes the size in bytes of each file in `core` and `wheels`
  */
 
 const root = new URL(".", import.meta.url).href;
@@ -26,11 +26,11 @@ const isUnderServiceWorker = () => navigator.serviceWorker?.controller?.scriptUR
 /** @returns {Promise<Site>} */
 export async function readSite() {
   const site = JSON.parse(new TextDecoder().decode(await download(`${root}site.json`, { cache: "no-cache" })));
-  // Under the service worker, every file is of this version already.
+  // The service worker serves every file from one version of the site. The HTTP cache alone may mix versions.
   if (isUnderServiceWorker()) return site;
   const code = Object.entries(site.files).filter(([path]) => /^(?!runtime\/).*\.(js|css)$/.test(path));
   if (!(await Promise.all(code.map(replaceIfOld))).includes(true)) return site;
-  self.location.reload?.(); // which a worker cannot
+  self.location.reload?.(); // A worker has no `reload`.
   throw new Error("This site has been updated; reload the page.");
 }
 
@@ -40,17 +40,17 @@ async function replaceIfOld([path, sha256]) {
   try {
     return !(await matches("force-cache")) && (await matches("reload"));
   } catch {
-    return false; // Whoever needs the file will say that it is missing.
+    return false; // The code that needs the file reports that it is missing.
   }
 }
 
 /**
  * @param {Site} site
- * @param {(stage: "runtime" | "python", done: number, total: number) => void} [onProgress] the first counts bytes. The
- *   second is left for the caller to finish.
+ * @param {(stage: "runtime" | "python", done: number, total: number) => void} [onProgress] "runtime" counts bytes.
+ *   The caller reports the end of "python".
  */
 export async function startPython({ runtime, files }, onProgress = () => {}) {
-  // What pyweb/host/browser/scripts.py looks for.
+  // pyweb/host/browser/scripts.py finds the site's files through this global.
   globalThis.pywebSite = { root, tokenizers: root + runtime.tokenizers, importModule: (url) => import(url) };
 
   const arrived = {};
@@ -75,17 +75,18 @@ export async function startPython({ runtime, files }, onProgress = () => {}) {
 }
 
 /**
- * Pyodide's own downloads tell no progress, and it waits for ever on one that fails. It has no option that takes bytes.
- * @param {string} url its module's
+ * Loads Pyodide from our own downloads, since its own report no progress and hang when they fail. Pyodide has no
+ * option that takes bytes, so `fetch` is replaced while it loads.
+ * @param {string} url the URL of pyodide.mjs
  * @param {Map<string, Promise<Uint8Array>>} downloads by URL
  */
 async function loadPyodideFrom(url, downloads) {
   const { loadPyodide } = await import(url);
   const { fetch } = globalThis;
   globalThis.fetch = async (wanted, options) => {
-    // Pyodide asks by URL object, and download.js by text, so that a download never waits for itself.
+    // Pyodide passes a URL object and download.js a string, so a download never waits for itself here.
     const bytes = wanted instanceof URL && (await downloads.get(wanted.href));
-    // A browser keeps compiled code only for an original response, which a stored site has at hand.
+    // A browser caches compiled wasm only for an original response, which the service worker has stored.
     if (!bytes || isUnderServiceWorker()) return fetch(wanted, options);
     const type = wanted.href.endsWith(".wasm") ? "application/wasm" : "application/zip";
     return new Response(bytes, { headers: { "Content-Type": type } });
@@ -97,7 +98,7 @@ async function loadPyodideFrom(url, downloads) {
   }
 }
 
-/** @param {any} error from starting Python, whose own errors have a whole traceback as their message */
+/** The message that a worker posts when Python fails to start. It keeps only the last line of a traceback. */
 export function startFailure(error) {
   const cause = String(error.message ?? error).trim().split("\n").at(-1);
   return { type: "error", name: error.name, text: `Python did not start: ${cause}` };

@@ -11,7 +11,7 @@ import { onWarning, supportProblem, workOffline } from "./storage.js";
  */
 
 const listeners = new Set();
-/** For each request under way, what takes its messages. */
+/** The message handler of each request in flight, by id. */
 const requests = new Map();
 let worker;
 let starting;
@@ -22,14 +22,14 @@ onWarning(warn);
 
 /**
  * Starts Python and runs the script, once. `call` and `stream` do so themselves.
- * @param {{onProgress?: (progress: Progress) => void, onWarning?: (text: string) => void}} [listener] hears of later
- *   loads too
+ * @param {{onProgress?: (progress: Progress) => void, onWarning?: (text: string) => void}} [listener] also
+ *   called for models that are loaded later
  * @returns {Promise<{name: string, doc: string, functions: object[]}>} what the script exposes
  */
 export function start(listener) {
   if (listener) listeners.add(listener);
   starting ??= boot().catch((error) => {
-    // So that the next call tries again.
+    // Forget the failed start, so that the next call tries again.
     worker?.terminate();
     starting = undefined;
     throw error;
@@ -41,7 +41,7 @@ export function start(listener) {
  * @param {string} name
  * @param {object} [values] by parameter name
  * @param {{signal?: AbortSignal}} [options]
- * @returns {Promise<any>} what the function returns. What it yields comes joined if it is all text, or as an array.
+ * @returns {Promise<any>} what the function returns. Yielded values are joined if all are text, or else an array.
  */
 export async function call(name, values, options) {
   const pieces = [];

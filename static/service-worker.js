@@ -1,4 +1,4 @@
-// Keeps the site's own files, so that it opens with the server gone. Packs are pack-files.js's job.
+// Stores the site's own files, so that it opens offline. pack-files.js stores the packs.
 //
 // A version of the site is its site.json, which gives every other file's hash. A version is served only once all its
 // files are stored, and a page keeps the version that it opened with. So nobody gets a mix of old and new files.
@@ -8,15 +8,15 @@ const CACHE = `pyweb-site ${root}`;
 const LISTING = "site.json";
 const CURRENT = `${root}?current`;
 const CLIENT = `${root}?client=`;
-/** How long a silent server holds up a page that is stored. */
-const PATIENCE_MS = 3000;
-const FILE_PATIENCE_MS = 300_000;
-/** A page that is opening is not yet among the clients. */
+/** How long a stored page waits for the server before it opens offline. */
+const TIMEOUT_MS = 3000;
+const FILE_TIMEOUT_MS = 300_000;
+/** How long a page's version is kept regardless, since a page that is still opening is not yet in `clients`. */
 const OPENING_MS = 60_000;
 /** Chromium fails requests once a thousand or two are under way. */
 const FETCHES_AT_ONCE = 16;
 
-/** The server is there, but this site is not. */
+/** The server answers, but no longer hosts this site. */
 class Withdrawn extends Error {}
 
 self.oninstall = () => skipWaiting();
@@ -33,13 +33,13 @@ async function answer({ request, clientId, resultingClientId }) {
   const path = pathOf(request.url);
   const opening = request.mode === "navigate";
   let version = (!opening && (await readVersion(CLIENT + clientId))) || (await readVersion(CURRENT));
-  // Anything else under our root, such as another site, is not ours.
+  // Opening one of our pages checks for a new version. Other paths under our root may belong to another site.
   if (opening && version?.has(path)) {
     await update();
     version = await readVersion(CURRENT);
   }
   if (!version?.has(path)) return fetch(request);
-  // A worker inherits its page's version. A full disk must not keep either from starting.
+  // A worker inherits its page's version. If the disk is too full to record that, both must still start.
   if (resultingClientId) await writeVersion(CLIENT + resultingClientId, version).catch(() => {});
   if (path === LISTING) return new Response(version.text, { headers: { "Content-Type": "application/json" } });
   return (await match(version.key(path))) ?? fetchChecked(path, version.files[path]);
@@ -87,7 +87,7 @@ async function writeVersion(key, version) {
 
 let updating;
 
-/** @returns {Promise<string | null>} what a visitor should be warned of */
+/** @returns {Promise<string | null>} a warning for the visitor, or null once the latest version is stored */
 function update() {
   updating ??= tryUpdate().finally(() => (updating = null));
   return updating;
@@ -96,7 +96,7 @@ function update() {
 async function tryUpdate() {
   const current = await readVersion(CURRENT);
   try {
-    const latest = await fetchListing(current ? PATIENCE_MS : FILE_PATIENCE_MS);
+    const latest = await fetchListing(current ? TIMEOUT_MS : FILE_TIMEOUT_MS);
     if (!latest) return current ? null : "This page will not work offline: its server did not answer.";
     if (latest.text !== current?.text) await install(latest);
     await prune(latest);
@@ -106,18 +106,18 @@ async function tryUpdate() {
     if (current && !full && !(error instanceof Withdrawn)) {
       return `This is the stored version of the page, since the newer one is not whole: ${error.message}.`;
     }
-    // From here on, the network answers everything.
+    // With the cache deleted, every request goes to the network.
     await caches.delete(CACHE).catch(() => {});
     if (error instanceof Withdrawn) await registration.unregister();
     return `This page will not work offline: ${full ? "the browser has no room for it" : error.message}.`;
   }
 }
 
-/** Resolves to nothing when the server is gone or failing. */
-async function fetchListing(patienceMs) {
+/** The server's version of the site, or null if the server is unreachable or failing. */
+async function fetchListing(timeoutMs) {
   let response, text;
   try {
-    response = await fetch(urlOf(LISTING), { cache: "no-cache", signal: AbortSignal.timeout(patienceMs) });
+    response = await fetch(urlOf(LISTING), { cache: "no-cache", signal: AbortSignal.timeout(timeoutMs) });
     text = await response.text();
   } catch {
     return null;
@@ -161,14 +161,14 @@ async function prune(current) {
 async function fetchChecked(path, sha256) {
   // On a first visit the page has just fetched the same file, so the HTTP cache is tried first.
   for (const cache of ["force-cache", "reload"]) {
-    const response = await fetch(urlOf(path), { cache, signal: AbortSignal.timeout(FILE_PATIENCE_MS) });
+    const response = await fetch(urlOf(path), { cache, signal: AbortSignal.timeout(FILE_TIMEOUT_MS) });
     const bytes = await response.clone().arrayBuffer();
     const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
     if (Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") !== sha256) continue;
-    // The runtime's paths stand for their contents, and a browser keeps compiled code only for an original response.
+    // The runtime is immutable, and is stored as it came: a browser caches compiled code only for an original response.
     if (path.startsWith("runtime/") && !response.redirected) return response;
-    // With the host's own caching, a tab would reuse an old version's file from its memory, without asking us.
-    // A copy also forgets a redirect, from which no browser opens a page.
+    // Other files are copied with `no-cache`, or a tab would reuse an old version from its memory without asking us.
+    // Copying also clears the `redirected` flag, with which a browser refuses to open a page.
     const headers = new Headers(response.headers);
     headers.set("Cache-Control", "no-cache");
     return new Response(bytes, { headers });

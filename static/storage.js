@@ -1,4 +1,4 @@
-// What a page asks about the browser and about what is stored in it. Errors are one line, fit to be shown.
+// Lets a page check for WebGPU, and manage the stored packs and site. Errors are one line, fit to be shown.
 
 import { CACHE_PREFIX, root, storedManifest } from "./pack-files.js";
 import { folderUrl, openPack } from "./packs.js";
@@ -6,7 +6,7 @@ import { onWarning, warn } from "./warnings.js";
 
 export { onWarning };
 
-/** @returns {Promise<string | null>} why no model can run here. It downloads nothing. */
+/** @returns {Promise<string | null>} why no model can run in this browser, or null if one can */
 export async function supportProblem() {
   if (!isSecureContext) {
     return "Browsers offer WebGPU only over https or on localhost; open this page at such an address.";
@@ -40,7 +40,7 @@ export async function prefetchPack(url, onProgress) {
   await pack.readAhead(0);
 }
 
-/** @returns {Promise<{name: string, url: string, bytes: number}[]>} this site's packs, whole or not, by absolute URL */
+/** @returns {Promise<{name: string, url: string, bytes: number}[]>} this site's stored packs, even partial ones */
 export async function listStored() {
   const packs = await Promise.all((await storedUrls()).map(describe));
   return packs.filter(({ bytes }) => bytes > 0);
@@ -50,7 +50,7 @@ export async function listStored() {
 export async function deleteStored(url) {
   for (const each of await storedUrls()) {
     if (url && each !== folderUrl(url)) continue;
-    // Emptied first: the room comes back at once, even if another tab holds the cache.
+    // Emptying the cache first frees its space at once, even if another tab has it open.
     const cache = await caches.open(CACHE_PREFIX + each);
     for (const key of await cache.keys()) await cache.delete(key);
     await caches.delete(CACHE_PREFIX + each);
@@ -58,13 +58,13 @@ export async function deleteStored(url) {
 }
 
 /**
- * Has service-worker.js keep the site's own files. A failure is a warning, since the page works without.
+ * Has service-worker.js store the site's own files. A failure is only a warning, since the page still works online.
  * @returns {Promise<boolean>} whether they are now all stored
  */
 export async function workOffline() {
   try {
     if (!navigator.serviceWorker) throw new Error("the browser offers this page no service worker");
-    // Registering asks the server, which may be gone. The browser looks for a newer script by itself.
+    // Registering needs the server, so an existing registration is reused. The browser updates its script by itself.
     const known = await navigator.serviceWorker.getRegistration(root);
     const isOurs = known?.scope === root && known.active;
     const registration = isOurs ? known : await navigator.serviceWorker.register(`${root}service-worker.js`);

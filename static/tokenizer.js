@@ -1,13 +1,14 @@
-// Binds @huggingface/tokenizers, and mends the places where it departs from the native library.
-// Each has its own edition of Unicode's tables, so they may still differ on the characters that were added last.
+// Wraps @huggingface/tokenizers, and patches it where it differs from the native `tokenizers` library.
+// The two use different versions of Unicode, so they may still differ on the newest characters.
 
-// Natively, BERT's accents and controls are those of Unicode 8. These ranges hold the later ones, and none of its own.
+// The native BERT normalizer uses Unicode 8. These ranges cover the accents and controls added since, and no older one.
 const AFTER_UNICODE_8 =
   "\u07fd\u0890-\u08e2\u09fe\u0afa-\u0aff\u0b55\u0c04-\u0c3c\u0d00\u0d3b\u0d3c\u0d81\u0eba\u0ece\u180f-\u1886" +
   "\u1abf-\u1aeb\u1df6-\u1dfb\ua82c\ua8c5\ua8ff\ua9bd\u{10d24}-\u{10f85}\u{11070}-\u{11074}\u{110c2}-\u{110cd}" +
   "\u{111c9}\u{111cf}\u{1123e}-\u{11241}\u{1133b}\u{113bb}-\u{1145e}\u{1182f}-\u{1612f}\u{16f4f}\u{16fe4}" +
   "\u{1cf00}-\u{1cf46}\u{1e000}-\u{1e6f5}\u{1e944}-\u{1e94a}";
-const BERT_ACCENTS = new RegExp(`(?![${AFTER_UNICODE_8}])[\\p{Mn}\u1734\u{1171e}]`, "gu"); // two have changed class
+// U+1734 and U+1171E were nonspacing marks in Unicode 8.
+const BERT_ACCENTS = new RegExp(`(?![${AFTER_UNICODE_8}])[\\p{Mn}\u1734\u{1171e}]`, "gu");
 const BERT_CONTROLS = new RegExp(`(?![${AFTER_UNICODE_8}\t\n\r])[\\p{Cc}\\p{Cf}\\p{Co}\ufffd]`, "gu");
 const BERT_PUNCTUATION = /[\p{P}!-/:-@[-`{-~]/gu;
 const BERT_IDEOGRAPHS =
@@ -28,9 +29,9 @@ export function openTokenizer(library, bytes) {
     if (step instanceof library.BertNormalizer) step.normalize = (text) => normalizeForBert(text, step.config);
   }
   const settings = steps(definition.pre_tokenizer);
-  steps(tokenizer.pre_tokenizer).forEach((step, index) => mendPreTokenizer(step, settings[index], library));
-  for (const step of steps(tokenizer.decoder)) mendDecoder(step, library);
-  if (hasNoStandIn(definition.model)) dropUnknownCharacters(tokenizer.model);
+  steps(tokenizer.pre_tokenizer).forEach((step, index) => patchPreTokenizer(step, settings[index], library));
+  for (const step of steps(tokenizer.decoder)) patchDecoder(step, library);
+  if (lacksUnknownToken(definition.model)) dropUnknownCharacters(tokenizer.model);
   tokenizer.encode_text = (text) => (text === null ? null : tokenize(tokenizer, text));
 
   // An added token that is looked for in normalized text also decodes to its normalized form.
@@ -54,7 +55,7 @@ export function openTokenizer(library, bytes) {
   };
 }
 
-/** Texts as their UTF-8 in a row, and where each begins and ends: Python takes two arrays far faster than a list. */
+/** Concatenates texts as UTF-8, with their offsets. Two arrays cross into Python far faster than a list does. */
 function flatten(texts) {
   const encoder = new TextEncoder();
   const text = new Uint8Array(3 * texts.reduce((sum, each) => sum + each.length, 0));
@@ -65,13 +66,13 @@ function flatten(texts) {
   return { text: text.subarray(0, offsets.at(-1)), offsets };
 }
 
-/** The steps of a stage, or of its settings, with sequences flattened. */
+/** The steps of a normalizer, pre-tokenizer or decoder (or of its JSON definition), with sequences flattened. */
 function steps(stage) {
   if (!stage) return [];
   return (stage.normalizers ?? stage.pretokenizers ?? stage.tokenizers ?? stage.decoders)?.flatMap(steps) ?? [stage];
 }
 
-/** Added tokens are found before normalizing and again after it. What lies between them goes to the model. */
+/** Splits at added tokens, before normalizing and again after it. The model tokenizes the text between them. */
 function tokenize(tokenizer, text) {
   const around = (splitter, whole, tokenizeRest) => {
     const parts = splitAtAddedTokens(splitter.split(whole), tokenizer.added_tokens_map);
@@ -84,7 +85,7 @@ function tokenize(tokenizer, text) {
   );
 }
 
-/** Applies the added tokens' flags, which may turn one back into text or have it swallow the spaces beside it. */
+/** Applies added tokens' flags: `single_word` may turn one back into text, and `lstrip` and `rstrip` eat spaces. */
 function splitAtAddedTokens(sections, addedTokens) {
   const parts = [];
   for (const [index, text] of sections.entries()) {
@@ -109,11 +110,11 @@ function normalizeForBert(text, { clean_text, handle_chinese_chars, strip_accent
   if (clean_text) text = text.replace(BERT_CONTROLS, "").replace(SPACES, " ");
   if (handle_chinese_chars) text = text.replace(BERT_IDEOGRAPHS, " $& ");
   if (strip_accents ?? lowercase) text = text.normalize("NFD").replace(BERT_ACCENTS, "");
-  // Letter by letter, so a sigma at the end of a word is like any other.
+  // The native library lowercases letter by letter, so a word never ends in the final sigma ς.
   return lowercase ? text.replaceAll("Σ", "σ").toLowerCase() : text;
 }
 
-function mendPreTokenizer(step, settings, library) {
+function patchPreTokenizer(step, settings, library) {
   const rewrite = (change) => (step.pattern = new RegExp(change(step.pattern.source), step.pattern.flags));
   if (step instanceof library.DigitsPreTokenizer) {
     rewrite((source) => source.replaceAll("\\d", "\\p{N}"));
@@ -122,7 +123,7 @@ function mendPreTokenizer(step, settings, library) {
   } else if (step instanceof library.BertPreTokenizer) {
     step.pre_tokenize_text = (text) => text.replace(BERT_PUNCTUATION, " $& ").split(SPACES).filter(Boolean);
   } else if (step instanceof library.SplitPreTokenizer) {
-    rewrite((source) => source.replaceAll("'[sS]", "'[sSſ]")); // a contraction in any case, the long s included
+    rewrite((source) => source.replaceAll("'[sS]", "'[sSſ]")); // Natively, (?i:'s) also matches the long s.
     step.pre_tokenize_text = (text) => split(text, step.pattern, settings);
   } else if (step instanceof library.MetaspacePreTokenizer && settings.split !== false) {
     const mark = step.pre_tokenize_text.bind(step);
@@ -157,17 +158,17 @@ function split(text, pattern, { behavior, invert = false }) {
   return words;
 }
 
-function mendDecoder(step, library) {
+function patchDecoder(step, library) {
   if (step instanceof library.ByteFallbackDecoder) {
-    step.text_decoder = { decode: decodeWhollyOrNot };
+    step.text_decoder = { decode: decodeByteRun };
   } else if (step instanceof library.ByteLevelDecoder) {
-    // An added token stands for itself only if it cannot be read as bytes.
+    // Natively, an added token is decoded literally only if it has a character outside the byte-level alphabet.
     step.added_tokens = step.added_tokens.filter(({ content }) => [...content].some((c) => !(c in step.byte_decoder)));
   }
 }
 
-/** One bad byte turns a whole run into replacement characters. */
-function decodeWhollyOrNot(bytes) {
+/** Decodes byte-fallback tokens. As natively, one invalid byte turns the whole run into replacement characters. */
+function decodeByteRun(bytes) {
   try {
     return new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(bytes);
   } catch {
@@ -175,7 +176,7 @@ function decodeWhollyOrNot(bytes) {
   }
 }
 
-function hasNoStandIn(model) {
+function lacksUnknownToken(model) {
   return model.type === "BPE" && !model.unk_token && !model.byte_fallback;
 }
 

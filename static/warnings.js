@@ -1,14 +1,14 @@
-// What went wrong without stopping anything.
+// Delivers warnings: problems that do not stop the page.
 
 const listeners = [];
 let lastListener = console.warn;
 
-/** @param {(text: string) => void} listener told of each warning in this thread */
+/** @param {(text: string) => void} listener called with each warning in this thread */
 export function onWarning(listener) {
   listeners.push(listener);
 }
 
-/** Where warnings go when no page listens. In a notebook, Python's log is seen and the console is not. */
+/** Sets where warnings go when no page listens. A notebook shows Python's log, but not the browser's console. */
 export function setLastListener(listener) {
   lastListener = listener;
 }

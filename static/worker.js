@@ -8,7 +8,7 @@ const progress = (stage, done, total) => postMessage({ type: "progress", stage, 
 /** @param {{site: import("./python.js").Site, url: string}} command */
 async function start({ site, url }) {
   onWarning((text) => postMessage({ type: "warning", text }));
-  // Python meets the same fault when it asks for the file, and reports it.
+  // A failure is only logged here, since Python meets it again when it reads the file, and reports it.
   prefetchPack(url, (done, total) => progress("download", done, total)).catch(console.warn);
   // A global, so that the browser's console can reach Python.
   self.pyodide = await startPython(site, progress);

@@ -28,7 +28,7 @@ vectors: list[np.ndarray] = []
 
 
 async def model(name: str) -> pyweb.Model:
-    """Each is loaded when it is first needed, so a visitor who only searches never downloads the writer."""
+    """Loads a model on first use, so a visitor who only searches never downloads the writer."""
     async with loading:
         if name not in models:
             models[name] = await pyweb.load(name)

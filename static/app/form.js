@@ -1,4 +1,4 @@
-// A form for one exposed function, made from what pyweb/page/signature.py says of its signature.
+// A form for one exposed function, made from the description of its signature that pyweb/page/ sends.
 
 import { stream } from "../pyweb.js";
 
@@ -13,7 +13,7 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-/** A docstring without the line breaks that only kept it narrow. */
+/** Unwraps a docstring's lines, and keeps its paragraph breaks. */
 export const paragraphs = (doc) => doc.trim().replace(/(?<=\S)\n(?![\s*-])/g, " ");
 
 function labelFor(name) {
@@ -66,7 +66,7 @@ function asText(value) {
   return typeof value === "string" ? value : `${JSON.stringify(value, null, 2)}\n`;
 }
 
-/** Its `read` gives undefined to leave the argument out, so that Python's own default applies. */
+/** The field for one parameter. Its `read` gives undefined to omit the argument, so that Python's default applies. */
 function field(parameter) {
   const { name, kind, required, nullable } = parameter;
   const label = element("label", { htmlFor: newId(), textContent: labelFor(name) });
@@ -83,7 +83,7 @@ function field(parameter) {
   return { name, row, read: () => (control.value !== "" ? value() : keepsDefault ? undefined : whenEmpty) };
 }
 
-/** @returns {[HTMLElement, () => any]} a control, and what reads it when it is not empty */
+/** @returns {[HTMLElement, () => any]} a control, and a function that reads its value when it is not empty */
 function controlFor({ kind, choices, nullable, required, default: initial }, label) {
   if (kind === "boolean" && !nullable) {
     const box = element("input", { type: "checkbox", checked: initial === true });

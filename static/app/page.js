@@ -1,4 +1,4 @@
-// The page of a script that brings none: its docstring, a form for each function, and how loading is going.
+// The default page for a script: its docstring, a form for each function, and the progress of loading.
 
 import { ASK_ABOVE_BYTES, bytes, Transfer } from "../amounts.js";
 import { readSite } from "../python.js";
@@ -8,7 +8,7 @@ import { element, functionForm, paragraphs } from "./form.js";
 
 const $ = (id) => document.getElementById(id);
 
-/** What is loading now, by model. A script may load several at once. */
+/** The progress of each load, by model. A script may load several at once. */
 const loading = new Map();
 
 function showProgress({ stage, model, done, total }) {
@@ -25,7 +25,7 @@ function showProgress({ stage, model, done, total }) {
 function showLoading({ stage, model, amount = "", share }) {
   const texts = { runtime: "Downloading Python…", python: "Starting Python…", compile: `Preparing ${model}…` };
   const text = stage ? (texts[stage] ?? `Loading ${model}…`) : "";
-  // A screen reader speaks at every change.
+  // A screen reader announces every assignment, even of the same text.
   if ($("stage").textContent !== text) $("stage").textContent = text;
   $("amount").textContent = amount;
   $("bar").hidden = !stage;

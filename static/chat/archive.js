@@ -1,5 +1,5 @@
 // Conversations in localStorage, each under a key of its own so that damage to one spares the others.
-// Nothing is overwritten but the very text that this tab last read or wrote.
+// A tab overwrites only the text that it last read or wrote, so it never loses another tab's changes.
 
 import { decode, encode } from "./format.js";
 
@@ -10,10 +10,10 @@ const PREFIX = "pyweb.conversation.";
 /** @type {WeakMap<Conversation, string>} */
 const lastSeen = new WeakMap();
 
-// Not randomUUID, which a page on plain http lacks.
+// `crypto.randomUUID` is missing on plain http.
 export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
-/** @returns {Entry[]} the latest first, and last those that cannot be read */
+/** @returns {Entry[]} newest first, with unreadable ones at the end */
 export function entries() {
   let keys;
   try {
@@ -39,7 +39,7 @@ function read(id) {
 }
 
 /**
- * Where something else has taken its place, another tab's version for one, it gets a new id and both are kept.
+ * Saves a conversation. If another tab has changed the stored copy, this one gets a new id and both are kept.
  * @param {Conversation} conversation
  * @throws where storage is full or blocked
  */

@@ -1,4 +1,4 @@
-// The worker in which Python runs, as requests that stream events and end in an answer or an error.
+// The client of the worker that runs Python. A request streams events, and ends in a result or an error.
 
 /** The events that end a request. pyweb/page/chat.py sends them. */
 const ENDINGS = ["ready", "reply", "ran", "measured"];
@@ -22,7 +22,7 @@ export class Backend {
   }
 
   /**
-   * One at a time.
+   * Sends a command. Only one request may be in flight.
    * @param {{type: string}} command
    * @param {(event: any) => void} onEvent
    */

@@ -59,8 +59,8 @@ form.onsubmit = async (event) => {
 };
 stop.onclick = session.stop;
 session.onState((state) => {
-  if (state === "checking") showResults(false); // They were another model's.
-  if (state === "ready") run.disabled = false; // First, or it could not take the focus back.
+  if (state === "checking") showResults(false); // The results were for the previous model.
+  if (state === "ready") run.disabled = false; // A disabled button could not take the focus back below.
   swapButtons(run, stop, state === "measure");
   run.disabled = state !== "ready";
 });

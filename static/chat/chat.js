@@ -37,7 +37,7 @@ export function startChat() {
   if (conversation.messages.length) readSite().then(loadMarkdown).catch(console.warn);
 }
 
-/** @param {string} [id] a saved conversation's; without it, a new one */
+/** @param {string} [id] the saved conversation to open; without it, a new one starts */
 async function open(id) {
   if (id !== conversation.id) {
     if (streaming) session.stop();
@@ -58,7 +58,7 @@ function show(id) {
   log.scrollToEnd();
 }
 
-/** The address names the conversation, so that a reload comes back to it. */
+/** Puts the conversation's id in the URL, so that a reload comes back to it. */
 function drawPlace() {
   const begun = conversation.messages.length > 0;
   history.replaceState(null, "", begun ? `#${conversation.id}` : location.pathname + location.search);
@@ -87,7 +87,7 @@ const saveSoon = throttled(() => streaming && save(), SAVE_EVERY_MS);
 
 /**
  * @param {Message[]} kept the messages that stay
- * @param {string} [question] none where the last of `kept` is to be answered again
+ * @param {string} [question] omitted to answer the last of `kept` again
  */
 function ask(kept, question) {
   const original = conversation;
@@ -153,7 +153,7 @@ async function answer(prompt) {
   return Boolean(result);
 }
 
-/** Shows the speed so far, given the count of tokens so far. */
+/** Returns a function that takes the token count so far, and shows the speed. */
 function speedometer() {
   const start = performance.now();
   let first;
@@ -170,7 +170,7 @@ function speedometer() {
 function finish(message, { finish_reason, usage }) {
   const tokens = usage.completion_tokens;
   Object.assign(message, { finish_reason, tokens, first_token_seconds: usage.prefill_seconds });
-  // The first token comes out of the prefill, and the one that ends the turn is not in the count.
+  // The first token comes out of the prefill, and `tokens` does not count the end token.
   const steps = finish_reason === "stop" ? tokens : tokens - 1;
   if (steps > 0 && usage.decode_seconds > 0) message.tokens_per_second = steps / usage.decode_seconds;
   const ending = { stop: "Done", length: "Reached the token limit", cancelled: "Stopped" }[finish_reason];

@@ -5,7 +5,7 @@ import { byId, isPlainEnter, swapButtons } from "./dom.js";
 import { report } from "./notices.js";
 import * as session from "./session.js";
 
-/** More than a context holds. Laying out a few times as much would freeze the page for minutes. */
+/** The longest paste, which is more than a context holds. A few times as much would freeze the page for minutes. */
 const MOST_PASTED = 1_000_000;
 
 const [form, box, send, stop] = ["composer", "box", "send", "stop"].map(byId);
@@ -21,12 +21,12 @@ export function onQuestion(ask) {
   };
 }
 
-/** @param {string} [question] one that got no answer. It goes before anything typed since. */
+/** Returns an unanswered question to the box, before anything typed since. */
 export function giveBack(question) {
   box.value = [question, box.value].filter(Boolean).join("\n");
 }
 
-/** Not on a phone, whose keyboard would cover the answer. */
+/** Focuses the box, except on a phone, whose keyboard would cover the answer. */
 export function focusBox() {
   if (!matchMedia("(pointer: coarse)").matches) box.focus();
 }
@@ -42,7 +42,7 @@ box.onkeydown = (event) => {
   form.requestSubmit();
 };
 stop.onclick = session.stop;
-// In any of the page's fields. Their own `maxlength` would cut the text without a word.
+// Refuses a huge paste into any field. `maxlength` would truncate it silently.
 addEventListener("paste", (event) => {
   const { length } = event.clipboardData.getData("text/plain");
   if (length <= MOST_PASTED) return;

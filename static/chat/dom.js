@@ -21,7 +21,7 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
-/** @param {string} name one of the drawings in index.html */
+/** @param {string} name one of the SVG icons in index.html */
 function icon(name) {
   const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS(SVG, tag));
   use.setAttribute("href", `#icon-${name}`);
@@ -101,7 +101,7 @@ export function throttled(action, milliseconds) {
 export const isPlainEnter = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing;
 
 /**
- * Unlike `file.text()`, it knows the UTF-16 that Windows shells write, and changes no character that it cannot read.
+ * Reads a text file. Unlike `file.text()`, this accepts the UTF-16 that Windows shells write, and refuses bad bytes.
  * @param {File} file
  */
 export async function readText(file) {

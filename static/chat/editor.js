@@ -60,7 +60,7 @@ async function runScript() {
   if (result && session.state === "ready") setStatus(`The script ${result.outcome}`);
 }
 
-/** Unlike setting the value, this can be undone. */
+/** Inserts text so that Undo works, which it does not after setting `value`. */
 const type = (text) => document.execCommand("insertText", false, text);
 
 script.onkeydown = (event) => {

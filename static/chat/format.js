@@ -47,7 +47,7 @@ export const encode = (conversations, indent = 0) =>
 
 /**
  * @param {string} text
- * @returns {Conversation[]} with any fields that we do not know left in place; or an error that gives the cause
+ * @returns {Conversation[]} the conversations, with unknown fields kept; throws the cause if the text is invalid
  */
 export function decode(text) {
   let file;

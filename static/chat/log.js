@@ -12,7 +12,7 @@ export class Log {
   #views = new WeakMap();
   #askAgain;
 
-  /** @param {(message: Message, question?: string) => void} askAgain from that message on, with an edited question */
+  /** @param {(message: Message, question?: string) => void} askAgain regenerates from a message, perhaps edited */
   constructor(askAgain) {
     this.#askAgain = askAgain;
     followEndOnResize(scroller);
@@ -30,11 +30,11 @@ export class Log {
       }
       while (next?.isConnected) log.lastChild.remove();
     });
-    // A screen reader then reads an answer once, not piece by piece.
+    // While the log is marked busy, a screen reader waits, and then reads the answer once.
     log.ariaBusy = String(Boolean(streaming));
   }
 
-  /** Leaves the earlier messages alone, so that they do not slow an answer down. */
+  /** Redraws only the streaming answer, so that a long conversation does not slow it down. */
   drawStreaming(message) {
     followingEnd(scroller, () => this.#viewOf(message).update({ canAsk: false, isLast: true, streaming: true }));
   }

@@ -1,4 +1,4 @@
-// A model's Markdown as elements. Markup, images and links of other kinds than web and mail stay text, and the
+// Renders a model's Markdown. HTML, images, and links other than web and mail ones stay text, and the
 // sanitizer then drops whatever might have slipped past, so a reply can neither run nor fetch anything.
 
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
@@ -19,7 +19,7 @@ let render;
 const escaped = (text) => text.replace(/[&<>"']/g, (character) => `&#${character.charCodeAt(0)};`);
 
 /**
- * Until this is done, text is shown as it is. The window then gets a `markdown` event.
+ * Loads the Markdown libraries, then fires `markdown` on the window. Until then, replies are shown as plain text.
  * @param {import("../python.js").Site} site
  */
 export async function loadMarkdown({ runtime }) {
@@ -29,11 +29,11 @@ export async function loadMarkdown({ runtime }) {
   );
   const marked = new Marked({
     breaks: true,
-    // With no match for HTML, it is read as ordinary text.
+    // These tokenizers never match, so HTML is read as ordinary text.
     tokenizer: { html: () => undefined, tag: () => undefined },
     renderer: {
       image: ({ raw }) => escaped(raw),
-      // False asks for the usual rendering.
+      // Returning false selects marked's default rendering.
       link: ({ href, raw }) => (SAFE_LINK.test(href) ? false : escaped(raw)),
       checkbox: ({ checked }) => (checked ? "☑ " : "☐ "),
     },

@@ -1,4 +1,4 @@
-// How a question and an answer look.
+// The elements that show a question and an answer.
 
 import { copyButton, iconButton, isPlainEnter, make } from "./dom.js";
 import { markdownBlocks } from "./markdown.js";
@@ -81,7 +81,7 @@ export class Answer {
   #regenerate;
   #actions;
   #drawnText;
-  /** The HTML of each block that is shown, before it was adorned. */
+  /** The HTML of each block that is shown, as Markdown rendered it, for finding the blocks that changed. */
   #drawnBlocks = [];
 
   /**
@@ -133,7 +133,7 @@ export class Answer {
   }
 }
 
-/** A screen reader hears of every change to the log, even to the same text. */
+/** Sets text only if it differs, since a screen reader announces every assignment in the log. */
 function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }

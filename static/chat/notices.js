@@ -1,4 +1,4 @@
-// What the page has to say: its status, an error, and warnings.
+// Shows the page's status, error and warnings.
 
 import { byId, iconButton, make } from "./dom.js";
 

@@ -13,7 +13,7 @@ import { showStages } from "./stages.js";
 const STOP_PATIENCE_MS = 3000;
 
 /** @typedef {"checking" | "asking" | "loading" | "failed" | "ready" | "answer" | "run" | "measure"} State */
-/** @type {State} A job's state is its command's type. */
+/** @type {State} While a job runs, the state is its command's type. */
 export let state = "checking";
 /** @type {{name: string, quantization: string, context: number, adapter: string}} */
 export let info;
@@ -24,7 +24,7 @@ const listeners = [];
 let site;
 /** @type {Backend | undefined} */
 let backend;
-/** Counts loads, so that one that has been overtaken can tell. */
+/** Numbers the loads, so that a load can tell when a newer one has replaced it. */
 let loads = 0;
 let stopTimer;
 
@@ -82,7 +82,7 @@ const withoutOwner = (name) => name.replace(/^[\w.-]+\//, "");
 
 function offerModels(listing) {
   site = listing;
-  // A model that embeds cannot chat. A script can still load it by name.
+  // An embedding model cannot chat, so the menu omits it. A script can still load it by name.
   const talkers = site.packs.filter(({ embeds }) => !embeds);
   const packs = talkers.length ? talkers : site.packs;
   const label = ({ name, size }) => `${withoutOwner(name)} (${bytes(size)})`;
@@ -99,7 +99,7 @@ function askToDownload(name, { size, cached }) {
 }
 
 /**
- * Runs a job, in the state "ready". A failure is shown, and then there is no result.
+ * Runs a job; the state must be "ready". A failure is shown, and the result is then undefined.
  * @param {{type: "answer" | "run" | "measure"}} command
  * @param {string} status
  * @param {(event: any) => void} [onEvent]
@@ -116,7 +116,7 @@ export async function work(command, status, onEvent = () => {}) {
   } catch (error) {
     if (error.name === "AbortError") warn("Python would not stop, so it was started again.");
     else report(error.message);
-    // These take the weights with them. The conversation is the page's, and stays.
+    // These errors lose the weights, so the model is loaded again. The conversation lives in the page, and survives.
     if (["DeviceError", "WorkerError", "AbortError"].includes(error.name)) load();
     else enter("ready", "Ready");
   } finally {
@@ -127,7 +127,7 @@ export async function work(command, status, onEvent = () => {}) {
 
 export function stop() {
   backend.stop();
-  // A script that never awaits cannot hear us.
+  // A script that never awaits cannot be cancelled, so its worker is terminated after a while.
   if (state === "run") stopTimer ??= setTimeout(() => backend.terminate(), STOP_PATIENCE_MS);
 }
 

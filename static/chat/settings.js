@@ -1,4 +1,4 @@
-// The settings dialog. Its fields hold the sampler's settings, and their attributes are the checks.
+// The settings dialog. Its fields hold the sampler's settings, and their HTML attributes validate them.
 
 import { byId } from "./dom.js";
 import { warn } from "./notices.js";
@@ -13,7 +13,7 @@ export function samplerSettings() {
   return Object.fromEntries(fields.filter((field) => field.value).map((field) => [field.name, value(field)]));
 }
 
-/** Returns whether the field took the text. If not, it keeps what it had. */
+/** Sets a field if `text` is valid for it, and returns whether it was. */
 function fill(field, text) {
   const before = field.value;
   field.value = text;
@@ -27,7 +27,7 @@ function wanted({ type, step, min, max }) {
   return `${step === "any" ? "a number" : "a whole number"} from ${min} to ${max}`;
 }
 
-// The address overrides what is remembered, for this visit. Its other names are left alone: links collect them.
+// Query parameters override the remembered settings for this visit. Unknown ones, such as utm_source, are ignored.
 const address = new URLSearchParams(location.search);
 for (const field of fields) {
   field.placeholder = "Default";
@@ -40,7 +40,7 @@ for (const field of fields) {
 }
 
 byId("open-settings").onclick = () => byId("settings").showModal();
-// Escape and a click outside skip the checks that Done makes.
+// Closing by Escape or a click outside would skip the validation that Done triggers.
 byId("settings").oncancel = (event) => {
   if (!byId("settings-form").reportValidity()) event.preventDefault();
 };

@@ -9,7 +9,7 @@ import { counted } from "./units.js";
 
 /** @typedef {import("./format.js").Conversation} Conversation */
 
-/** Ten times what a browser stores, for indentation and wider encodings. */
+/** Ten times localStorage's quota, which leaves room for an export's indentation and for UTF-16. */
 const LARGEST_IMPORT = 50e6;
 
 export class Sidebar {

@@ -12,7 +12,7 @@ const STAGES = {
 };
 
 /**
- * @param {string} name the model's
+ * @param {string} name the model's name
  * @param {{size: number, cached: number}} stored
  * @returns {(progress: {stage: string, done: number, total: number}) => void}
  */
@@ -25,7 +25,7 @@ export function showStages(name, { size, cached }) {
   if (cached >= size) download.finish(`${bytes(size)}, already in this browser`);
 
   return ({ stage, done, total }) => {
-    // What was stored arrives at once, and says nothing about the network's speed.
+    // Stored bytes arrive at once, so they must not count towards the download's speed.
     if (stage !== "download" || done > cached) rows.get(stage)?.update(done, total);
   };
 }

@@ -6,7 +6,7 @@ import { byId } from "./dom.js";
 const tabs = [...byId("tabs").children];
 const viewOf = (tab) => tab.getAttribute("aria-controls");
 
-/** @param {string} view the id of a panel. It gets a `shown` event. */
+/** @param {string} view the id of the panel to show, which gets a `shown` event */
 export function showView(view) {
   for (const tab of tabs) {
     const chosen = viewOf(tab) === view;

@@ -1,4 +1,4 @@
-// Numbers as people read them.
+// Formats counts and speeds for display.
 
 import { number } from "../amounts.js";
 

@@ -4,7 +4,7 @@ from playwright.sync_api import sync_playwright
 from tests.chromium import CHROMIUM_FLAGS, chromium_path
 
 
-# No wider than a module: while it lives, no other event loop can run on this thread.
+# Module scope at most: while Playwright is open, no other event loop can run on this thread.
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:

@@ -58,7 +58,7 @@ def serving(*arguments, python=sys.executable, cwd=ROOT):
 
 
 class ChatPage:
-    """The page as a visitor finds their way around it: by roles and labels."""
+    """Drives the chat page by ARIA roles and labels, as a visitor would."""
 
     def __init__(self, page, url):
         self.page = page

@@ -79,7 +79,7 @@ def notebook(browser, tmp_path_factory):
         serving("--model", stand_in, "--quant", "f16", "--allow-origin", url) as ours,
         browser.new_context() as context,
     ):
-        # Nothing leaves this machine: a test that wants the CDN plays it.
+        # Nothing leaves this machine: a test that needs the CDN mocks it.
         context.route(
             lambda address: not address.startswith(("http://127.0.0.1:", "blob:")), lambda route: route.abort()
         )

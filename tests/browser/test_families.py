@@ -32,7 +32,7 @@ def calling(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ending(tmp_path_factory):
-    """A model whose config alone lists an end token, and what it says up to that, past a spare row that scores best."""
+    """A model with an end token that only its config lists and a padding row that scores best, and its reply."""
     with pyweb.sync.load(TINY / "qwen3", quant="f16", device="cpu") as model:
         *tokens, end = model.generate("Hello", raw=True, temperature=0, max_tokens=24).token_ids
         tokens = tokens[: tokens.index(end)] if end in tokens else tokens

@@ -22,7 +22,7 @@ from tests.support import TINY
 
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 QUESTION = "Why is the sky blue?"
-# The last keeps Firefox off the network.
+# The last preference keeps Firefox off the network.
 PREFERENCES = ["dom.webgpu.enabled", "gfx.webgpu.ignore-blocklist", "network.dns.disabled"]
 
 VISITOR = """

@@ -51,7 +51,7 @@ if __name__ == "__main__":
     raise SystemExit("only natively")
 '''
 
-# It borrows the generated forms, which spares their tests a Python of their own.
+# This page embeds the generated forms, so that their tests need not start a second Pyodide.
 PAGE = """<!doctype html>
 <link rel="stylesheet" href="data/look.css">
 <style>h1 { color: rgb(1, 2, 3) }</style>

@@ -24,7 +24,7 @@ def weather(city: Literal["Lima", "Oslo"]) -> str:
 
 
 def run(name: str, arguments: dict) -> str:
-    """A model may get a call wrong. Told so, it can try again."""
+    """Runs one call. An error goes back to the model as text, so that it can try again."""
     try:
         result = {"weather": weather}[name](**arguments)
     except (KeyError, TypeError) as error:

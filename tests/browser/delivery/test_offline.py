@@ -24,7 +24,7 @@ def keep(page, url):
 
 
 def version(page, url=None):
-    """Fails on a mix."""
+    """The site version that the page runs. Fails if its files come from different versions."""
     if url:
         page.goto(url)
     (only,) = set(page.evaluate(VERSIONS))

@@ -53,7 +53,7 @@ def wait_for_shard_requests(page, host, count):
         if len(host.asked()) >= count:
             break
         page.wait_for_timeout(10)
-    page.wait_for_timeout(200)  # for any that should not come
+    page.wait_for_timeout(200)  # Gives an unwanted request time to arrive.
     assert len(host.asked()) == count
 
 
@@ -116,7 +116,7 @@ def test_a_wrong_file_is_an_error_that_names_it_and_is_not_kept(page, host, faul
     (shard,) = host.add_pack(shards=1)
     host.faults[shard] = [fault] * 9
     visit(page, host.url)
-    with pytest.raises(Error, match=f"Cannot load {host.url}{shard}: .*{cause}"):
+    with pytest.raises(Error, match=f"cannot load {host.url}{shard}: .*{cause}"):
         read_whole(page, host)
     assert page.evaluate("(pack) => storage.packStatus(pack)", PACK)["cached"] < SHARD_BYTES
     assert page.evaluate("warnings") == []
