@@ -35,7 +35,7 @@ def test_run_and_serve_work_from_the_installed_wheel(page, tmp_path):
     python = install_wheel(tmp_path)
     shutil.copytree(TINY / "llama", tmp_path / "model")
     model = ["--model", "./model", "--quant", "f16"]
-    where = output_of(python, "-c", "from pyweb import resources; print(resources.SHADERS)", cwd=tmp_path)
+    where = output_of(python, "-c", "from pyweb.host import resources; print(resources.SHADERS)", cwd=tmp_path)
     assert Path(where).is_relative_to(tmp_path)
 
     settings = ["--device", "gpu", "--temperature", "0", "--max-tokens", "8", "--json"]
