@@ -1,8 +1,10 @@
-"""The command line: one file a command."""
+"""The command line. Each command is a function in a file of its name, and its docstring is its help.
+
+Every command's file is imported at start-up, so slow imports (wgpu, anything from `server`) stay inside functions.
+"""
 
 import logging
 import sys
-from typing import NoReturn
 
 import typer
 
@@ -30,28 +32,26 @@ for command in (run, serve, export, convert, fit_router, embed, perplexity, benc
 app.add_typer(cache.app, name="cache")
 
 
-class _Notices(logging.Handler):
-    """Looks standard error up each time, since progress bars replace it while they are drawn."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        notice(record.getMessage())
-
-
 def main() -> None:
-    logging.basicConfig(handlers=[_Notices()])
+    """Runs a command. A failure becomes one line on standard error, and exit status 1."""
+    logging.basicConfig(handlers=[_NoticeHandler()])
     try:
         with standard_streams():
             app(prog_name="pyweb")
+        return
     except Error as error:
-        _fail(str(error))
+        notice(f"error: {error}")
     except BrokenPipeError:
-        sys.exit(1)  # whoever was reading has all that they want
+        pass  # The output's reader has gone, as after `| head`, which needs no message.
     except OSError as error:
-        _fail(f"{error}; check the disk, and where the input comes from and the output goes")
+        notice(f"error: {error}; check the disk, and where the input comes from and the output goes")
     except MemoryError:
-        _fail("the machine is out of memory; use a smaller model, context or input")
-
-
-def _fail(message: str) -> NoReturn:
-    notice(f"error: {message}")
+        notice("error: the machine is out of memory; use a smaller model, context or input")
     sys.exit(1)
+
+
+class _NoticeHandler(logging.Handler):
+    """A StreamHandler would keep the original standard error, which progress bars replace while they are drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())

@@ -1,5 +1,3 @@
-"""`pyweb bench`"""
-
 import asyncio
 import json
 from dataclasses import asdict
@@ -25,14 +23,14 @@ def bench(
     attention: options.AttentionOption = "dense",
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
-    depth: Annotated[int, typer.Option(min=0, help="Tokens already in the cache.")] = 0,
+    depth: Annotated[int, typer.Option(min=0, help="Tokens already in the KV cache.")] = 0,
     runs: Annotated[int, typer.Option(min=1, max=100, help="Timed runs, after one to warm up.")] = 3,
-    by_kernel: Annotated[bool, typer.Option("--profile", help="Also time each kernel of a decode step.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel of a decode step.")] = False,
     browser: Annotated[bool, typer.Option("--browser", help="Measure in Chromium, through the page.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Measure prefill and decode speed."""
-    trial = Trial(prompt_tokens, tokens, depth, runs, by_kernel)
+    trial = Trial(prompt_tokens, tokens, depth, runs, profile)
     if context is None and trial.context > DEFAULT_CONTEXT:
         context = trial.context
 
@@ -56,7 +54,7 @@ def bench(
         print(f"{phase:<8}{count:>6} tokens {median:>10,.1f} a second ({slowest:,.1f} to {fastest:,.1f})")
     if result["device"] == "gpu":
         print(f"{result['dispatches_per_token']} dispatches a token, {result['gpu_bytes'] / 1e6:,.0f} MB on the GPU")
-    if by_kernel:
+    if profile:
         print(f"\n{'kernel':<36}{'dispatches':>10}{'ms a token':>12}{'GB/s':>10}{'share':>8}")
         for row in result["profile"]:
             timing = f"{row['seconds'] * 1e3:>12.3f}{row['bytes_per_second'] / 1e9:>10,.1f}{row['share']:>8.1%}"
@@ -64,7 +62,6 @@ def bench(
 
 
 def _in_browser(trial: Trial, model: str, quant: str, context: int | None, attention: str) -> dict[str, Any]:
-    # Imported late, so that the other commands start without them.
     from pyweb.cli.site_options import build_site
     from pyweb.server.chromium import find_chromium, open_in_chromium
     from pyweb.server.http import create_app
@@ -72,15 +69,14 @@ def _in_browser(trial: Trial, model: str, quant: str, context: int | None, atten
 
     find_chromium()
     with progress_bars() as progress:
-        app = create_app(
-            build_site([model], quant, context, progress=progress, attention=attention), ensure_runtime(progress)
-        )
+        site = build_site([model], quant, context, progress=progress, attention=attention)
+        app = create_app(site, ensure_runtime(progress))
     with open_in_chromium(app) as page:
         return measure_in_page(page, trial)
 
 
 def measure_in_page(page: "Page", trial: Trial) -> dict[str, Any]:
-    """Uses the Benchmark tab as a visitor would."""
+    """Runs the trial in the page's Benchmark tab, as a visitor would, and returns the figures that it shows."""
     problem = page.get_by_role("alert")
 
     def wait_for(wanted: "Locator") -> None:

@@ -1,6 +1,3 @@
-"""`pyweb cache list` and `pyweb cache remove`"""
-
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated
 
@@ -24,28 +21,26 @@ def list_entries(as_json: JsonOption = False) -> None:
 
 @app.command()
 def remove(
-    names: Annotated[
-        list[str] | None, typer.Argument(help="Models as they are listed or were loaded, or `runtime`.")
-    ] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Models, as listed or as loaded; or `runtime`.")] = None,
     quant: Annotated[str | None, typer.Option(help="Only packs in this quantization.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Empty the cache.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Delete from the cache. A model is converted or downloaded again when it is next loaded."""
     if everything == bool(names):
-        raise BadArgument("Either name what to remove, as `pyweb cache list` shows it, or pass --all.")
+        raise BadArgument("remove takes either names or --all; give names from `pyweb cache list`, or --all alone")
     entries = [entry for entry in cache.entries() if quant in (None, entry.quant)]
     for name in names or ():
         if not any(cache.is_called(entry, name) for entry in entries):
             what = f"{name!r} in {quant}" if quant else repr(name)
-            raise BadArgument(f"The cache holds no {what}. `pyweb cache list` shows what it holds.")
+            raise BadArgument(f"the cache holds no {what}; `pyweb cache list` shows what it holds")
     chosen = [entry for entry in entries if not names or any(cache.is_called(entry, name) for name in names)]
     for entry in chosen:
         cache.remove(entry)
     _show(chosen, "removed from", as_json)
 
 
-def _show(entries: Sequence[cache.CacheEntry], verb: str, as_json: bool) -> None:
+def _show(entries: list[cache.CacheEntry], verb: str, as_json: bool) -> None:
     if as_json:
         print_json([asdict(entry) | {"path": str(entry.path)} for entry in entries])
         return

@@ -1,5 +1,3 @@
-"""`pyweb convert`"""
-
 import asyncio
 from functools import partial
 from pathlib import Path
@@ -23,8 +21,7 @@ def convert(
         bool, typer.Option("--calibrate", help="Make a better q4tp, by running the model on a text. Takes minutes.")
     ] = False,
     text: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="A text to calibrate on, in place of the built-in one. May repeat."),
+        list[Path] | None, typer.Option(metavar="FILE", help="Calibrate on this, not the built-in text. May repeat.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -1,5 +1,3 @@
-"""`pyweb doctor`"""
-
 import asyncio
 import dataclasses
 import platform
@@ -16,7 +14,7 @@ from pyweb.host.native.files import cache_root
 
 def doctor(as_json: options.JsonOption = False) -> None:
     """Show the GPU and the kernels chosen for it, and check them against NumPy."""
-    report = asyncio.run(_examine())
+    report = asyncio.run(_diagnose())
     if as_json:
         print_json(report)
     else:
@@ -28,8 +26,8 @@ def doctor(as_json: options.JsonOption = False) -> None:
         raise pyweb.DeviceError("the GPU's results differ from NumPy's; update its driver, or use --device cpu")
 
 
-async def _examine() -> dict[str, Any]:
-    from pyweb.host.native.adapters import list_adapters  # importing wgpu would slow every other command
+async def _diagnose() -> dict[str, Any]:
+    from pyweb.host.native.adapters import list_adapters
 
     report: dict[str, Any] = {
         "pyweb": pyweb.__version__,

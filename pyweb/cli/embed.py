@@ -1,5 +1,3 @@
-"""`pyweb embed`"""
-
 import json
 from collections.abc import Callable
 from functools import partial
@@ -16,15 +14,14 @@ from pyweb.host.text_io import MOST_FILE_BYTES, read_text
 from pyweb.results import Progress
 from pyweb.weights.formats import Floats
 
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-MOST_LINES = 1_000_000
-BATCH_LINES = 1024
-"""Embedded at a time, so that progress shows and Ctrl-C is heard."""
+_DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_MOST_LINES = 1_000_000
+_BATCH_LINES = 1024  # Progress is reported, and Ctrl-C noticed, between batches.
 
 
 def embed(
     file: Annotated[Path | None, typer.Argument(help="A text on each line. Without it, piped input.")] = None,
-    model: options.ModelOption = DEFAULT_MODEL,
+    model: options.ModelOption = _DEFAULT_MODEL,
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
@@ -37,12 +34,8 @@ def embed(
     """Print a vector for each line of text that is not blank."""
     prefix = prefix and as_typed(prefix, "--prefix")
     lines = _read_lines(file)
-    with (
-        progress_bars() as progress,
-        pyweb.sync.load(
-            model, quant=quant, device=device, context=context, attention=attention, progress=progress
-        ) as loaded,
-    ):
+    load = partial(pyweb.sync.load, quant=quant, device=device, context=context, attention=attention)
+    with progress_bars() as progress, load(model, progress=progress) as loaded:
         vectors = _embed_lines(partial(loaded.embed, kind=kind, prefix=prefix, truncate=truncate), lines, progress)
     if as_json:
         _print_json(list(lines.values()), vectors, loaded.info.device)
@@ -52,12 +45,12 @@ def embed(
 
 
 def _read_lines(file: Path | None) -> dict[int, str]:
-    """Those that are not blank, by their number."""
+    """Returns the input's lines that are not blank, by line number."""
     if file is None and not is_piped():
         raise pyweb.BadArgument("there is nothing to embed; name a file, or pipe in a text on each line")
     content = read_text(file) if file else read_piped(MOST_FILE_BYTES)
-    if content.count("\n", 0, -1) >= MOST_LINES:
-        raise pyweb.BadArgument(f"the input has over {MOST_LINES:,} lines; give a part of it")
+    if content.count("\n", 0, -1) >= _MOST_LINES:
+        raise pyweb.BadArgument(f"the input has over {_MOST_LINES:,} lines; give a part of it")
     lines = {number: line for number, line in enumerate(content.split("\n"), 1) if line.strip()}
     if not lines:
         raise pyweb.BadArgument("the input has only blank lines; give a text on each line")
@@ -67,7 +60,7 @@ def _read_lines(file: Path | None) -> dict[int, str]:
 def _embed_lines(embed: Callable[[list[str]], Floats], lines: dict[int, str], progress: Progress) -> list[Floats]:
     numbers = list(lines)
     vectors: list[Floats] = []
-    while batch := numbers[len(vectors) : len(vectors) + BATCH_LINES]:
+    while batch := numbers[len(vectors) : len(vectors) + _BATCH_LINES]:
         progress("embed", len(vectors), len(numbers))
         try:
             vectors.extend(embed([lines[number] for number in batch]))
@@ -79,7 +72,7 @@ def _embed_lines(embed: Callable[[list[str]], Floats], lines: dict[int, str], pr
 
 
 def _print_json(texts: list[str], vectors: list[Floats], device: str) -> None:
-    """A vector at a time, since Python's floats take eight times the memory."""
+    """Prints one vector at a time, since all of them as Python floats would take eight times their memory."""
     print(f'{{"texts": {json.dumps(texts)}, "embeddings": [', end="")
     for index, vector in enumerate(vectors):
         print(", " * bool(index) + json.dumps(vector.tolist()), end="")

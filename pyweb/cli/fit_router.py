@@ -1,5 +1,3 @@
-"""`pyweb fit-router`"""
-
 import asyncio
 import dataclasses
 import signal
@@ -18,11 +16,10 @@ from pyweb.train.dash.install import pack_folder
 def fit_router(
     pack: Annotated[Path, typer.Argument(help="A pack's folder, as `pyweb convert` writes it.")],
     text: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="A long text to fit on, in place of Python's library. May repeat."),
+        list[Path] | None, typer.Option(metavar="FILE", help="Fit on this long text, not Python's library. May repeat.")
     ] = None,
     dense_layers: Annotated[
-        int | None, typer.Option(help="Leave this many of the layers that route worst dense.", show_default="a tenth")
+        int | None, typer.Option(help="How many layers stay dense, worst router first.", show_default="a tenth")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -30,14 +27,14 @@ def fit_router(
     folder = pack_folder(pack)
     texts = [read_corpus(path) for path in text or ()] or default_texts()
 
-    async def fitted() -> Report:
+    async def fit() -> Report:
         # asyncio's own handler would hold Ctrl-C back until the next `await`, which comes after the last layer.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with progress_bars() as progress:
             return await fit_routers(folder, texts, progress=progress, dense_layers=dense_layers)
 
     try:
-        report = asyncio.run(fitted())
+        report = asyncio.run(fit())
     except KeyboardInterrupt:
         notice("Interrupted. The pack is whole, and the same command carries on from the last finished layer.")
         raise

@@ -1,14 +1,14 @@
 """The options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_SOURCES = "A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL."
 
-ModelOption = Annotated[
-    str, typer.Option(help="A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL.")
-]
+ModelOption = Annotated[str, typer.Option(help=_SOURCES)]
 QuantOption = Annotated[str, typer.Option(help="auto, q4tp, q8 or f16.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, gpu or cpu.")]
 ContextOption = Annotated[
@@ -16,3 +16,16 @@ ContextOption = Annotated[
 ]
 AttentionOption = Annotated[str, typer.Option(help="dense, or dash for a pack with routers.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+# `serve` and `export` describe a site with these.
+ModelsOption = Annotated[
+    list[str] | None, typer.Option("--model", help=f"{_SOURCES} May repeat.", show_default=DEFAULT_MODEL)
+]
+ScriptOption = Annotated[Path | None, typer.Option(help="A script whose @pyweb.expose functions replace the chat.")]
+PageOption = Annotated[Path | None, typer.Option(help="An HTML file that calls the script, in place of the form.")]
+IncludeOption = Annotated[
+    list[Path] | None, typer.Option("--include", help="A folder or file that the script or page needs. May repeat.")
+]
+PackageOption = Annotated[
+    list[Path] | None, typer.Option("--package", help="A pure Python wheel that the script needs. May repeat.")
+]

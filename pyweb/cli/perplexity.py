@@ -1,5 +1,3 @@
-"""`pyweb perplexity`"""
-
 import asyncio
 import dataclasses
 from contextlib import AsyncExitStack
@@ -22,14 +20,11 @@ def perplexity(
     file: Annotated[Path, typer.Argument(help="A text file.")],
     model: options.ModelOption = options.DEFAULT_MODEL,
     against: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="A model to compare with: a checkpoint at f16, anything else as it is."),
+        str | None, typer.Option(metavar="MODEL", help="A model to compare with. A checkpoint is loaded at f16.")
     ] = None,
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
-    context: Annotated[
-        int | None, typer.Option(help="Tokens in each window of the text.", show_default=str(_WINDOW))
-    ] = None,
+    context: Annotated[int | None, typer.Option(help="Tokens in each window.", show_default=str(_WINDOW))] = None,
     attention: options.AttentionOption = "dense",
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Read only this many tokens of the text.")] = None,
     as_json: options.JsonOption = False,
@@ -37,7 +32,7 @@ def perplexity(
     """Measure how well a model predicts a text, and how far it is from another model."""
     text = read_corpus(file)
 
-    async def measured() -> dict[str, Any]:
+    async def evaluate() -> dict[str, Any]:
         async with AsyncExitStack() as stack:
             progress = stack.enter_context(progress_bars())
             load = partial(pyweb.load, context=context, progress=progress)
@@ -46,7 +41,7 @@ def perplexity(
             if against is not None:
                 try:
                     reference = await load(against, quant="f16", device=tested.info.device)
-                except pyweb.BadArgument:  # It has a format of its own. Any other fault will show again.
+                except pyweb.BadArgument:  # A pack or GGUF file has a fixed quant. Other errors recur on the retry.
                     reference = await load(against, device=tested.info.device)
                 await stack.enter_async_context(reference)
                 window = min(window, reference.info.context)
@@ -57,7 +52,7 @@ def perplexity(
                 "against_quant": reference and reference.info.quantization,
             }
 
-    result = asyncio.run(measured())
+    result = asyncio.run(evaluate())
     if as_json:
         print_json(result)
         return

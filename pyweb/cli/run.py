@@ -1,14 +1,10 @@
-"""`pyweb run`
-
-What `pyweb run` shows: one answer as it streams, or a chat.
-"""
-
 import dataclasses
 import importlib
 import json
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,90 +12,14 @@ import typer
 
 import pyweb
 import pyweb.sync
-from pyweb.cli import options
-from pyweb.cli.terminal import (
-    as_typed,
-    aside,
-    gather_prompt,
-    notice,
-    print_json,
-    printable,
-    printable_json,
-    progress_bars,
-    read_message,
-)
+from pyweb.cli import options, terminal
+from pyweb.cli.terminal import as_typed, gather_prompt, notice, read_message
 from pyweb.engine.settings import Settings, check_before_loading
 from pyweb.host.text_io import read_text
 from pyweb.text.limits import MOST_TEXT_BYTES
 
-Messages = list[dict[str, Any]]
-
-
-def answer(model: pyweb.sync.Model, history: Messages, text: str, settings: Settings, as_json: bool) -> pyweb.Reply:
-    """Prints the answer. Ctrl-C ends it early."""
-    prompt = text if settings.get("raw") else [*history, {"role": "user", "content": text}]
-    stream = model.stream(prompt, **settings)
-    with suppress(KeyboardInterrupt), stream:
-        if as_json:
-            list(stream)
-        else:
-            _show(stream.events(), printable if settings.get("schema") is None else printable_json)
-    if (reply := stream.reply) is None:
-        raise KeyboardInterrupt  # a second Ctrl-C came before the stream had stopped
-    if as_json:
-        fields = {name: value for name, value in dataclasses.asdict(reply).items() if name != "tool_calls"}
-        print_json(fields | {"device": model.info.device})
-    else:
-        print(flush=True)
-    return reply
-
-
-def chat(model: pyweb.sync.Model, opening: Messages, settings: Settings, as_json: bool) -> None:
-    with suppress(ImportError):
-        importlib.import_module("readline")  # gives input() line editing and a history, where it exists
-    notice(f"{model.info.name} on {model.info.adapter}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
-    history = opening
-    while True:
-        try:
-            text = read_message()
-            if text.strip() == "/clear":
-                history = opening
-            elif text.strip():
-                reply = answer(model, history, text, settings, as_json)
-                history = [*history, {"role": "user", "content": text}, reply.message]
-        except KeyboardInterrupt:
-            print(flush=True)
-        except EOFError:
-            print()
-            return
-        except pyweb.ContextOverflow as error:
-            notice(f"error: {error}; /clear starts afresh")
-        except pyweb.BadArgument as error:  # one bad message must not cost the conversation
-            notice(f"error: {error}")
-
-
-def _show(events: Iterable[pyweb.Event], spell: Callable[[str], str]) -> None:
-    last_kind = None
-    try:
-        for event in events:
-            if event.kind == "reasoning":
-                aside(event.text)
-            else:
-                if last_kind == "reasoning":
-                    aside("\n\n")
-                print(spell(event.text), end="", flush=True)
-            last_kind = event.kind
-    except pyweb.Error:
-        if last_kind:  # the error gets a line of its own
-            print(flush=True, file=sys.stderr if last_kind == "reasoning" else sys.stdout)
-        raise
-
-
-_SAMPLER = "Sampling (defaults come from the model)"
-
-
-def _sampler_option(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel=_SAMPLER, show_default=False)
+_Messages = list[dict[str, Any]]
+_sampler_option = partial(typer.Option, rich_help_panel="Sampling (defaults come from the model)", show_default=False)
 
 
 def run(
@@ -115,12 +35,12 @@ def run(
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer before this text. May repeat.")] = None,
     schema: Annotated[Path | None, typer.Option(help="A file of JSON Schema that the answer must fit.")] = None,
-    temperature: Annotated[float | None, _sampler_option("0 always takes the likeliest token.")] = None,
-    top_k: Annotated[int | None, _sampler_option("Keep this many tokens; 0 keeps all.")] = None,
-    top_p: Annotated[float | None, _sampler_option("Keep this much of the probability.")] = None,
-    min_p: Annotated[float | None, _sampler_option("Keep tokens this likely, next to the best.")] = None,
-    repetition_penalty: Annotated[float | None, _sampler_option("Above 1, avoid repeating tokens.")] = None,
-    seed: Annotated[int | None, _sampler_option("The same seed gives the same answer.")] = None,
+    temperature: Annotated[float | None, _sampler_option(help="0 always takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, _sampler_option(help="Keep this many tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, _sampler_option(help="Keep this much of the probability.")] = None,
+    min_p: Annotated[float | None, _sampler_option(help="Keep tokens this likely, next to the best.")] = None,
+    repetition_penalty: Annotated[float | None, _sampler_option(help="Above 1, avoid repeating tokens.")] = None,
+    seed: Annotated[int | None, _sampler_option(help="The same seed gives the same answer.")] = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Answer a prompt, or chat."""
@@ -142,19 +62,79 @@ def run(
         schema=None if schema is None else _read_schema(schema),
     )
     check_before_loading(settings)
-    with progress_bars() as progress:
+    with terminal.progress_bars() as progress:
         loaded = pyweb.sync.load(
             model, quant=quant, device=device, context=context, attention=attention, progress=progress
         )
     with loaded:
         if text is None:
-            chat(loaded, history, settings, as_json)
+            _chat(loaded, history, settings, as_json)
             return
-        ending = answer(loaded, history, text, settings, as_json).finish_reason
-    if ending == "cancelled":
+        finish_reason = _answer(loaded, history, text, settings, as_json).finish_reason
+    if finish_reason == "cancelled":
         raise typer.Exit(130)
-    if ending == "length" and schema is not None and not as_json:
+    if finish_reason == "length" and schema is not None and not as_json:
         raise pyweb.Error("the answer was cut off before its JSON ended; raise --max-tokens, or bound the schema")
+
+
+def _answer(model: pyweb.sync.Model, history: _Messages, text: str, settings: Settings, as_json: bool) -> pyweb.Reply:
+    """Prints one reply as it streams. Ctrl-C ends the reply early, and keeps its text so far."""
+    prompt = text if settings.get("raw") else [*history, {"role": "user", "content": text}]
+    stream = model.stream(prompt, **settings)
+    with suppress(KeyboardInterrupt), stream:
+        if as_json:
+            list(stream)
+        else:
+            _show(stream.events(), terminal.printable if settings.get("schema") is None else terminal.printable_json)
+    if (reply := stream.reply) is None:
+        raise KeyboardInterrupt  # A second Ctrl-C came before the stream had stopped.
+    if as_json:
+        fields = {name: value for name, value in dataclasses.asdict(reply).items() if name != "tool_calls"}
+        terminal.print_json(fields | {"device": model.info.device})
+    else:
+        print(flush=True)
+    return reply
+
+
+def _chat(model: pyweb.sync.Model, system: _Messages, settings: Settings, as_json: bool) -> None:
+    with suppress(ImportError):
+        importlib.import_module("readline")  # Importing it gives input() line editing and a history.
+    notice(f"{model.info.name} on {model.info.adapter}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
+    history = system
+    while True:
+        try:
+            text = read_message()
+            if text.strip() == "/clear":
+                history = system
+            elif text.strip():
+                reply = _answer(model, history, text, settings, as_json)
+                history = [*history, {"role": "user", "content": text}, reply.message]
+        except KeyboardInterrupt:
+            print(flush=True)
+        except EOFError:
+            print()
+            return
+        except pyweb.ContextOverflow as error:
+            notice(f"error: {error}; /clear starts afresh")
+        except pyweb.BadArgument as error:  # One bad message must not end the conversation.
+            notice(f"error: {error}")
+
+
+def _show(events: Iterable[pyweb.Event], escape: Callable[[str], str]) -> None:
+    last_kind = None
+    try:
+        for event in events:
+            if event.kind == "reasoning":
+                terminal.write_stderr(event.text)
+            else:
+                if last_kind == "reasoning":
+                    terminal.write_stderr("\n\n")
+                print(escape(event.text), end="", flush=True)
+            last_kind = event.kind
+    except pyweb.Error:
+        if last_kind:  # End the unfinished line, so that the error starts its own.
+            print(flush=True, file=sys.stderr if last_kind == "reasoning" else sys.stdout)
+        raise
 
 
 def _read_schema(path: Path) -> dict[str, Any] | bool:

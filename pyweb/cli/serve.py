@@ -1,5 +1,3 @@
-"""`pyweb serve`: a site whose models run in the visitor's browser, and OpenAI's API beside it."""
-
 import contextlib
 import os
 import re
@@ -9,64 +7,59 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from pyweb.cli.options import AttentionOption, ContextOption, QuantOption
-from pyweb.cli.site_options import (
-    IncludeOption,
-    ModelsOption,
-    PackageOption,
-    PageOption,
-    ScriptOption,
-    build_site,
-    load_options,
-)
+from pyweb.cli import options
 from pyweb.cli.terminal import notice, printable, progress_bars
 from pyweb.errors import BadArgument
-from pyweb.server.http import is_loopback, listen
+from pyweb.loader import check_options
 
-KEY_VARIABLE = "PYWEB_API_KEY"
+_KEY_VARIABLE = "PYWEB_API_KEY"
 
 
 def serve(
-    models: ModelsOption = None,
-    quant: QuantOption = "auto",
-    context: ContextOption = None,
-    attention: AttentionOption = "dense",
-    script: ScriptOption = None,
-    page: PageOption = None,
-    includes: IncludeOption = None,
-    packages: PackageOption = None,
+    models: options.ModelsOption = None,
+    quant: options.QuantOption = "auto",
+    context: options.ContextOption = None,
+    attention: options.AttentionOption = "dense",
+    script: options.ScriptOption = None,
+    page: options.PageOption = None,
+    includes: options.IncludeOption = None,
+    packages: options.PackageOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port to listen on; 0 picks a free one.")] = 8000,
     cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, for https.")] = None,
     key: Annotated[Path | None, typer.Option(help="Its private key, unless that is in the same file.")] = None,
-    allow_host: Annotated[
-        list[str] | None, typer.Option(help="A name that visitors reach this server by. Repeatable.")
-    ] = None,
+    allow_host: Annotated[list[str] | None, typer.Option(help="A public name of this server. May repeat.")] = None,
     allow_origin: Annotated[
-        list[str] | None,
-        typer.Option(help="Another site whose pages may use the packs and the API, or * for all. Repeatable."),
+        list[str] | None, typer.Option(help="Another site that may use the packs and API, or * for all. May repeat.")
     ] = None,
     api: Annotated[bool, typer.Option("--api", help="Also run the models here, behind OpenAI's routes.")] = False,
-    api_key: Annotated[
-        str | None, typer.Option(help=f"The key that the API's clients must send; or set {KEY_VARIABLE}.")
-    ] = None,
+    api_key: Annotated[str | None, typer.Option(help=f"The key that API clients send; or set {_KEY_VARIABLE}.")] = None,
     device: Annotated[str, typer.Option(help="Where the API's models run: auto, gpu or cpu.")] = "auto",
     check: Annotated[bool, typer.Option("--check", help="Try the page once in Chromium, and exit.")] = False,
 ) -> None:
     """Serve a chat page, or your own script, that runs the model in the browser."""
-    # Imported late, so that the other commands start without them.
+    from pyweb.cli.site_options import build_site, load_options
     from pyweb.server.chromium import check_site, find_chromium
-    from pyweb.server.http import create_app, serve_until_stopped
+    from pyweb.server.http import create_app, is_loopback, listen, serve_until_stopped
     from pyweb.server.openai.runner import Runner
     from pyweb.server.runtime import ensure_runtime
     from pyweb.server.security import parse_host_name, parse_origin
 
-    # Whatever can fail without a download comes before any.
+    # The flags are checked, and the port is bound, before any download.
     hosts = [host.lower(), *map(parse_host_name, allow_host or [])]
     origins = [parse_origin(origin) for origin in allow_origin or []]
     _check_certificate(cert, key)
-    _check_api_flags(api, api_key, device, check)
-    api_key = _checked_key(api_key, host, bool(allow_host)) if api else None
+    if api and check:
+        raise BadArgument("--check tries only the page; leave --api out")
+    if api:
+        # Even on loopback, --allow-host means that a proxy or a tunnel brings in other machines.
+        exposure = f"on {host}" if not is_loopback(host) else "with --allow-host" if allow_host else None
+        api_key = _read_api_key(api_key, exposure)
+    elif api_key is not None:
+        raise BadArgument("--api-key guards only the API, and never the page or its packs; add --api, or leave it out")
+    elif device != "auto":
+        raise BadArgument("--device is for the API, since the page uses the visitor's GPU; add --api, or leave it out")
+    check_options(context, attention, device)
     if check:
         find_chromium()
     with contextlib.ExitStack() as stack:
@@ -82,7 +75,7 @@ def serve(
             app = create_app(site, ensure_runtime(progress), hosts=hosts, origins=origins, api=routes)
             if runner:
                 if not site.packs:
-                    raise BadArgument("--api has no model to run; name one with --model.")
+                    raise BadArgument("--api has no model to run; name one with --model")
                 for pack in site.packs:
                     runner.load(pack, device, *load_options(pack, site.packs, context, attention), progress)
         if listener is None:
@@ -94,7 +87,7 @@ def serve(
         if not cert and not is_loopback(address):
             notice("Other machines' browsers offer WebGPU only behind https; give --cert and --key, or use a proxy.")
         served = ", ".join(f"{pack.name} ({pack.quant}, {pack.manifest.size / 1e6:,.1f} MB)" for pack in site.packs)
-        notice(f"Serving {served or 'no model'}; Ctrl+C stops.")
+        notice(f"Serving {served or 'no model'}; Ctrl-C stops.")
         url = _url("https" if cert else "http", host, port)
         if runner:
             adapter = runner.catalog[site.packs[0].name].model.info.adapter
@@ -103,50 +96,35 @@ def serve(
         serve_until_stopped(app, listener, cert, key, runner.stop if runner else None)
 
 
-def _check_api_flags(api: bool, api_key: str | None, device: str, check: bool) -> None:
-    if not api and api_key is not None:
-        raise BadArgument("--api-key guards only the API, and never the page or its packs; add --api, or leave it out.")
-    if not api and device != "auto":
-        raise BadArgument("--device is for the API, since the page uses the visitor's GPU; add --api, or leave it out.")
-    if device not in ("auto", "gpu", "cpu"):
-        raise BadArgument(f"--device must be auto, gpu or cpu, not {device!r:.60}.")
-    if api and check:
-        raise BadArgument("--check tries only the page; leave --api out.")
-
-
-def _checked_key(given: str | None, host: str, has_names: bool) -> str | None:
-    """No message may quote the key."""
-    key = os.environ.get(KEY_VARIABLE) if given is None else given
-    if key is None:
-        way_out = f"give --api-key, or set {KEY_VARIABLE}"
-        if not is_loopback(host):
-            raise BadArgument(f"--api on {host} would let other machines use this one's GPU; {way_out}.")
-        if has_names:  # On loopback, a name means a proxy or a tunnel.
-            raise BadArgument(f"--api with --allow-host would let other machines use this one's GPU; {way_out}.")
-    elif not re.fullmatch(r"[!-~]+", key):
-        source = KEY_VARIABLE if given is None else "--api-key"
-        raise BadArgument(f"{source} is empty or does not fit in a header; use printable ASCII, with no spaces.")
+def _read_api_key(given: str | None, exposure: str | None) -> str | None:
+    """`exposure` says how other machines can reach the API, which then needs a key. No error may quote the key."""
+    key = os.environ.get(_KEY_VARIABLE) if given is None else given
+    if key is None and exposure:
+        way_out = f"give --api-key, or set {_KEY_VARIABLE}"
+        raise BadArgument(f"--api {exposure} would let other machines use this one's GPU; {way_out}")
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        source = _KEY_VARIABLE if given is None else "--api-key"
+        raise BadArgument(f"{source} is empty or does not fit in a header; use printable ASCII, with no spaces")
     return key
 
 
 def _check_certificate(cert: Path | None, key: Path | None) -> None:
     def refuse_password() -> NoReturn:
-        raise BadArgument(f"The key in {key or cert} has a password; give a copy without one.")
+        raise BadArgument(f"the key in {key or cert} has a password; give a copy without one")
 
     if cert is None:
         if key is not None:
-            raise BadArgument("--key needs its certificate; give --cert too.")
+            raise BadArgument("--key needs its certificate; give --cert too")
         return
     for flag, path in (("--cert", cert), ("--key", key)):
         if path is not None and not path.is_file():
-            raise BadArgument(f"{flag} {path} is not a file; give a PEM file's path.")
+            raise BadArgument(f"{flag} {path} is not a file; give a PEM file's path")
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, refuse_password)
     except OSError as error:
         cause = (error.reason or "not PEM") if isinstance(error, ssl.SSLError) else error.strerror
-        raise BadArgument(
-            f"Cannot use the certificate {cert} ({cause}); give a PEM certificate, and its own key with --key."
-        ) from error
+        way_out = "give a PEM certificate, and its own key with --key"
+        raise BadArgument(f"cannot use the certificate {cert} ({cause}); {way_out}") from error
 
 
 def _url(scheme: str, host: str, port: int) -> str:

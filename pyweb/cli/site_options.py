@@ -1,11 +1,8 @@
-"""The options that `serve` and `export` share, and the site that they describe."""
+"""Builds the site that the flags of `serve`, `export` and `bench --browser` describe."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from pyweb.cli.options import DEFAULT_MODEL
 from pyweb.cli.terminal import notice
@@ -16,25 +13,6 @@ from pyweb.server.bundle import read_application
 from pyweb.server.site import Site
 from pyweb.weights.pack import Pack
 from pyweb.weights.source import is_url
-
-ModelsOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--model",
-        help="A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL. Repeat it for more.",
-        show_default=DEFAULT_MODEL,
-    ),
-]
-ScriptOption = Annotated[
-    Path | None, typer.Option(help="A Python file whose @pyweb.expose functions take the chat's place.")
-]
-PageOption = Annotated[Path | None, typer.Option(help="An HTML file that calls the script, in place of the form.")]
-IncludeOption = Annotated[
-    list[Path] | None, typer.Option("--include", help="A folder or file that the script or page needs. Repeatable.")
-]
-PackageOption = Annotated[
-    list[Path] | None, typer.Option("--package", help="A pure Python wheel that the script needs. Repeatable.")
-]
 
 
 def build_site(
@@ -49,26 +27,24 @@ def build_site(
     attention: str = "dense",
     api: bool = False,
 ) -> Site:
-    """The developer's own files are checked first, before any download. `api` says that the packs also run natively."""
+    """Checks the flags and the developer's files before any download. With `api`, the models also run natively."""
     context = check_options(context, attention)
     if script is None:
-        if given := [
-            flag for flag, value in (("--page", page), ("--include", includes), ("--package", packages)) if value
-        ]:
-            raise BadArgument(f"{given[0]} belongs to a script; name one with --script.")
-        offered = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, attention, progress).values())
-        if not api and all(pack.pooling for pack in offered):  # No error, since other sites may load the packs.
+        for flag, value in ("--page", page), ("--include", includes), ("--package", packages):
+            if value:
+                raise BadArgument(f"{flag} belongs to a script; name one with --script")
+        served = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, attention, progress).values())
+        if not api and all(pack.pooling for pack in served):  # Not an error: other sites may load these packs.
             notice("An embedding model cannot chat; add a --model that can, or call it from a --script.")
-        return Site(offered, context, attention=attention)
+        return Site(served, context, attention=attention)
 
     if not api and (name := "context" if context is not None else "attention" if attention != "dense" else None):
-        raise BadArgument(f"--{name} is for the chat; in a script, pass {name}= to pyweb.load.")
+        raise BadArgument(f"--{name} is for the chat; in a script, pass {name}= to pyweb.load")
     application = read_application(script, page, includes or (), packages or ())
     mentioned = application.script.mentions
-    packs = _open_packs(
-        sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else []), quant, context, attention, progress
-    )
-    # A source may be a private path, so it is listed only if the script, which is public, spells it out anyway.
+    sources = sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else [])
+    packs = _open_packs(sources, quant, context, attention, progress)
+    # A source may be a private path, so the site lists it as an alias only if the script, which is public, has it too.
     aliases = {source: pack for source, pack in packs.items() if source != pack.name and mentioned(source)}
     names = [*aliases, *(pack.name for pack in packs.values())]
     for name in application.script.loaded_models():
@@ -78,7 +54,7 @@ def build_site(
 
 
 def load_options(pack: Pack, packs: Iterable[Pack], context: int | None, attention: str) -> tuple[int | None, str]:
-    """Beside a chat model, an embedding model keeps its own attention and its often far shorter context."""
+    """Returns a pack's context and attention. If a chat model is served, those flags do not apply to embedders."""
     return (None, "dense") if pack.pooling and not all(other.pooling for other in packs) else (context, attention)
 
 
@@ -87,6 +63,6 @@ def _open_packs(
 ) -> dict[str, Pack]:
     packs = {source: asyncio.run(open_pack(source, quant, progress)) for source in dict.fromkeys(sources)}
     for pack in packs.values():
-        # A context or config that the page would refuse is better heard of here.
+        # Building the network raises now for a context or config that would otherwise fail in the visitor's tab.
         build_network(pack, *load_options(pack, packs.values(), context, attention))
     return packs

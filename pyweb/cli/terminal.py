@@ -1,7 +1,4 @@
-"""Text that is typed, piped in or given as an argument.
-
-Results go to standard output; progress and notices go to standard error.
-"""
+"""The commands' input and output. Results go to standard output; progress and notices go to standard error."""
 
 import codecs
 import io
@@ -22,6 +19,8 @@ from pyweb.host.text_io import read_stream
 from pyweb.results import Progress
 from pyweb.text.limits import MOST_TEXT_BYTES
 
+_PIPE_SECONDS = 3  # How long a silent pipe is awaited, if there is a prompt argument too.
+_PASTE_SECONDS = 0.02  # Lines that arrive this close together were pasted.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CONTROLS_IN_JSON = re.compile(r"[\x7f-\x9f]")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7e]")
@@ -43,9 +42,9 @@ _STAGES = {
 
 @contextmanager
 def standard_streams() -> Iterator[None]:
-    """Makes them take any text, and keeps Python from meeting a failed write only as it exits."""
+    """Lets the streams carry any text, and flushes the output so that a failed write raises here, not at exit."""
     for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # closed, as by `2>&-`; `print` would then send notices to standard output
+        if getattr(sys, name) is None:  # Closed, as by `2>&-`. `print(file=None)` would write to standard output.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     output = sys.stdout
     for stream, errors in ((sys.stdin, "surrogateescape"), (output, "backslashreplace")):
@@ -62,23 +61,24 @@ def standard_streams() -> Iterator[None]:
 
 
 def _discard(stream: TextIO) -> None:
+    """Points a broken stream at the null device, so that Python's own flush at exit does not fail again."""
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a model's text cannot drive the terminal."""
+    """Escapes control characters, so that a model's text cannot send commands to the terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def printable_json(piece: str) -> str:
-    """The same for a piece of JSON, in JSON's own escapes. Where the output is not UTF-8, it becomes ASCII."""
+    """Like `printable`, but with JSON's escapes. If the output is not UTF-8, all but ASCII is escaped too."""
     is_utf_8 = codecs.lookup(sys.stdout.encoding).name == "utf-8"
     return (_CONTROLS_IN_JSON if is_utf_8 else _BEYOND_ASCII).sub(lambda match: json.dumps(match[0])[1:-1], piece)
 
 
-def aside(text: str) -> None:
-    """Writes to standard error. The work goes on even if nobody reads that any more."""
+def write_stderr(text: str) -> None:
+    """Ignores a failed write, since a command should finish even if nobody reads its notices."""
     try:
         print(printable(text), end="", file=sys.stderr, flush=True)
     except OSError:
@@ -86,7 +86,7 @@ def aside(text: str) -> None:
 
 
 def notice(text: str) -> None:
-    aside(" ".join(text.splitlines()) + "\n")
+    write_stderr(" ".join(text.splitlines()) + "\n")
 
 
 def print_json(value: object) -> None:
@@ -95,7 +95,7 @@ def print_json(value: object) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar for each stage on a terminal. Elsewhere, a line for each stage that only a first run has."""
+    """Yields a callback that draws a bar for each stage. Without a terminal, it prints one line for a slow stage."""
     console = rich.console.Console(stderr=True)
     bars = rich.progress.Progress(
         rich.progress.TextColumn("{task.description:<16}", markup=False),
@@ -120,12 +120,8 @@ def progress_bars() -> Iterator[Progress]:
         yield report
 
 
-PIPE_SECONDS = 3
-_PASTE_SECONDS = 0.02
-
-
 def as_typed(text: str, what: str) -> str:
-    """Python keeps the bytes that the locale cannot decode as surrogates. They are most likely UTF-8."""
+    """Decodes as UTF-8 the bytes that the locale could not decode, which Python keeps as surrogates."""
     try:
         return text.encode(errors="surrogateescape").decode()
     except UnicodeError:
@@ -141,11 +137,11 @@ def read_piped(most_bytes: int) -> str:
 
 
 def gather_prompt(argument: str | None) -> str | None:
-    """The argument and then whatever is piped in, or None for a chat."""
+    """Joins the argument and the piped input. Returns None if there is neither, which starts a chat."""
     if argument is None and sys.stdin and sys.stdin.isatty():
         return None
     typed = as_typed(argument or "", "the prompt")
-    piped = read_piped(MOST_TEXT_BYTES) if is_piped() and (argument is None or _pipe_speaks()) else ""
+    piped = read_piped(MOST_TEXT_BYTES) if is_piped() and (argument is None or _pipe_has_input()) else ""
     text = "\n\n".join(part for part in (typed, piped.strip("\n")) if part)
     if not text.strip():
         raise BadArgument('the prompt is empty; give one, as in: pyweb run "Why is the sky blue?"')
@@ -153,18 +149,18 @@ def gather_prompt(argument: str | None) -> str | None:
 
 
 def read_message() -> str:
-    """A line, or all the lines of a paste, which arrive together. A command such as /clear stands alone."""
+    """Reads a chat message: one line, or all the lines of a paste. A command such as /clear is always one line."""
     lines = [input("> ")]
     while os.name != "nt" and not lines[0].startswith("/") and _arrives_within(_PASTE_SECONDS):
         lines.append(input())
     return as_typed("\n".join(lines), "the message")
 
 
-def _pipe_speaks() -> bool:
-    """A parent may leave a pipe open and never write to it, which must not hang a complete command."""
-    if os.name == "nt" or _arrives_within(PIPE_SECONDS):  # Windows cannot poll a pipe
+def _pipe_has_input() -> bool:
+    """A parent process may leave stdin open and never write to it, so the wait for input has a limit."""
+    if os.name == "nt" or _arrives_within(_PIPE_SECONDS):  # Windows cannot poll a pipe.
         return True
-    notice(f"Nothing was piped in within {PIPE_SECONDS} seconds, so only the argument is the prompt.")
+    notice(f"Nothing was piped in within {_PIPE_SECONDS} seconds, so only the argument is the prompt.")
     return False
 
 

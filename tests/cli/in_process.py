@@ -1,4 +1,4 @@
-"""Commands run in this process, which spares each the start of a Python, and lets a test break a part."""
+"""Runs commands in this process, which is faster than starting Python and lets a test patch pyweb."""
 
 import io
 import subprocess
@@ -13,10 +13,8 @@ from tests.cli.support import error_in, result_in
 
 
 def pyweb(*arguments, piped=b"", encoding="utf-8"):
-    as_python_opens_them = ("strict", "backslashreplace")
-    stdout, stderr = (
-        io.TextIOWrapper(io.BytesIO(), encoding, each, write_through=True) for each in as_python_opens_them
-    )
+    error_handlers = ("strict", "backslashreplace")  # Python's defaults for stdout and stderr.
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), encoding, each, write_through=True) for each in error_handlers)
     with tempfile.TemporaryFile("w+") as stdin:
         stdin.buffer.write(piped)
         stdin.seek(0)

@@ -27,6 +27,6 @@ def test_errors(tmp_path):
 
 def test_batches_keep_the_order_and_an_error_names_its_line(monkeypatch):
     whole = result_of(*EMBED, piped=b"a\nb\n\nc")["embeddings"]
-    monkeypatch.setattr(sys.modules["pyweb.cli.embed"], "BATCH_LINES", 2)
+    monkeypatch.setattr(sys.modules["pyweb.cli.embed"], "_BATCH_LINES", 2)
     np.testing.assert_allclose(result_of(*EMBED, piped=b"a\nb\n\nc")["embeddings"], whole, atol=1e-5)
     assert "line 5 has 202 tokens and the model takes 100" in error_of(*EMBED, piped=b"a\nb\n\nc\n" + b"~" * 200)

@@ -23,7 +23,7 @@ from tests.support import ROOT, TINY
 
 @contextmanager
 def chatting(*flags):
-    """Gives a function that types, and returns the process."""
+    """Starts a chat on a pseudo-terminal. Yields a function that types into it and returns the process."""
     keyboard, terminal = pty.openpty()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command(*RUN, "--json", *flags), stdin=terminal, cwd=ROOT, **pipes) as chat:
@@ -61,13 +61,13 @@ def test_a_chat_remembers_through_mistakes_until_it_is_cleared(answer):
 
 
 def press_ctrl_c_in(monkeypatch, owner, name, call):
-    """At that call of the method. Returns a list of all its calls."""
+    """Sends SIGINT during the method's nth call, where n is `call`. Returns a list that records each call."""
     method, calls = getattr(owner, name), []
 
     def pressing(*arguments, **options):
         calls.append(arguments)
         if len(calls) == call:
-            time.sleep(0.05)  # for the main thread to show what came before, and wait again
+            time.sleep(0.05)  # Lets the main thread print the earlier tokens and block again.
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.05)
         return method(*arguments, **options)
@@ -93,7 +93,7 @@ def test_ctrl_c_keeps_the_answer_so_far(monkeypatch, answer):
 def test_ctrl_c_in_a_chat_ends_the_answer_or_the_line_and_the_chat_goes_on(monkeypatch, answer):
     typed = Mock(side_effect=["Hello", KeyboardInterrupt, "Go on", "/clear", "Hello", EOFError])
     monkeypatch.setattr(sys.modules["pyweb.cli.run"], "gather_prompt", lambda argument: None)
-    monkeypatch.setattr("pyweb.cli.run.read_message", typed)
+    monkeypatch.setattr(sys.modules["pyweb.cli.run"], "read_message", typed)
     press_ctrl_c_in(monkeypatch, OutputParser, "push", 8)
     done = pyweb(*RUN, "--max-tokens=100", "--json")
     cut, following, afresh = (json.loads(line) for line in done.stdout.splitlines() if line)

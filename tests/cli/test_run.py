@@ -63,7 +63,7 @@ def test_a_bad_schema_is_refused_before_the_model_is_looked_for(tmp_path, text, 
 
 
 @pytest.mark.parametrize("flag", ["--max-tokens=0", "--stop=", "--top-p=2"])
-def test_so_is_a_bad_setting(tmp_path, flag):
+def test_a_bad_setting_is_refused_before_the_model_is_looked_for(tmp_path, flag):
     assert "must be" in error_of("run", "--model", tmp_path / "nowhere", flag, "Hello")
 
 

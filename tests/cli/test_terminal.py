@@ -21,7 +21,7 @@ def test_control_characters_cannot_drive_the_terminal(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
-def test_an_answer_and_its_reasoning_are_spelt_out(monkeypatch, encoding):
+def test_an_answer_and_its_reasoning_are_escaped(monkeypatch, encoding):
     pieces = iter([("\x1b[2J雨", ""), ("", "\x1b]0;雨")])
     monkeypatch.setattr("pyweb.text.reasoning.ReasoningParser.push", lambda *_: next(pieces, ("", "")))
     done = pyweb(*RUN, "Hello", encoding=encoding)
