@@ -1,10 +1,46 @@
 import asyncio
 import inspect
 import signal
+from fnmatch import fnmatchcase
 
 import pytest
 
-# A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+# `tools/check --quick` leaves out the tests whose ids begin with these patterns. Every layer keeps some tests.
+SLOW = [
+    "browser/",
+    "cli/test_diagnostics.py",
+    "cli/test_failures.py",
+    "cli/test_terminal.py",
+    "engine/test_closing.py",
+    "engine/test_dash.py*gpu",
+    "engine/test_default_limits.py",
+    "engine/test_embed.py",
+    "engine/test_programs.py",
+    "engine/test_recurrent.py*gpu",
+    "engine/test_soak.py",
+    "host/test_device_faults.py",
+    "models/test_logits.py*gpu",
+    "models/test_logits.py::test_quantized",
+    "models/test_logits.py::test_smollm2",
+    "nn/*naga-software",  # The two hardware profiles remain.
+    "nn/*tint-",  # Tint, the other WGSL compiler, needs Chromium.
+    "nn/test_dash.py",
+    "nn/test_formats.py",
+    "server/openai/test_properties.py",
+    "server/openai/test_structure.py",
+    "server/test_export.py",
+    "server/test_http.py::test_a_check",
+    "server/test_properties.py",
+    "server/test_runtime.py",
+    "server/test_serve.py",
+    "text/grammar/test_properties.py",
+    "text/test_library_versions.py",
+    "text/test_real_templates.py",
+    "train/dash/test_fit_router.py",
+    "weights/test_command_faults.py",
+]
+
+# A shell's background job ignores SIGINT, and so would every command that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -14,6 +50,11 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYWEB_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_itemcollected(item):
+    if any(fnmatchcase(item.nodeid, f"tests/{pattern}*") for pattern in SLOW):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(tryfirst=True)
