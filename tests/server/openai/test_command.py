@@ -41,7 +41,7 @@ def nothing_binds(monkeypatch):
         ({"api": True, "allow_host": ["models.example"]}, "--allow-host.*give --api-key"),
         ({"api": True, "api_key": ""}, "--api-key is empty"),
         ({"api": True, "api_key": KEY + "\n"}, "printable ASCII"),
-        ({"api": True, "device": "tpu"}, "--device must be"),
+        ({"api": True, "device": "tpu"}, "device must be"),
         ({"api": True, "check": True}, "--check"),
         ({"host": "0.0.0.0"}, "would listen"),
         ({"api_key": KEY}, "add --api"),
