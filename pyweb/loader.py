@@ -11,7 +11,6 @@ from pyweb import host, models
 from pyweb.engine.engine import Engine
 from pyweb.engine.settings import whole_number
 from pyweb.errors import BadArgument, LoadError, Unsupported
-from pyweb.host.native.worker import run_in_thread
 from pyweb.host.protocols import Device, Folder
 from pyweb.model import Model
 from pyweb.results import Progress, no_progress
@@ -160,6 +159,8 @@ async def save_pack(
 
 
 async def _open_written(write: Callable[[Progress], Path], progress: Progress) -> Pack:
+    from pyweb.host.native.worker import run_in_thread
+
     return await Pack.open(host.open_folder(str(await run_in_thread(write, progress))))
 
 

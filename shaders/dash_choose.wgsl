@@ -11,11 +11,11 @@
 const THREADS = {{ threads }}u;
 const BLOCKS = {{ blocks }}u;
 const KEPT = {{ DASH_CANDIDATES }}u;
-const MOST_FINALISTS = (BLOCKS + THREADS - 1u) / THREADS * KEPT;
+const MAX_FINALISTS = (BLOCKS + THREADS - 1u) / THREADS * KEPT;
 
 struct Entry { score: f32, block: u32 }
 
-var<workgroup> contest: array<Entry, max(THREADS, MOST_FINALISTS)>;
+var<workgroup> contest: array<Entry, max(THREADS, MAX_FINALISTS)>;
 var<workgroup> leaders: array<u32, KEPT>;
 var<workgroup> kept: array<Entry, KEPT>;
 

@@ -10,12 +10,12 @@ import pyweb.sync
 from pyweb.cli import options
 from pyweb.cli.terminal import as_typed, is_piped, progress_bars, read_piped
 from pyweb.errors import TextFault
-from pyweb.host.text_io import MOST_FILE_BYTES, read_text
+from pyweb.host.text_io import MAX_FILE_BYTES, read_text
 from pyweb.results import Progress
 from pyweb.weights.formats import Floats
 
 _DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_MOST_LINES = 1_000_000
+_MAX_LINES = 1_000_000
 _BATCH_LINES = 1024  # Progress is reported, and Ctrl-C noticed, between batches.
 
 
@@ -48,9 +48,9 @@ def _read_lines(file: Path | None) -> dict[int, str]:
     """Returns the input's lines that are not blank, by line number."""
     if file is None and not is_piped():
         raise pyweb.BadArgument("there is nothing to embed; name a file, or pipe in a text on each line")
-    content = read_text(file) if file else read_piped(MOST_FILE_BYTES)
-    if content.count("\n", 0, -1) >= _MOST_LINES:
-        raise pyweb.BadArgument(f"the input has over {_MOST_LINES:,} lines; give a part of it")
+    content = read_text(file) if file else read_piped(MAX_FILE_BYTES)
+    if content.count("\n", 0, -1) >= _MAX_LINES:
+        raise pyweb.BadArgument(f"the input has over {_MAX_LINES:,} lines; give a part of it")
     lines = {number: line for number, line in enumerate(content.split("\n"), 1) if line.strip()}
     if not lines:
         raise pyweb.BadArgument("the input has only blank lines; give a text on each line")

@@ -16,7 +16,7 @@ from pyweb.cli import options, terminal
 from pyweb.cli.terminal import as_typed, gather_prompt, notice, read_message
 from pyweb.engine.settings import Settings, check_before_loading
 from pyweb.host.text_io import read_text
-from pyweb.text.limits import MOST_TEXT_BYTES
+from pyweb.text.limits import MAX_TEXT_BYTES
 
 _Messages = list[dict[str, Any]]
 _sampler_option = partial(typer.Option, rich_help_panel="Sampling (defaults come from the model)", show_default=False)
@@ -138,7 +138,7 @@ def _show(events: Iterable[pyweb.Event], escape: Callable[[str], str]) -> None:
 
 
 def _read_schema(path: Path) -> dict[str, Any] | bool:
-    text = read_text(path, MOST_TEXT_BYTES)
+    text = read_text(path, MAX_TEXT_BYTES)
     try:
         schema = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -17,7 +17,7 @@ import rich.progress
 from pyweb.errors import BadArgument
 from pyweb.host.text_io import read_stream
 from pyweb.results import Progress
-from pyweb.text.limits import MOST_TEXT_BYTES
+from pyweb.text.limits import MAX_TEXT_BYTES
 
 _PIPE_SECONDS = 3  # How long a silent pipe is awaited, if there is a prompt argument too.
 _PASTE_SECONDS = 0.02  # Lines that arrive this close together were pasted.
@@ -132,8 +132,8 @@ def is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-def read_piped(most_bytes: int) -> str:
-    return read_stream(sys.stdin.buffer, "the piped input", most_bytes)
+def read_piped(max_bytes: int) -> str:
+    return read_stream(sys.stdin.buffer, "the piped input", max_bytes)
 
 
 def gather_prompt(argument: str | None) -> str | None:
@@ -141,7 +141,7 @@ def gather_prompt(argument: str | None) -> str | None:
     if argument is None and sys.stdin and sys.stdin.isatty():
         return None
     typed = as_typed(argument or "", "the prompt")
-    piped = read_piped(MOST_TEXT_BYTES) if is_piped() and (argument is None or _pipe_has_input()) else ""
+    piped = read_piped(MAX_TEXT_BYTES) if is_piped() and (argument is None or _pipe_has_input()) else ""
     text = "\n\n".join(part for part in (typed, piped.strip("\n")) if part)
     if not text.strip():
         raise BadArgument('the prompt is empty; give one, as in: pyweb run "Why is the sky blue?"')

@@ -34,7 +34,7 @@ class Pace:
         readbacks = []
         for _ in range(2):
             started = time.perf_counter()
-            await workspace.settle()
+            await workspace.synchronize()
             readbacks.append(time.perf_counter() - started)
         # On a software adapter or the cpu device, running ahead would overlap nothing.
         return cls(3 if workspace.device.capabilities.kind == "hardware" else 1, min(readbacks))

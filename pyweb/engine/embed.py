@@ -35,7 +35,7 @@ class _Share(NamedTuple):
 def longest_text(pack: Pack, engine: Engine) -> int:
     """The most tokens that a text may have. With bidirectional attention it must fit in one step."""
     assert pack.pooling is not None
-    stated = pack.pooling.most_tokens or pack.tokenizer_config.get("model_max_length")
+    stated = pack.pooling.max_seq_length or pack.tokenizer_config.get("model_max_length")
     longest = stated if type(stated) is int and stated > 2 else 1 << 30
     return longest if engine.programs.causal else min(longest, MAX_ROWS)
 

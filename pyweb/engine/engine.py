@@ -105,7 +105,7 @@ class Engine:
             prefix.keep()
         if matcher and matcher.forced() is not None:  # the prompt's time must not count as decoding
             await self._prefill(prompt)
-            await self.workspace.settle()
+            await self.workspace.synchronize()
 
         may_run_ahead = True
         while (remaining := outputs[len(tokens) - len(prompt) :]) and not (matcher and matcher.finished):
@@ -179,4 +179,4 @@ class Engine:
             self._device.submit([piece])
         self.prefix.extend(chunk)
         if len(self.prefix.tokens) < len(tokens):
-            await self.workspace.settle()
+            await self.workspace.synchronize()

@@ -38,14 +38,14 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
             offset += tensor.shape[0] if isinstance(handle, Matrix) else math.prod(tensor.shape)
     for constant, compute in blueprint.constants.values():
         workspace.allocate(constant, compute().tobytes())
-    await workspace.settle()  # so that running out of memory is reported before the download
+    await workspace.synchronize()  # so that running out of memory is reported before the download
 
-    unsettled = 0
+    staged = 0
     async for piece in weights.slices(progress):
         # WebGPU copies each write to staging memory, which would pile up if the source is faster than the GPU.
-        if (unsettled := unsettled + sum(plane.size for plane in piece.planes.values())) > _STAGED_BYTES:
-            await workspace.settle()
-            unsettled = 0
+        if (staged := staged + sum(plane.size for plane in piece.planes.values())) > _STAGED_BYTES:
+            await workspace.synchronize()
+            staged = 0
         match places.get(piece.name):
             case Matrix() as matrix, offset:
                 matrix.fill(
@@ -54,7 +54,7 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
             case Tensor() as vector, offset:
                 first = offset + piece.first_row * weights.tensors[piece.name].cols
                 workspace.device.write(vector.buffer, first * 4, piece.planes["values"])
-    await workspace.settle()
+    await workspace.synchronize()
 
 
 def _check_tensors(blueprint: Blueprint, stored: Mapping[str, StoredTensor]) -> None:

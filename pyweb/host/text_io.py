@@ -7,25 +7,25 @@ from typing import BinaryIO
 
 from pyweb.errors import BadArgument
 
-MOST_FILE_BYTES = 128 << 20
+MAX_FILE_BYTES = 128 << 20
 
 
-def read_text(path: Path, most_bytes: int = MOST_FILE_BYTES) -> str:
+def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     try:
         # `Path.expanduser` would fail on a name such as Word's `~$notes.txt`.
         with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
-            return read_stream(file, str(path), most_bytes)
+            return read_stream(file, str(path), max_bytes)
     except OSError as error:
         raise BadArgument(f"cannot read {path} ({error.strerror}); name a text file") from error
 
 
-def read_stream(stream: BinaryIO, what: str, most_bytes: int) -> str:
+def read_stream(stream: BinaryIO, what: str, max_bytes: int) -> str:
     """Reads no further than the limit, since a stream may never end. `what` names it in errors."""
     data = bytearray()
     while chunk := stream.read(1 << 20):
         data += chunk
-        if len(data) > most_bytes:
-            raise BadArgument(f"{what} is over {most_bytes >> 20} MiB; give a part of it")
+        if len(data) > max_bytes:
+            raise BadArgument(f"{what} is over {max_bytes >> 20} MiB; give a part of it")
     return decode_text(data, what)
 
 

@@ -9,7 +9,7 @@ from pyweb.weights.parsing import is_positive
 T = TypeVar("T")
 
 _LARGEST_SIZE = 1 << 24
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 
 
 class Config:
@@ -67,7 +67,7 @@ class Config:
 
     @property
     def layers(self) -> int:
-        return self.size("num_hidden_layers", most=_MOST_LAYERS)
+        return self.size("num_hidden_layers", most=_MAX_LAYERS)
 
     @property
     def hidden(self) -> int:

@@ -123,7 +123,7 @@ class Workspace:
             self._scratch[size, index] = self.allocate(Tensor((size,), np.uint8)).buffer
         return self._scratch[size, index]
 
-    async def settle(self) -> None:
+    async def synchronize(self) -> None:
         """Waits for all submitted work, and raises any error that it caused."""
         await self.device.read(self.scratch(16, 0), 4)
 

@@ -12,7 +12,7 @@ import pyweb
 from pyweb.benchmark import Trial
 from pyweb.engine.settings import Settings
 from pyweb.page.console import run_script, script_traceback
-from pyweb.text.limits import MOST_MESSAGES
+from pyweb.text.limits import MAX_MESSAGES
 
 Messages = list[dict[str, Any]]
 
@@ -37,7 +37,7 @@ def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings)
     def overflows(turns: int) -> bool:
         prompt = latest(turns)
         try:
-            return len(prompt) > MOST_MESSAGES or model.count_tokens(prompt, **settings) + room > context
+            return len(prompt) > MAX_MESSAGES or model.count_tokens(prompt, **settings) + room > context
         except pyweb.ContextOverflow:  # too long even to count
             return True
 

@@ -25,8 +25,8 @@ from pyweb.server.script import Script
 from pyweb.server.security import HtmlReader
 from pyweb.server.wheels import Wheel, zip_of
 
-MOST_FILES = 20_000
-MOST_BYTES = 1 << 30
+MAX_FILES = 20_000
+MAX_BYTES = 1 << 30
 """The limit on all included files together, since a visitor's tab holds them in memory."""
 
 _URL_ATTRIBUTES = {"script": "src", "link": "href", "img": "src", "source": "src", "video": "src", "audio": "src"}
@@ -125,11 +125,11 @@ def find_files(includes: Sequence[Path]) -> dict[Path, list[Path]]:
     found: dict[Path, list[Path]] = {}
     count = size = 0
     for include in dict.fromkeys(includes):
-        found[include] = _files_in(include, MOST_FILES - count + 1)
+        found[include] = _files_in(include, MAX_FILES - count + 1)
         count += len(found[include])
         size += sum(path.stat().st_size for path in found[include])
-        if count > MOST_FILES or size > MOST_BYTES:
-            limit = f"{MOST_FILES:,} files" if count > MOST_FILES else f"{MOST_BYTES >> 30} GiB"
+        if count > MAX_FILES or size > MAX_BYTES:
+            limit = f"{MAX_FILES:,} files" if count > MAX_FILES else f"{MAX_BYTES >> 30} GiB"
             raise BadArgument(
                 f"--include {include} brings the included files to over {limit}; "
                 "include only what the script and the page read, and ship models with --model"

@@ -11,15 +11,15 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from pyweb.errors import BadArgument, Error, Unsupported
-from pyweb.text.limits import MOST_MESSAGES, check_count, check_nested_size
+from pyweb.text.limits import MAX_MESSAGES, check_count, check_nested_size
 from pyweb.text.sandbox import Sandbox, bounded_join
 from pyweb.text.tokenizer import named_tokens
 
 # Templates silently leave out a role that they do not know, and few know "developer", OpenAI's new name for "system".
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-WAY_OUT = "format the prompt yourself and pass raw=True"
+RAW_ADVICE = "format the prompt yourself and pass raw=True"
 # The time limit of a render. Most take a millisecond, but some templates rescan the conversation for each message.
-SECONDS = 1.0
+RENDER_SECONDS = 1.0
 _SECONDS_PER_MESSAGE = 0.02
 _MAX_INDENT = 64
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, which most have taken up, and DeepSeek's
@@ -53,7 +53,7 @@ class ChatTemplate:
             variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
-            raise Unsupported(f"this model has no chat template; {WAY_OUT}, or use an instruction-tuned model")
+            raise Unsupported(f"this model has no chat template; {RAW_ADVICE}, or use an instruction-tuned model")
         try:
             variables = _json_copy({**variables, "messages": [_template_message(message) for message in messages]})
         except RecursionError:
@@ -64,15 +64,15 @@ class ChatTemplate:
         try:
             if name not in self._compiled:
                 self._compiled[name] = self._sandbox.load(self._sources[name])
-            seconds = SECONDS + _SECONDS_PER_MESSAGE * len(messages)
+            seconds = RENDER_SECONDS + _SECONDS_PER_MESSAGE * len(messages)
             return self._sandbox.run(self._compiled[name], self._defaults | variables, seconds=seconds)
         except Error:
             raise
         except SecurityError as error:
-            raise Unsupported(f"the model's chat template was stopped ({_quoted(error)}); {WAY_OUT}") from error
+            raise Unsupported(f"the model's chat template was stopped ({_quoted(error)}); {RAW_ADVICE}") from error
         except Exception as error:  # a template is a program, and can fail in any of Python's ways
             cause = f"{type(error).__name__}: {_quoted(error)}"
-            raise Unsupported(f"the model's chat template failed ({cause}); {WAY_OUT}") from error
+            raise Unsupported(f"the model's chat template failed ({cause}); {RAW_ADVICE}") from error
 
 
 def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -86,7 +86,7 @@ def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any
         raise BadArgument(f"a prompt is a string or a list of messages, not {type(prompt).__name__}")
     if not prompt:
         raise BadArgument("the list of messages is empty; give at least one")
-    check_count(len(prompt), MOST_MESSAGES, "messages")
+    check_count(len(prompt), MAX_MESSAGES, "messages")
     check_nested_size(list(prompt), "messages")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from pyweb.errors import BadArgument, ContextOverflow
 
-MOST_TEXT_BYTES = 4 << 20  # about a million tokens; a tokenizer may need hundreds of times as much memory
-MOST_MESSAGES = 10_000
-MOST_TOOLS = 1_000
-MOST_STOPS = 1_000
-MOST_STOP_CHARACTERS = 1_000
+MAX_TEXT_BYTES = 4 << 20  # about a million tokens; a tokenizer may need hundreds of times as much memory
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1_000
+MAX_STOPS = 1_000
+MAX_STOP_CHARACTERS = 1_000
 _MAX_LEVELS = 128
 
 
@@ -19,12 +19,12 @@ def check_count(count: int, most: int, what: str) -> None:
 
 
 def check_text_size(size: int, what: str) -> None:
-    if size > MOST_TEXT_BYTES:
-        raise ContextOverflow(f"there is over {MOST_TEXT_BYTES >> 20} MiB of {what}; give less at a time")
+    if size > MAX_TEXT_BYTES:
+        raise ContextOverflow(f"there is over {MAX_TEXT_BYTES >> 20} MiB of {what}; give less at a time")
 
 
 def check_nested_size(value: object, what: str) -> None:
-    if (size := nested_size(value, MOST_TEXT_BYTES, _MAX_LEVELS)) is None:
+    if (size := nested_size(value, MAX_TEXT_BYTES, _MAX_LEVELS)) is None:
         raise BadArgument(f"the {what} are nested over {_MAX_LEVELS} levels deep, or contain themselves; flatten them")
     check_text_size(size, what)
 

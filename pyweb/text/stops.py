@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyweb.errors import BadArgument, LoadError
-from pyweb.text.limits import MOST_STOP_CHARACTERS, MOST_STOPS, check_count
+from pyweb.text.limits import MAX_STOP_CHARACTERS, MAX_STOPS, check_count
 from pyweb.text.tokenizer import Tokenizer, named_tokens
 
 
@@ -16,8 +16,8 @@ class StopStrings:
         stops = [stops] if isinstance(stops, str) else stops
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
             raise BadArgument("stop must be a string or a list of strings, none of them empty")
-        check_count(len(stops), MOST_STOPS, "stop strings")
-        check_count(max(map(len, stops), default=0), MOST_STOP_CHARACTERS, "characters in a stop string")
+        check_count(len(stops), MAX_STOPS, "stop strings")
+        check_count(max(map(len, stops), default=0), MAX_STOP_CHARACTERS, "characters in a stop string")
         self._stops = sorted(stops)
         self._held = ""
         self.matched = False

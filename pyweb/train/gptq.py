@@ -122,7 +122,7 @@ class Calibrator:
             workspace.allocate(constant, compute().tobytes())
         for cache in self._blueprint.caches:
             cache.grow(workspace, max(map(len, self._windows)))
-        asyncio.run(workspace.settle())
+        asyncio.run(workspace.synchronize())
 
     def _check_memory(self) -> None:
         tokens, hidden = sum(map(len, self._windows)), self._network.hidden

@@ -19,7 +19,7 @@ from pyweb.weights.atomic import keep_only
 from pyweb.weights.checkpoint import HEAD, TABLE, CheckpointTensor, open_tensors, stores_own_head, weight_files
 from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Q4TP, Q8, Floats, Format, Planes, TensorSpec
 from pyweb.weights.manifest import MANIFEST, File, Manifest, StoredTensor, parse_manifest
-from pyweb.weights.pack import SETTINGS, TOKENIZER, most_bytes
+from pyweb.weights.pack import SETTINGS, TOKENIZER, max_bytes
 from pyweb.weights.parsing import damaged, json_object, read_limited
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
 from pyweb.weights.quantize import check_weights, encode
@@ -30,7 +30,7 @@ CONVERTER_VERSION = 2
 """Part of the cache's key. Raise it when the same checkpoint would give a different pack."""
 BLOCK_WEIGHTS = 1 << 18
 """How many weights are quantized at a time: few enough to stay in a core's cache."""
-MOST_THREADS = 8
+MAX_THREADS = 8
 
 
 class WantedTensors(Protocol):
@@ -123,7 +123,7 @@ class Conversion:
             progress("convert", done, total)
 
         advance(0)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
             for name, source in unwritten.items():
                 with self._naming_in_errors(name):
                     writer.add_tensor(name, tensors[name], partial(_encode_rows, pool, source, tensors[name], advance))
@@ -133,7 +133,7 @@ class Conversion:
         files = {name: self._read(name) for name in (*SETTINGS, TOKENIZER) if name in self._repository.files}
         for name, data in files.items():
             if name.endswith(".json") and name not in POOLING_FILES:
-                json_object(data, f"{self._repository.name}/{name}", most_bytes(name))
+                json_object(data, f"{self._repository.name}/{name}", max_bytes(name))
         if self._untie(progress):
             files["config.json"] = json.dumps(self._config, indent=2).encode()
         for name, data in files.items():

@@ -10,14 +10,14 @@ from pyweb.host.protocols import Blob, Folder
 from pyweb.results import Progress, no_progress
 from pyweb.weights.dash import ROUTERS, read_dash_config
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor, parse_manifest
-from pyweb.weights.parsing import MOST_BYTES, check_size, damaged, json_object, plain_text, read_limited
+from pyweb.weights.parsing import MAX_BYTES, check_size, damaged, json_object, plain_text, read_limited
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
 from pyweb.weights.safetensors import read_header
 
-__all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "most_bytes"]
+__all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "max_bytes"]
 
 TOKENIZER = "tokenizer.json"
-_MOST_TOKENIZER_BYTES = 128 << 20
+_MAX_TOKENIZER_BYTES = 128 << 20
 SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -30,9 +30,9 @@ SETTINGS = (
 """The small files that a pack takes from its checkpoint. All but the first are optional."""
 
 
-def most_bytes(name: str) -> int:
+def max_bytes(name: str) -> int:
     """The size limit for one of a model's text files."""
-    return _MOST_TOKENIZER_BYTES if name == TOKENIZER else MOST_BYTES
+    return _MAX_TOKENIZER_BYTES if name == TOKENIZER else MAX_BYTES
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ async def _fetch(folder: Folder, manifest: Manifest, name: str, on_bytes: Callab
     if file is None:
         raise LoadError(f"the pack at {folder.location} has no {name}; convert the model again")
     if not name.endswith(".safetensors"):
-        check_size(file.size, _locate(folder, name), most_bytes(name))
+        check_size(file.size, _locate(folder, name), max_bytes(name))
     blob = await folder.fetch(name, sha256=file.sha256, on_bytes=on_bytes)
     if blob.size != file.size:
         raise damaged(_locate(folder, name), f"it has {blob.size:,} bytes, not {file.size:,}")

@@ -11,20 +11,20 @@ from pyweb.errors import BadArgument, LoadError
 from pyweb.host.protocols import Blob
 from pyweb.host.text_io import decode_text
 
-MOST_BYTES = 16 << 20
+MAX_BYTES = 16 << 20
 _BYTES_PER_VALUE = 16
 """Dividing a JSON file's size limit by this gives its limit on values, each of which takes 100 bytes once parsed."""
 _PATH_PART = re.compile(r"[\w+-][\w.+-]*", re.ASCII)
 
 
-def read_limited(file: Blob, where: str, most_bytes: int = MOST_BYTES) -> bytes:
-    check_size(file.size, where, most_bytes)
+def read_limited(file: Blob, where: str, max_bytes: int = MAX_BYTES) -> bytes:
+    check_size(file.size, where, max_bytes)
     return file.read()
 
 
-def check_size(size: int, where: str, most_bytes: int = MOST_BYTES) -> None:
-    if size > most_bytes:
-        raise damaged(where, f"it has {size:,} bytes, and pyweb reads at most {most_bytes >> 20} MiB of it")
+def check_size(size: int, where: str, max_bytes: int = MAX_BYTES) -> None:
+    if size > max_bytes:
+        raise damaged(where, f"it has {size:,} bytes, and pyweb reads at most {max_bytes >> 20} MiB of it")
 
 
 def plain_text(data: bytes, where: str) -> str:
@@ -35,11 +35,11 @@ def plain_text(data: bytes, where: str) -> str:
         raise LoadError(str(error)) from None
 
 
-def json_value(data: bytes | str, where: str, most_bytes: int = MOST_BYTES, **options: Any) -> Any:
+def json_value(data: bytes | str, where: str, max_bytes: int = MAX_BYTES, **options: Any) -> Any:
     """Parses JSON within the limits. `options` go to `json.loads`."""
     text = data if isinstance(data, str) else plain_text(data, where)
-    if sum(map(text.count, ",[{")) > (most_items := most_bytes // _BYTES_PER_VALUE):
-        raise damaged(where, f"it has over {most_items:,} values")
+    if sum(map(text.count, ",[{")) > (max_items := max_bytes // _BYTES_PER_VALUE):
+        raise damaged(where, f"it has over {max_items:,} values")
     try:
         return json.loads(text, **options)
     except json.JSONDecodeError as error:
@@ -49,8 +49,8 @@ def json_value(data: bytes | str, where: str, most_bytes: int = MOST_BYTES, **op
         raise damaged(where, "its JSON is nested too deeply, or has too long a number") from error
 
 
-def json_object(data: bytes | str, where: str, most_bytes: int = MOST_BYTES, **options: Any) -> dict[str, Any]:
-    if not isinstance(value := json_value(data, where, most_bytes, **options), dict):
+def json_object(data: bytes | str, where: str, max_bytes: int = MAX_BYTES, **options: Any) -> dict[str, Any]:
+    if not isinstance(value := json_value(data, where, max_bytes, **options), dict):
         raise damaged(where, "it is not a JSON object")
     return value
 

@@ -24,7 +24,7 @@ class Pooling:
     includes_prompt: bool
     normalize: bool
     lowercase: bool
-    most_tokens: int | None
+    max_seq_length: int | None
     truncates_left: bool
     width: int | None
     """`truncate_dim`: how many leading dimensions of an embedding are kept. None keeps all."""
@@ -46,8 +46,8 @@ def read_pooling(files: Mapping[str, bytes], model: str) -> Pooling | None:
     pooling, transformer, prompts, tokenizer = (
         json_object(files.get(name, b"{}"), f"{model}/{name}") for name in (*POOLING_FILES[1:], _TOKENIZER)
     )
-    most_tokens = transformer.get("max_seq_length")
-    if most_tokens is not None and not (is_count(most_tokens) and most_tokens > 2):
+    max_seq_length = transformer.get("max_seq_length")
+    if max_seq_length is not None and not (is_count(max_seq_length) and max_seq_length > 2):
         raise damaged(f"{model}/{_TRANSFORMER}", "its max_seq_length is not a number of tokens")
     width = prompts.get("truncate_dim")
     if width is not None and not (is_count(width) and width > 0):
@@ -57,7 +57,7 @@ def read_pooling(files: Mapping[str, bytes], model: str) -> Pooling | None:
         includes_prompt=bool(pooling.get("include_prompt", True)),
         normalize="Normalize" in modules,
         lowercase=bool(transformer.get("do_lower_case")),
-        most_tokens=most_tokens,
+        max_seq_length=max_seq_length,
         truncates_left=tokenizer.get("truncation_side") == "left",
         width=width,
         prompts=_prompts(prompts, f"{model}/{_PROMPTS}"),

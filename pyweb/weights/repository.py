@@ -8,11 +8,11 @@ from typing import Protocol
 
 from pyweb.host.native.files import map_file, sha256_hex
 from pyweb.results import Progress, no_progress
-from pyweb.weights.pack import SETTINGS, TOKENIZER, most_bytes
+from pyweb.weights.pack import SETTINGS, TOKENIZER, max_bytes
 from pyweb.weights.parsing import plain_text, read_limited
 
 GGUF_MAGIC = b"GGUF"
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 
 
 class Repository(Protocol):
@@ -54,7 +54,7 @@ class LocalRepository:
         summary = b""
         for name in self.files:
             if name in (*SETTINGS, TOKENIZER):
-                data = read_limited(map_file(self.folder / name), str(self.folder / name), most_bytes(name))
+                data = read_limited(map_file(self.folder / name), str(self.folder / name), max_bytes(name))
                 summary += name.encode() + bytes.fromhex(sha256_hex(data))
             elif ".safetensors" in name:
                 summary += repr((name, *self._stamp(name))).encode()
@@ -63,7 +63,7 @@ class LocalRepository:
 
 def read_text(repository: Repository, name: str) -> str:
     where = f"{repository.name}/{name}"
-    return plain_text(read_limited(map_file(repository.fetch([name]) / name), where, most_bytes(name)), where)
+    return plain_text(read_limited(map_file(repository.fetch([name]) / name), where, max_bytes(name)), where)
 
 
 def is_gguf(path: Path) -> bool:
@@ -77,7 +77,7 @@ def is_gguf(path: Path) -> bool:
 def gguf_listing(repository: Repository) -> str:
     """The names of a repository's GGUF models, for an error message."""
     names = sorted({gguf_parts(name)[0] for name in repository.files if name.endswith(".gguf") and name.isprintable()})
-    return ", ".join(names[:_MOST_LISTED] + ["…"] * (len(names) > _MOST_LISTED))
+    return ", ".join(names[:_MAX_LISTED] + ["…"] * (len(names) > _MAX_LISTED))
 
 
 def gguf_parts(file: str) -> list[str]:

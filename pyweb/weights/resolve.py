@@ -12,7 +12,7 @@ from pyweb.weights import cache
 from pyweb.weights.atomic import file_names, locked, recover, replace
 from pyweb.weights.convert import Calibrate, Conversion, PackCopy, WantedTensors, check_files, read_manifest
 from pyweb.weights.manifest import MANIFEST, is_manifest
-from pyweb.weights.parsing import MOST_BYTES
+from pyweb.weights.parsing import MAX_BYTES
 from pyweb.weights.repository import LocalRepository, Repository, gguf_listing, is_gguf
 from pyweb.weights.source import check_quant, hub_gguf, is_hub_id, is_url
 
@@ -174,7 +174,7 @@ def _holds_pack(repository: Repository) -> bool:
     if not any(name.startswith("model.safetensors") for name in repository.files):
         return True
     file = map_file(repository.fetch([MANIFEST]) / MANIFEST)
-    return file.size <= MOST_BYTES and is_manifest(file.read())
+    return file.size <= MAX_BYTES and is_manifest(file.read())
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import { report } from "./notices.js";
 import * as session from "./session.js";
 
 /** The longest paste, which is more than a context holds. A few times as much would freeze the page for minutes. */
-const MOST_PASTED = 1_000_000;
+const MAX_PASTED = 1_000_000;
 
 const [form, box, send, stop] = ["composer", "box", "send", "stop"].map(byId);
 
@@ -45,7 +45,7 @@ stop.onclick = session.stop;
 // Refuses a huge paste into any field. `maxlength` would truncate it silently.
 addEventListener("paste", (event) => {
   const { length } = event.clipboardData.getData("text/plain");
-  if (length <= MOST_PASTED) return;
+  if (length <= MAX_PASTED) return;
   event.preventDefault();
-  report(`That text has ${number(length)} characters, and the page takes ${number(MOST_PASTED)}; paste a part of it.`);
+  report(`That text has ${number(length)} characters, and the page takes ${number(MAX_PASTED)}; paste a part of it.`);
 });

@@ -90,7 +90,7 @@ def test_spare_rows_of_the_token_table_are_never_chosen():
 
 @pytest.mark.parametrize(("template", "cause"), OVERSTEPPING, ids=["prying", "endless"])
 def test_a_template_that_pries_or_never_ends(tmp_path, monkeypatch, template, cause):
-    monkeypatch.setattr("pyweb.text.chat.SECONDS", 0.1)
+    monkeypatch.setattr("pyweb.text.chat.RENDER_SECONDS", 0.1)
     (altered("llama", tmp_path / "model") / "chat_template.jinja").write_text(template)
     assert cause in error_of(*RUN, "--model", tmp_path / "model", "Hello")
 

@@ -180,11 +180,11 @@ def test_a_page_is_the_same_however_it_was_saved_and_an_include_is_never_changed
 
 
 def test_too_much_to_include_is_refused_before_any_is_read(project, monkeypatch):
-    monkeypatch.setattr(includes, "MOST_FILES", 3)
+    monkeypatch.setattr(includes, "MAX_FILES", 3)
     write(project, dict.fromkeys(["a/1", "a/2", "b/1", "c/1"], ""))
     assert len(includes.find_files([project / "a", project / "b", project / "a"])) == 2
     with pytest.raises(pyweb.BadArgument, match="c brings the included files to over 3 files"):
         includes.find_files([project / name for name in "abc"])
-    os.truncate(project / "a/1", includes.MOST_BYTES + 1)
+    os.truncate(project / "a/1", includes.MAX_BYTES + 1)
     with pytest.raises(pyweb.BadArgument, match="over 1 GiB"):
         build_site(None, script=project / "app.py", includes=[project / "a"])

@@ -87,7 +87,7 @@ def test_a_missing_broken_or_prying_template_is_an_error_that_names_raw(source, 
     ],
 )
 def test_text_cannot_grow_without_end(double, monkeypatch):
-    monkeypatch.setattr(chat, "SECONDS", 60)
+    monkeypatch.setattr(chat, "RENDER_SECONDS", 60)
     source = "{% set n = namespace(text='a') %}{% for i in range(26) %}" + double + "{% endfor %}"
     with pytest.raises(Unsupported, match="longer than"):
         ChatTemplate(source, {}).render(HELLO)
@@ -107,7 +107,7 @@ def test_text_cannot_grow_without_end(double, monkeypatch):
     ],
 )
 def test_a_step_that_would_exhaust_memory_is_never_taken(step, monkeypatch):
-    monkeypatch.setattr(chat, "SECONDS", 60)
+    monkeypatch.setattr(chat, "RENDER_SECONDS", 60)
     with pytest.raises(Unsupported, match="longer than"):
         ChatTemplate("{{ " + step + " }}", {}).render(HELLO, huge=10**12, long="a" * 10**6)
 
@@ -152,7 +152,7 @@ def test_those_steps_work_as_in_plain_jinja_at_ordinary_sizes():
     ],
 )
 def test_a_template_cannot_run_without_end(source, monkeypatch):
-    monkeypatch.setattr(chat, "SECONDS", 0.02)
+    monkeypatch.setattr(chat, "RENDER_SECONDS", 0.02)
     with pytest.raises(Unsupported, match="too long"):
         ChatTemplate(source, {}).render(HELLO)
 

@@ -147,7 +147,7 @@ def test_memory_does_not_grow_with_a_tensor(qwen3, tmp_path, monkeypatch):
     shape = (32_768, 512)
     save_file({"big": np.ones(shape, np.float16)}, qwen3 / "model.safetensors")
     monkeypatch.setattr(conversion, "PackWriter", lambda folder: writer.PackWriter(folder, 1 << 20))
-    monkeypatch.setattr(conversion, "MOST_THREADS", 1)
+    monkeypatch.setattr(conversion, "MAX_THREADS", 1)
     tracemalloc.start()
     try:
         write_pack(qwen3, tmp_path / "out", "q8", lambda *_, **__: {"big": TensorSpec(shape, "matrix")}, no_progress)

@@ -145,8 +145,8 @@ def _decode(
     # Query heads in one workgroup share its reads of the cache, and as many are grouped as registers allow.
     # A short context has too few workgroups to occupy the GPU, so there each head gets its own.
     short = unsplit or strides * len(kv_heads) * heads.group * graph.rows <= _BUSY_WORKGROUPS
-    most_heads = 1 if short else max(1, 8 // own_octets)
-    together = max(count for count in range(1, most_heads + 1) if heads.group % count == 0)
+    max_heads = 1 if short else max(1, 8 // own_octets)
+    together = max(count for count in range(1, max_heads + 1) if heads.group % count == 0)
     blocks = len(kv_heads) * heads.group // together
     chunks = 1 if unsplit else min(strides, ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
     why = f"flash-decoding in {chunks} chunk(s): {teams}"

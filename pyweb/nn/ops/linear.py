@@ -191,8 +191,8 @@ def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split
         return rounded * tile.side**2 / splits / tile.speed * (1 + _COST_PER_SPLIT * splits)
 
     tiles = [_SMALL] if tokens <= 32 else [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
-    most_splits = min(max(groups // _MIN_GROUPS_PER_SPLIT, 1), 6) if can_split else 1
-    tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, most_splits + 1)), key=cost)
+    max_splits = min(max(groups // _MIN_GROUPS_PER_SPLIT, 1), 6) if can_split else 1
+    tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, max_splits + 1)), key=cost)
     teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
     why = f"tiles of {tile.side} by {tile.side} in {splits} split(s), which fit workgroup memory and leave fewest idle"
     return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, tile.groups, teams, splits)

@@ -18,8 +18,8 @@ Ignored = Annotated[Any, "ignored"]
 Refused = Annotated[Any, "refused"]
 """A parameter that would change the result and is not implemented. Only its default value is accepted."""
 
-_MOST_DEPTH = 64
-_TOO_DEEP = f"is nested more than {_MOST_DEPTH} deep; flatten it"
+_MAX_DEPTH = 64
+_TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep; flatten it"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # A chat template would silently drop these fields of a message.
 _REFUSED_IN_MESSAGES = {
@@ -242,7 +242,7 @@ def parse_body(data: bytes) -> Json:
         raise _malformed(_TOO_DEEP) from None
     if not isinstance(body, dict):
         raise _malformed("is JSON but not an object; send the parameters by name")
-    _check_json(body, _MOST_DEPTH)
+    _check_json(body, _MAX_DEPTH)
     return body
 
 

@@ -19,7 +19,7 @@ from pyweb.server.openai.embeddings import embed
 from pyweb.server.openai.errors import ApiError, as_api_error
 from pyweb.server.openai.runner import Handler, Job, Runner, shutting_down
 
-MOST_BYTES = 4 << 20
+MAX_BYTES = 4 << 20
 
 _HANDLERS: dict[str, Handler] = {"/v1/chat/completions": chat, "/v1/completions": complete, "/v1/embeddings": embed}
 _EVENT_HEADERS = [
@@ -91,13 +91,13 @@ def _require_key(app: ASGIApp, key: str) -> ASGIApp:
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, "request_too_large", f"the body is over {MOST_BYTES >> 20} MiB; send less at a time")
-    if int(request.headers.get("Content-Length", 0)) > MOST_BYTES:
+    too_large = ApiError(413, "request_too_large", f"the body is over {MAX_BYTES >> 20} MiB; send less at a time")
+    if int(request.headers.get("Content-Length", 0)) > MAX_BYTES:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MOST_BYTES:
+        if len(body) > MAX_BYTES:
             raise too_large
     return bytes(body)
 

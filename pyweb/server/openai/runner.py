@@ -16,7 +16,7 @@ from pyweb.server.openai.errors import ApiError, invalid
 from pyweb.weights.pack import Pack
 from pyweb.weights.pooling import Pooling
 
-MOST_JOBS = 64  # running or waiting
+MAX_JOBS = 64  # running or waiting
 
 Emit = Callable[[str], None]
 Handler = Callable[[bytes, "Catalog", Emit], Coroutine[Any, Any, str | None]]
@@ -84,8 +84,8 @@ class Runner:
         """Queues a request. Like `stop`, this must be called on the server's event loop."""
         if self._stopped:
             raise shutting_down()
-        if len(self.jobs) >= MOST_JOBS:
-            message = f"the queue is full, with {MOST_JOBS} requests; try again shortly"
+        if len(self.jobs) >= MAX_JOBS:
+            message = f"the queue is full, with {MAX_JOBS} requests; try again shortly"
             raise ApiError(429, "queue_full", message, headers={"Retry-After": "2"})
         server_loop, events = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text.grammar.keywords import Keywords
-from pyweb.text.limits import MOST_TOOLS, check_count, check_nested_size, mapping_as_dict
+from pyweb.text.limits import MAX_TOOLS, check_count, check_nested_size, mapping_as_dict
 from pyweb.text.tools.hints import hint_schema, parameter_hint
 
 # The parts of a Google-style docstring.
@@ -65,7 +65,7 @@ def as_tool_set(tools: object, choice: object) -> ToolSet | None:
 def _by_name(tools: object) -> dict[str, Tool]:
     if not isinstance(tools, Sequence) or isinstance(tools, str | bytes):
         raise BadArgument(f"tools must be a list of definitions or functions, not {type(tools).__name__}")
-    check_count(len(tools), MOST_TOOLS, "tools")
+    check_count(len(tools), MAX_TOOLS, "tools")
     check_nested_size(list(tools), "tools")
     named: dict[str, Tool] = {}
     for index, given in enumerate(tools):

@@ -7,7 +7,7 @@ from pyweb.weights.gguf.reader import Metadata
 
 _FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
 """Transformers' `model_type` for each GGUF architecture."""
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 _GEMMA3_27B_LAYERS = 62
 _NEUTRAL = {
     "attention.scale": 0.0,
@@ -35,7 +35,7 @@ def model_config(metadata: Metadata, tensors: Collection[str], rope_factors: Seq
         "vocab_size": metadata.length("tokenizer.ggml.tokens"),
         "hidden_size": hidden,
         "intermediate_size": model.size("feed_forward_length"),
-        "num_hidden_layers": model.size("block_count", most=_MOST_LAYERS),
+        "num_hidden_layers": model.size("block_count", most=_MAX_LAYERS),
         "num_attention_heads": heads,
         "num_key_value_heads": model.size("attention.head_count_kv", heads),
         "head_dim": width,

@@ -23,10 +23,10 @@ T = TypeVar("T")
 
 _VERSIONS = (2, 3)
 # Each limit is several times what the largest real models need.
-MOST_BYTES = 64 << 20
-_MOST_ENTRIES = 1 << 15
-MOST_ITEMS = 1 << 21
-_MOST_AXES = 4
+MAX_BYTES = 64 << 20
+_MAX_ENTRIES = 1 << 15
+MAX_ITEMS = 1 << 21
+_MAX_AXES = 4
 _LENGTH = struct.Struct("<Q")
 _NUMBERS: Mapping[int, str] = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 """`struct`'s code for each `GGUFValueType`."""
@@ -151,7 +151,7 @@ def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
     if (version := reader.number("I")) not in _VERSIONS:
         found = f"has GGUF version {version}" if version & 0xFFFF else "is big-endian"
         raise Unsupported(f"{where} {found}; pyweb reads little-endian files of versions 2 and 3")
-    tensor_count, key_count = reader.count(_MOST_ENTRIES, "tensors"), reader.count(_MOST_ENTRIES, "settings")
+    tensor_count, key_count = reader.count(_MAX_ENTRIES, "tensors"), reader.count(_MAX_ENTRIES, "settings")
     values = {reader.name(): reader.value() for _ in range(key_count)}
     infos = {reader.name(): reader.tensor_info() for _ in range(tensor_count)}
     if (len(values), len(infos)) != (key_count, tensor_count):
@@ -186,7 +186,7 @@ class _Reader:
     def __init__(self, chunks: Iterator[bytes], size: int, where: str) -> None:
         self._chunks, self._size, self._where = chunks, size, where
         self._data = bytearray()
-        self._items_left = MOST_ITEMS
+        self._items_left = MAX_ITEMS
         self.position = 0
 
     def peek(self, count: int) -> bytes:
@@ -212,7 +212,7 @@ class _Reader:
 
     def tensor_info(self) -> tuple[tuple[int, ...], int, int]:
         """A tensor's shape, type and offset."""
-        if (axes := self.number("I")) > _MOST_AXES:
+        if (axes := self.number("I")) > _MAX_AXES:
             raise damaged(self._where, f"it claims to have a tensor with {axes:,} axes")
         return tuple(reversed([self.number("Q") for _ in range(axes)])), self.number("I"), self.number("Q")
 
@@ -247,8 +247,8 @@ class _Reader:
     def _reach(self, end: int) -> None:
         if end > self._size:
             raise damaged(self._where, f"its header runs past its end, at {self._size:,} bytes")
-        if end > MOST_BYTES:
-            raise damaged(self._where, f"its header is over {MOST_BYTES >> 20} MiB")
+        if end > MAX_BYTES:
+            raise damaged(self._where, f"its header is over {MAX_BYTES >> 20} MiB")
         while len(self._data) < end:
             if not (chunk := next(self._chunks, b"")):
                 raise damaged(self._where, "it ends inside its header")

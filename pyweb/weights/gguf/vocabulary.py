@@ -8,7 +8,7 @@ from typing import Any
 from gguf.constants import TokenType
 
 from pyweb.errors import Unsupported
-from pyweb.weights.gguf.reader import MOST_ITEMS, Metadata
+from pyweb.weights.gguf.reader import MAX_ITEMS, Metadata
 from pyweb.weights.parsing import damaged
 
 Json = dict[str, Any]
@@ -199,6 +199,6 @@ class Vocabulary:
             for cut in range(1, len(token))
             if token[:cut] in ids and token[cut:] in ids
         )
-        if len(found := list(islice(splits, MOST_ITEMS + 1))) > MOST_ITEMS:
-            raise damaged(self._metadata.where, f"its tokens can be joined in over {MOST_ITEMS:,} ways")
+        if len(found := list(islice(splits, MAX_ITEMS + 1))) > MAX_ITEMS:
+            raise damaged(self._metadata.where, f"its tokens can be joined in over {MAX_ITEMS:,} ways")
         return [(left, right) for _, _, left, right in sorted(found)]

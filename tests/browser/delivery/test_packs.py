@@ -8,7 +8,7 @@ from starlette.responses import HTMLResponse, Response
 
 from pyweb.server.chromium import hosted
 from pyweb.weights.manifest import VERSION
-from pyweb.weights.parsing import MOST_BYTES
+from pyweb.weights.parsing import MAX_BYTES
 from tests.browser.delivery.host import SHARD_BYTES, Host, sha256
 
 PACK = "packs/model/"
@@ -196,7 +196,7 @@ def test_a_newer_format_or_a_vast_manifest_is_refused_and_the_stored_pack_stays(
     before = page.evaluate("storage.listStored()")
     host.add_pack(shards=1, seed=1)
     newer = json.dumps(json.loads(host.files[PACK + "manifest.json"]) | {"version": VERSION + 1}).encode()
-    for manifest, cause in [(newer, "upgrade"), (newer.ljust(MOST_BYTES + 1), f"over {MOST_BYTES >> 20} MiB")]:
+    for manifest, cause in [(newer, "upgrade"), (newer.ljust(MAX_BYTES + 1), f"over {MAX_BYTES >> 20} MiB")]:
         host.files[PACK + "manifest.json"] = manifest
         with pytest.raises(Error, match=cause):
             page.evaluate("(pack) => storage.prefetchPack(pack)", PACK)

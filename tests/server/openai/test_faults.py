@@ -61,7 +61,7 @@ def test_a_prompt_one_under_at_and_one_over_the_context(api, also_serve, tmp_pat
 
 @pytest.mark.parametrize(("template", "cause"), OVERSTEPPING, ids=["prying", "endless"])
 def test_a_template_that_oversteps_is_refused(api, also_serve, tmp_path, monkeypatch, template, cause):
-    monkeypatch.setattr("pyweb.text.chat.SECONDS", 0.1)
+    monkeypatch.setattr("pyweb.text.chat.RENDER_SECONDS", 0.1)
     folder = altered("llama", tmp_path / "overstepping")
     (folder / "chat_template.jinja").write_text(template)
     error = refusal(api.chat(model=also_serve(folder)))

@@ -8,7 +8,7 @@ import pytest
 
 from pyweb.errors import DeviceError
 from pyweb.server.openai import protocol
-from pyweb.server.openai.routes import MOST_BYTES
+from pyweb.server.openai.routes import MAX_BYTES
 from tests.server.openai.support import BODIES, CHAT, CHATS, EMBEDDER, TABLES, asking, refusal, scripted, table_of
 
 OURS = {"top_k", "min_p", "repetition_penalty", "thinking", "kind"}
@@ -157,18 +157,18 @@ def test_a_byte_order_mark_a_surrogate_pair_and_huge_numbers_are_taken(api):
 def test_a_large_body_is_refused_before_its_end(api):
     declared, chunked = api.connection(), api.connection()
     for connection, header in (
-        (declared, ("Content-Length", MOST_BYTES + 1)),
+        (declared, ("Content-Length", MAX_BYTES + 1)),
         (chunked, ("Transfer-Encoding", "chunked")),
     ):
         connection.putrequest("POST", "/v1/embeddings")
         connection.putheader(*header)
         connection.endheaders()
-    chunked.send(b"%x\r\n%s\r\n" % (MOST_BYTES + 1, b" " * (MOST_BYTES + 1)))
+    chunked.send(b"%x\r\n%s\r\n" % (MAX_BYTES + 1, b" " * (MAX_BYTES + 1)))
     assert declared.getresponse().status == chunked.getresponse().status == 413
 
-    assert api.http.post("embeddings", content=json.dumps(BODIES["embeddings"]).ljust(MOST_BYTES)).status_code == 200
+    assert api.http.post("embeddings", content=json.dumps(BODIES["embeddings"]).ljust(MAX_BYTES)).status_code == 200
     with pytest.raises(openai.APIStatusError, match=r"413.*4 MiB"):
-        api.client.embeddings.create(model=EMBEDDER, input="a" * 2 * MOST_BYTES)
+        api.client.embeddings.create(model=EMBEDDER, input="a" * 2 * MAX_BYTES)
 
 
 def test_other_paths_and_methods_get_json(api):

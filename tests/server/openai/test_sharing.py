@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pyweb.server.openai.runner import MOST_JOBS
+from pyweb.server.openai.runner import MAX_JOBS
 from tests.server.openai.support import CHAT, PATIENCE, asking, refusal, scripted, until
 
 
@@ -32,13 +32,13 @@ def test_32_clients_each_get_the_answer_that_they_would_get_alone(api, alone):
 def test_requests_run_in_order_and_a_full_queue_says_when_to_come_back(api):
     gate = threading.Event()
     with scripted(api, gate) as script:
-        connections = [api.enqueue(asking(f"#{number}#")) for number in range(MOST_JOBS)]
+        connections = [api.enqueue(asking(f"#{number}#")) for number in range(MAX_JOBS)]
         full = api.chat()
         assert refusal(full, 429).code == "queue_full" and int(full.headers["Retry-After"]) > 0
         assert api.client.models.retrieve(CHAT).id == CHAT
         gate.set()
         assert {connection.getresponse().status for connection in connections} == {200}
-        assert [int(prompt.split("#")[1]) for prompt in script.prompts] == list(range(MOST_JOBS))
+        assert [int(prompt.split("#")[1]) for prompt in script.prompts] == list(range(MAX_JOBS))
         assert api.chat().status_code == 200
 
 

@@ -155,7 +155,7 @@ def test_a_huge_sentence_piece_is_refused(path):
 
 
 def test_a_vocabulary_with_too_many_merges_is_refused(path, monkeypatch):
-    monkeypatch.setattr("pyweb.weights.gguf.vocabulary.MOST_ITEMS", 5000)
+    monkeypatch.setattr("pyweb.weights.gguf.vocabulary.MAX_ITEMS", 5000)
     with refused("joined in over 5,000 ways"):
         load(write_gguf(path, *with_vocabulary(sentence_piece(["~" * length for length in range(1, 200)]))))
 
