@@ -1,4 +1,4 @@
-"""`Model`: the public API."""
+"""`Model`, a loaded model: generation, logits and embeddings."""
 
 import itertools
 from collections.abc import Iterable, Sized
@@ -131,5 +131,5 @@ class Model:
             raise Unsupported(f"{self.info.name} is an embedding model, which generates nothing; use embed")
 
     def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
-        """For the benchmark, whose prompts are tokens and whose replies must not end early."""
+        """A stream for the benchmark, whose prompts are tokens and whose replies must not end early."""
         return Stream(self._engine, self._requests.request(Encoded(text, tokens), settings, end_tokens))

@@ -108,7 +108,7 @@ class Info:
     name: the Hub id, or the name of the folder or file that was converted.
     family: the architecture, such as "llama" or "qwen3".
     parameters: the number of weights.
-    quantization: "q4tp", "q8" or "f16".
+    quantization: "q4tp", "q8", "f16", or a GGUF file's own label, such as "q4_k_m".
     context: the most tokens in a prompt and its answer, or in a text to embed.
     device: "gpu" or "cpu".
     adapter: the name of the hardware that runs the model.

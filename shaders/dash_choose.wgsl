@@ -1,6 +1,6 @@
-// Makes a row's read set from its blocks' scores. The KEPT best blocks all belong to the KEPT threads whose own
+// Picks the blocks that a row reads, by their scores. The KEPT best blocks all belong to the KEPT threads whose own
 // best blocks rank highest, so two rounds of ranking find them without a sort.
-// entmax-1.5 over those gives the priors.
+// entmax-1.5 over those gives each block's prior, a bias on its attention scores.
 // A token waits for this one workgroup in every layer, so loops are unrolled to let their loads overlap.
 # include "lib/step.wgsl"
 # include "lib/dash.wgsl"

@@ -1,4 +1,4 @@
-// Copies the rows from the step's `taken` on.
+// Picks the rows that the output head reads, starting at row `step.taken`.
 # include "lib/step.wgsl"
 {{ reads("x", "array<f32>") }}
 {{ writes("out", "array<f32>") }}

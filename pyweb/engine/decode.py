@@ -20,7 +20,7 @@ _SHORTEST_LEAD = 0.012
 class Pace:
     """Decides how many steps are in flight.
 
-    They must take longer than a readback, or the GPU idles; but all of them are wasted when the reply ends.
+    Together those steps must outlast a readback, or the GPU idles; but they are wasted when the reply ends.
     """
 
     def __init__(self, batches_in_flight: int, readback_seconds: float) -> None:
@@ -58,7 +58,7 @@ class _Batch(NamedTuple):
 
 
 class DecodeLoop:
-    """Both of its modes start from the prompt's last logits on the device, and yield the tokens that follow."""
+    """Yields the tokens after a prompt whose last logits are on the device, in one of two modes."""
 
     def __init__(self, device: Device, programs: Programs, prefix: PrefixCache, pace: Pace) -> None:
         self._device, self._programs, self._prefix, self.pace = device, programs, prefix, pace

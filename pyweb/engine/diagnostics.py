@@ -34,7 +34,7 @@ _CONFIG = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
 }
-_PROMPT = 300  # deep enough to split attention
+_PROMPT = 300  # tokens; enough for attention to be split into chunks
 
 
 async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, Any]]:
@@ -42,7 +42,7 @@ async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, 
     programs, workspace = engine.programs, engine.workspace
     device = workspace.device
     if not device.capabilities.timestamps:
-        raise Unsupported("profiling needs a GPU with the timestamp-query feature, which this device lacks")
+        raise Unsupported("this device lacks the timestamp-query feature; profile on a GPU that has it")
     async with engine.lock.take():
         engine.prefix.rewind(0)  # the step writes to the cache
         if rows == 1:
@@ -55,7 +55,7 @@ async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, 
             shares = (dispatches[i : i + _TIMED_AT_ONCE] for i in range(0, len(dispatches), _TIMED_AT_ONCE))
             runs.append([taken for share in shares for taken in await device.time(share)])
 
-    # Means, because a browser rounds each timestamp to 0.1 ms.
+    # Times are averaged, because a browser rounds each timestamp to 0.1 ms.
     seconds = [statistics.fmean(samples) for samples in zip(*runs[1:], strict=True)]
     by_kernel: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
     for launch, taken in zip(launches, seconds, strict=True):

@@ -148,7 +148,7 @@ class Engine:
         programs, first = self.programs, len(tokens) - last
         try:
             result = np.empty((last, self.vocabulary), np.float32)
-        except (MemoryError, ValueError):  # the second is for more than a browser can address
+        except (MemoryError, ValueError):  # ValueError is for an array too large for wasm to address
             raise DeviceError(f"{last} rows of logits do not fit in memory; ask for fewer with last=") from None
         self.prefix.rewind(self.prefix.reusable(tokens[: first + 1]))
         while (chunk_start := len(self.prefix.tokens)) < len(tokens):

@@ -46,14 +46,14 @@ class PrefixCache:
         self.absorbed = len(self.tokens)
 
     def worth_keeping(self, boundaries: Sequence[int], prompt_length: int) -> list[int]:
-        """Where to stop for a checkpoint: after the first message, which chats share, and after the last two."""
+        """Where to checkpoint a recurrent state: after the first message, which chats share, and the last two."""
         if not self.recurrent:
             return []
         inside = [end for end in boundaries if end < prompt_length] or [prompt_length - 1]
         return sorted(end for end in {inside[0], *inside[-2:]} if end > len(self.tokens))
 
     def keep(self) -> None:
-        """Checkpoints the recurrent states. When there are too many checkpoints, the second oldest is dropped."""
+        """Checkpoints the recurrent states. When there are too many checkpoints, the second shortest is dropped."""
         if len(self._checkpoints) == _CHECKPOINTS:
             self._spare.append(self._checkpoints.pop(sorted(self._checkpoints)[1]))
         copies = self._spare.pop() if self._spare else [self._workspace.allocate(Tensor(s.shape)) for s in self._states]

@@ -26,7 +26,7 @@ def _bucket(rows: int) -> int:
 @dataclass(frozen=True)
 class Recorded:
     pieces: list[Program]
-    """Each is short enough for one submit. Only a prefill has more than one."""
+    """The program, cut into pieces that are short enough for one submit. Only a prefill has more than one."""
     launches: list[Launch]
 
     @property
@@ -42,7 +42,7 @@ class Programs:
         self._workspace, self._network, self._blueprint = workspace, network, blueprint
         self._recorded: dict[Hashable, Recorded] = {}
         self._slots = 0
-        # A chunk cannot be cancelled, so slow devices get small ones.
+        # A prefill chunk cannot be cancelled, so slow devices get small ones.
         self.chunk_rows = {"software": 32, "cpu": 128, "hardware": MAX_ROWS}[workspace.device.capabilities.kind]
         self.causal = isinstance(network, Decoder)
         pages = np.arange(ceil_div(blueprint.slots, PAGE), dtype=np.uint32)
@@ -69,7 +69,7 @@ class Programs:
         self._recorded.clear()
 
     async def prefill(self, rows: int, slots: int) -> Recorded:
-        """Runs the step's rows, which reach `slots` into the cache, and keeps their hidden states."""
+        """The program that runs `rows` rows, which reach `slots` into the KV cache, and keeps their hidden states."""
         bucket, depth = _bucket(rows), self._reach(slots)
         attended = sum(
             cache.heads.products(depth) for cache in self._blueprint.caches if isinstance(cache, ops.KvCache)
@@ -80,7 +80,7 @@ class Programs:
         )
 
     async def decode(self, slots: int) -> Recorded:
-        """Runs the step's one row as far as the logits that `choose` reads."""
+        """The program that runs one row as far as its logits, which `choose` then samples from."""
 
         def describe(graph: Graph) -> None:
             self._logits(self._network.forward(graph)).store_in(self._next_logits)
@@ -88,7 +88,7 @@ class Programs:
         return await self._record("decode", describe, 1, self._reach(slots))
 
     async def head(self, rows: int) -> Recorded:
-        """After `prefill`, the logits from the step's `taken` row on: one for `choose`, or more into `logits`."""
+        """The output head's program, run after `prefill`: one row's logits for `choose`, or more into `logits`."""
         if rows > 1 and self.logits.buffer is None:
             self._workspace.allocate(self.logits)
 
@@ -102,7 +102,7 @@ class Programs:
         return await self._record(searches, lambda graph: sample(graph.view(self._next_logits), self.sampler, searches))
 
     async def pool(self, rows: int) -> Recorded:
-        """After `prefill`, the final states summed over each of `spans`, into `sums`."""
+        """The pooling program, run after `prefill`: sums the final states over each of `spans`, into `sums`."""
 
         def describe(graph: Graph) -> None:
             states = self._network.states(graph.view(self._hidden, graph.rows))
@@ -120,7 +120,7 @@ class Programs:
         if slots > self._slots:
             # A small cache doubles. A large one grows by a quarter or less, since doubling would waste gigabytes.
             capacity = min(round_up(slots, depth if depth <= 2048 else depth // 8), self._blueprint.slots)
-            self.forget()  # they are bound to the buffers that are about to go
+            self.forget()  # the programs are bound to the cache's old buffers
             for cache in self._blueprint.caches:
                 cache.grow(self._workspace, capacity)
             self._slots = capacity

@@ -99,7 +99,7 @@ class Capabilities:
 STORAGE_BUFFERS = 8
 WORKGROUPS_PER_DIMENSION = 65_535
 
-# Only the device that made these knows what they are.
+# Opaque handles, whose real types depend on the device that made them.
 Buffer = Any
 Pipeline = Any
 Program = Any

@@ -52,9 +52,11 @@ class Encoder:
 
 def network(config: Config, weights: Blueprint) -> Encoder:
     if not weights.embeds:
-        raise Unsupported("BERT runs only as a sentence-transformers model, whose modules.json says how to pool it")
+        raise Unsupported(
+            "this BERT model has no modules.json to say how to pool it; use a sentence-transformers model"
+        )
     config.refuse("is_decoder")
     config.choice("position_embedding_type", ["absolute"], "absolute")
     if config.hidden != head_shape(config)[0] * head_shape(config)[2]:
-        raise Unsupported("pyweb runs BERT models whose heads share out their hidden size evenly")
+        raise Unsupported("this shape of BERT is not supported; its heads times their width must equal its hidden size")
     return Encoder(weights, config)

@@ -43,7 +43,10 @@ class GatedDeltaNet:
             taps=config.size("linear_conv_kernel_dim", most=16),
         )
         if heads.values % heads.keys or heads.key_width % 4 or heads.value_width % 4:
-            raise Unsupported("pyweb runs linear attention whose key heads divide its value heads, in widths of 4s")
+            raise Unsupported(
+                "this shape of linear attention is not supported; "
+                "the key heads must divide the value heads, and both widths must be multiples of 4"
+            )
         inner = heads.values * heads.value_width
         sizes = {
             "in_proj_qkv": heads.channels,

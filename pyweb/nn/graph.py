@@ -146,7 +146,7 @@ class Launch:
     tensors: Sequence[Tensor]
     grid: tuple[int, int, int]
     why: str
-    """Which variant of its kernel this is, and the reason for it."""
+    """The kernel variant that was chosen and the reason, in words, for diagnostics."""
     constants: Mapping[str, Any]
 
 

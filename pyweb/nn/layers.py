@@ -20,7 +20,7 @@ def head_shape(config: Config) -> tuple[int, int, int]:
     queries = config.size("num_attention_heads")
     kv, width = config.size("num_key_value_heads", queries), config.size("head_dim", config.hidden // queries)
     if queries % kv:
-        raise LoadError(f"config.json has {queries} attention heads, which its {kv} KV heads do not divide")
+        raise LoadError(f"config.json has {queries} attention heads, which its {kv} KV heads do not divide; correct it")
     if width > _WIDEST_HEAD:
         raise Unsupported(f"heads of {width} channels are not supported; pyweb runs up to {_WIDEST_HEAD}")
     return queries, kv, width
@@ -52,7 +52,10 @@ class Attention:
         norm_names: tuple[str, str] = ("q_norm", "k_norm"),
     ) -> None:
         if heads.rotated % 2 or not 0 < heads.rotated <= heads.width:
-            raise LoadError(f"config.json would rotate {heads.rotated} of a head's {heads.width} channels, in pairs")
+            raise LoadError(
+                f"config.json would rotate {heads.rotated} of a head's {heads.width} channels; "
+                f"RoPE needs an even number from 2 to {heads.width}"
+            )
         kv, bias = heads.kv * heads.width, config.flag("attention_bias")
         projections = {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}
         self.router = _router(weights, heads)

@@ -64,7 +64,7 @@ class Page:
         self._stop: Callable[[], object] = lambda: None
 
     async def obey(self, message: str) -> None:
-        """Calls overlap: a `stop` arrives while the job that it stops is still running."""
+        """Runs one command. Calls may overlap, since a `stop` arrives while its job is still running."""
         try:
             match json.loads(message):
                 case {"type": "load", "url": url, "context": context, "attention": attention}:

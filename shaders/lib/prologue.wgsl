@@ -12,7 +12,7 @@ const VALUE = 2u;
 
 struct Head { kind: u32, first: u32, position: u32 }
 
-// `index` counts among the heads of its kind.
+// Locates a row's `index`th query, key or value head in `qkv`.
 fn head_of(row: u32, kind: u32, index: u32) -> Head {
     let kv_column = QUERY_HEADS * QUERY_STRIDE + ((max(kind, KEY) - KEY) * {{ heads.kv }}u + index) * WIDTH;
     return Head(kind, row * PROJECTED + select(kv_column, index * QUERY_STRIDE, kind == QUERY), step.rows[row].position);

@@ -4,7 +4,7 @@ const THREADS = {{ threads }}u;
 const BLOCKS = {{ blocks }}u;
 const LOWEST = -3e38;
 
-// `index` counts the reply's tokens so far.
+// The sampling settings, from pyweb/nn/ops/sampler.py. Their `index` counts the reply's tokens so far.
 {{ Settings_struct }}
 
 // The best token of a set. `mass` is the set's total probability divided by this token's, and `broken` says that one

@@ -20,7 +20,7 @@ _SIBLING_IMPORT = re.compile(r'(?<=from ")\./([\w.-]+\.js)(?=";)')
 @dataclass(frozen=True)
 class Site:
     root: str
-    """Where relative addresses start."""
+    """The base of relative URLs."""
     tokenizers: str | None
     """The URL of the tokenizer's library. Only our own site has one."""
 
@@ -30,7 +30,7 @@ def site() -> Site:
         return Site(js.pywebSite.root, js.pywebSite.tokenizers)
     if not hasattr(js, "location"):
         raise Unsupported("this Pyodide is not in a browser; run it in one, or use pyweb from CPython")
-    # A worker made from a blob has no address to start from but its page's origin.
+    # In a worker made from a blob URL, only the page's origin can be the base of relative URLs.
     return Site(urljoin(js.location.href.removeprefix("blob:"), "."), None)
 
 

@@ -101,14 +101,14 @@ async def _open(choice: str, features: bool) -> Device:
     device = NativeDevice(handle, capabilities)
     if "subgroup" in wanted:
         size = await _probe_subgroup_size(device)
-        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's own width promises nothing there.
+        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's subgroup size may not hold for others.
         narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size
         device.capabilities = dataclasses.replace(capabilities, subgroup_size=narrowest)
     return device
 
 
 async def _probe_subgroup_size(device: NativeDevice) -> int:
-    """wgpu-py's adapter info misreports the size, so a shader is asked."""
+    """Reads the subgroup size from a shader, since wgpu-py's adapter info misreports it."""
     result = device.allocate(4)
     pipeline = await device.compile("subgroup probe", _SUBGROUP_PROBE, [True])
     size = await device.read(result, 4, [device.link([Dispatch(pipeline, [result], (1, 1, 1))])])

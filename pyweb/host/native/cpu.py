@@ -26,7 +26,7 @@ class CpuDevice:
             raise DeviceError(_OUT_OF_MEMORY) from error
 
     def free(self, buffer: Buffer) -> None:
-        """The garbage collector frees arrays."""
+        """Does nothing, since the garbage collector frees arrays."""
 
     def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
         source = np.frombuffer(data if isinstance(data, bytes) else data.handle, np.uint8)

@@ -10,7 +10,7 @@ from pyweb.errors import LoadError
 from pyweb.host.protocols import Blob, Vocabulary
 
 _LONG_TEXT = 20_000
-"""Characters that take version 0.23 about 15 ms to encode."""
+"""A text of this many characters takes `tokenizers` 0.23 about 15 ms to encode."""
 
 
 class NativeTokenizer:
@@ -21,7 +21,7 @@ class NativeTokenizer:
             self._tokenizer, self._decoder = _load(definition.read().decode("utf-8"))
         except (KeyboardInterrupt, SystemExit):
             raise
-        except BaseException as error:  # 0.23 raises nothing narrower than Exception, and a panic in Rust is not one
+        except BaseException as error:  # 0.23 raises a bare Exception, and a Rust panic is a BaseException
             raise LoadError(
                 f"tokenizers {tokenizers.__version__} cannot read tokenizer.json ({str(error)[:200]!r}); "
                 "fetch or convert the model again, or upgrade tokenizers"

@@ -56,12 +56,12 @@ class Heads:
 
     @property
     def group(self) -> int:
-        """Query heads to a KV head."""
+        """The query heads that share one KV head (grouped-query attention)."""
         return self.queries // self.kv
 
     @property
     def octets(self) -> int:
-        """Kernels move a head eight channels at a time, and pad the last eight with zeros."""
+        """A head's width in octets: kernels move eight channels at a time, and pad the last octet with zeros."""
         return ceil_div(self.width, 8)
 
     @property

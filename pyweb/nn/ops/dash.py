@@ -43,7 +43,7 @@ class ReadSet:
 
     dash: DashConfig
     blocks: Value
-    """For each row, `top_k` pairs of a block (or -1) and its prior: the sinks, and then the best first."""
+    """For each row, `top_k` pairs of a block (or -1) and its prior (an attention bias): sinks, then best first."""
 
 
 def dash_route(projected: Value, router: DashRouter) -> ReadSet:
@@ -106,7 +106,7 @@ def summarize(keys: Floats, head_cls: Floats) -> Floats:
 
 
 def read_set(dash: DashConfig, query: Floats, summaries: Floats, position: int, constants: Floats) -> Floats:
-    """`[top_k, block or prior]` for the token at `position`."""
+    """The blocks that the token at `position` reads, each with its attention bias: `[top_k, block or prior]`."""
     idx_scale, floor, sigma = constants
     candidates = ceil_div(max(position + 1 - dash.window, 0), dash.block)
     sinks = min(dash.sink_blocks, candidates)
@@ -134,6 +134,6 @@ def priors_reference(
 ) -> Floats:
     """The attention bias `[rows, slots]`: 0 in the window, a chosen block's prior, and minus infinity elsewhere."""
     chosen = blocks.reshape(len(positions), -1, 2)
-    by_block = np.full((len(positions), slots.max() // dash.block + 2), -np.inf, np.float32)  # the last is for -1
+    by_block = np.full((len(positions), slots.max() // dash.block + 2), -np.inf, np.float32)  # last column: no block
     np.put_along_axis(by_block, chosen[..., 0].astype(np.int64), chosen[..., 1], axis=1)
     return np.where(slots > positions[:, None] - dash.window, np.float32(0), by_block[:, slots // dash.block])

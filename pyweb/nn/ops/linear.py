@@ -13,7 +13,7 @@ from pyweb.nn.ops.teams import Teams
 from pyweb.weights.formats import GROUP, Floats
 
 _CORES = 128
-"""A large GPU's, since WebGPU does not tell. A small GPU runs many waves of tiles, so the number matters less there."""
+"""A large GPU's core count, since WebGPU reports none. A small GPU runs many waves of tiles, so it matters less."""
 _MIN_GROUPS_PER_SPLIT = 8
 _COST_PER_SPLIT = 0.03
 _MERGE_THREADS = 256
@@ -33,7 +33,7 @@ class Variant:
     own_outputs: int
     """A thread keeps the sums of `own_tokens` by `own_outputs` in registers."""
     groups: int
-    """Groups of columns in one pass."""
+    """Weight groups (32 columns each) that a workgroup takes in one pass along the columns."""
     teams: Teams
     splits: int = 1
     """Workgroups that share a tile's columns."""
@@ -46,7 +46,7 @@ class _Tile:
     own_outputs: int
     groups: int
     speed: float
-    """As measured on a full GPU, relative to the largest."""
+    """The tile's measured throughput on a fully occupied GPU, relative to the largest tile's."""
     per_core: int
     """How many such workgroups keep a core busy."""
 
@@ -62,7 +62,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of outputs whose weights lie in one buffer a side. A gated product has two sides, gate and up."""
+    """A run of outputs whose weights lie in one buffer per side. A side is a matrix: a gated product has two."""
 
     column: int
     outputs: int

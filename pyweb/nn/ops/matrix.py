@@ -28,7 +28,7 @@ class Plane(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """The format and layout that a shader reads a buffer's rows by."""
+    """How a shader finds weights in a buffer: their format, and where each of its planes lies."""
 
     format: str
     planes: tuple[Plane, ...]
@@ -55,7 +55,7 @@ class Part:
 
 @dataclass(eq=False)
 class Matrix:
-    """`[rows, cols]`, in several parts where the format changes or a buffer would pass the device's limit."""
+    """Weights `[rows, cols]`, split into parts where the format changes or a buffer would pass the device's limit."""
 
     rows: int
     cols: int
@@ -63,7 +63,7 @@ class Matrix:
 
     @property
     def expanded(self) -> Tensor:
-        """The `cpu` device holds a matrix as one f32 part."""
+        """The dequantized f32 weights. Only the `cpu` device holds a matrix in this form."""
         return self.parts[0].tensor
 
     def allocate(self, workspace: Workspace, stacked: Sequence[tuple[Format, int]]) -> None:

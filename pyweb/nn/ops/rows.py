@@ -49,7 +49,7 @@ def embed_reference(
 
 
 def take_rows(x: Value, rows: int) -> Value:
-    """`rows` rows of `x`, from the step's `taken` on, or as many as the step has."""
+    """Picks up to `rows` rows of `x` for the output head, starting at the row that the step's `taken` names."""
     graph = x.graph
     out = graph.value(rows, x.width)
     if graph.on_cpu:

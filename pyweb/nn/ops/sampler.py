@@ -17,7 +17,7 @@ from pyweb.nn.step import Step, live_rows
 from pyweb.weights.formats import Floats
 
 RING = 64
-"""The token of output index `i` is left at `chosen[i % RING]`."""
+"""The size of the ring buffer of sampled tokens: a reply's token number `i` is at `chosen[i % RING]`."""
 NOT_FINITE = 0xFFFF_FFFF
 """Stands in for the token when a logit is infinite or not a number."""
 

@@ -8,9 +8,9 @@ from pyweb.host.protocols import Capabilities
 @dataclass(frozen=True)
 class Teams:
     threads: int
-    """In a workgroup."""
+    """The threads in a workgroup."""
     lanes: int
-    """In a team."""
+    """The threads in a team."""
     subgroups: bool
 
     @classmethod

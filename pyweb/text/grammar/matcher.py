@@ -13,7 +13,7 @@ from pyweb.text.tokenizer import Tokenizer, token_bytes
 
 MAX_CACHE_BYTES = 64 << 20
 _MAX_RULES = 64
-"""Past either limit the mask cache is cleared. The second bounds the schemas that the cache keeps alive."""
+"""The mask cache is cleared past either limit. `_MAX_RULES` bounds the schemas that it keeps alive."""
 
 _CONTEXT_TOKENS = 4  # forced text is tokenized together with this many of the tokens before it
 _MAX_FORCED_BYTES = 512  # longer forced text is tokenized in pieces

@@ -27,7 +27,7 @@ class State:
 
 
 class Checkpoint:
-    """`key` is a hash of everything that the result depends on. A file with another key is ignored."""
+    """A fit's saved state. `key` hashes all that the result depends on, and a file with another key is ignored."""
 
     def __init__(self, pack: Path, key: str) -> None:
         self._path, self._draft, self._key = beside(pack, "fitting"), beside(pack, "fitting-draft"), key

@@ -94,7 +94,7 @@ async def fit_routers(
                 state = _fit_blocks(teacher, windows, plan, checkpoint, progress)
         except MemoryError as error:
             raise DeviceError("the machine ran out of memory; close other programs, and run this again") from error
-        # Layers are ranked by the gap to the oracle, since attention that is merely spread thin loses little.
+        # Layers are ranked by recall lost against the best choice of blocks; diffuse attention alone costs little.
         gaps = {layer: recall.router - recall.oracle for layer, recall in state.recalls.items()}
         unrouted = sorted(gaps, key=gaps.__getitem__)[:dense_layers]
         routed = tuple(layer for layer in gaps if layer not in unrouted)
