@@ -26,13 +26,15 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Write a model as a pack, which loads at once and which any web server can serve."""
-    from pyweb.train.gptq import Calibrator
+    from pyweb.train.gptq import GptqCalibrator
 
     if text and not calibrate:
         raise BadArgument("--text is the text to calibrate on; add --calibrate, or leave it out")
     texts = ([read_corpus(path) for path in text or ()] or [built_in_text()]) if calibrate else []
     with progress_bars() as progress:
-        pack = asyncio.run(save_pack(source, out, quant, progress, partial(Calibrator, texts) if calibrate else None))
+        pack = asyncio.run(
+            save_pack(source, out, quant, progress, partial(GptqCalibrator, texts) if calibrate else None)
+        )
     path, size, parameters = pack.folder.location, pack.manifest.size, pack.manifest.parameters
     if as_json:
         print_json({"name": pack.name, "quant": pack.quant, "parameters": parameters, "size": size, "path": path})

@@ -44,7 +44,7 @@ class _Pair(NamedTuple):
     rounded: Floats
 
 
-class Calibrator:
+class GptqCalibrator:
     """Quantizes a decoder. The constructor checks all that it can, so that a refusal comes before the download."""
 
     def __init__(self, texts: Sequence[str], config: dict[str, Any], tokenizer_definition: bytes) -> None:

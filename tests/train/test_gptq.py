@@ -11,7 +11,7 @@ from pyweb.host.native import cpu
 from pyweb.loader import save_pack
 from pyweb.results import no_progress
 from pyweb.train import corpus, evaluation, gptq
-from pyweb.train.gptq import Calibrator
+from pyweb.train.gptq import GptqCalibrator
 from pyweb.weights.formats import Q4TP
 from pyweb.weights.quantize import encode
 from tests.support import LOGITS_TOLERANCE, ROOT, TINY, altered, relative_error, transformers_logits
@@ -28,7 +28,7 @@ def short_texts_will_do(monkeypatch):
 
 
 def calibrate(source, out, texts=(TEXT,), progress=no_progress):
-    return asyncio.run(save_pack(source, out, "auto", progress, partial(Calibrator, texts) if texts else None))
+    return asyncio.run(save_pack(source, out, "auto", progress, partial(GptqCalibrator, texts) if texts else None))
 
 
 def changed(folder, name, change):

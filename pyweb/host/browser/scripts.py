@@ -18,20 +18,20 @@ _SIBLING_IMPORT = re.compile(r'(?<=from ")\./([\w.-]+\.js)(?=";)')
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteUrls:
     root: str
     """The base of relative URLs."""
     tokenizers: str | None
     """The URL of the tokenizer's library. Only our own site has one."""
 
 
-def site() -> Site:
+def site() -> SiteUrls:
     if _is_our_site():
-        return Site(js.pywebSite.root, js.pywebSite.tokenizers)
+        return SiteUrls(js.pywebSite.root, js.pywebSite.tokenizers)
     if not hasattr(js, "location"):
         raise Unsupported("this Pyodide is not in a browser; run it in one, or use pyweb from CPython")
     # In a worker made from a blob URL, only the page's origin can be the base of relative URLs.
-    return Site(urljoin(js.location.href.removeprefix("blob:"), "."), None)
+    return SiteUrls(urljoin(js.location.href.removeprefix("blob:"), "."), None)
 
 
 async def import_script(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pyweb.nn.ops.dash import read_set
-from pyweb.train.dash.teacher import Activations, Example, Layer, attention, routable
+from pyweb.train.dash.teacher import Activations, AttentionLayer, Example, attention, routable
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats
 
@@ -34,7 +34,7 @@ class RouterWeights(NamedTuple):
 
 
 def train(
-    dash: DashConfig, layer: Layer, examples: Sequence[Example], epochs: int, on_step: Callable[[], object]
+    dash: DashConfig, layer: AttentionLayer, examples: Sequence[Example], epochs: int, on_step: Callable[[], object]
 ) -> RouterWeights:
     """Trains with Adam, one window a step. The learning rate has ten steps of warm-up, and then decays linearly."""
     length = len(examples[0].x)
@@ -65,7 +65,7 @@ def train(
 def _initial_weights(
     dash: DashConfig, affinity: Floats, variances: Floats, axes: Floats, random: np.random.Generator
 ) -> RouterWeights:
-    """A low-rank SVD of `Layer.affinity`, with the largest components in the channels that RoPE rotates slowest."""
+    """A low-rank SVD of the layer's affinity, with the largest components in the channels that RoPE rotates slowest."""
     half, hidden = dash.width // 2, len(variances)
     colour, whiten = axes * variances**0.5, axes * variances**-0.5
     left, singular, right = np.linalg.svd(colour.T @ affinity @ colour)

@@ -23,7 +23,7 @@ _QUERY_CHUNK = 64
 
 
 @dataclass(frozen=True)
-class Layer:
+class AttentionLayer:
     """A layer of full attention. `weight` is its Q, K and V projections, stacked."""
 
     name: str
@@ -47,7 +47,7 @@ class Layer:
 class Activations:
     """One window in one layer. `x` is the normalized input. Q, K and V are `[tokens, heads, width]`, after RoPE."""
 
-    layer: Layer
+    layer: AttentionLayer
     x: Floats
     q: Floats
     k: Floats
@@ -101,7 +101,7 @@ class Teacher:
                     x, weight = operands[0], operands[3]
                 elif reference is attention_reference and not operands[0].window:
                     heads, _, qkv, _, rotations, norm_weight = operands[:6]
-                    layer = Layer(self._modules[id(weight.base)], heads, weight, rotations)
+                    layer = AttentionLayer(self._modules[id(weight.base)], heads, weight, rotations)
                     places = causal_rows(tokens[start : start + _CHUNK], start)
                     q, _, k, v = prologue_reference(heads, places, qkv, rotations, norm_weight)
                     chunks.append((x, q, k, v))

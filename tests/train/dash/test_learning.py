@@ -15,7 +15,15 @@ from pyweb.nn.ops.norm import norm_reference
 from pyweb.results import no_progress
 from pyweb.train.dash import teacher
 from pyweb.train.dash.student import _SIGMAS, RouterPass, RouterWeights, fit_constants, rope_table, train
-from pyweb.train.dash.teacher import Activations, Example, Layer, Teacher, attention_recall, make_example, routable
+from pyweb.train.dash.teacher import (
+    Activations,
+    AttentionLayer,
+    Example,
+    Teacher,
+    attention_recall,
+    make_example,
+    routable,
+)
 from pyweb.weights.dash import DashConfig
 from tests.support import LOGITS_TOLERANCE, TINY, relative_error, transformers_logits
 
@@ -33,7 +41,9 @@ def random_problem():
 
 def activations_of(x, q, k, v):
     """The layer's projections are zero, so a router's initial weights learn nothing from them."""
-    layer = Layer("layer", HEADS, np.zeros((HEADS.projected, HIDDEN), np.float32), np.ones((LENGTH, HIDDEN // 2, 2)))
+    layer = AttentionLayer(
+        "layer", HEADS, np.zeros((HEADS.projected, HIDDEN), np.float32), np.ones((LENGTH, HIDDEN // 2, 2))
+    )
     return Activations(layer, *(each.astype(np.float32) for each in (x, np.stack([q, q], 1), k[:, None], v[:, None])))
 
 
