@@ -26,7 +26,11 @@ T = TypeVar("T")
 
 _WEIGHTS = (".safetensors", ".gguf")
 """Only these files are large enough to be worth a request for their size, and a check of their hash."""
-_USER_DISABLED_XET = constants.HF_HUB_DISABLE_XET
+_DOWNLOAD_SETTINGS = {
+    "HF_HUB_DISABLE_XET": True,  # A load is cancelled by an exception from its callback, which Xet ignores.
+    "DOWNLOAD_CHUNK_SIZE": None,  # Otherwise the client reports progress, and resumes, only at every 10 MiB.
+}
+_USER_SETTINGS = {name: getattr(constants, name) for name in _DOWNLOAD_SETTINGS}
 
 
 class HubRepository:
@@ -73,7 +77,7 @@ class HubRepository:
         """The client checks no hash, so we do. A bad file is fetched once more, and deleted if it is still bad."""
         request = partial(hub.hf_hub_download, self.name, name, revision=self.revision, tqdm_class=_bar(on_bytes))
         for again in (False, True):
-            with _translated_errors(self.name, self._url(name)), _without_xet():
+            with _translated_errors(self.name, self._url(name)), _download_settings():
                 # The client waits out a rate limit by itself, but gives up at a server's error.
                 path = Path(_retried(partial(request, force_download=again), SERVER_ERRORS))
                 if (problem := _problem(path, etag)) is None:
@@ -141,13 +145,13 @@ def _bar(on_bytes: Callable[[int], None]) -> type[tqdm]:
 
 
 @contextmanager
-def _without_xet() -> Iterator[None]:
-    """Makes the client use plain HTTP. A load is cancelled by an exception from its callback, which Xet ignores."""
-    constants.HF_HUB_DISABLE_XET = True
+def _download_settings() -> Iterator[None]:
+    """The client takes these settings only as globals, so they are changed for the length of a download."""
+    vars(constants).update(_DOWNLOAD_SETTINGS)
     try:
         yield
     finally:
-        constants.HF_HUB_DISABLE_XET = _USER_DISABLED_XET
+        vars(constants).update(_USER_SETTINGS)
 
 
 def _resuming_read(url: str, size: int) -> Generator[bytes, None, None]:

@@ -57,8 +57,6 @@ def hub(server, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    # The client resumes from its last whole chunk, which is 10 MiB. None makes that whatever has arrived.
-    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", None)
     return server
 
 

@@ -10,7 +10,7 @@ from huggingface_hub.utils._runtime import is_xet_available
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.weights import cache
-from pyweb.weights.hub import HubRepository
+from pyweb.weights.hub import _DOWNLOAD_SETTINGS, _USER_SETTINGS, HubRepository
 from tests.weights.server import HTML, Server
 from tests.weights.support import contents, editing, flip_last_byte, load, refused
 
@@ -50,9 +50,9 @@ def test_a_download_that_keeps_failing_is_named_and_the_next_load_succeeds(hub, 
 
 def test_progress_can_cancel_a_download_part_way(hub, weights, tmp_path, monkeypatch):
     """Xet would ignore the exception, so it must be off during the download, and only then."""
-    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
+    monkeypatch.setitem(_DOWNLOAD_SETTINGS, "DOWNLOAD_CHUNK_SIZE", 1000)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
-    monkeypatch.setattr("pyweb.weights.hub._USER_DISABLED_XET", False)
+    monkeypatch.setitem(_USER_SETTINGS, "HF_HUB_DISABLE_XET", False)
     reports = []
 
     def progress(stage, done, total):
@@ -63,7 +63,7 @@ def test_progress_can_cancel_a_download_part_way(hub, weights, tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         HubRepository(NAME).fetch(["model.safetensors"], progress)
     assert reports == [("download", 0, False), ("download", 1000, False)]
-    assert not constants.HF_HUB_DISABLE_XET
+    assert not constants.HF_HUB_DISABLE_XET and constants.DOWNLOAD_CHUNK_SIZE > 1000
     assert not list((tmp_path / "hub").rglob("*.safetensors"))
 
 
