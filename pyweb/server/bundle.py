@@ -230,7 +230,8 @@ def _read_wheel(path: Path) -> Package:
             metadata, _ = parse_email(archive.read(metadata_file))
             if archive.testzip() or not metadata.get("name"):
                 raise BadArgument(not_a_wheel)
-        requirements = [Requirement(line) for line in metadata.get("requires_dist", [])]
+        # A line with a marker is not needed, so it is not parsed: older wheels have invalid versions in their extras.
+        requirements = [Requirement(line) for line in metadata.get("requires_dist", []) if ";" not in line]
     except OSError as error:
         raise BadArgument(f"cannot read --package {path} ({error.strerror}); name a .whl file") from error
     except InvalidRequirement as error:
@@ -243,5 +244,5 @@ def _read_wheel(path: Path) -> Package:
         cause = f"it holds {compiled[0]}" if compiled else "its name does not end in -none-any.whl"
         raise BadArgument(f"--package {path.name} is not pure Python ({cause}); a site can carry only pure wheels")
     modules = frozenset(PurePosixPath(name).parts[0].removesuffix(".py") for name in members)
-    requires = [canonicalize_name(each.name) for each in requirements if each.marker is None]
+    requires = [canonicalize_name(each.name) for each in requirements]
     return Package(Wheel(path.name, content), canonicalize_name(metadata["name"]), modules, requires)

@@ -122,6 +122,7 @@ def test_what_python_would_run_is_shipped_unchanged(project, source):
         ("fast-1-py3-none-any.whl", ["fast/core.so"], [], "it holds fast/core.so"),
         ("numpy-1-py3-none-any.whl", [], [], "has numpy already"),
         ("a-1-py3-none-any.whl", [], ["NumPy>=1", "Other_One (>=2)", "pytest; extra == 'dev'"], "needs other-one;"),
+        ("a-1-py3-none-any.whl", [], ["b", "c (>=1.*); extra == 'dev'"], "needs b;"),
         ("a-1.tar.gz", [], [], "not a wheel"),
         ("a-1-py3-none-any.whl", [], ["b >>= 1"], "malformed Requires-Dist"),
     ],
