@@ -23,7 +23,7 @@ from pyweb.weights.formats import FORMATS, Q4TP, Q8
 from pyweb.weights.gguf import reader as gguf_header
 from pyweb.weights.gguf.blocks import BLOCK_TYPES, repack
 from pyweb.weights.gguf.config import model_config
-from pyweb.weights.gguf.vocabulary import Vocabulary
+from pyweb.weights.gguf.vocabulary import GgufVocabulary
 from pyweb.weights.manifest import parse_manifest
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
 from pyweb.weights.quantize import encode
@@ -168,7 +168,7 @@ def test_a_gguf_header_that_is_accepted_stays_in_its_file_and_makes_a_tokenizer(
     with or_refused():
         header = gguf_header.read_header(iter([file]), len(file), "some.gguf")
         assert all(entry.start + entry.size <= len(file) for entry in header.tensors.values())
-        config, vocabulary = model_config(header.metadata, header.tensors), Vocabulary(header.metadata)
+        config, vocabulary = model_config(header.metadata, header.tensors), GgufVocabulary(header.metadata)
         models.wanted_tensors(config)
         vocabulary.tokenizer_config()
         assert all(0 <= end < config["vocab_size"] for end in vocabulary.generation_config()["eos_token_id"])

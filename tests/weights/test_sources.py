@@ -40,7 +40,7 @@ def test_a_file_or_an_unrelated_folder(qwen3, tmp_path):
 
 @pytest.mark.parametrize("source", ["", " ", None, 7, b"bytes", "a\0b", "a\nb"])
 def test_a_source_must_be_a_name(source):
-    with refused("A model is named by", BadArgument):
+    with refused("a model is named by", BadArgument):
         load(source)
 
 

@@ -23,7 +23,7 @@ from pyweb.weights.gguf import CONVERTER
 from pyweb.weights.gguf.blocks import Bytes, repack
 from pyweb.weights.gguf.config import architecture, model_config
 from pyweb.weights.gguf.reader import Header, TensorInfo, read_header
-from pyweb.weights.gguf.vocabulary import Vocabulary, pre_tokenizer
+from pyweb.weights.gguf.vocabulary import GgufVocabulary, pre_tokenizer
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.pack import TOKENIZER
 from pyweb.weights.parsing import damaged
@@ -60,7 +60,7 @@ class GgufConversion:
     def write(self, folder: Path, progress: Progress) -> None:
         keep_only(folder, ())
         writer = PackWriter(folder)
-        vocabulary = Vocabulary(self._metadata)
+        vocabulary = GgufVocabulary(self._metadata)
         _add_json(writer, TOKENIZER, vocabulary.tokenizer())
         _add_json(writer, "tokenizer_config.json", vocabulary.tokenizer_config())
         _add_json(writer, "generation_config.json", vocabulary.generation_config())

@@ -63,7 +63,7 @@ def pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
     return PRE_TOKENIZERS[metadata.choice("tokenizer.ggml.pre", PRE_TOKENIZERS)]
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self._metadata, self._settings = metadata, metadata.under("tokenizer.ggml")
         self._pre = pre_tokenizer(metadata)
