@@ -4,7 +4,7 @@ from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, LoadE
 from pyweb.loader import load
 from pyweb.model import Model
 from pyweb.page.expose import expose
-from pyweb.results import Event, Info, Reply, ToolCall, Usage
+from pyweb.results import Event, Info, Reply, TokenLogprob, ToolCall, Usage
 from pyweb.stream import Stream
 from pyweb.version import __version__
 
@@ -19,6 +19,7 @@ __all__ = [
     "Model",
     "Reply",
     "Stream",
+    "TokenLogprob",
     "ToolCall",
     "Unsupported",
     "Usage",

@@ -11,6 +11,7 @@ from pyweb.engine.diagnostics import profile_step
 from pyweb.engine.settings import Settings
 from pyweb.errors import ContextOverflow
 from pyweb.model import Model
+from pyweb.nn.ops.sampler import Stages
 from pyweb.results import Usage
 
 _WARM_UP_SECONDS = 0.3
@@ -29,7 +30,7 @@ async def measure(
 
     async def run(fed: int, generated: int) -> Usage:
         prompt = [*history, next(first_tokens), *draw.choices(vocabulary, k=fed - 1)]
-        settings: Settings = {"temperature": 0, **(sampling or {}), "max_tokens": generated}
+        settings: Settings = {"temperature": 0, "speculate": False, **(sampling or {}), "max_tokens": generated}
         stream = model._stream("", prompt, settings, end_tokens=frozenset())
         async for _ in stream:
             pass
@@ -51,12 +52,12 @@ async def measure(
         "decode_tok_s": [(usage.completion_tokens - 1) / usage.decode_seconds for usage in decodes],
     }
     async with engine.lock.take():
-        step = await engine.programs.decode(depth + 1 + tokens), await engine.programs.choose(None)
+        step = await engine.programs.decode(1, depth + 1 + tokens), await engine.programs.sample(1, Stages())
     info = model.info
     return {
         **{name: statistics.median(values) for name, values in speeds.items()},
         **{f"{name}_range": [min(values), max(values)] for name, values in speeds.items()},
-        "dispatches_per_token": sum(len(recorded.launches) for recorded in step),
+        "dispatches_per_token": sum(len(recorded.graph.launches) for recorded in step),
         "gpu_bytes": info.gpu_bytes,
         "device": info.device,
         "adapter": info.adapter,
@@ -66,7 +67,7 @@ async def measure(
 async def profile(model: Model, depth: int = 0, rows: int = 1) -> list[dict[str, Any]]:
     """Each kernel's time in decoding a token, or in prefilling `rows` of them, slowest first."""
     model._check_generates()
-    return await profile_step(model._engine, min(rows, model._engine.programs.chunk_rows), depth)
+    return await profile_step(model._engine, min(rows, model._engine.scheduler.chunk_rows), depth)
 
 
 @dataclass(frozen=True)

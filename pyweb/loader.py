@@ -45,6 +45,7 @@ async def load(
     device: str = "auto",
     context: int | None = None,
     attention: str = "dense",
+    kv_cache_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Loads a model onto a device. The first load of a checkpoint converts it, and later ones use the cached result.
@@ -56,15 +57,18 @@ async def load(
             is one and otherwise the CPU.
         context: The most tokens in a prompt and its answer. The default is the model's own limit, up to 8,192.
         attention: "dense", or "dash" for sparse attention with the pack's routers.
+        kv_cache_tokens: The most tokens that the KV cache holds, over all requests. The default, and the least, is
+            one full context. More lets more long requests run at once, and keeps more conversations cached.
         progress: Called with `stage, done, total` while the model loads.
     """
     context = check_options(context, attention, device)
+    budget = 0 if kv_cache_tokens is None else whole_number("kv_cache_tokens", kv_cache_tokens, least=1)
     if progress is not None and not callable(progress):
         raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
     progress = progress or no_progress
 
     async def read() -> _Parts:
-        return await _parts(await open_pack(source, quant, progress), context, attention)
+        return await _parts(await open_pack(source, quant, progress), context, attention, budget)
 
     # The driver starts while the files are read. If there is no GPU, that error cancels the download.
     opening, reading = asyncio.ensure_future(host.open_device(device)), asyncio.ensure_future(read())
@@ -82,9 +86,11 @@ async def load(
         raise
 
 
-async def load_pack(pack: Pack, device: Device, context: int | None = None, attention: str = "dense") -> Model:
+async def load_pack(
+    pack: Pack, device: Device, context: int | None = None, attention: str = "dense", kv_cache_tokens: int = 0
+) -> Model:
     """`load` for tools and tests, which open the pack and the device themselves."""
-    return await _start(await _parts(pack, context, attention), device, no_progress)
+    return await _start(await _parts(pack, context, attention, kv_cache_tokens), device, no_progress)
 
 
 def check_options(context: object, attention: object, device: object = "auto") -> int | None:
@@ -94,7 +100,9 @@ def check_options(context: object, attention: object, device: object = "auto") -
     return None if context is None else whole_number("context", context, least=2)
 
 
-def build_network(pack: Pack, context: int | None, attention: str) -> tuple[models.Network, models.Blueprint]:
+def build_network(
+    pack: Pack, context: int | None, attention: str, kv_cache_tokens: int = 0
+) -> tuple[models.Network, models.Blueprint]:
     dash = pack.dash if attention == "dash" else None
     if attention == "dash" and pack.pooling:
         raise Unsupported(f"{pack.name} is an embedding model, which attends densely; leave attention out")
@@ -102,7 +110,13 @@ def build_network(pack: Pack, context: int | None, attention: str) -> tuple[mode
         raise Unsupported(
             f"{pack.name} has no DASH routers; give its pack some with `pyweb fit-router`, or attend densely"
         )
-    return models.build(pack.config, context, pack.pooling is not None, dash)
+    network, blueprint = models.build(pack.config, context, pack.pooling is not None, dash, kv_cache_tokens)
+    if 0 < kv_cache_tokens < blueprint.context:
+        raise BadArgument(
+            f"kv_cache_tokens is {kv_cache_tokens}, and one request may need the whole context of {blueprint.context}; "
+            "raise it, or lower the context"
+        )
+    return network, blueprint
 
 
 async def open_tokenizer(pack: Pack) -> Tokenizer:
@@ -114,8 +128,8 @@ def _check_choice(name: str, value: object, *choices: str) -> None:
         raise BadArgument(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
 
 
-async def _parts(pack: Pack, context: int | None, attention: str) -> _Parts:
-    return _Parts(pack, *build_network(pack, context, attention), await open_tokenizer(pack))
+async def _parts(pack: Pack, context: int | None, attention: str, kv_cache_tokens: int) -> _Parts:
+    return _Parts(pack, *build_network(pack, context, attention, kv_cache_tokens), await open_tokenizer(pack))
 
 
 async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:

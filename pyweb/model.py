@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sized
 from typing import Self, Unpack
 
 from pyweb import models
-from pyweb.engine.embed import embed, longest_text, prepare_texts
+from pyweb.engine.embed import Embedder, longest_text, prepare_texts
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Encoded, Prompt, RequestBuilder
 from pyweb.engine.settings import Settings, check_keywords, whole_number
@@ -27,6 +27,7 @@ class Model:
         self.tokenizer = tokenizer
         self._engine = engine
         self._pooling = pack.pooling
+        self._embedder = Embedder(engine, pack.pooling) if pack.pooling else None
         self._context = min(blueprint.context, longest_text(pack, engine)) if pack.pooling else blueprint.context
         self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, self._context)
         self._requests = RequestBuilder(pack, tokenizer, engine, self._context)
@@ -57,6 +58,11 @@ class Model:
             top_p: Keeps the fewest tokens that hold this share of the probability.
             min_p: Keeps the tokens that are at least this likely, relative to the best.
             repetition_penalty: Above 1, makes the tokens of the prompt and the answer so far less likely.
+            presence_penalty: From -2 to 2, subtracted from the logit of each token that the answer already has.
+            frequency_penalty: The same, once for each time that the answer has the token.
+            logit_bias: A dict from token ids to numbers from -100 to 100, which are added to their logits.
+            logprobs: Reports each token's log-probability, with this many alternatives (0 to 20), in `Reply.logprobs`.
+            speculate: False turns off speculative decoding, which changes the speed but not the answer.
             seed: The same seed gives the same answer, but for near ties.
             stop: A string, or a list of them, before which the answer ends.
             thinking: Turns reasoning on or off, where the chat template has such a switch.
@@ -78,7 +84,8 @@ class Model:
         """
         check_keywords(settings)
         self._check_generates()
-        return Stream(self._engine, self._requests.request(self._requests.encode(prompt, settings), settings))
+        request = self._requests.request(self._requests.encode(prompt, settings), settings)
+        return Stream(self._engine, request, self.tokenizer)
 
     def count_tokens(self, prompt: Prompt, **settings: Unpack[Settings]) -> int:
         """The number of prompt tokens that `generate` would use with these arguments, template and tools included."""
@@ -95,8 +102,7 @@ class Model:
         tokens = [whole_number("a token id", token, least=0) for token in token_ids]
         self._requests.check_tokens(tokens, room=0)
         rows = len(tokens) if last is None else min(whole_number("last", last, least=1), len(tokens))
-        async with self._engine.lock.take():
-            return await self._engine.logits(tokens, rows)
+        return await self._engine.logits(tokens, rows)
 
     async def embed(
         self, texts: Iterable[str], *, kind: str = "document", prefix: str | None = None, truncate: bool = False
@@ -108,13 +114,12 @@ class Model:
             prefix: A prompt to use in place of the model's own.
             truncate: Cuts a text that is too long, which is otherwise a `ContextOverflow`.
         """
-        if self._pooling is None:
+        if self._pooling is None or self._embedder is None:
             raise Unsupported(
                 f"{self.info.name} has no modules.json to say how it is pooled; use a sentence-transformers model"
             )
-        prepared = prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
-        async with self._engine.lock.take():
-            return await embed(self._engine, prepared, self._pooling)
+        prepared = await prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
+        return await self._embedder.embed(prepared)
 
     async def close(self) -> None:
         """Frees the device's memory. Requests that are under way end with an error."""
@@ -132,4 +137,4 @@ class Model:
 
     def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
         """A stream for the benchmark, whose prompts are tokens and whose replies must not end early."""
-        return Stream(self._engine, self._requests.request(Encoded(text, tokens), settings, end_tokens))
+        return Stream(self._engine, self._requests.request(Encoded(text, tokens), settings, end_tokens), self.tokenizer)

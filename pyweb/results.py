@@ -22,10 +22,12 @@ class Usage:
     """The tokens and the time that a request took.
 
     prompt_tokens: the length of the prompt, with its chat template and tools.
-    cached_tokens: how many of those were still in the cache from the last request, and so cost nothing.
+    cached_tokens: how many of those were already in the prefix cache, and so cost nothing.
     completion_tokens: how many tokens the model generated, reasoning included.
     prefill_seconds: the time to the first token, without any wait behind other requests.
     decode_seconds: the time from the first token to the last.
+    drafted_tokens: how many tokens speculative decoding guessed.
+    accepted_tokens: how many of those guesses were right.
     """
 
     prompt_tokens: int
@@ -33,6 +35,24 @@ class Usage:
     completion_tokens: int
     prefill_seconds: float
     decode_seconds: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token with the model's own log-probability for it, before any bias, penalty, mask, temperature or filter.
+
+    token_id: the token.
+    text: the token decoded alone, so a part of a character is U+FFFD.
+    logprob: the natural logarithm of its probability.
+    top: the likeliest tokens at this place, best first, whose own `top` is empty.
+    """
+
+    token_id: int
+    text: str
+    logprob: float
+    top: "list[TokenLogprob]" = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,7 @@ class Reply:
     reasoning: what the model wrote between <think> and </think> before its answer.
     tool_calls: a `ToolCall` for each tool that the model asks you to run.
     parsed: the answer's JSON value, if there was a `schema` and the reply ended with "stop"; otherwise None.
+    logprobs: a `TokenLogprob` for each of `token_ids`, if the request set `logprobs`; otherwise None.
     """
 
     text: str
@@ -69,6 +90,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     parsed: Any = None
+    logprobs: list[TokenLogprob] | None = None
 
     @property
     def message(self) -> dict[str, Any]:

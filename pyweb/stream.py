@@ -1,6 +1,7 @@
 """`Stream`: a reply as it is generated."""
 
 import asyncio
+import functools
 import json
 import time
 from collections import deque
@@ -10,10 +11,11 @@ from typing import NamedTuple, Self
 
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Request
-from pyweb.results import Event, FinishReason, Reply, Usage
+from pyweb.results import Event, FinishReason, Reply, TokenLogprob, Usage
+from pyweb.text.tokenizer import Tokenizer
 
 _PATIENCE = 0.25
-"""Seconds that text may go unread before its stream releases the engine."""
+"""Seconds that text may go unread before its stream pauses."""
 
 
 class _Piece(NamedTuple):
@@ -25,12 +27,12 @@ class _Piece(NamedTuple):
 class Stream:
     """A reply as it is generated, which `Model.stream` returns. Iterate over it for the pieces of its text.
 
-    Leaving `async with` cancels it. A stream that is not read pauses, so that it holds up no other request, and reading
+    Leaving `async with` cancels it. A stream that is not read pauses, so that it wastes no work, and reading
     it again continues the same answer.
     """
 
-    def __init__(self, engine: Engine, request: Request) -> None:
-        self._engine, self._request = engine, request
+    def __init__(self, engine: Engine, request: Request, tokenizer: Tokenizer) -> None:
+        self._engine, self._request, self._sequence, self._tokenizer = engine, request, request.sequence, tokenizer
         self._tokens: list[int] = []
         self._unread: deque[_Piece] = deque()
         self._read: list[_Piece] = []
@@ -38,21 +40,15 @@ class Stream:
         self._failure: Exception | None = None
         self._producer: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
-        self._cached_tokens, self._prefill_seconds, self._decode_seconds = 0, 0.0, 0.0
+        self._prefill_seconds = self._decode_seconds = 0.0
+        self._reply: Reply | None = None
 
     @property
     def reply(self) -> Reply | None:
         """The whole reply, or None until the stream has been read to its end or cancelled."""
-        if self._finish_reason is None or self._unread:
-            return None
-        counts = len(self._request.prompt), self._cached_tokens, len(self._tokens)
-        usage = Usage(*counts, self._prefill_seconds, self._decode_seconds)
-        text, reasoning = (
-            "".join(each.event.text for each in self._read if each.event.kind == kind) for kind in ("text", "reasoning")
-        )
-        calls = [each.event.tool_call for each in self._read if each.event.tool_call]
-        parsed = json.loads(text) if self._request.has_schema and self._finish_reason == "stop" else None
-        return Reply(text, list(self._tokens), self._finish_reason, usage, reasoning, calls, parsed)
+        if self._reply is None and self._finish_reason and not self._unread:
+            self._reply = self._make_reply(self._finish_reason)
+        return self._reply
 
     @property
     def completion_tokens(self) -> int:
@@ -106,38 +102,32 @@ class Stream:
         return self._read[-1].event
 
     async def _produce(self) -> None:
+        sequence, clock = self._sequence, time.perf_counter()
         try:
-            async with self._engine.lock.take():
-                await self._generate()
+            async with aclosing(self._engine.generate(sequence)) as tokens:
+                async for token in tokens:
+                    earlier, clock = clock, time.perf_counter()
+                    if self._tokens:
+                        self._decode_seconds += clock - earlier
+                    else:
+                        self._prefill_seconds = clock - (sequence.admitted_at or earlier)
+                    self._take(token)
+                    if self._finish_reason or (self._unread and clock - self._unread[0].made_at > _PATIENCE):
+                        return
         except Exception as error:
             self._failure = error
 
-    async def _generate(self) -> None:
-        request, engine = self._request, self._engine
-        prompt, outputs = request.prompt + self._tokens, range(len(self._tokens), request.max_tokens)
-        if not self._tokens:
-            self._cached_tokens = engine.prefix.reusable(prompt)
-        clock = time.perf_counter()
-        tokens = engine.generate(prompt, request.sampling, outputs, request.boundaries, request.matcher)
-        async with aclosing(tokens):
-            async for token in tokens:
-                elapsed, clock = time.perf_counter() - clock, time.perf_counter()
-                if self._tokens:
-                    self._decode_seconds += elapsed
-                else:
-                    self._prefill_seconds = elapsed
-                self._take(token)
-                if self._finish_reason or (self._unread and clock - self._unread[0].made_at > _PATIENCE):
-                    return
-                engine.lock.check_open()
-
     def _take(self, token: int) -> None:
-        request, output_parser, events = self._request, self._request.output_parser, []
-        if token not in request.end_tokens:
+        sequence, output_parser, events = self._sequence, self._request.output_parser, []
+        if token not in sequence.end_tokens:
             self._tokens.append(token)
             events += output_parser.push(token)
-        ended = token in request.end_tokens or (request.matcher is not None and request.matcher.finished)
-        if ended or output_parser.stopped or len(self._tokens) == request.max_tokens:
+        # The matcher has already seen any tokens that this stream has not taken yet.
+        completes = (
+            sequence.matcher is not None and sequence.matcher.finished and sequence.taken >= len(sequence.tokens)
+        )
+        ended = token in sequence.end_tokens or completes
+        if ended or output_parser.stopped or sequence.prompt_length + len(self._tokens) == sequence.max_length:
             events += output_parser.flush(cut_off=not ended)
             if ended or output_parser.stopped:
                 self._finish_reason = "tool_calls" if output_parser.called else "stop"
@@ -146,3 +136,22 @@ class Stream:
         if events:
             self._unread += (_Piece(event, len(self._tokens), time.perf_counter()) for event in events)
             self._news.set()
+
+    def _make_reply(self, finish_reason: FinishReason) -> Reply:
+        sequence, events = self._sequence, [piece.event for piece in self._read]
+        counts = sequence.prompt_length, sequence.cached_tokens, len(self._tokens)
+        seconds = self._prefill_seconds, self._decode_seconds
+        usage = Usage(*counts, *seconds, sequence.drafted_tokens, sequence.accepted_tokens)
+        text, reasoning = ("".join(each.text for each in events if each.kind == kind) for kind in ("text", "reasoning"))
+        calls = [each.tool_call for each in events if each.tool_call]
+        parsed = json.loads(text) if self._request.has_schema and finish_reason == "stop" else None
+        return Reply(text, list(self._tokens), finish_reason, usage, reasoning, calls, parsed, self._logprobs())
+
+    def _logprobs(self) -> list[TokenLogprob] | None:
+        if self._sequence.sampling.logprobs is None:
+            return None
+        text = functools.cache(lambda token: self._tokenizer.decode([token]))
+        return [
+            TokenLogprob(token, text(token), own, [TokenLogprob(other, text(other), value) for other, value in top])
+            for token, (own, top) in zip(self._tokens, self._sequence.logprobs, strict=False)
+        ]

@@ -47,10 +47,19 @@ def load(
     device: str = "auto",
     context: int | None = None,
     attention: str = "dense",
+    kv_cache_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> "Model":
     def start() -> Awaitable[AsyncModel]:
-        return loader.load(source, quant=quant, device=device, context=context, attention=attention, progress=progress)
+        return loader.load(
+            source,
+            quant=quant,
+            device=device,
+            context=context,
+            attention=attention,
+            kv_cache_tokens=kv_cache_tokens,
+            progress=progress,
+        )
 
     return Model(_wait(start))
 

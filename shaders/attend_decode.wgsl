@@ -1,11 +1,10 @@
-// Flash-decoding, with the prologue folded in. A workgroup takes one chunk of positions for query heads that share a
-// KV head. Each team reads its own positions, four at a time, and keeps an online softmax in registers.
-// With DASH every row reads different blocks, so a prompt's rows run here too, after a separate prologue.
+// Flash-decoding. A workgroup takes one row, one chunk of its positions, and query heads that share a KV head. Each team
+// reads its own positions, four at a time, and keeps an online softmax in registers. Where every row is a sequence of
+// its own, the prologue is folded in. Drafts, short prompts and DASH's prompts run here after a separate prologue.
 # import "lib/teams.wgsl" as team
 # if folded
 # set reads_qkv = true
 # endif
-# set row = "0u" if folded else "row"
 {{ team.declare(teams, gpu) }}
 # include "lib/heads.wgsl"
 # include "lib/kv.wgsl"
@@ -32,11 +31,12 @@ var<workgroup> softmaxes: array<vec2f, TEAMS>;
 
 # if folded
 // Every workgroup prepares its own queries. The one whose chunk has the newest slot also stores its key and value.
-fn prologue(first_head: u32, kv_head: u32, newest: u32, appends: bool, thread: u32) {
+fn prologue(row: u32, first_head: u32, kv_head: u32, appends: bool, thread: u32) {
+    let newest = step.rows[row].start + step.rows[row].position;
     for (var first_job = 0u; first_job < TOGETHER + 2u; first_job += TEAMS) {
         let job = first_job + thread / LANES;
         let kind = min(max(job + 1u, TOGETHER) - TOGETHER, VALUE);
-        var octets = prepare_head(head_of(0u, kind, select(FIRST_KV_HEAD + kv_head, first_head + job, kind == QUERY)), thread);
+        var octets = prepare_head(head_of(row, kind, select(FIRST_KV_HEAD + kv_head, first_head + job, kind == QUERY)), thread);
         for (var i = 0u; i < OWN_OCTETS; i++) {
             let octet = i * LANES + thread % LANES;
             if kind == QUERY {
@@ -55,7 +55,7 @@ fn team_result(team: u32, quad: u32) -> Partial {
     return Partial(softmaxes[team].x, softmaxes[team].y, exchange[team * PADDED_OCTETS + quad / 2u][quad % 2u]);
 }
 
-fn merge_teams({{ "row: u32, " if not folded }}head: u32, chunk: u32, thread: u32) {
+fn merge_teams(row: u32, head: u32, chunk: u32, thread: u32) {
     for (var quad = thread; quad < QUADS; quad += THREADS) {
         var result = Partial(UNSEEN, 0.0, vec4f());
         for (var first = 0u; first < TEAMS; first += 4u) {
@@ -63,7 +63,7 @@ fn merge_teams({{ "row: u32, " if not folded }}head: u32, chunk: u32, thread: u3
             result = combine(result, team_result(first + {{ i }}u, quad));
             # endfor
         }
-        emit({{ row }}, head, chunk, quad, result);
+        emit(row, head, chunk, quad, result);
     }
 }
 
@@ -74,18 +74,22 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let chunk = workgroup_id.x;
     let kv_head = workgroup_id.y * TOGETHER / GROUP;
     let first_head = FIRST_KV_HEAD * GROUP + workgroup_id.y * TOGETHER;
-    # if not dash
-    let first = first_visible(step.rows[0]);
-    let newest = step.rows[0].start + step.rows[0].position;
-    let span = chunk_slots(first, newest + 1u, chunk, TEAMS * 4u);
-    prologue(first_head, kv_head, newest, span.x <= newest && newest < span.y, thread);
+    # if single
+    const row = 0u;
     # else
     let row = workgroup_id.z;
     if row >= step.count { return; }
+    # endif
+    let start = step.rows[row].start;
+    # if dash
     let last = places(step.rows[row].position) - 1u;
     let span = chunk_slots(0u, last + 1u, chunk, TEAMS * 4u);
-    {{ "prologue(first_head, kv_head, step.rows[0].position, span.x <= last && last < span.y, thread);" if folded }}
+    # else
+    let first = first_visible(step.rows[row]);
+    let last = start + step.rows[row].visible - 1u;
+    let span = chunk_slots(first, last + 1u, chunk, TEAMS * 4u);
     # endif
+    {{ "prologue(row, first_head, kv_head, span.x <= last && last < span.y, thread);" if folded }}
 
     # for h in range(together)
     var largest{{ h }} = UNSEEN;
@@ -105,11 +109,11 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
         # if dash
         let four = four_at(row, stride + thread / LANES * 4u);
         let seen = four.seen;
-        let rows = key_index(kv_head, four.first);
+        let rows = key_index(kv_head, start + four.first);
         # else
         let slots = stride + thread / LANES * 4u + vec4u(0u, 1u, 2u, 3u);
-        let seen = (slots >= vec4u(first)) & (slots <= vec4u(newest));
-        let rows = key_index(kv_head, min(slots.x, newest / 4u * 4u));
+        let seen = (slots >= vec4u(first)) & (slots <= vec4u(last));
+        let rows = key_index(kv_head, clamp(slots.x, first / 4u * 4u, last / 4u * 4u));
         # endif
         # for i in own
         let octet{{ i }} = rows + min({{ i }}u * LANES + lane, OCTETS - 1u);
@@ -147,6 +151,6 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     exchange[thread / LANES * PADDED_OCTETS + {{ i }}u * LANES + lane] = values{{ h }}_{{ i }};
     # endfor
     workgroupBarrier();
-    merge_teams({{ "row, " if not folded }}first_head + {{ h }}u, chunk, thread);
+    merge_teams(row, first_head + {{ h }}u, chunk, thread);
     # endfor
 }

@@ -15,6 +15,20 @@ const STRIDE = LANES * 4u;  // divides a page
 var<workgroup> lane_largest: array<vec4f, THREADS>;
 var<workgroup> weights: array<vec4f, TEAMS * (STRIDE + 1u)>;
 
+// Sequences may lie far apart in the slots, so a tile reads one run of adjoining sequences at a time.
+// Returns the last row of the run that begins at `first`.
+fn end_of_run(first: u32, last: u32) -> u32 {
+    if step.rows[first].start == step.rows[last].start { return last; }
+    var row = first;
+    while row < last {
+        let own = step.rows[row];
+        let next = step.rows[row + 1u];
+        if next.start != own.start && next.start != own.start + own.visible { break; }
+        row++;
+    }
+    return row;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let lane = place.index % LANES;
@@ -26,8 +40,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let first_query = workgroup_id.z * TEAMS * 4u;
     let last_query = min(first_query + TEAMS * 4u, step.count * GROUP) - 1u;
     if first_query > last_query { return; }
-    let last_row = step.rows[last_query / GROUP];
-    let span = chunk_slots(first_visible(step.rows[first_query / GROUP]), last_row.start + last_row.visible, chunk, STRIDE);
+    let last_row = last_query / GROUP;
 
     let own_queries = first_query + team * 4u + vec4u(0u, 1u, 2u, 3u);
     let rows = min(own_queries, vec4u(last_query)) / GROUP;
@@ -43,52 +56,58 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     var largest = vec4f(UNSEEN);
     var total = vec4f();
 
-    for (var stride = span.x; stride < span.y; stride += STRIDE) {
-        let keys = key_index(kv_head, stride);
-        {% for p in range(4) %}var scores{{ p }} = vec4f(); {% endfor +%}
-        for (var octet = 0u; octet < OCTETS; octet++) {
-            # for q in range(4)
-            let query{{ q }} = queries[query_starts[{{ q }}] + octet];
+    for (var row = first_query / GROUP; row <= last_row;) {
+        let end = end_of_run(row, last_row);
+        let span = chunk_slots(first_visible(step.rows[row]), step.rows[end].start + step.rows[end].visible, chunk, STRIDE);
+        let in_run = (rows >= vec4u(row)) & (rows <= vec4u(end));
+        row = end + 1u;
+        for (var stride = span.x; stride < span.y; stride += STRIDE) {
+            let keys = key_index(kv_head, stride);
+            {% for p in range(4) %}var scores{{ p }} = vec4f(); {% endfor +%}
+            for (var octet = 0u; octet < OCTETS; octet++) {
+                # for q in range(4)
+                let query{{ q }} = queries[query_starts[{{ q }}] + octet];
+                # endfor
+                # for p in range(4)
+                let key{{ p }} = unpack_octet(cache[keys + ({{ p }}u * LANES + lane) * OCTETS + octet]);
+                # for q in range(4)
+                scores{{ p }}[{{ q }}] = add_dot(scores{{ p }}[{{ q }}], query{{ q }}, key{{ p }});
+                # endfor
+                # endfor
+            }
+            var new_largest = largest;
+            # for p in range(4)
+            let slot{{ p }} = vec4u(stride + {{ p }}u * LANES + lane);
+            let seen{{ p }} = (slot{{ p }} >= firsts) & (slot{{ p }} < stops) & in_run;
+            new_largest = max(new_largest, select(vec4f(UNSEEN), scores{{ p }}, seen{{ p }}));
+            # endfor
+            lane_largest[place.index] = new_largest;
+            workgroupBarrier();
+
+            # for other in range(teams.lanes)
+            new_largest = max(new_largest, lane_largest[team * LANES + {{ other }}u]);
             # endfor
             # for p in range(4)
-            let key{{ p }} = unpack_octet(cache[keys + ({{ p }}u * LANES + lane) * OCTETS + octet]);
+            weights[team * (STRIDE + 1u) + {{ p }}u * LANES + lane] = select(vec4f(), exp(scores{{ p }} - new_largest), seen{{ p }});
+            # endfor
+            let fade = exp(largest - new_largest);
+            largest = new_largest;
+            total *= fade;
             # for q in range(4)
-            scores{{ p }}[{{ q }}] = add_dot(scores{{ p }}[{{ q }}], query{{ q }}, key{{ p }});
+            {% for i in own %}values{{ q }}_{{ i }} *= fade[{{ q }}]; {% endfor +%}
             # endfor
-            # endfor
-        }
-        var new_largest = largest;
-        # for p in range(4)
-        let slot{{ p }} = vec4u(stride + {{ p }}u * LANES + lane);
-        let seen{{ p }} = (slot{{ p }} >= firsts) & (slot{{ p }} < stops);
-        new_largest = max(new_largest, select(vec4f(UNSEEN), scores{{ p }}, seen{{ p }}));
-        # endfor
-        lane_largest[place.index] = new_largest;
-        workgroupBarrier();
+            workgroupBarrier();
 
-        # for other in range(teams.lanes)
-        new_largest = max(new_largest, lane_largest[team * LANES + {{ other }}u]);
-        # endfor
-        # for p in range(4)
-        weights[team * (STRIDE + 1u) + {{ p }}u * LANES + lane] = select(vec4f(), exp(scores{{ p }} - new_largest), seen{{ p }});
-        # endfor
-        let fade = exp(largest - new_largest);
-        largest = new_largest;
-        total *= fade;
-        # for q in range(4)
-        {% for i in own %}values{{ q }}_{{ i }} *= fade[{{ q }}]; {% endfor +%}
-        # endfor
-        workgroupBarrier();
-
-        for (var four = 0u; four < min(STRIDE, span.y - stride); four += 4u) {
-            # for p in range(4)
-            let weight{{ p }} = weights[team * (STRIDE + 1u) + four + {{ p }}u];
-            total += weight{{ p }};
-            # for i in own
-            let value{{ p }}_{{ i }} = unpack_octet(cache[keys + VALUES + (four + {{ p }}u) * OCTETS + min({{ i }}u * LANES + lane, OCTETS - 1u)]);
-            {% for q in range(4) %}values{{ q }}_{{ i }} += value{{ p }}_{{ i }} * weight{{ p }}[{{ q }}]; {% endfor +%}
-            # endfor
-            # endfor
+            for (var four = 0u; four < min(STRIDE, span.y - stride); four += 4u) {
+                # for p in range(4)
+                let weight{{ p }} = weights[team * (STRIDE + 1u) + four + {{ p }}u];
+                total += weight{{ p }};
+                # for i in own
+                let value{{ p }}_{{ i }} = unpack_octet(cache[keys + VALUES + (four + {{ p }}u) * OCTETS + min({{ i }}u * LANES + lane, OCTETS - 1u)]);
+                {% for q in range(4) %}values{{ q }}_{{ i }} += value{{ p }}_{{ i }} * weight{{ p }}[{{ q }}]; {% endfor +%}
+                # endfor
+                # endfor
+            }
         }
     }
 

@@ -1,4 +1,4 @@
-// Stores the DASH index keys of a prompt's rows before any row is scored. A workgroup takes one block.
+// Stores the DASH index keys of a prompt's rows before any row is scored. A workgroup takes one block of one sequence.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"
@@ -8,5 +8,5 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
-    index_block(step.rows[0].position / BLOCK + workgroup_id.x, {{ team.thread(teams) }});
+    index_block(workgroup_id.y, workgroup_id.x, {{ team.thread(teams) }});
 }

@@ -21,7 +21,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let row = workgroup_id.y;
     let start = workgroup_id.x * SHARE;
     # if folded
-    if start >= BLOCKS { index_block(step.rows[0].position / BLOCK, thread); }
+    if start >= BLOCKS { index_block(row, 0u, thread); }
     # endif
     let stop = min(candidates(step.rows[row].position), start + SHARE);
     if row >= step.count || start >= stop { return; }
@@ -29,7 +29,10 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     var query = index_vector(row, QUERY, thread);
     for (var turn = start; turn < stop; turn += TEAMS * 4u) {
         let first = turn + thread / LANES * 4u;
-        let four = min(first + vec4u(0u, 1u, 2u, 3u), vec4u(stop - 1u));
+        var four: vec4u;
+        # for i in range(4)
+        four[{{ i }}] = stored_at(step.rows[row].start, min(first + {{ i }}u, stop - 1u) * BLOCK) / BLOCK;
+        # endfor
         var terms = vec4f();
         for (var i = 0u; i < OWN_QUADS; i++) {
             let at = four * QUADS + own_quad(i, thread);

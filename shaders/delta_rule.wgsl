@@ -1,5 +1,5 @@
 // The gated delta rule. Each value channel has its own row of the memory, which a team holds in registers while it
-// walks the step's tokens: decay the row, correct what it recalls for the key, then read it with the query.
+// walks one sequence's tokens: decay the row, correct what it recalls for the key, then read it with the query.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/step.wgsl"
@@ -33,16 +33,19 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, place: Place) {
     let thread = {{ team.thread(teams) }};
     let lane = thread % LANES;
     let head = workgroup.y;
+    if workgroup.z >= step.sequences { return; }
+    let first_row = step.firsts[workgroup.z];
     let owns_channel = workgroup.x * TEAMS + thread / LANES < VALUE_WIDTH;
     let channel = head * VALUE_WIDTH + min(workgroup.x * TEAMS + thread / LANES, VALUE_WIDTH - 1u);
+    let stored = step.pages[step.rows[first_row].start / {{ PAGE }}u].state * {{ heads.state // 4 }}u + channel * KEY_QUADS + lane;
     # for i in own
     var memory{{ i }} = vec4f();
-    if owns_channel && lane + {{ i }}u < KEY_QUADS && step.rows[0].position > 0u {
-        memory{{ i }} = state[channel * KEY_QUADS + lane + {{ i }}u];
+    if owns_channel && lane + {{ i }}u < KEY_QUADS && step.rows[first_row].position > 0u {
+        memory{{ i }} = state[stored + {{ i }}u];
     }
     # endfor
 
-    for (var row = 0u; row < step.count; row++) {
+    for (var row = first_row; row < step.firsts[workgroup.z + 1u]; row++) {
         let first = row * {{ heads.channels // 4 }}u;
         let query = first + head / (VALUE_HEADS / KEY_HEADS) * KEY_QUADS;
         let value = mixed[first + 2u * KEY_HEADS * KEY_QUADS + channel / 4u][channel % 4u];
@@ -70,6 +73,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, place: Place) {
     }
 
     # for i in own
-    if owns_channel && lane + {{ i }}u < KEY_QUADS { state[channel * KEY_QUADS + lane + {{ i }}u] = memory{{ i }}; }
+    if owns_channel && lane + {{ i }}u < KEY_QUADS { state[stored + {{ i }}u] = memory{{ i }}; }
     # endfor
 }

@@ -1,7 +1,7 @@
 // Adds Gumbel noise to the scores that pass the filters, and finds each block's best.
-{{ reads("settings", "Settings") }}
+{{ reads("settings", "array<Settings>") }}
 {{ reads("scores", "array<f32>") }}
-{{ reads("leaders", "array<Leader>") }}
+# set merges_blocks = true
 {{ writes("draws", "array<Leader>") }}
 # include "lib/sampler.wgsl"
 # include "lib/radix.wgsl"
@@ -22,22 +22,32 @@ fn gumbel(bits: u32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let best = best_of_all(thread);
-    let cut = search_so_far(thread).cut;
-    let stream = scramble(settings.seed_low + scramble(settings.index + scramble(settings.seed_high)));
+    let row = block.y;
+    if row >= step.count { return; }
+    let seat = step.rows[row].seat;
+    inverse_temperature = settings[seat].inverse_temperature;
+    let best = best_of_all(row, thread);
+    if settings[seat].greedy != 0u {
+        if thread == 0u { draws[row * BLOCKS + block.x] = best; }
+        return;
+    }
+    let cut = search_so_far(row, seat, thread).cut;
+    let log_min_p = settings[seat].log_min_p;
+    let index = step.rows[row].position + 1u - settings[seat].prompt_length;
+    let stream = scramble(settings[seat].seed_low + scramble(index + scramble(settings[seat].seed_high)));
 
     var own = Leader(LOWEST, 0u, 0.0, best.broken);
     for (var first = block.x * THREADS + thread; first < VOCABULARY; first += 4u * BLOCKS * THREADS) {
         let tokens = four_tokens(first);
-        let four = four_scores(tokens);
+        let four = four_scores(row, tokens);
         for (var i = 0u; i < 4u; i++) {
             let below_best = gap(four[i], best.score);
-            if tokens[i] < VOCABULARY && key_of(four[i]) >= cut && below_best >= settings.log_min_p {
+            if tokens[i] < VOCABULARY && key_of(four[i]) >= cut && below_best >= log_min_p {
                 let noise = gumbel(scramble(scramble(tokens[i] ^ stream) + scramble(stream)));
                 own = better(own, Leader(below_best + noise, tokens[i], 0.0, 0u));
             }
         }
     }
     let drawn = best_of_workgroup(own, thread);
-    if thread == 0u { draws[block.x] = drawn; }
+    if thread == 0u { draws[row * BLOCKS + block.x] = drawn; }
 }

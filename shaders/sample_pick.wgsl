@@ -1,24 +1,30 @@
-// Takes the best of the blocks' tokens, and makes it the next step, so that the GPU need not wait for Python.
-# set advances_step = true
-# include "lib/step.wgsl"
-{{ reads("leaders", "array<Leader>") }}
-{{ writes("settings", "Settings") }}
-{{ writes("seen", "array<u32>") }}
-{{ writes("chosen", "array<u32>") }}
+// Takes each row's best token and appends it to its sequence, so that the next step need not wait for Python.
+// A workgroup takes a sequence. Its rows after the first hold drafts, and count only while each draft is the token
+// that was sampled before it.
+# set merges_blocks = true
+{{ writes("history", "array<u32>") }}
+{{ writes("lengths", "array<u32>") }}
+{{ writes("results", "array<u32>") }}
 # include "lib/sampler.wgsl"
 
-const NOT_FINITE = {{ NOT_FINITE }}u;
-
 @compute @workgroup_size(THREADS)
-fn main(@builtin(local_invocation_index) thread: u32) {
-    let best = best_of_all(thread);
-    if thread > 0u { return; }
-
-    chosen[settings.index % arrayLength(&chosen)] = select(best.token, NOT_FINITE, best.broken != 0u);
-    seen[best.token / 32u] |= 1u << (best.token % 32u);
-    settings.index++;
-    let last = step.rows[step.count - 1u];
-    step.rows[0] = Row(best.token, last.position + 1u, last.start, last.position + 2u);
-    step.count = 1u;
-    step.taken = 0u;
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
+    if workgroup.x >= step.sequences { return; }
+    let first = step.firsts[workgroup.x];
+    var accepted = true;
+    var previous = 0u;
+    for (var index = first; index < step.firsts[workgroup.x + 1u]; index++) {
+        let best = best_of_all(index, thread);
+        let row = step.rows[index];
+        accepted = accepted && (index == first || row.token == previous);
+        previous = best.token;
+        if thread == 0u {
+            let token = select(best.token, {{ NOT_FINITE }}u, best.broken != 0u);
+            results[result_index(index)] = select({{ REJECTED }}u, token, accepted);
+            if accepted {
+                history[row.start + row.position + 1u] = best.token;
+                lengths[row.seat] = row.position + 2u;
+            }
+        }
+    }
 }

@@ -1,4 +1,4 @@
-// Picks the rows that the output head reads, starting at row `step.taken`.
+// Gathers the rows whose indices are the step's tokens.
 # include "lib/step.wgsl"
 {{ reads("x", "array<f32>") }}
 {{ writes("out", "array<f32>") }}
@@ -7,7 +7,5 @@ const COLS = {{ cols }}u;
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    if id.x < COLS && step.taken + id.y < step.count {
-        out[id.y * COLS + id.x] = x[(step.taken + id.y) * COLS + id.x];
-    }
+    if id.x < COLS && id.y < step.count { out[id.y * COLS + id.x] = x[step.rows[id.y].token * COLS + id.x]; }
 }

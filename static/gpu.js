@@ -1,7 +1,7 @@
 // A WebGPU device for pyweb/host/browser/device.py. It lives in JavaScript because a call from Python costs
 // ten times the WebGPU call it makes. It knows buffers and dispatches, and nothing of models.
 
-const SMALL_READ = 4096;
+const SMALL_READ = 16 << 10;
 const SMALL_READS_AT_ONCE = 4;
 const RAISED_LIMITS = ["maxStorageBufferBindingSize", "maxBufferSize", "maxComputeWorkgroupStorageSize"];
 

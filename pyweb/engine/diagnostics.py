@@ -13,6 +13,7 @@ from pyweb.engine.engine import Engine
 from pyweb.errors import Unsupported
 from pyweb.host.protocols import Device, MemoryBlob
 from pyweb.nn.graph import Launch
+from pyweb.nn.ops.sampler import Sampling, Stages
 from pyweb.nn.step import causal_rows, step_bytes
 from pyweb.results import Progress, no_progress
 from pyweb.weights.formats import F32, Q4TP, Q8, Floats, TensorSpec
@@ -44,14 +45,19 @@ async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, 
     if not device.capabilities.timestamps:
         raise Unsupported("this device lacks the timestamp-query feature; profile on a GPU that has it")
     async with engine.lock.take():
-        engine.prefix.rewind(0)  # the step writes to the cache
+        engine.scheduler.blocks.clear()  # the step writes to the cache
+        programs.map_in_order(depth + rows)
+        step = causal_rows([0] * rows, depth)
         if rows == 1:
-            launches = (await programs.decode(depth + 1)).launches + (await programs.choose(None)).launches
+            recorded = [await programs.decode(rows, depth + 1), await programs.sample(rows, Stages())]
+            programs.sampler.start(0, Sampling(), depth)
         else:
-            launches = (await programs.prefill(rows, depth + rows)).launches
+            recorded = [await programs.prefill(rows, depth + rows)]
+        launches = [launch for each in recorded for launch in each.graph.launches]
         dispatches, runs = await workspace.dispatches(launches), []
         for _ in range(1 + _RUNS[device.capabilities.kind]):
-            device.write(programs.step.buffer, 0, step_bytes(causal_rows([0] * rows, depth)))
+            device.write(programs.sampler.lengths.buffer, 0, (depth + 1).to_bytes(4, "little"))
+            device.write(programs.step.buffer, 0, step_bytes(step, round=-1))
             shares = (dispatches[i : i + _TIMED_AT_ONCE] for i in range(0, len(dispatches), _TIMED_AT_ONCE))
             runs.append([taken for share in shares for taken in await device.time(share)])
 
@@ -86,7 +92,11 @@ def _bytes_moved(launch: Launch, slots: int) -> int:
         reach = dash.rows_read if dash else heads.window or slots
         seen = 0 if launch.shader.name == "prologue" else min(slots, reach)
         sizes["cache"] = seen * len(launch.constants["kv_heads"]) * heads.octets * 32
-    return sum(size for name, size in sizes.items() if name not in ("step", "table", "rotations", "positions", "keys"))
+    return sum(
+        size
+        for name, size in sizes.items()
+        if name not in ("step", "table", "rotations", "positions", "keys", "history", "settings")
+    )
 
 
 @dataclass(frozen=True)
@@ -117,8 +127,11 @@ async def compare(gpu: Device, cpu: Device) -> Verdict:
     """Runs a small random model on both devices, and compares their logits."""
     found, engine = await _logits(gpu)
     expected, _ = await _logits(cpu)
-    programs = await engine.programs.decode(_PROMPT), await engine.programs.prefill(engine.programs.chunk_rows, _PROMPT)
-    variants = {f"{launch.shader.name}: {launch.why}" for program in programs for launch in program.launches}
+    programs = (
+        await engine.programs.decode(1, _PROMPT),
+        await engine.programs.prefill(engine.scheduler.chunk_rows, _PROMPT),
+    )
+    variants = {f"{launch.shader.name}: {launch.why}" for program in programs for launch in program.graph.launches}
     return Verdict(float(np.abs(found - expected).max() / np.abs(expected).max()), sorted(variants))
 
 
@@ -127,5 +140,5 @@ async def _logits(device: Device) -> tuple[Floats, Engine]:
     network, blueprint = models.build(_CONFIG)
     weights = _RandomWeights(blueprint.specs)
     engine = await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress)
-    tokens = range(_PROMPT + 1)
+    tokens = [*range(_PROMPT + 1)]
     return np.concatenate([await engine.logits(tokens[:-1], 8), await engine.logits(tokens, 1)]), engine

@@ -1,8 +1,10 @@
 """Embeds texts, packing as many into each step as fit."""
 
 import asyncio
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -10,26 +12,20 @@ from numpy.typing import NDArray
 
 from pyweb.engine.engine import Engine
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, TextFault
-from pyweb.nn.step import MAX_ROWS, causal_rows, step_bytes
+from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, causal_rows, step_bytes
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
 from pyweb.weights.pack import Pack
 from pyweb.weights.pooling import Pooling
 
-_STEPS_IN_FLIGHT = 3
+_TOKENIZING_SECONDS = 0.002
+"""Tokenizing many texts lets other requests run this often."""
 
 
 class Text(NamedTuple):
     tokens: NDArray[np.uint32]
     pooled: range
     """The positions whose states are averaged."""
-
-
-class _Share(NamedTuple):
-    """The positions of one text that a step runs."""
-
-    text: int
-    positions: range
 
 
 def longest_text(pack: Pack, engine: Engine) -> int:
@@ -40,7 +36,7 @@ def longest_text(pack: Pack, engine: Engine) -> int:
     return longest if engine.programs.causal else min(longest, MAX_ROWS)
 
 
-def prepare_texts(
+async def prepare_texts(
     texts: Iterable[str],
     pooling: Pooling,
     tokenizer: Tokenizer,
@@ -74,73 +70,140 @@ def prepare_texts(
             _refuse(BadArgument, index, "has no tokens to pool; leave empty texts out")
         return Text(np.array(tokens, np.uint32), {"mean": own, "cls": own[:1], "lasttoken": own[-1:]}[pooling.mode])
 
-    return [prepare(index, text) for index, text in enumerate(texts)]
+    prepared, pause_at = [], time.perf_counter() + _TOKENIZING_SECONDS
+    for index, text in enumerate(texts):
+        prepared.append(prepare(index, text))
+        if time.perf_counter() > pause_at:
+            await asyncio.sleep(0)
+            pause_at = time.perf_counter() + _TOKENIZING_SECONDS
+    return prepared
 
 
 def _refuse(kind: type[Error], index: int, problem: str) -> NoReturn:
     raise kind(f"text {index} {problem}") from TextFault(index, problem)
 
 
-async def embed(engine: Engine, texts: Sequence[Text], pooling: Pooling) -> Floats:
-    width = engine.programs.sums.shape[1]
-    vectors = np.zeros((len(texts), width), np.float32)
-    in_flight: deque[tuple[list[int], asyncio.Future[bytes]]] = deque()
+@dataclass(eq=False)
+class _Job:
+    """One caller's texts. `done` is set when all their sums have been read back."""
 
-    async def receive() -> None:
-        indices, sums = in_flight[0]
-        vectors[indices] += np.frombuffer(await asyncio.shield(sums), np.float32).reshape(-1, width)
-        in_flight.popleft()
-
-    try:
-        for shares in _steps(texts, engine):
-            engine.lock.check_open()
-            in_flight.append(([share.text for share in shares], await _send(engine, texts, shares)))
-            if len(in_flight) == _STEPS_IN_FLIGHT:
-                await receive()
-        while in_flight:
-            await receive()
-    finally:
-        await asyncio.gather(*(sums for _, sums in in_flight), return_exceptions=True)
-
-    if not np.isfinite(vectors).all():
-        raise DeviceError("the model's vectors are not finite numbers; its weights may be damaged, so convert it again")
-    counts = np.array([len(text.pooled) for text in texts], np.float32)
-    vectors /= np.maximum(np.linalg.norm(vectors, axis=1) if pooling.normalize else counts, 1e-12)[:, None]
-    return np.ascontiguousarray(vectors[:, : pooling.width])  # cut after normalizing, as sentence-transformers does
+    texts: Sequence[Text]
+    sums: Floats
+    done: "asyncio.Future[None]"
+    planned: int = 0
+    finished: int = 0
 
 
-def _steps(texts: Sequence[Text], engine: Engine) -> Iterator[list[_Share]]:
-    """Packs texts into steps. A long text goes alone, in chunks, and a recurrent model takes one text per step."""
-    chunk, shares, rows = engine.programs.chunk_rows, list[_Share](), 0
-    for index, text in enumerate(texts):
-        positions = range(len(text.tokens))
-        if shares and (rows + len(positions) > chunk or engine.prefix.recurrent):
-            yield shares
-            shares, rows = [], 0
-        if len(positions) > chunk and engine.programs.causal:
-            yield from ([_Share(index, positions[first : first + chunk])] for first in positions[::chunk])
-        else:
-            shares.append(_Share(index, positions))
-            rows += len(positions)
-    if shares:
-        yield shares
+class _Share(NamedTuple):
+    """The positions of one text that a step runs."""
+
+    job: _Job
+    text: int
+    positions: range
 
 
-async def _send(engine: Engine, texts: Sequence[Text], shares: Sequence[_Share]) -> "asyncio.Future[bytes]":
-    """Submits one step and its pooling. Each text is a sequence of its own, in the slots after the previous text."""
-    programs, device = engine.programs, engine.workspace.device
-    pieces, spans, count = [], np.zeros((MAX_ROWS, 2), np.uint32), 0
-    for i, (index, positions) in enumerate(shares):
-        tokens, pooled = texts[index]
-        pieces.append(causal_rows(tokens[positions.start : positions.stop], positions.start, start=count))
-        if not programs.causal:
-            pieces[-1]["visible"] = len(tokens)
-        spans[i] = [count + min(max(end - positions.start, 0), len(positions)) for end in (pooled.start, pooled.stop)]
-        count += len(positions)
-    prefill, pool = await programs.prefill(count, shares[0].positions.start + count), await programs.pool(count)
-    device.write(programs.step.buffer, 0, step_bytes(np.concatenate(pieces)))
-    device.write(programs.spans.buffer, 0, spans.tobytes())
-    for piece in prefill.pieces[:-1]:
-        device.submit([piece])
-    size = len(shares) * programs.sums.shape[1] * 4
-    return asyncio.ensure_future(device.read(programs.sums.buffer, size, [prefill.pieces[-1], pool.program]))
+class Embedder:
+    """Fills each step with a text from every caller in turn, so that a small request overtakes a large one."""
+
+    def __init__(self, engine: Engine, pooling: Pooling) -> None:
+        self._engine, self._pooling = engine, pooling
+        self._queue: deque[_Job] = deque()
+        """The jobs that have texts left to plan."""
+        self._jobs: set[_Job] = set()
+
+    async def embed(self, texts: Sequence[Text]) -> Floats:
+        self._engine.lock.keep_running(self._work)
+        vectors = np.zeros((len(texts), self._engine.programs.width), np.float32)
+        if texts:
+            self._jobs.add(job := _Job(texts, vectors, asyncio.get_running_loop().create_future()))
+            self._queue.appendleft(job)
+            try:
+                await job.done
+            finally:
+                self._jobs.remove(job)
+                if job in self._queue:
+                    self._queue.remove(job)
+
+        if not np.isfinite(vectors).all():
+            raise DeviceError(
+                "the model's vectors are not finite numbers; its weights may be damaged, so convert it again"
+            )
+        counts = np.array([len(text.pooled) for text in texts], np.float32)
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1) if self._pooling.normalize else counts, 1e-12)[:, None]
+        return np.ascontiguousarray(
+            vectors[:, : self._pooling.width]
+        )  # cut after normalizing, as sentence-transformers does
+
+    async def _work(self) -> None:
+        in_flight: deque[tuple[list[_Share], asyncio.Future[bytes]]] = deque()
+        planned: deque[list[_Share]] = deque()
+        try:
+            while self._queue or planned or in_flight:
+                self._engine.lock.check_open()
+                if (self._queue or planned) and len(in_flight) < max(self._engine.pace.batches_in_flight, 2):
+                    planned += () if planned else self._plan()
+                    shares = planned.popleft()
+                    in_flight.append((shares, await self._send(shares)))
+                else:
+                    self._receive(in_flight[0][0], await asyncio.shield(in_flight[0][1]))
+                    in_flight.popleft()
+        except BaseException as error:
+            await asyncio.gather(*(sums for _, sums in in_flight), return_exceptions=True)
+            self._queue.clear()
+            for job in self._jobs:
+                if not job.done.done():
+                    job.done.set_exception(error) if isinstance(error, Exception) else job.done.cancel()
+            if not isinstance(error, Exception):
+                raise
+
+    def _plan(self) -> list[list[_Share]]:
+        """One step of whole texts, or else the steps of one long text. A recurrent model takes one text per step."""
+        scheduler, shares, rows = self._engine.scheduler, list[_Share](), 0
+        chunk = scheduler.chunk_rows
+        while self._queue:
+            job = self._queue[0]
+            positions = range(len(job.texts[job.planned].tokens))
+            if shares and (rows + len(positions) > chunk or scheduler.blocks.states):
+                break
+            shares.append(_Share(job, job.planned, positions))
+            rows, job.planned = rows + len(positions), job.planned + 1
+            self._queue.popleft()
+            if job.planned < len(job.texts):
+                self._queue.append(job)
+        if rows > chunk and self._engine.programs.causal:
+            return [
+                [shares[0]._replace(positions=range(rows)[first : first + chunk])] for first in range(0, rows, chunk)
+            ]
+        return [shares]
+
+    async def _send(self, shares: Sequence[_Share]) -> "asyncio.Future[bytes]":
+        """Submits one step and its pooling. Each text is a sequence, in the slots after the previous text."""
+        programs, device = self._engine.programs, self._engine.workspace.device
+        pieces, spans, count = [], np.zeros((MAX_ROWS, 2), np.uint32), 0
+        for i, (job, index, positions) in enumerate(shares):
+            tokens, pooled = job.texts[index]
+            pieces.append(causal_rows(tokens[positions.start : positions.stop], positions.start, start=count))
+            if not programs.causal:
+                pieces[-1]["visible"] = len(tokens)
+            spans[i] = [
+                count + min(max(end - positions.start, 0), len(positions)) for end in (pooled.start, pooled.stop)
+            ]
+            count += len(positions)
+        rows, depth = max(count, MAX_SEQUENCES), shares[0].positions.start + count  # Finer buckets would gain little.
+        programs.map_in_order(depth)
+        prefill, pool = await programs.prefill(rows, depth), await programs.pool(rows)
+        device.write(programs.step.buffer, 0, step_bytes(np.concatenate(pieces)))
+        device.write(programs.spans.buffer, 0, spans.tobytes())
+        for piece in prefill.pieces[:-1]:
+            device.submit([piece])
+        size = len(shares) * programs.width * 4
+        return asyncio.ensure_future(device.read(programs.sums.buffer, size, [prefill.pieces[-1], pool.program]))
+
+    def _receive(self, shares: Sequence[_Share], data: bytes) -> None:
+        for (job, index, positions), sums in zip(
+            shares, np.frombuffer(data, np.float32).reshape(len(shares), -1), strict=True
+        ):
+            job.sums[index] += sums
+            job.finished += positions.stop == len(job.texts[index].tokens)
+            if job.finished == len(job.texts) and not job.done.done():
+                job.done.set_result(None)

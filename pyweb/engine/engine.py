@@ -1,60 +1,96 @@
-"""Runs one request at a time: prefills what the prefix cache lacks, and then decodes."""
+"""The engine: a network on a device, and the task that keeps its steps in flight while any request needs one."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import math
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from typing import NamedTuple
 
 import numpy as np
 
-from pyweb.engine.decode import NOT_FINITE_ADVICE, DecodeLoop, Pace
-from pyweb.engine.prefix_cache import PrefixCache
-from pyweb.engine.programs import LOGIT_ROWS, Programs
+from pyweb.engine.block_manager import BlockManager, Pool
+from pyweb.engine.programs import Programs
+from pyweb.engine.runner import Pace, Runner
+from pyweb.engine.scheduler import Batch, Scheduler
+from pyweb.engine.sequence import Sequence
 from pyweb.engine.upload import Weights, upload
 from pyweb.errors import DeviceError, Error
 from pyweb.host.protocols import Device
 from pyweb.models import Blueprint, Network
-from pyweb.nn.graph import Workspace
-from pyweb.nn.ops.sampler import Sampling
-from pyweb.nn.step import TAKEN_OFFSET, causal_rows, step_bytes
+from pyweb.nn import ops
+from pyweb.nn.graph import Workspace, ceil_div
+from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, PAGE
 from pyweb.results import Progress
-from pyweb.text.grammar import GrammarMatcher
 from pyweb.weights.formats import Floats
+
+_CHUNK_ROWS = {"hardware": MAX_ROWS, "software": 32, "cpu": 128}
+"""The rows of a prefill step. Nothing overtakes a step, so slow devices get small ones."""
+_ROW_COST = {"hardware": 0.1, "software": 1.0, "cpu": 0.4}
+"""What each further row adds to the time of a decode step of one row."""
 
 
 class EngineLock:
-    """Lets requests use the engine one at a time, in the order in which they asked."""
+    """Lets one task at a time use the device: the one that runs the requests' steps, a profile, or `close`."""
 
     def __init__(self) -> None:
         self.closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = asyncio.Lock()
+        self._worker: asyncio.Task[None] | None = None
 
     def check_open(self) -> None:
         if self.closed:
             raise Error("the model is closed; load it again")
 
     @asynccontextmanager
-    async def take(self, even_if_closed: bool = False) -> AsyncIterator[None]:
+    async def take(self) -> AsyncIterator[None]:
+        self._check_loop()
+        async with self._lock:
+            yield
+
+    def keep_running(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Starts a task that does `work` under the lock, unless it is still running."""
+
+        async def run() -> None:
+            async with self.take():
+                await work()
+
+        self.check_open()
+        self._check_loop()
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.ensure_future(run())
+
+    def _check_loop(self) -> None:
         # A lock belongs to one event loop, but a model may outlive several calls of asyncio.run.
         if (loop := asyncio.get_running_loop()) is not self._loop:
-            if self._lock.locked():
+            if self._lock.locked() or (self._worker and not self._worker.done()):
                 raise Error("the model is busy in another event loop; share it between threads through pyweb.sync")
             self._loop, self._lock = loop, asyncio.Lock()
-        async with self._lock:
-            if not even_if_closed:
-                self.check_open()
-            yield
+
+
+class _Sent(NamedTuple):
+    batch: Batch
+    results: "asyncio.Future[bytes]"
+    sent_at: float
+    steps_in_flight: int
 
 
 class Engine:
-    """A network on a device. A caller must hold `lock` while it runs anything."""
-
-    def __init__(self, workspace: Workspace, programs: Programs, prefix: PrefixCache, pace: Pace) -> None:
-        self.workspace, self.programs, self.prefix = workspace, programs, prefix
-        self.vocabulary = programs.logits.shape[1]
+    def __init__(self, workspace: Workspace, programs: Programs, blueprint: Blueprint, pace: Pace) -> None:
+        self.workspace, self.programs, self.pace = workspace, programs, pace
+        self.vocabulary = programs.vocabulary
         self.lock = EngineLock()
-        self._device = workspace.device
-        self._decoder = DecodeLoop(workspace.device, programs, prefix, pace)
+        kind = workspace.device.capabilities.kind
+
+        def step_cost(rows: int) -> float:
+            computed = programs.bucket(rows) if kind == "hardware" else rows
+            return 1 + _ROW_COST[kind] * (computed - 1) if rows <= MAX_SEQUENCES else math.inf
+
+        self.scheduler = Scheduler(BlockManager(_pools(workspace, programs, blueprint)), _CHUNK_ROWS[kind], step_cost)
+        self._runner = Runner(workspace.device, programs)
+        self._sent: deque[_Sent] = deque()
 
     @classmethod
     async def start(
@@ -71,112 +107,117 @@ class Engine:
             await upload(workspace, blueprint, weights, progress)
             programs = Programs(workspace, network, blueprint, vocabulary)
             progress("compile", 0, 1)
-            await programs.warm_up()
+            # Nearly every request needs these programs, so a device that cannot run them fails the load.
+            if blueprint.embeds:
+                await programs.prefill(rows=MAX_SEQUENCES, depth=1)
+            else:
+                await programs.decode(rows=1, depth=1)
+                await programs.head(rows=1)
             progress("compile", 1, 1)
-            return cls(workspace, programs, PrefixCache(workspace, blueprint), await Pace.measure(workspace))
+            return cls(workspace, programs, blueprint, await Pace.measure(workspace))
         except BaseException:
             workspace.close()  # whoever catches the error may want the memory for a smaller model
             raise
 
     async def close(self) -> None:
         self.lock.closed = True
-        async with self.lock.take(even_if_closed=True):
+        async with self.lock.take():
             if self.workspace.allocated_bytes:
                 self.workspace.close()
                 self.programs.forget()
 
-    async def generate(
-        self,
-        prompt: Sequence[int],
-        sampling: Sampling,
-        outputs: range,
-        boundaries: Sequence[int] = (),
-        matcher: GrammarMatcher | None = None,
-    ) -> AsyncGenerator[int, None]:
-        """Yields a token for each index in `outputs`. The index and the seed decide a token's random numbers.
-
-        `boundaries` are the positions at which a later prompt is likely to differ from this one.
-        `matcher` limits the tokens to a grammar, and has accepted each token by the time that it is yielded.
-        """
-        prefix, tokens = self.prefix, list(prompt)
-        prefix.rewind(prefix.reusable(prompt))
-        for stop in prefix.worth_keeping(boundaries, len(prompt)):
-            await self._prefill(prompt[:stop])
-            prefix.keep()
-        if matcher and matcher.forced() is not None:  # the prompt's time must not count as decoding
-            await self._prefill(prompt)
-            await self.workspace.synchronize()
-
-        may_run_ahead = True
-        while (remaining := outputs[len(tokens) - len(prompt) :]) and not (matcher and matcher.finished):
-            if prefix.recurrent and prefix.absorbed > len(prefix.tokens):
-                may_run_ahead = False  # rolling a recurrent state back means prefilling the reply again
-            async with aclosing(self._decode(tokens, sampling, remaining, matcher, may_run_ahead)) as decoded:
-                async for token in decoded:
-                    if matcher:
-                        matcher.push(token)
-                    tokens.append(token)
-                    yield token
-
-    async def _decode(
-        self,
-        tokens: Sequence[int],
-        sampling: Sampling,
-        outputs: range,
-        matcher: GrammarMatcher | None,
-        may_run_ahead: bool,
-    ) -> AsyncGenerator[int, None]:
-        """Yields the tokens after `tokens` in one mode (forced, run-ahead or masked), until the mode must change."""
-        if matcher and (forced := matcher.forced()) is not None:
-            yield forced  # forced tokens are prefilled together later
-            return
-        if self.prefix.absorbed > len(self.prefix.tokens):
-            self.prefix.rewind(self.prefix.reusable(tokens))
-        if len(self.prefix.tokens) < len(tokens):
-            await self._prefill(tokens)
-            self._device.submit([(await self.programs.head(1)).program])
-        if matcher and not (may_run_ahead and matcher.unconstrained):
-            chosen = self._decoder.stepwise(sampling, outputs, matcher, may_run_ahead)
+    async def generate(self, sequence: Sequence) -> AsyncGenerator[int, None]:
+        """Yields the sequence's tokens. Closing the generator pauses the sequence, and another call resumes it."""
+        sequence.changed = asyncio.Event()  # the previous event may belong to an event loop that has ended
+        if sequence.finished:
+            sequence.released = len(sequence.tokens)
         else:
-            chosen = self._decoder.ahead(sampling, outputs, matcher)
-        async with aclosing(chosen):
-            async for token in chosen:
-                yield token
-
-    async def logits(self, tokens: Sequence[int], last: int) -> Floats:
-        """The logits after each of the last `last` tokens."""
-        programs, first = self.programs, len(tokens) - last
+            self.lock.keep_running(self._work)
+            self.scheduler.add(sequence)
         try:
-            result = np.empty((last, self.vocabulary), np.float32)
-        except (MemoryError, ValueError):  # ValueError is for an array too large for wasm to address
+            while True:
+                while sequence.taken < sequence.released:
+                    sequence.taken += 1
+                    yield sequence.tokens[sequence.taken - 1]
+                if sequence.failure:
+                    raise sequence.failure
+                if sequence.finished:
+                    return
+                sequence.changed.clear()
+                await sequence.changed.wait()
+        finally:
+            self.scheduler.abort(sequence)
+            while sequence.seat is not None:  # so that the next request finds its tokens in the prefix cache
+                sequence.changed.clear()
+                await sequence.changed.wait()
+
+    async def logits(self, tokens: list[int], last: int) -> Floats:
+        """The logits after each of the last `last` tokens."""
+        sequence = Sequence(tokens, max_tokens=0)
+        try:
+            sequence.logits = np.empty((last, self.vocabulary), np.float32)
+        except (MemoryError, ValueError):  # the second is for more than a browser can address
             raise DeviceError(f"{last} rows of logits do not fit in memory; ask for fewer with last=") from None
-        self.prefix.rewind(self.prefix.reusable(tokens[: first + 1]))
-        while (chunk_start := len(self.prefix.tokens)) < len(tokens):
-            await self._prefill_chunk(tokens)
-            for row in range(max(chunk_start, first), len(self.prefix.tokens), LOGIT_ROWS):
-                head = await programs.head(LOGIT_ROWS)
-                wanted = result[row - first : min(row + LOGIT_ROWS, len(self.prefix.tokens)) - first]
-                self._device.write(programs.step.buffer, TAKEN_OFFSET, (row - chunk_start).to_bytes(4, "little"))
-                data = await self._device.read(programs.logits.buffer, wanted.nbytes, [head.program])
-                wanted[:] = np.frombuffer(data, np.float32).reshape(wanted.shape)
-        if not np.isfinite(result).all():
-            self.prefix.rewind(0)
-            raise DeviceError(NOT_FINITE_ADVICE)
-        return result
+        async with aclosing(self.generate(sequence)) as nothing:
+            await anext(nothing, None)
+        return sequence.logits
 
-    async def _prefill(self, tokens: Sequence[int]) -> None:
-        while len(self.prefix.tokens) < len(tokens):
-            await self._prefill_chunk(tokens)
+    async def _work(self) -> None:
+        scheduler = self.scheduler
+        try:
+            while scheduler.waiting or scheduler.running:
+                self.lock.check_open()
+                if prefill := scheduler.plan_prefill():
+                    await self._send(prefill)
+                decoding = sum(not sent.batch.prefill for sent in self._sent)
+                if decoding < self.pace.batches_in_flight and (
+                    batch := scheduler.plan_decode(self.pace.steps_per_batch)
+                ):
+                    await self._send(batch)
+                elif self._sent:
+                    await self._receive()
+                scheduler.retire()
+        except BaseException as error:
+            try:
+                await asyncio.gather(*(sent.results for sent in self._sent), return_exceptions=True)
+            finally:
+                self._sent.clear()
+                scheduler.reset(
+                    error if isinstance(error, Exception) else Error("the model's task was cancelled; ask again")
+                )
+            if not isinstance(error, Exception):
+                raise
 
-    async def _prefill_chunk(self, tokens: Sequence[int]) -> None:
-        """Prefills the next chunk of `tokens`. Every chunk but the last is waited for, so that a cancel can stop it."""
-        self.lock.check_open()
-        position = len(self.prefix.tokens)
-        chunk = tokens[position : position + self.programs.chunk_rows]
-        prefill = await self.programs.prefill(len(chunk), position + len(chunk))
-        self._device.write(self.programs.step.buffer, 0, step_bytes(causal_rows(chunk, position)))
-        for piece in prefill.pieces:
-            self._device.submit([piece])
-        self.prefix.extend(chunk)
-        if len(self.prefix.tokens) < len(tokens):
-            await self.workspace.synchronize()
+    async def _send(self, batch: Batch) -> None:
+        await self._runner.copy(self.scheduler.blocks.copies)
+        await self._runner.forward(batch)
+        while self.scheduler.awaits_mask(batch):
+            self._runner.flush()
+            await self._receive()
+        results = await self._runner.sample(batch)
+        steps = batch.steps + sum(sent.batch.steps for sent in self._sent)
+        self._sent.append(_Sent(batch, results, time.perf_counter(), steps))
+        if batch.prefill:
+            self.scheduler.prefill_sent(batch)
+
+    async def _receive(self) -> None:
+        batch, results, sent_at, steps = self._sent[0]
+        data = await asyncio.shield(results)
+        self._sent.popleft()
+        if not batch.prefill:
+            self.pace.observe(steps, time.perf_counter() - sent_at)
+        self.scheduler.finish(self._runner.results(batch, data))
+
+
+def _pools(workspace: Workspace, programs: Programs, blueprint: Blueprint) -> list[Pool]:
+    """The KV cache's pools have the blueprint's budget. That of recurrent states is bounded by a binding's size."""
+    pools = []
+    for name in sorted({cache.pool for cache in blueprint.caches}):
+        caches = [cache for cache in blueprint.caches if cache.pool == name]
+        window = max((cache.heads.window or 0 for cache in caches if isinstance(cache, ops.KvCache)), default=0)
+        limit = ceil_div(blueprint.slots, PAGE)
+        if name == "state":
+            page_bytes = max(tensor.nbytes // tensor.shape[0] for cache in caches for tensor in cache.tensors)
+            limit = min(2 * MAX_SEQUENCES, workspace.device.capabilities.binding_bytes // page_bytes)
+        pools.append(Pool(name, limit, programs.grow, window or None))
+    return pools

@@ -1,12 +1,13 @@
 """Turns a prompt and its settings into a request that a stream can run."""
 
-from collections.abc import Mapping, Sequence
+from collections import abc
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from pyweb.engine.engine import Engine
+from pyweb.engine.sequence import Sequence
 from pyweb.engine.settings import (
     Settings,
     default_sampling,
@@ -17,11 +18,10 @@ from pyweb.engine.settings import (
     tool_set,
 )
 from pyweb.errors import BadArgument, ContextOverflow, Unsupported, about
-from pyweb.nn.ops.sampler import Sampling
 from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate, as_messages
 from pyweb.text.detokenizer import Detokenizer
-from pyweb.text.grammar import GrammarCompiler, GrammarMatcher
+from pyweb.text.grammar import GrammarCompiler
 from pyweb.text.output_parser import OutputParser
 from pyweb.text.stops import end_token_ids, message_ends
 from pyweb.text.tokenizer import Tokenizer
@@ -31,20 +31,14 @@ from pyweb.text.tools.grammar import reply_rule
 from pyweb.text.tools.parser import ToolCallParser
 from pyweb.weights.pack import Pack
 
-Prompt = str | Sequence[Mapping[str, Any]]
+Prompt = str | abc.Sequence[abc.Mapping[str, Any]]
 """A user's message, or a conversation of OpenAI-style messages."""
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: list[int]
-    boundaries: list[int]
-    """The token positions where the prompt's messages end. A recurrent model saves its state there, for reuse."""
-    sampling: Sampling
-    max_tokens: int
-    end_tokens: frozenset[int]
+    sequence: Sequence
     output_parser: OutputParser
-    matcher: GrammarMatcher | None
     has_schema: bool
 
 
@@ -93,6 +87,9 @@ class RequestBuilder:
         self.check_tokens(tokens, room=1)
         max_tokens = token_limit(settings, room=self._context - len(tokens))
         sampling = resolve_sampling(settings, self._sampling)
+        if (biased := max(dict(sampling.logit_bias), default=0)) >= (size := self._engine.programs.sampler.vocabulary):
+            with about("logit_bias"):
+                raise BadArgument(f"logit_bias names the token {biased}; this model's ids are 0 to {size - 1}")
         stops = stop_strings(settings)
         reasons = self._reasons and not settings.get("raw")
         reasoning_parser = reasoning.ReasoningParser(text, reasons)
@@ -107,12 +104,14 @@ class RequestBuilder:
         if tools:
             tool_parser = ToolCallParser(self._format, tools, constrained=rule is not None, among_text=schema is None)
         output_parser = OutputParser(Detokenizer(self._tokenizer, shown), reasoning_parser, tool_parser, stops)
-        boundaries = message_ends(tokens, end_tokens, self._tokenizer) if self._engine.prefix.recurrent else []
-        return Request(tokens, boundaries, sampling, max_tokens, end_tokens, output_parser, matcher, schema is not None)
+        boundaries = message_ends(tokens, end_tokens, self._tokenizer)
+        speculate = settings.get("speculate") is not False
+        sequence = Sequence(tokens, max_tokens, sampling, end_tokens, matcher, boundaries, speculate)
+        return Request(sequence, output_parser, schema is not None)
 
     @about("prompt", BadArgument)
     @about("context", ContextOverflow)
-    def check_tokens(self, tokens: Sequence[int], room: int) -> None:
+    def check_tokens(self, tokens: list[int], room: int) -> None:
         """Checks that the model knows these tokens, and that they fit in its context with `room` more."""
         if not tokens:
             raise BadArgument("the prompt has no tokens; give it at least one")

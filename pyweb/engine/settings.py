@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from pyweb.errors import BadArgument, LoadError, about
-from pyweb.nn.ops.sampler import Sampling
+from pyweb.nn.ops.sampler import MAX_BIASES, MAX_LOGPROBS, Sampling
 from pyweb.text.grammar import Rule, as_schema, json_value
 from pyweb.text.stops import StopStrings
 from pyweb.text.tools.definitions import ToolSet, as_tool_set
+
+_MODEL_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+"""The settings that Transformers reads from a `generation_config.json`."""
 
 
 class Settings(TypedDict, total=False):
@@ -22,7 +25,12 @@ class Settings(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     seed: int | None
+    logprobs: int | None
+    speculate: bool | None
     stop: str | Sequence[str] | None
     raw: bool | None
     thinking: bool | None
@@ -81,8 +89,8 @@ def tool_set(settings: Settings) -> ToolSet | None:
 
 
 def default_sampling(generation_config: Mapping[str, Any]) -> Sampling:
-    given = dict(generation_config, seed=None)
-    if given.get("do_sample") is False:
+    given = {name: generation_config.get(name) for name in _MODEL_DEFAULTS}
+    if generation_config.get("do_sample") is False:
         given["temperature"] = 0
     try:
         return resolve_sampling(given, Sampling(temperature=0.7, top_p=0.9))
@@ -95,11 +103,8 @@ def resolve_sampling(settings: Mapping[str, Any], defaults: Sampling) -> Samplin
         return getattr(defaults, name) if settings.get(name) is None else settings[name]
 
     def number(name: str, least: float, most: float) -> float:
-        value = given(name)
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < least or not value <= most:
-            with about(name):
-                raise BadArgument(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.60}")
-        return float(value)
+        with about(name):
+            return _number(name, given(name), least, most)
 
     def whole(name: str, least: float = -math.inf) -> int:
         with about(name):
@@ -111,5 +116,36 @@ def resolve_sampling(settings: Mapping[str, Any], defaults: Sampling) -> Samplin
         top_p=number("top_p", 0, 1),
         min_p=number("min_p", 0, 1),
         repetition_penalty=number("repetition_penalty", 1e-3, 1e3),
+        presence_penalty=number("presence_penalty", -2, 2),
+        frequency_penalty=number("frequency_penalty", -2, 2),
+        logit_bias=_logit_bias(settings.get("logit_bias")),
         seed=secrets.randbits(64) if settings.get("seed") is None else whole("seed"),
+        logprobs=_logprobs(settings.get("logprobs")),
     )
+
+
+@about("logit_bias")
+def _logit_bias(given: object) -> tuple[tuple[int, float], ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, Mapping):
+        raise BadArgument(f"logit_bias must be a dict from token ids to numbers, not {given!r:.60}")
+    if len(given) > MAX_BIASES:
+        raise BadArgument(f"logit_bias has {len(given):,} tokens; give at most {MAX_BIASES:,}")
+    return tuple(
+        (whole_number("a token id in logit_bias", token, least=0), _number("a bias in logit_bias", bias, -100, 100))
+        for token, bias in given.items()
+    )
+
+
+@about("logprobs")
+def _logprobs(given: object) -> int | None:
+    if given is not None and (count := whole_number("logprobs", given, least=0)) > MAX_LOGPROBS:
+        raise BadArgument(f"logprobs asks for {count} alternatives to each token; ask for at most {MAX_LOGPROBS}")
+    return None if given is None else count
+
+
+def _number(name: str, value: object, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < least or not value <= most:
+        raise BadArgument(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.60}")
+    return float(value)

@@ -20,7 +20,11 @@ DEFAULT_CONTEXT = 8192
 
 
 def build(
-    settings: Mapping[str, Any], context: int | None = None, embeds: bool = False, dash: DashConfig | None = None
+    settings: Mapping[str, Any],
+    context: int | None = None,
+    embeds: bool = False,
+    dash: DashConfig | None = None,
+    slots: int = 0,
 ) -> tuple[Network, Blueprint]:
     """The network that a `config.json` describes, and the list of all that it needs on a device.
 
@@ -36,7 +40,7 @@ def build(
     longest = longest_context(config)
     if context is not None and context > longest:
         raise BadArgument(f"a context of {context} tokens is more than this model's {longest}; ask for that or less")
-    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds, dash)
+    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds, dash, slots)
     return module.network(config, blueprint), blueprint
 
 

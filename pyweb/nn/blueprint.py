@@ -3,26 +3,42 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Mapping
+from typing import Protocol
 
-from pyweb.nn.graph import Tensor
-from pyweb.nn.ops import DashRouter, DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm
+from pyweb.nn.graph import Tensor, Workspace
+from pyweb.nn.ops import DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm
 from pyweb.nn.step import MAX_ROWS
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats, TensorSpec
 
 
+class Cache(Protocol):
+    """What a layer remembers of its sequences: keys and values, DASH's index, or a recurrent state."""
+
+    @property
+    def pool(self) -> str:
+        """The pool that its pages are numbered in, one of `step.POOLS`."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Its storage. The first axis of each tensor is the page."""
+
+    def grow(self, workspace: Workspace, pages: int) -> None:
+        """Makes room for at least that many pages, and keeps what is stored."""
+
+
 class Blueprint:
     """Lists all that a network needs on a device: weights, constants and caches."""
 
-    def __init__(self, family: str, context: int, embeds: bool, dash: DashConfig | None = None) -> None:
+    def __init__(self, family: str, context: int, embeds: bool, dash: DashConfig | None = None, slots: int = 0) -> None:
         self.family, self.context, self.embeds, self.dash = family, context, embeds, dash
-        self.slots = max(context, MAX_ROWS)
-        """The most tokens that the KV cache may hold: a whole context, or a whole step of short texts."""
+        self.slots = max(context, slots, MAX_ROWS)
+        """The most tokens that the KV cache may hold: at least a whole context, and a whole step of short texts."""
         self.specs: dict[str, TensorSpec] = {}
         self.stacks: dict[Matrix | Tensor, list[str]] = {}
         """The checkpoint's tensors that go into each handle, one after another."""
         self.constants: dict[Hashable, tuple[Tensor, Callable[[], Floats]]] = {}
-        self.caches: list[KvCache | DeltaState | DashRouter] = []
+        self.caches: list[Cache] = []
         self._prefix = ""
 
     @property

@@ -75,6 +75,8 @@ class Workspace:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.moves = 0
+        """Counts the tensors that got a new buffer. A program that was linked before a move must be linked again."""
         self._tensors: set[Tensor] = set()
         self._scratch: dict[tuple[int, int], Buffer] = {}
         self._pipelines: dict[str, Pipeline] = {}
@@ -99,13 +101,19 @@ class Workspace:
         self.device.free(tensor.buffer)
         self._tensors.remove(tensor)
 
-    def enlarge(self, smaller: Tensor | None, larger: Tensor) -> Tensor:
-        """Allocates `larger`, and moves into its start whatever `smaller` holds."""
-        self.allocate(larger)
-        if smaller and smaller.buffer is not None:
-            self.device.copy(smaller.buffer, larger.buffer, min(smaller.nbytes, larger.nbytes))
-            self.free(smaller)
-        return larger
+    def enlarge(self, tensor: Tensor, length: int) -> None:
+        """Gives `tensor` a first axis of at least `length`, and keeps what it holds. It need not be allocated yet."""
+        if length <= tensor.shape[0]:
+            return
+        other = self.allocate(Tensor((length, *tensor.shape[1:]), tensor.dtype))
+        tensor.shape, tensor.buffer, other.shape, other.buffer = other.shape, other.buffer, tensor.shape, tensor.buffer
+        self._tensors.add(tensor)
+        if other.buffer is None:
+            self._tensors.remove(other)
+        else:
+            self.device.copy(other.buffer, tensor.buffer, other.nbytes)
+            self.free(other)
+            self.moves += 1
 
     def close(self) -> None:
         """Frees everything now, since recordings have reference cycles and would be collected much later."""
@@ -152,15 +160,36 @@ class Launch:
 
 @dataclass(frozen=True)
 class _Call:
-    run: Callable[[], None]
-    tensors: Sequence[Tensor]
+    """One recorded run of a NumPy reference."""
+
+    out: Value | None
+    reference: Callable[..., Any]
+    arguments: Sequence[Any]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (self.out, *self.arguments) if isinstance(each, Tensor)]
+
+    def bind(self, step: Tensor) -> Callable[[], None]:
+        """Like a bind group, the function keeps the buffers that the tensors have now, even if one is enlarged."""
+        count, out, reference = step.array["count"], self.out.array if self.out else None, self.reference
+        bound = [(each.array if isinstance(each, Tensor) else each, isinstance(each, Value)) for each in self.arguments]
+
+        def run() -> None:
+            result = reference(*(each[: int(count)] if has_rows else each for each, has_rows in bound))
+            if out is not None:
+                out[: len(result)] = result
+
+        return run
 
 
 class Graph:
     """Records one program, for steps of up to `rows` rows that reach up to `depth` slots into the cache."""
 
-    def __init__(self, workspace: Workspace, step: Tensor, rows: int, depth: int) -> None:
+    def __init__(self, workspace: Workspace, step: Tensor, rows: int, depth: int, decodes: bool = False) -> None:
         self.step, self.rows, self.depth = step, rows, depth
+        self.decodes = decodes or rows == 1
+        """Whether every row is a sequence of its own, so that no row reads what another appends to a cache."""
         self.gpu = workspace.device.capabilities
         self.on_cpu = self.gpu.kind == "cpu"
         self.launches: list[Launch] = []
@@ -189,15 +218,7 @@ class Graph:
     def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
         """Records a call of a NumPy reference, which gets arrays in place of tensors, cut to the step's rows."""
 
-        def live(tensor: Tensor) -> NDArray[Any]:
-            return tensor.array[: int(self.step.array["count"])] if isinstance(tensor, Value) else tensor.array
-
-        def run() -> None:
-            result = reference(*(live(each) if isinstance(each, Tensor) else each for each in arguments))
-            if out:
-                out.array[: len(result)] = result
-
-        self._calls.append(_Call(run, [each for each in (out, *arguments) if isinstance(each, Tensor)]))
+        self._calls.append(_Call(out, reference, arguments))
 
     async def link(self) -> Program:
         (program,) = await self.link_pieces(1)
@@ -206,7 +227,7 @@ class Graph:
     async def link_pieces(self, count: int) -> list[Program]:
         """The program cut into at most `count` pieces, to be submitted in order."""
         self._place_temporaries([node.tensors for node in self._calls or self.launches])
-        dispatches = [Dispatch(call.run, (), (1, 1, 1)) for call in self._calls]
+        dispatches = [Dispatch(call.bind(self.step), (), (1, 1, 1)) for call in self._calls]
         dispatches += await self._workspace.dispatches(self.launches)
         share = ceil_div(len(dispatches), count)
         return [self._workspace.device.link(dispatches[i : i + share]) for i in range(0, len(dispatches), share)]

@@ -1,6 +1,7 @@
-"""The step: a small buffer that tells a recorded program which tokens to run, and where they go in the KV cache."""
+"""The step: a small buffer that tells a recorded program which tokens to run, and where their caches are."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,44 +9,65 @@ from numpy.typing import NDArray
 from pyweb.nn import wgsl
 
 MAX_ROWS = 512
+MAX_SEQUENCES = 32
+"""The sequences that can run at once. Each has a seat: its part of the page table and of the sampler's buffers."""
 PAGE = 64
 """Slots in a page of the KV cache. A slot holds one token's keys and values."""
 wgsl.share(PAGE=PAGE)
 
-ROW = wgsl.struct("Row", [("token", "<u4"), ("position", "<u4"), ("start", "<u4"), ("visible", "<u4")])
-"""A token at a `position` of the sequence that begins at slot `start`, attending to its first `visible` positions.
+ROW = wgsl.struct("Row", [(name, "<u4") for name in ("token", "position", "start", "visible", "seat")])
+"""A token at a `position` of the sequence whose slots begin at `start`, attending to its first `visible` positions.
 
-A step's rows are in the order of their slots, `start + position`.
+Slots are virtual: the page table maps them to pages. A sequence's rows are neighbours, in the order of their positions.
 """
 
-_FIELDS = [("count", "<u4"), ("taken", "<u4"), ("rows", ROW, MAX_ROWS)]
-"""`count` rows are in use, and `taken` is the first of them that the output head reads."""
-TAKEN_OFFSET = 4
-PAGES_OFFSET = wgsl.struct("Step", [*_FIELDS, ("pages", "<u4", (0,))]).itemsize
+POOLS = ("full", "window", "state")
+"""Pages come from three pools: for full attention, for sliding-window attention, and for recurrent states."""
+PAGES = wgsl.struct("Pages", [(pool, "<u4") for pool in POOLS])
+"""An entry of the page table, for `PAGE` slots. A sequence has one recurrent state, which its first entry names."""
+
+_HEADER = [("count", "<u4"), ("sequences", "<u4"), ("round", "<u4"), ("firsts", "<u4", MAX_SEQUENCES + 1)]
+"""`count` rows are in use. Sequence `i` has those from `firsts[i]` to `firsts[i + 1]`. One submit may run the same
+step several times, with the GPU filling in the tokens, and `round` counts those runs."""
+_FIELDS = [*_HEADER, ("rows", ROW, MAX_ROWS)]
+PAGES_OFFSET = wgsl.struct("Step", [*_FIELDS, ("pages", PAGES, (0,))]).itemsize
 
 Rows = NDArray[np.void]
 Step = NDArray[np.void]
 
 
 def step_type(pages: int) -> np.dtype[np.void]:
-    """A step that ends with a page table, which maps each run of `PAGE` slots to a page of the KV cache."""
-    return np.dtype([*_FIELDS, ("pages", "<u4", (pages,))])
+    """A step whose page table has that many entries."""
+    return np.dtype([*_FIELDS, ("pages", PAGES, (pages,))])
 
 
-def causal_rows(tokens: Sequence[int] | NDArray[np.uint32], first_position: int, start: int = 0) -> Rows:
+def identity_pages(count: int) -> NDArray[np.void]:
+    """A page table that uses each pool's pages in order, for work that shares no page."""
+    return np.arange(count, dtype=np.uint32).repeat(len(POOLS)).view(PAGES)
+
+
+def causal_rows(tokens: Sequence[int] | NDArray[np.uint32], first_position: int, start: int = 0, seat: int = 0) -> Rows:
     rows = np.zeros(len(tokens), ROW)
-    rows["token"] = tokens
+    rows["token"], rows["start"], rows["seat"] = tokens, start, seat
     rows["position"] = np.arange(first_position, first_position + len(tokens))
-    rows["start"] = start
     rows["visible"] = rows["position"] + 1
     return rows
 
 
-def step_bytes(rows: Rows) -> bytes:
-    """The bytes of a step up to its last row. The output head will read that row."""
-    return np.array([len(rows), len(rows) - 1], "<u4").tobytes() + rows.tobytes()
+def step_bytes(rows: Rows, round: int = 0) -> bytes:
+    """The bytes of a step up to its last row. Only an embedding step may have more sequences than `firsts` lists."""
+    firsts = [each.start for each in sequences_of(rows)][:MAX_SEQUENCES]
+    header = [len(rows), len(firsts), round % 2**32, *firsts, *[len(rows)] * (MAX_SEQUENCES + 1 - len(firsts))]
+    return np.array(header, "<u4").tobytes() + rows.tobytes()
 
 
 def live_rows(step: Step) -> Rows:
     rows: Rows = step["rows"][: int(step["count"])]
     return rows
+
+
+def sequences_of(rows: Rows) -> list[slice]:
+    """Where each sequence's rows are."""
+    starts = rows["start"].tolist()
+    firsts = [i for i, start in enumerate(starts) if i == 0 or start != starts[i - 1]]
+    return [slice(first, stop) for first, stop in pairwise([*firsts, len(rows)])]

@@ -23,7 +23,7 @@ from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div
 from pyweb.nn.ops import Matrix
 from pyweb.nn.ops.linear import product_reference
 from pyweb.nn.ops.matrix import Part
-from pyweb.nn.step import MAX_ROWS, PAGE, causal_rows, step_bytes, step_type
+from pyweb.nn.step import MAX_ROWS, PAGE, causal_rows, identity_pages, step_bytes, step_type
 from pyweb.results import Progress
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.train.corpus import calibration_windows, check_vocabulary
@@ -121,7 +121,7 @@ class GptqCalibrator:
         for constant, compute in self._blueprint.constants.values():
             workspace.allocate(constant, compute().tobytes())
         for cache in self._blueprint.caches:
-            cache.grow(workspace, max(map(len, self._windows)))
+            cache.grow(workspace, 1 if cache.pool == "state" else ceil_div(max(map(len, self._windows)), PAGE))
         asyncio.run(workspace.synchronize())
 
     def _check_memory(self) -> None:
@@ -155,7 +155,7 @@ class _PairedGraph(Graph):
         heartbeat: Callable[[], object],
     ) -> None:
         rows = max(map(len, windows))
-        pages = np.arange(ceil_div(rows, PAGE), dtype=np.uint32)
+        pages = identity_pages(ceil_div(rows, PAGE))
         super().__init__(workspace, workspace.allocate(Tensor((), step_type(len(pages)))), rows, rows)
         self.step.array["pages"] = pages
         self._steps = [np.frombuffer(step_bytes(causal_rows(window, 0)), np.uint8) for window in windows]

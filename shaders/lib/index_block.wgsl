@@ -5,17 +5,23 @@
 
 var<workgroup> logits: array<f32, BLOCK>;
 
-fn index_block(block: u32, thread: u32) {
-    let start = step.rows[0].position;
-    let stop = min(start + step.count, (block + 1u) * BLOCK);
-    for (var first = max(start, block * BLOCK); first < stop; first += TEAMS) {
+// Takes the `nth` block that a sequence's rows fall in.
+fn index_block(sequence: u32, nth: u32, thread: u32) {
+    if sequence >= step.sequences { return; }
+    let first_row = step.firsts[sequence];
+    let first_position = step.rows[first_row].position;
+    let block = first_position / BLOCK + nth;
+    let stop = min(first_position + step.firsts[sequence + 1u] - first_row, (block + 1u) * BLOCK);
+    if stop <= block * BLOCK { return; }
+    let stored = stored_at(step.rows[first_row].start, block * BLOCK);
+    for (var first = max(first_position, block * BLOCK); first < stop; first += TEAMS) {
         let position = first + thread / LANES;
-        var key = index_vector(min(position, stop - 1u) - start, KEY, thread);
+        var key = index_vector(first_row + min(position, stop - 1u) - first_position, KEY, thread);
         for (var i = 0u; i < OWN_QUADS; i++) {
-            if position < stop && counts(i, thread) > 0.0 { keys[position * QUADS + own_quad(i, thread)] = key[i]; }
+            if position < stop && counts(i, thread) > 0.0 { keys[(stored + position % BLOCK) * QUADS + own_quad(i, thread)] = key[i]; }
         }
     }
-    if stop == (block + 1u) * BLOCK { summarize(block, thread); }
+    if stop == (block + 1u) * BLOCK { summarize(stored / BLOCK, thread); }
 }
 
 fn summarize(block: u32, thread: u32) {

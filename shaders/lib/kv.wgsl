@@ -3,7 +3,7 @@ const PAGE = {{ PAGE }}u;
 const VALUES = PAGE * OCTETS;  // the distance from a key to its value
 
 fn key_index(kv_head: u32, slot: u32) -> u32 {
-    return (step.pages[slot / PAGE] * KV_HEADS + kv_head) * 2u * VALUES + slot % PAGE * OCTETS;
+    return (step.pages[slot / PAGE].{{ "window" if heads.window else "full" }} * KV_HEADS + kv_head) * 2u * VALUES + slot % PAGE * OCTETS;
 }
 
 fn pack_octet(octet: Octet) -> vec4u {

@@ -7,11 +7,15 @@ const BINS = {{ BINS }}u;  // a histogram's buffer holds its bins, and then the 
 // the scores with that prefix. `cut` is the threshold of the last filter that was finished.
 struct Search { prefix: u32, wanted: u32, cut: u32 }
 
+// A program searches for the filters of all its rows, and each row skips those that it does not use.
+fn uses_top_k(seat: u32) -> bool { return settings[seat].top_k > 0u; }
+fn uses_top_p(seat: u32) -> bool { return settings[seat].top_p < 1.0; }
+
 // A thread takes four of its tokens at a time, so that their loads overlap.
 fn four_tokens(first: u32) -> vec4u { return first + vec4u(0u, 1u, 2u, 3u) * BLOCKS * THREADS; }
 
-fn four_scores(tokens: vec4u) -> vec4f {
-    let at = min(tokens, vec4u(VOCABULARY - 1u));
+fn four_scores(row: u32, tokens: vec4u) -> vec4f {
+    let at = row * VOCABULARY + min(tokens, vec4u(VOCABULARY - 1u));
     return vec4f(scores[at.x], scores[at.y], scores[at.z], scores[at.w]);
 }
 
@@ -22,7 +26,7 @@ fn key_of(score: f32) -> u32 {
 }
 
 # if level == 0
-fn search_so_far(thread: u32) -> Search { return Search(); }
+fn search_so_far(row: u32, seat: u32, thread: u32) -> Search { return Search(); }
 # else
 # set filter, shift, bits = levels[level - 1]
 // The previous histogram is bound without atomics, since every workgroup reads all of it and atomic loads are serial.
@@ -36,9 +40,11 @@ var<workgroup> run_totals: array<u32, RUN>;
 var<workgroup> found: Search;
 
 // Walks the previous histogram from the top to the bin that holds the threshold. Every workgroup repeats this work.
-fn search_so_far(thread: u32) -> Search {
-    let earlier = Search(previous[BINS / 4u].x, previous[BINS / 4u].y, previous[BINS / 4u].z);
-    let top_quad = (BINS - thread * OWN_BINS) / 4u - 1u;
+fn search_so_far(row: u32, seat: u32, thread: u32) -> Search {
+    let end = (row * {{ HISTOGRAM_WORDS }}u + BINS) / 4u;
+    let earlier = Search(previous[end].x, previous[end].y, previous[end].z);
+    if !uses_{{ filter }}(seat) { return earlier; }
+    let top_quad = end - thread * OWN_BINS / 4u - 1u;
     var own = 0u;
     for (var i = 0u; i < OWN_BINS / 4u; i++) { own += dot(previous[top_quad - i], vec4u(1u)); }
 
@@ -58,16 +64,16 @@ fn search_so_far(thread: u32) -> Search {
     # if shift + bits < 32
     let asked = earlier.wanted;
     # elif filter == "top_k"
-    let asked = settings.top_k;
+    let asked = settings[seat].top_k;
     # else
-    let asked = u32(ceil(f32(total) * settings.top_p));
+    let asked = u32(ceil(f32(total) * settings[seat].top_p));
     # endif
     let wanted = max(min(asked, total), 1u);
     if above < wanted && wanted <= above + own {
         var left = wanted - above;
         var bin = top_quad * 4u + 3u;
         for (; previous[bin / 4u][bin % 4u] < left; bin--) { left -= previous[bin / 4u][bin % 4u]; }
-        let prefix = earlier.prefix | (bin << {{ shift }}u);
+        let prefix = earlier.prefix | ((bin - row * {{ HISTOGRAM_WORDS }}u) << {{ shift }}u);
         # if shift == 0
         found = Search(0u, 0u, prefix);
         # else

@@ -1,11 +1,14 @@
-// What the sampler's kernels share. A workgroup takes a block of the vocabulary: every BLOCKS-th run of THREADS tokens.
+// What the sampler's kernels share. Most take one row and one block of the vocabulary: every BLOCKS-th run of THREADS
+// tokens. pyweb/nn/ops/sampler.py describes the settings, of which each seat has its own.
+# include "lib/step.wgsl"
+{{ Settings_struct }}
+
 const VOCABULARY = {{ vocabulary }}u;
 const THREADS = {{ threads }}u;
 const BLOCKS = {{ blocks }}u;
 const LOWEST = -3e38;
 
-// The sampling settings, from pyweb/nn/ops/sampler.py. Their `index` counts the reply's tokens so far.
-{{ Settings_struct }}
+var<private> inverse_temperature = 1.0;
 
 // The best token of a set. `mass` is the set's total probability divided by this token's, and `broken` says that one
 // of its logits was not finite.
@@ -13,13 +16,13 @@ struct Leader { score: f32, token: u32, mass: f32, broken: u32 }
 const NOBODY = Leader(LOWEST, 0u, 0.0, 0u);
 
 // The logarithm of a token's probability relative to the best token's.
-fn gap(score: f32, best: f32) -> f32 { return max(score - best, -1e18) * settings.inverse_temperature; }
+fn gap(score: f32, best: f32) -> f32 { return max(score - best, -1e18) * inverse_temperature; }
 
 // A tie goes to the lower token.
 fn better(a: Leader, b: Leader) -> Leader {
     let b_wins = b.score > a.score || (b.score == a.score && b.token < a.token);
     let score = max(a.score, b.score);
-    # if levels and levels[-1][0] == "top_p"
+    # if sums_mass
     let mass = a.mass * exp(gap(a.score, score)) + b.mass * exp(gap(b.score, score));
     # else
     let mass = 0.0;
@@ -30,9 +33,9 @@ fn better(a: Leader, b: Leader) -> Leader {
 {{ writes("next", "array<u32>") if clears }}
 
 // Empties the histogram that the next kernel fills, if there is one.
-fn clear_next(block: u32, thread: u32) {
+fn clear_next(row: u32, block: u32, thread: u32) {
     # if clears
-    for (var i = block * THREADS + thread; i < {{ BINS }}u; i += BLOCKS * THREADS) { next[i] = 0u; }
+    for (var i = block * THREADS + thread; i < {{ BINS }}u; i += BLOCKS * THREADS) { next[row * {{ HISTOGRAM_WORDS }}u + i] = 0u; }
     # endif
 }
 
@@ -55,8 +58,16 @@ fn best_of_workgroup(own: Leader, thread: u32) -> Leader {
     return contenders[0];
 }
 
-fn best_of_all(thread: u32) -> Leader {
+# if merges_blocks is defined
+{{ reads("leaders", "array<Leader>") }}
+
+// The best of a row's blocks.
+fn best_of_all(row: u32, thread: u32) -> Leader {
     var own = NOBODY;
-    if thread < BLOCKS { own = leaders[thread]; }
+    if thread < BLOCKS { own = leaders[row * BLOCKS + thread]; }
     return best_of_workgroup(own, thread);
 }
+# endif
+
+// Where a row's result goes. The rounds of one submit follow each other.
+fn result_index(row: u32) -> u32 { return (step.round * step.count + row) * {{ result_words }}u; }

@@ -30,7 +30,7 @@ async def test_a_table_over_128_mib_with_151936_rows_and_a_prompt_of_5000_tokens
     device = await host.open_device("gpu", features=False)
     assert (device.capabilities.binding_bytes, device.capabilities.subgroup_size) == (128 << 20, 0)
     async with await load_pack(await open_pack(tmp_path), device) as model:
-        model._engine.programs.chunk_rows = 512  # as on a real GPU
+        model._engine.scheduler.chunk_rows = 512  # as on a real GPU
         assert len(model._engine.programs._network.head.weight.parts) == 2
         assert relative_error(await model.logits(tokens, last=1), expected) < LOGITS_TOLERANCE
         # The head of a decode step, and the sampler.

@@ -54,7 +54,7 @@ def test_texts_share_steps_and_more_of_them_need_no_more_memory(monkeypatch):
     with pyweb.sync.load(TINY / "bert", device="gpu") as model:
         device, reads = model._inner._engine.workspace.device, []
         read = device.read
-        model._inner._engine.programs.chunk_rows = 32  # so that the few already fill the largest step
+        model._inner._engine.scheduler.chunk_rows = 32  # so that the few already fill the largest step
         monkeypatch.setattr(device, "read", lambda *arguments: reads.append(1) or read(*arguments))
         texts = ["a", "the sky", "is"] * 2
         few = model.embed(texts)

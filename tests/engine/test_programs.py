@@ -8,7 +8,7 @@ import wgpu
 
 import pyweb
 from pyweb.benchmark import profile
-from pyweb.engine.decode import Pace
+from pyweb.engine.runner import Pace
 from pyweb.host.native.device import NativeDevice
 from tests.models.test_logits import load_as_hardware
 from tests.support import TINY
@@ -33,7 +33,7 @@ async def test_steady_decoding_creates_nothing_and_reads_no_logits(monkeypatch):
     spy(NativeDevice, "read", lambda device, buffer, size, *_: sizes_read.add(size))
 
     async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
-        model._engine._decoder.pace = Pace(batches_in_flight=3, readback_seconds=0.01)
+        model._engine.pace = Pace(batches_in_flight=3, readback_seconds=0.01)
         stream = model.stream("Hello", temperature=0.8, top_k=40, seed=1, max_tokens=100)
         await anext(stream)
         assert set(created) == set(CREATORS)
@@ -85,7 +85,7 @@ async def test_a_profile_of_more_dispatches_than_a_query_set_can_time(monkeypatc
 
 async def test_scratch_memory_does_not_grow_with_the_prompt():
     async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
-        model._engine.programs.chunk_rows = 32
+        model._engine.scheduler.chunk_rows = 32
 
         async def besides_the_cache(length):
             await model.logits([length % 300] * length, last=1)

@@ -8,7 +8,7 @@ import pytest
 
 import pyweb
 import pyweb.sync
-from pyweb.engine.decode import Pace
+from pyweb.engine.runner import Pace
 from tests.support import TINY, altered
 
 GREEDY = {"temperature": 0, "max_tokens": 24}
@@ -17,7 +17,7 @@ SAMPLED = {"temperature": 1.0, "top_k": 50, "repetition_penalty": 1.2, "seed": 3
 
 async def load(device="cpu", source=TINY / "llama", **options):
     model = await pyweb.load(source, quant="f16", device=device, **options)
-    model._engine._decoder.pace = Pace(batches_in_flight=3, readback_seconds=0.05)  # run ahead, as on a real GPU
+    model._engine.pace = Pace(batches_in_flight=3, readback_seconds=0.05)  # run ahead, as on a real GPU
     return model
 
 

@@ -41,7 +41,7 @@ def test_tiny_checkpoints_by_prefill_and_token_by_token(family, device):
 def test_a_prompt_of_one_chunk_and_one_token(device):
     tokens, expected = transformers_logits("qwen3")
     with pyweb.sync.load(TINY / "qwen3", quant="f16", device=device) as model:
-        model._inner._engine.programs.chunk_rows = 32
+        model._inner._engine.scheduler.chunk_rows = 32
         assert relative_error(model.logits(tokens[:33]), expected[:33]) < LOGITS_TOLERANCE
 
 

@@ -13,7 +13,7 @@ from pyweb.errors import DeviceError
 from pyweb.host.native.worker import Worker
 from pyweb.host.protocols import Blob, Buffer, Capabilities, Dispatch, Pipeline, Program
 
-_SMALL_READ = 4096
+_SMALL_READ = 16 << 10
 _SMALL_READS_AT_ONCE = 4
 _STAGED_BYTES = 64 << 20
 

@@ -6,7 +6,7 @@ from pyweb.nn.ops.delta_rule import DeltaHeads, DeltaState, delta_rule
 from pyweb.nn.ops.linear import Linear, gated, linear
 from pyweb.nn.ops.matrix import Matrix
 from pyweb.nn.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm
-from pyweb.nn.ops.rows import embed, sum_rows, take_rows
+from pyweb.nn.ops.rows import copy_page, embed, sum_rows, take_rows
 
 __all__ = [
     "DashRouter",
@@ -21,6 +21,7 @@ __all__ = [
     "Normed",
     "RmsNorm",
     "attention",
+    "copy_page",
     "dash_route",
     "delta_rule",
     "embed",

@@ -15,7 +15,7 @@ from pyweb.nn.ops.activations import sigmoid
 from pyweb.nn.ops.dash import ReadSet, priors_reference
 from pyweb.nn.ops.norm import norm_reference
 from pyweb.nn.ops.teams import Teams
-from pyweb.nn.step import PAGE, Rows, Step, live_rows
+from pyweb.nn.step import PAGE, Rows, Step, live_rows, sequences_of
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats
 
@@ -24,6 +24,8 @@ _BUSY_WORKGROUPS = 512
 """This many workgroups occupy a large GPU. Splitting a context further only adds to the cost of merging."""
 _UNSPLIT_POSITIONS = 256
 """A context this short is not split, which saves the merge's dispatch."""
+_MAX_UNTILED_ROWS = 16
+"""Drafts and short chunks of a prompt would leave most of a tile empty, so each of their rows attends alone."""
 wgsl.share(LARGEST_F16=_LARGEST_F16)
 
 
@@ -82,22 +84,30 @@ class KvCache:
     """One layer's keys and values, in f16."""
 
     heads: Heads
-    context: int
+    slots: int
+    """The most that it will grow to."""
     parts: dict[range, Tensor] = field(default_factory=dict)
     """`[page, KV head, key or value, slot, channel]` for each range of KV heads that fits a binding."""
 
-    def grow(self, workspace: Workspace, slots: int) -> None:
-        """Makes room for `slots` slots, keeping what is stored."""
-        device, width = workspace.device, self.heads.octets * 8
-        # The heads are split as the full context will need, so that growing is one copy of each part.
-        head_bytes = ceil_div(self.context, PAGE) * 2 * PAGE * width * 2
-        together = max(1, device.capabilities.binding_bytes // head_bytes)
+    @property
+    def pool(self) -> str:
+        return "window" if self.heads.window else "full"
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.parts.values()]
+
+    def grow(self, workspace: Workspace, pages: int) -> None:
+        device, width = workspace.device.capabilities, self.heads.octets * 8
+        # The heads are split as the largest pool will need, so that growing is one copy of each part.
+        head_bytes = ceil_div(self.slots, PAGE) * 2 * PAGE * width * 2
+        together = max(1, device.binding_bytes // head_bytes)
         # NumPy has no fast f16, so the cpu device keeps f32 values that were rounded to it.
-        dtype = np.float32 if device.capabilities.kind == "cpu" else np.float16
+        dtype = np.float32 if device.kind == "cpu" else np.float16
         for first in range(0, self.heads.kv, together):
             kv_heads = range(first, min(first + together, self.heads.kv))
-            larger = Tensor((ceil_div(slots, PAGE), len(kv_heads), 2, PAGE, width), dtype)
-            self.parts[kv_heads] = workspace.enlarge(self.parts.get(kv_heads), larger)
+            part = self.parts.setdefault(kv_heads, Tensor((0, len(kv_heads), 2, PAGE, width), dtype))
+            workspace.enlarge(part, pages)
 
 
 def attention(
@@ -123,9 +133,9 @@ def attention(
             )
             continue
         tensors = {"qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight, "out": out}
-        if qkv.rows > 1:
+        if not graph.decodes:
             tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
-        if qkv.rows > 1 and not dash:
+        if not (graph.decodes or dash) and qkv.rows > _MAX_UNTILED_ROWS:
             _prefill(graph, heads, kv_heads, tensors)
         else:
             _decode(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
@@ -144,13 +154,13 @@ def _decode(
     unsplit, strides = reach <= _UNSPLIT_POSITIONS, ceil_div(reach, max(teams.count * 4, 64))
     # Query heads in one workgroup share its reads of the cache, and as many are grouped as registers allow.
     # A short context has too few workgroups to occupy the GPU, so there each head gets its own.
-    short = unsplit or strides * len(kv_heads) * heads.group * graph.rows <= _BUSY_WORKGROUPS
+    short = (1 if unsplit else strides) * len(kv_heads) * heads.group * graph.rows <= _BUSY_WORKGROUPS
     max_heads = 1 if short else max(1, 8 // own_octets)
     together = max(count for count in range(1, max_heads + 1) if heads.group % count == 0)
     blocks = len(kv_heads) * heads.group // together
     chunks = 1 if unsplit else min(strides, ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
     why = f"flash-decoding in {chunks} chunk(s): {teams}"
-    variant = {"teams": teams, "together": together, "dash": dash, "folded": graph.rows == 1}
+    variant = {"teams": teams, "together": together, "dash": dash, "folded": graph.decodes, "single": graph.rows == 1}
     _split(graph, "attend_decode", (chunks, blocks, graph.rows), tensors, why, heads, kv_heads, **variant)
 
 
@@ -216,21 +226,24 @@ def attention_reference(
     q, gate, k, v = prologue_reference(heads, rows, qkv, rotations, norm_weight)
     start, position, visible = (rows[name].astype(np.int64) for name in ("start", "position", "visible"))
     new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
-    cache[step["pages"][(start + position) // PAGE], :, :, (start + position) % PAGE, : heads.width] = new
+    pages = step["pages"]["window" if heads.window else "full"]
+    cache[pages[(start + position) // PAGE], :, :, (start + position) % PAGE, : heads.width] = new
 
-    first = start + (np.maximum(position + 1 - heads.window, 0) if heads.window else 0)
-    stop = start + visible
-    slots = np.arange(first.min(), stop.max())
-    seen = cache[step["pages"][slots // PAGE], :, :, slots % PAGE, : heads.width]  # [slots, kv, 2, width]
-    priors = np.float32(0) if dash is None or blocks is None else priors_reference(dash, position, blocks, slots)
-    bias = np.where((slots < first[:, None]) | (slots >= stop[:, None]), np.float32(-np.inf), priors)
+    first = np.maximum(position + 1 - heads.window, 0) if heads.window else np.zeros_like(position)
     out = np.empty_like(q)
-    for kv_head in range(heads.kv):
-        group = slice(kv_head * heads.group, (kv_head + 1) * heads.group)
-        scores = q[:, group].transpose(1, 0, 2) @ seen[:, kv_head, 0].T * heads.scale  # [group, rows, slots]
-        scores += bias
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        out[:, group] = (weights @ seen[:, kv_head, 1] / weights.sum(axis=-1, keepdims=True)).transpose(1, 0, 2)
+    for own in sequences_of(rows):
+        positions = np.arange(first[own].min(), visible[own].max())
+        slots = start[own.start] + positions
+        seen = cache[pages[slots // PAGE], :, :, slots % PAGE, : heads.width]  # [positions, kv, 2, width]
+        bias = np.where((positions < first[own, None]) | (positions >= visible[own, None]), -np.inf, np.float32(0))
+        if dash is not None and blocks is not None:
+            bias += priors_reference(dash, position[own], blocks[own], positions)
+        for kv_head in range(heads.kv):
+            group = slice(kv_head * heads.group, (kv_head + 1) * heads.group)
+            scores = q[own, group].transpose(1, 0, 2) @ seen[:, kv_head, 0].T * heads.scale  # [group, rows, positions]
+            scores += bias
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            out[own, group] = (weights @ seen[:, kv_head, 1] / weights.sum(axis=-1, keepdims=True)).transpose(1, 0, 2)
     if heads.gated:
         out *= sigmoid(gate)
     return out.reshape(len(rows), -1)

@@ -1,7 +1,7 @@
 """DASH: a layer's router picks the few blocks of the cache that each token reads, besides a window of recent rows."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div, power_of_two, round_up
 from pyweb.nn.ops.norm import norm_reference
 from pyweb.nn.ops.teams import Teams
-from pyweb.nn.step import Step, live_rows
+from pyweb.nn.step import MAX_SEQUENCES, PAGE, Step, live_rows
 from pyweb.weights.dash import CANDIDATES, DashConfig
 from pyweb.weights.formats import Floats
 
@@ -21,20 +21,23 @@ wgsl.share(DASH_LARGEST=LARGEST, DASH_CANDIDATES=CANDIDATES)
 
 @dataclass(eq=False)
 class DashRouter:
-    """One layer's router and its state, for one sequence that begins at slot 0."""
+    """One layer's router, and its index of the KV cache, which is paged as the cache is."""
 
     dash: DashConfig
     vectors: Tensor
     """`q_norm`, `k_norm` and `head_cls`; then `idx_scale`, `floor` and `sigma`."""
     rotations: Tensor
-    keys: Tensor = field(default_factory=lambda: Tensor((0,)))
-    """Every position's index key, so that a block can be summarized again after the cache is cut inside it."""
-    summaries: Tensor = field(default_factory=lambda: Tensor((0,)))
+    pool = "full"
 
-    def grow(self, workspace: Workspace, slots: int) -> None:
-        blocks, width = ceil_div(slots, self.dash.block), self.dash.width
-        self.keys = workspace.enlarge(self.keys, Tensor((blocks * self.dash.block, width)))
-        self.summaries = workspace.enlarge(self.summaries, Tensor((blocks, width)))
+    def __post_init__(self) -> None:
+        self.keys = Tensor((0, PAGE, self.dash.width))
+        """Every position's index key, so that a block can be summarized again after the cache is cut inside it."""
+        self.summaries = Tensor((0, PAGE // self.dash.block, self.dash.width))
+        self.tensors = [self.keys, self.summaries]
+
+    def grow(self, workspace: Workspace, pages: int) -> None:
+        for tensor in self.tensors:
+            workspace.enlarge(tensor, pages)
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,11 @@ def dash_route(projected: Value, router: DashRouter) -> ReadSet:
     tensors |= {"projected": projected, "scores": graph.value(rows, blocks), "out": out}
     teams = Teams.of(graph.gpu, 32 if software else 128, 1 if software else min(16, power_of_two(dash.width // 4)))
     # The layers' names are left out of the constants, since the shaders do not depend on them.
-    settings, folded = dash.without_layers(), rows == 1
+    settings, folded = dash.without_layers(), graph.decodes
     shape = {"dash": settings, "teams": teams, "columns": projected.width}
     if not folded:
-        graph.launch("dash_index", (ceil_div(rows, dash.block) + 1,), tensors, str(teams), **shape)
+        grid = ceil_div(rows, dash.block) + 1, min(rows, MAX_SEQUENCES)
+        graph.launch("dash_index", grid, tensors, str(teams), **shape)
     # Each workgroup computes the index query again, so a prompt's many rows take larger shares of the blocks.
     share = teams.count * (4 if folded else 32)
     grid = ceil_div(blocks, share) + folded, rows
@@ -78,14 +82,25 @@ def dash_route(projected: Value, router: DashRouter) -> ReadSet:
 def dash_route_reference(
     dash: DashConfig, step: Step, projected: Floats, vectors: Floats, rotations: Floats, keys: Floats, summaries: Floats
 ) -> Floats:
-    positions, size = live_rows(step)["position"].astype(np.int64), dash.block
+    rows, size = live_rows(step), dash.block
+    positions, starts = rows["position"].astype(np.int64), rows["start"].astype(np.int64)
+    keys, summaries = keys.reshape(-1, dash.width), summaries.reshape(-1, dash.width)
+
+    def stored_at(slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        places: NDArray[np.int64] = step["pages"]["full"][slots // PAGE].astype(np.int64) * PAGE + slots % PAGE
+        return places
+
     q_norm, k_norm, head_cls, constants = np.split(vectors, np.arange(1, 4) * dash.width)
     plain_queries, plain_keys = np.split(projected[:, -2 * dash.width :], 2, axis=1)
     queries = index_reference(plain_queries, q_norm, dash.eps, rotations[positions])
-    keys[positions] = index_reference(plain_keys, k_norm, dash.eps, rotations[positions])
-    finished = positions[(positions + 1) % size == 0] // size
+    places = stored_at(starts + positions)
+    keys[places] = index_reference(plain_keys, k_norm, dash.eps, rotations[positions])
+    finished = places[(positions + 1) % size == 0] // size
     summaries[finished] = summarize(keys.reshape(-1, size, dash.width)[finished], head_cls)
-    chosen = [read_set(dash, query, summaries, int(t), constants) for query, t in zip(queries, positions, strict=True)]
+    chosen = [
+        read_set(dash, query, summaries[stored_at(start + np.arange(0, position, size)) // size], position, constants)
+        for query, start, position in zip(queries, starts, positions.tolist(), strict=True)
+    ]
     return np.reshape(chosen, (len(positions), -1))
 
 
@@ -112,7 +127,7 @@ def read_set(dash: DashConfig, query: Floats, summaries: Floats, position: int, 
     sinks = min(dash.sink_blocks, candidates)
     chosen = np.tile(np.array([-1, 0], np.float32), (dash.top_k, 1))
     chosen[:sinks, 0] = range(sinks)
-    if candidates > sinks:
+    if min(candidates, dash.top_k) > sinks:
         scores = idx_scale * (summaries[sinks:candidates] @ query).clip(-LARGEST, LARGEST) / len(query) ** 0.5
         best = np.argsort(-scores, kind="stable")[:CANDIDATES]
         logs = np.log(np.maximum(_entmax(scores[best].astype(np.float64)), floor))[: dash.top_k - sinks]

@@ -1,7 +1,7 @@
 """Gated DeltaNet's linear attention: a short causal convolution, then the delta rule over a state of constant size."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div, power_of_two
 from pyweb.nn.ops.activations import sigmoid, silu
 from pyweb.nn.ops.teams import Teams
-from pyweb.nn.step import Step, live_rows
+from pyweb.nn.step import MAX_SEQUENCES, PAGE, Step, live_rows, sequences_of
 from pyweb.weights.formats import Floats
 
 _CONVOLUTION_THREADS = 64
@@ -41,25 +41,30 @@ class DeltaHeads:
     def memory(self) -> int:
         return self.values * self.value_width * self.key_width
 
+    @property
+    def state(self) -> int:
+        return self.memory + (self.taps - 1) * self.channels
+
 
 @dataclass(eq=False)
 class DeltaState:
     """A layer's recurrent state. Unlike a KV cache it cannot be rewound; a step that begins at position 0 resets it."""
 
     heads: DeltaHeads
-    tensor: Tensor = field(init=False)
-    """The memory, `[value head, value channel, key channel]`; then the convolution's last inputs, `[row, channel]`."""
+    pool = "state"
 
     def __post_init__(self) -> None:
-        self.tensor = Tensor((self.heads.memory + (self.heads.taps - 1) * self.heads.channels,))
+        self.tensor = Tensor((0, self.heads.state))
+        """A page is one sequence's memory, `[value head, value channel, key channel]`, and then the convolution's last
+        inputs, `[row, channel]`."""
+        self.tensors = [self.tensor]
 
-    def grow(self, workspace: Workspace, slots: int) -> None:
-        if self.tensor.buffer is None:
-            workspace.allocate(self.tensor)
+    def grow(self, workspace: Workspace, pages: int) -> None:
+        workspace.enlarge(self.tensor, pages)
 
 
 def delta_rule(projected: Value, state: DeltaState, taps: Tensor, decay: Tensor) -> Value:
-    """Runs the rows of one sequence. `taps` is the convolution's weight, and `decay` is `A_log` and then `dt_bias`."""
+    """`taps` is the convolution's weight, and `decay` is `A_log` and then `dt_bias`."""
     graph, heads = projected.graph, state.heads
     assert projected.width == heads.projected
     out = graph.value(projected.rows, heads.values * heads.value_width)
@@ -68,22 +73,31 @@ def delta_rule(projected: Value, state: DeltaState, taps: Tensor, decay: Tensor)
         return out
     tensors = {"projected": projected, "state": state.tensor, "taps": taps, "decay": decay, "out": out}
     tensors["mixed"] = graph.value(projected.rows, heads.channels)
-    grid = ceil_div(heads.channels, _CONVOLUTION_THREADS), ceil_div(projected.rows, _CONVOLUTION_ROWS)
+    sequences, longest = min(graph.rows, MAX_SEQUENCES), 1 if graph.decodes else graph.rows
+    grid = ceil_div(heads.channels, _CONVOLUTION_THREADS), sequences, min(ceil_div(longest, _CONVOLUTION_ROWS), 8)
     shape = {"heads": heads, "threads": _CONVOLUTION_THREADS, "rows": _CONVOLUTION_ROWS}
     graph.launch("delta_convolve", grid, tensors, "a thread a channel", **shape)
     lanes = min(16, power_of_two(heads.key_width // 4))
     teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else 128, lanes)
-    grid = ceil_div(heads.value_width, teams.count), heads.values
+    grid = ceil_div(heads.value_width, teams.count), heads.values, sequences
     graph.launch("delta_rule", grid, tensors, str(teams), heads=heads, teams=teams)
     return out
 
 
 def delta_rule_reference(
-    heads: DeltaHeads, step: Step, projected: Floats, state: Floats, taps: Floats, decay: Floats
+    heads: DeltaHeads, step: Step, projected: Floats, states: Floats, taps: Floats, decay: Floats
 ) -> Floats:
+    rows, results = live_rows(step), []
+    for own in sequences_of(rows):
+        state = states[step["pages"]["state"][rows["start"][own.start] // PAGE]]
+        if rows["position"][own.start] == 0:
+            state[:] = 0
+        results.append(_one_sequence(heads, projected[own], state, taps, decay))
+    return np.concatenate(results)
+
+
+def _one_sequence(heads: DeltaHeads, projected: Floats, state: Floats, taps: Floats, decay: Floats) -> Floats:
     rows = len(projected)
-    if live_rows(step)["position"][0] == 0:
-        state[:] = 0
     memory = state[: heads.memory].reshape(heads.values, heads.value_width, heads.key_width)
     history = state[heads.memory :].reshape(heads.taps - 1, heads.channels)
 

@@ -17,6 +17,7 @@ _CORES = 128
 _MIN_GROUPS_PER_SPLIT = 8
 _COST_PER_SPLIT = 0.03
 _MERGE_THREADS = 256
+_MAX_SKINNY_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Variant:
     teams: Teams
     splits: int = 1
     """Workgroups that share a tile's columns."""
+
+    @property
+    def fuses_norm(self) -> bool:
+        """In a prompt's product, every tile would repeat the norm's work."""
+        return self.tokens == 1 or self.kernel == "matmul_skinny"
 
 
 @dataclass(frozen=True)
@@ -105,15 +111,15 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
     graph, outputs = x.graph, sides[0].weight.rows
     assert all((side.weight.rows, side.weight.cols) == (outputs, x.width) for side in sides)
     assert residual is None or residual.shape == (x.rows, outputs)
-    if isinstance(given, Normed) and (graph.on_cpu or x.rows > 1):  # every tile would repeat a fused norm's work
+    variant = None if graph.on_cpu else choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
+    if isinstance(given, Normed) and not (variant and variant.fuses_norm):
         x, norm = given.computed(), None
     out = graph.value(x.rows, outputs)
-    if graph.on_cpu:
+    if variant is None:
         operands = [operand for side in sides for operand in (side.weight.expanded, side.bias)]
         graph.compute(out, product_reference, x, activation, residual, *operands)
         return out
 
-    variant = choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
     epilogue = _Epilogue(out, tuple(side.bias for side in sides), activation, residual)
     if variant.splits == 1:
         _launch(x, norm, sides, variant, epilogue)
@@ -168,6 +174,8 @@ def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> V
         return Variant("matmul_plain", why, rows, 64, rows, 4, 1, Teams(16, 1, False))
     if tokens == 1:
         return _matvec(gpu, outputs, groups)
+    if tokens <= _MAX_SKINNY_ROWS:
+        return _skinny(gpu, tokens, outputs, groups)
     return _matmul(gpu, tokens, outputs, groups, can_split=len(sides) == 1)
 
 
@@ -179,6 +187,12 @@ def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
     passes = ceil_div(groups, teams.lanes * groups_in_flight)
     staged = ceil_div(groups, passes * teams.lanes) * teams.lanes
     return Variant("matvec", f"one row: {teams}", 1, teams.count * own_outputs, 1, own_outputs, staged, teams)
+
+
+def _skinny(gpu: Capabilities, tokens: int, outputs: int, groups: int) -> Variant:
+    own_tokens, own_outputs, teams = min(tokens, 4), 2, Teams.of(gpu, 128, 16)
+    why = f"{own_tokens} rows at a time: {teams}"
+    return Variant("matmul_skinny", why, own_tokens, teams.count * own_outputs, own_tokens, own_outputs, 1, teams)
 
 
 def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split: bool) -> Variant:

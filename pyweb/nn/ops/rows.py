@@ -1,4 +1,4 @@
-"""Ops that move whole rows: looking up embeddings, picking rows for the output head, and pooling."""
+"""Ops that move whole rows: looking up embeddings, picking rows for the output head, copying pages, and pooling."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,20 +48,35 @@ def embed_reference(
     return x
 
 
-def take_rows(x: Value, rows: int) -> Value:
-    """Picks up to `rows` rows of `x` for the output head, starting at the row that the step's `taken` names."""
-    graph = x.graph
-    out = graph.value(rows, x.width)
+def take_rows(graph: Graph, source: Tensor) -> Value:
+    """Gathers rows of `source`, which an earlier step stored. This step's tokens are their indices."""
+    width = source.shape[1]
+    out = graph.value(graph.rows, width)
     if graph.on_cpu:
-        graph.compute(out, take_rows_reference, graph.step, x, rows)
+        graph.compute(out, take_rows_reference, graph.step, source)
     else:
-        grid = (ceil_div(x.width, _THREADS), rows)
-        graph.launch("take_rows", grid, {"x": x, "out": out}, "a thread a number", cols=x.width, threads=_THREADS)
+        grid, tensors = (ceil_div(width, _THREADS), graph.rows), {"x": source, "out": out}
+        graph.launch("take_rows", grid, tensors, "a thread a number", cols=width, threads=_THREADS)
     return out
 
 
-def take_rows_reference(step: Step, x: Floats, rows: int) -> Floats:
-    return x[int(step["taken"]) :][:rows]
+def take_rows_reference(step: Step, source: Floats) -> Floats:
+    taken: Floats = source[live_rows(step)["token"]]
+    return taken
+
+
+def copy_page(graph: Graph, pages: Tensor, order: Tensor) -> None:
+    """`pages[target] = pages[source]`, with `source, target = order`. WebGPU cannot copy within a buffer by itself."""
+    if graph.on_cpu:
+        graph.compute(None, copy_page_reference, pages, order)
+    else:
+        quads = pages.nbytes // pages.shape[0] // 16
+        grid, tensors = (ceil_div(quads, _THREADS),), {"pages": pages, "order": order}
+        graph.launch("copy_page", grid, tensors, "a thread a quad", quads=quads, threads=_THREADS)
+
+
+def copy_page_reference(pages: Floats, order: NDArray[np.uint32]) -> None:
+    pages[order[1]] = pages[order[0]]
 
 
 def sum_rows(x: Value, spans: Tensor) -> Value:

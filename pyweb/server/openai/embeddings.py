@@ -20,7 +20,7 @@ async def embed(body: bytes, catalog: Catalog, emit: Emit) -> str:
     if pooling is None:
         raise invalid("model", f"{served.name} does not embed; serve a sentence-transformers model, and name that")
     with api_errors("input"), about("input"):
-        prepared = prepare_texts(texts, pooling, model.tokenizer, model.info.context, kind, None, truncate=False)
+        prepared = await prepare_texts(texts, pooling, model.tokenizer, model.info.context, kind, None, truncate=False)
 
     async with served.lock:
         if dimensions and dimensions > (width := (await model.embed([])).shape[1]):

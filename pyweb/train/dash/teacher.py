@@ -12,7 +12,7 @@ from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div
 from pyweb.nn.ops import Heads, Matrix
 from pyweb.nn.ops.attention import attention_reference, prologue_reference
 from pyweb.nn.ops.linear import product_reference
-from pyweb.nn.step import PAGE, causal_rows, step_bytes, step_type
+from pyweb.nn.step import PAGE, causal_rows, identity_pages, step_bytes, step_type
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats
 
@@ -74,11 +74,11 @@ class Teacher:
 
     def __init__(self, workspace: Workspace, network: Decoder, blueprint: Blueprint, length: int) -> None:
         self._workspace, self.network, self._length = workspace, network, length
-        pages = np.arange(ceil_div(length, PAGE), dtype=np.uint32)
+        pages = identity_pages(ceil_div(length, PAGE))
         self._step = workspace.allocate(Tensor((), step_type(len(pages))))
         self._step.array["pages"] = pages
         for cache in blueprint.caches:
-            cache.grow(workspace, length)
+            cache.grow(workspace, 1 if cache.pool == "state" else len(pages))
         self._modules = {
             id(handle.expanded.buffer): names[0].removesuffix(".q_proj.weight")
             for handle, names in blueprint.stacks.items()
