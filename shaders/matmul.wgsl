@@ -94,14 +94,9 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
         workgroupBarrier();
 
         {{ fetch(segment, "group + PASS_GROUPS") }}
-        // Unrolling gains a tenth and takes several times as long to compile, which a short prompt would not repay.
-        # if tile.tokens > 32
         # for quad in range(quads)
         { {{ multiply(quad ~ "u") }} }
         # endfor
-        # else
-        for (var quad = 0u; quad < QUADS; quad++) { {{ multiply("quad") }} }
-        # endif
         workgroupBarrier();
     }
 

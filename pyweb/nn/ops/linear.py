@@ -18,6 +18,7 @@ _MIN_GROUPS_PER_SPLIT = 8
 _COST_PER_SPLIT = 0.03
 _MERGE_THREADS = 256
 _MAX_SKINNY_ROWS = 32
+_BUSY_THREADS = 24_000
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class _Tile:
     """How many such workgroups keep a core busy."""
 
 
-_SMALL, _MEDIUM, _LARGE = _Tile(32, 2, 4, 2, 0.5, 4), _Tile(64, 4, 8, 1, 0.9, 3), _Tile(128, 8, 8, 1, 1.0, 1)
+_MEDIUM, _LARGE = _Tile(64, 4, 8, 1, 0.9, 3), _Tile(128, 8, 8, 1, 1.0, 1)
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> V
     if tokens == 1:
         return _matvec(gpu, outputs, groups)
     if tokens <= _MAX_SKINNY_ROWS:
-        return _skinny(gpu, tokens, outputs, groups)
+        return _skinny(gpu, tokens, outputs)
     return _matmul(gpu, tokens, outputs, groups, can_split=len(sides) == 1)
 
 
@@ -189,10 +190,15 @@ def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
     return Variant("matvec", f"one row: {teams}", 1, teams.count * own_outputs, 1, own_outputs, staged, teams)
 
 
-def _skinny(gpu: Capabilities, tokens: int, outputs: int, groups: int) -> Variant:
-    own_tokens, own_outputs, teams = min(tokens, 4), 2, Teams.of(gpu, 128, 16)
+def _skinny(gpu: Capabilities, tokens: int, outputs: int) -> Variant:
+    """A large product takes eight rows at a time in narrow teams, which dequantize and sum across lanes least.
+    A smaller one takes wider teams, to have enough threads to occupy a GPU."""
+    own_tokens, lanes = 4, 16 if outputs * tokens >= _BUSY_THREADS or gpu.workgroup_bytes < 32 << 10 else 32
+    if tokens >= 8 and outputs * tokens >= 4 * _BUSY_THREADS:
+        own_tokens, lanes = 8, 8
+    teams = Teams.of(gpu, 128, lanes)
     why = f"{own_tokens} rows at a time: {teams}"
-    return Variant("matmul_skinny", why, own_tokens, teams.count * own_outputs, own_tokens, own_outputs, 1, teams)
+    return Variant("matmul_skinny", why, own_tokens, teams.count * 4, own_tokens, 4, 1, teams)
 
 
 def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split: bool) -> Variant:
@@ -204,7 +210,7 @@ def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split
         rounded = round_up(workgroups, _CORES * tile.per_core)
         return rounded * tile.side**2 / splits / tile.speed * (1 + _COST_PER_SPLIT * splits)
 
-    tiles = [_SMALL] if tokens <= 32 else [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
+    tiles = [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
     max_splits = min(max(groups // _MIN_GROUPS_PER_SPLIT, 1), 6) if can_split else 1
     tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, max_splits + 1)), key=cost)
     teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
