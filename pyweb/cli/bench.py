@@ -10,6 +10,7 @@ from pyweb.benchmark import Trial
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.models import DEFAULT_CONTEXT
+from pyweb.nn.step import MAX_SEQUENCES
 
 if TYPE_CHECKING:
     from playwright.sync_api import Locator, Page
@@ -24,20 +25,28 @@ def bench(
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens already in the KV cache.")] = 0,
-    runs: Annotated[int, typer.Option(min=1, max=100, help="Timed runs, after one to warm up.")] = 3,
+    streams: Annotated[int, typer.Option(min=1, max=MAX_SEQUENCES, help="Replies to decode at once.")] = 1,
+    runs: Annotated[int, typer.Option(min=1, max=100, help="Timed runs, after a warm-up.")] = 3,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel of a decode step.")] = False,
     browser: Annotated[bool, typer.Option("--browser", help="Measure in Chromium, through the page.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Measure prefill and decode speed."""
-    trial = Trial(prompt_tokens, tokens, depth, runs, profile)
+    trial = Trial(prompt_tokens, tokens, depth, runs, profile, streams)
     if context is None and trial.context > DEFAULT_CONTEXT:
         context = trial.context
 
     async def natively() -> dict[str, Any]:
+        budget = max(trial.kv_cache_tokens, context or DEFAULT_CONTEXT) if streams > 1 else None
         with progress_bars() as progress:
             loaded = await pyweb.load(
-                model, quant=quant, device=device, context=context, attention=attention, progress=progress
+                model,
+                quant=quant,
+                device=device,
+                context=context,
+                attention=attention,
+                kv_cache_tokens=budget,
+                progress=progress,
             )
         async with loaded:
             return await trial.run(loaded)
@@ -51,7 +60,8 @@ def bench(
     print(printable(f"{model} on {result['adapter']}"))
     for phase, count in (("prefill", prompt_tokens), ("decode", tokens)):
         median, (slowest, fastest) = result[f"{phase}_tok_s"], result[f"{phase}_tok_s_range"]
-        print(f"{phase:<8}{count:>6} tokens {median:>10,.1f} a second ({slowest:,.1f} to {fastest:,.1f})")
+        summed = f", summed over {streams} streams" if phase == "decode" and streams > 1 else ""
+        print(f"{phase:<8}{count:>6} tokens {median:>10,.1f} a second ({slowest:,.1f} to {fastest:,.1f}){summed}")
     if result["device"] == "gpu":
         print(f"{result['dispatches_per_token']} dispatches a token, {result['gpu_bytes'] / 1e6:,.0f} MB on the GPU")
     if profile:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 import pyweb
-from pyweb.benchmark import Trial
+from pyweb.benchmark import Trial, holds
 from pyweb.engine.settings import Settings
 from pyweb.page.console import run_script, script_traceback
 from pyweb.text.limits import MAX_MESSAGES
@@ -61,6 +61,7 @@ class Page:
     def __init__(self, post: Callable[[str], object]) -> None:
         self._post = post
         self._model: pyweb.Model
+        self._url = self._attention = ""
         self._stop: Callable[[], object] = lambda: None
 
     async def obey(self, message: str) -> None:
@@ -74,7 +75,7 @@ class Page:
                 case {"type": "run", "source": source}:
                     await self._run(source)
                 case {"type": "measure", "trial": trial}:
-                    self._send("measured", result=await self._unless_stopped(Trial(**trial).run(self._model)))
+                    self._send("measured", result=await self._unless_stopped(self._measure(Trial(**trial))))
                 case {"type": "stop"}:
                     self._stop()
                 case _:
@@ -90,6 +91,7 @@ class Page:
             self._send("progress", stage=stage, done=done, total=total)
 
         self._model = await pyweb.load(url, context=context, attention=attention, progress=progress)
+        self._url, self._attention = url, attention
         self._send("ready", info=asdict(self._model.info))
 
     async def _answer(self, system: str, messages: Messages, settings: Settings) -> None:
@@ -102,6 +104,17 @@ class Page:
             self._send("piece", kind=event.kind, text=event.text, tokens=stream.completion_tokens)
         assert stream.reply is not None
         self._send("reply", reply=asdict(stream.reply))
+
+    async def _measure(self, trial: Trial) -> dict[str, Any]:
+        """Streams that do not fit in the chat's KV cache get a second copy of the model, with a larger one."""
+        trial.check_context(self._model)
+        if holds(self._model, trial.streams, trial.tokens, trial.depth):
+            return await trial.run(self._model)
+        context, budget = self._model.info.context, trial.kv_cache_tokens
+        async with await pyweb.load(
+            self._url, context=context, attention=self._attention, kv_cache_tokens=budget
+        ) as model:
+            return await trial.run(model)
 
     async def _run(self, source: str) -> None:
         async def script() -> dict[str, Any]:

@@ -26,9 +26,10 @@ function kernelRow({ kernel, dispatches, seconds, bytes_per_second, share }, lar
 
 function draw(result) {
   const range = (speeds) => speeds.map(rate).join(" to ");
+  const summed = result.streams > 1 ? `, over ${result.streams} streams` : "";
   byId("figures").replaceChildren(
     figure("Prefill", rate(result.prefill_tok_s), "tokens/s", range(result.prefill_tok_s_range)),
-    figure("Decode", rate(result.decode_tok_s), "tokens/s", range(result.decode_tok_s_range)),
+    figure("Decode", rate(result.decode_tok_s), `tokens/s${summed}`, range(result.decode_tok_s_range)),
     figure("Dispatches", number(result.dispatches_per_token), "for each token"),
     figure("GPU memory", bytes(result.gpu_bytes), result.adapter),
   );

@@ -1,5 +1,6 @@
 import pytest
 
+from pyweb.engine.runner import Runner
 from tests.cli.in_process import error_of, result_of
 from tests.cli.support import MODEL, NO_DRIVER, pyweb
 
@@ -16,6 +17,26 @@ def test_bench():
     assert sum(row["share"] for row in kernels.values()) == pytest.approx(1)
     assert kernels["matmul_plain 331x96 f16"]["bytes"] == pytest.approx(331 * 96 * 2, rel=0.05)
     assert "needs 513 tokens" in error_of("bench", *MODEL, "--device=cpu", "--context=64")
+
+
+def test_bench_decodes_its_streams_together_from_cached_prompts(monkeypatch):
+    batches, forward = [], Runner.forward
+
+    async def watched(runner, batch):
+        batches.append(batch)
+        await forward(runner, batch)
+
+    monkeypatch.setattr(Runner, "forward", watched)
+    sizes = "--prompt-tokens=8", "--tokens=4", "--depth=70", "--runs=3"
+    result = result_of("bench", *MODEL, "--device=cpu", "--context=256", "--streams=6", *sizes)
+    assert result["streams"] == 6
+    assert result["decode_tok_s"] > 0
+    decodes = [batch for batch in batches if not batch.prefill]
+    assert {len(batch.entries) for batch in decodes} == {6}
+    sequences = {entry.sequence for batch in decodes for entry in batch.entries}
+    assert {(each.prompt_length, each.cached_tokens, len(each.tokens)) for each in sequences} == {(198, 197, 203)}
+    assert len({tuple(entry.sequence.tokens[:71]) for entry in decodes[-1].entries}) == 6
+    assert "needs 203 tokens" in error_of("bench", *MODEL, "--device=cpu", "--context=200", "--streams=6", *sizes)
 
 
 def test_doctor_checks_the_gpu_against_numpy():

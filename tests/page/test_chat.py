@@ -119,3 +119,9 @@ def test_the_examples_run_natively(example, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [example.name, str(model)])
     assert asyncio.iscoroutinefunction(runpy.run_path(str(example), run_name="__main__")["main"])
     assert capsys.readouterr().out.strip()
+
+
+def test_streams_that_overflow_the_chats_kv_cache_are_still_measured():
+    trial = {"prompt_tokens": 8, "tokens": 2, "depth": 0, "runs": 1, "by_kernel": False, "streams": 5}
+    ending = visit({"type": "measure", "trial": trial})[-1]
+    assert (ending["type"], ending["result"]["streams"]) == ("measured", 5)
