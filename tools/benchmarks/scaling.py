@@ -21,11 +21,12 @@ def _text(tokens: int) -> str:
     return "".join(_random.choices(string.ascii_uppercase, k=tokens))
 
 
-async def compare(unit: str, size: int, job: Callable[[int], Awaitable[object]]) -> None:
+async def compare(model: pyweb.Model, unit: str, size: int, job: Callable[[int], Awaitable[object]]) -> None:
     seconds = {size: [], 10 * size: []}
     await job(10 * size)  # The KV cache grows before the timing.
     for _ in range(4):
         for amount, runs in seconds.items():
+            model._engine.scheduler.blocks.clear()  # or it would go on growing, to keep the earlier runs
             started = time.perf_counter()
             await job(amount)
             runs.append(time.perf_counter() - started)
@@ -42,13 +43,13 @@ async def time_generation(pack: Path) -> None:
                 history += _text(64)
                 await model.generate(history, raw=True, max_tokens=16)
 
-        await compare("prompt tokens", 800, lambda tokens: model.generate(_text(tokens), raw=True, max_tokens=1))
-        await compare("turns that add 64 tokens and generate 16", 10, converse)
+        await compare(model, "prompt tokens", 800, lambda tokens: model.generate(_text(tokens), raw=True, max_tokens=1))
+        await compare(model, "turns that add 64 tokens and generate 16", 10, converse)
 
 
 async def time_embedding(checkpoint: Path) -> None:
     async with await pyweb.load(checkpoint, device="gpu") as model:
-        await compare("texts of 32 tokens", 1000, lambda count: model.embed([_text(32) for _ in range(count)]))
+        await compare(model, "texts of 32 tokens", 1000, lambda count: model.embed([_text(32) for _ in range(count)]))
 
 
 def main() -> None:

@@ -23,22 +23,34 @@ _PAGE = '<!doctype html><script>new Worker("job.js", { type: "module" })</script
 _WORKER = """
 import { readSite, startPython } from "./python.js";
 let outcome;
+let printed = Promise.resolve();
 try {
   const python = await startPython(await readSite());
+  python.setStdout({ batched: (body) => (printed = printed.then(() => fetch("printed", { method: "POST", body }))) });
   outcome = { json: await python.runPythonAsync(await (await fetch("job.py")).text()) };
 } catch (error) {
   outcome = { error: String(error) };
 }
+await printed;
 await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
 """
 
 
 def run_python(program: str, packs: Sequence[Pack]) -> Any:
-    """Runs `program` in Pyodide, in a worker. Its last expression must be a JSON string, which is returned parsed."""
+    """Runs `program` in Pyodide, in a worker. Its last expression must be a JSON string, which is returned parsed.
+
+    What it prints is printed here, line by line.
+    """
+
+    async def show(request: Request) -> Response:
+        print((await request.body()).decode(), flush=True)
+        return Response()
+
     app = create_app(packs)
     app.router.routes[:0] = [
         Route("/job.js", Response(_WORKER, media_type="text/javascript")),
         Route("/job.py", Response(program)),
+        Route("/printed", show, methods=["POST"]),
     ]
     return visit(app, _PAGE)
 

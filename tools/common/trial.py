@@ -1,5 +1,6 @@
 """Checks and times a model. This file's source is also sent to Pyodide, so it imports nothing from tools."""
 
+import asyncio
 import statistics
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 import pyweb
 from pyweb import host
-from pyweb.benchmark import measure, profile
+from pyweb.benchmark import Timer, kv_cache_tokens, measure, profile
 from pyweb.loader import load_pack, open_pack
 
 _PROMPT = [(token * 7919) % 1000 for token in range(300)]
@@ -29,6 +30,32 @@ def check_logits(name: str, found: list[list[float]], expected: list[list[float]
     return error
 
 
+async def check_batch(model: pyweb.Model, streams: int) -> float:
+    """Holds a batch's greedy tokens, and their log-probabilities, against the logits of each sequence alone."""
+
+    async def reply(prompt: list[int], tokens: int) -> pyweb.Reply:
+        settings: Any = {"temperature": 0, "speculate": False, "logprobs": 0, "max_tokens": tokens}
+        stream = model._stream("", prompt, settings, frozenset())
+        async for _ in stream:
+            pass
+        return stream.reply
+
+    prompts = [_PROMPT[i : 50 + 3 * i] for i in range(streams)]
+    for tokens in 1, 1 + _DECODED:  # The prompts are cached first, so that all the sequences decode together.
+        replies = await asyncio.gather(*(reply(prompt, tokens) for prompt in prompts))
+    model._engine.scheduler.blocks.clear()
+    errors = []
+    for prompt, batched in zip(prompts, replies, strict=True):
+        logits = await model.logits(prompt + batched.token_ids[:-1], last=1 + _DECODED)
+        for row, token in zip(logits, batched.logprobs, strict=True):
+            gap = row[token.token_id] - row.max()
+            logprob = gap - np.log(np.exp(row - row.max()).sum())
+            errors.append(np.abs([gap, token.logprob - logprob]).max() / np.abs(row).max())
+    if not (error := float(np.max(errors))) <= _TOLERANCE:
+        raise RuntimeError(f"a batch of {streams} differs from its sequences alone by {error:.1e}")
+    return error
+
+
 def summarize(samples: dict[str, list[float]]) -> dict[str, Any]:
     """Gives each list's median under its name, and its range under NAME_range, as `measure` does."""
     medians = {name: statistics.median(values) for name, values in samples.items()}
@@ -45,4 +72,17 @@ async def trial(source: str, sizes: dict[str, int], features: bool = True, sampl
         if device.capabilities.timestamps:
             result["decode_profile"] = await profile(model, sizes["depth"] + sizes["tokens"] // 2)
             result["prefill_profile"] = await profile(model, sizes["depth"], sizes["prompt_tokens"])
+        return result
+
+
+async def batched_trial(source: str, counts: list[int], tokens: int, runs: int) -> dict[str, Any]:
+    """Checks and times the summed decoding of each count of streams."""
+    budget = max(kv_cache_tokens(max(counts), tokens), 2048)
+    async with await pyweb.load(source, device="gpu", context=2048, kv_cache_tokens=budget) as model:
+        result: dict[str, Any] = {"logits": await sample_logits(model), "adapter": model.info.adapter}
+        for streams in counts:
+            result[f"batch_{streams}_error"] = await check_batch(model, streams)
+            result |= summarize({f"decode_{streams}_tok_s": await Timer(model, runs=runs).decode(tokens, streams)})
+        for streams in counts if model._engine.workspace.device.capabilities.timestamps else ():
+            result[f"decode_{streams}_profile"] = await profile(model, 128 + tokens // 2, streams=streams)
         return result

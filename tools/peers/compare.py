@@ -5,6 +5,7 @@ import asyncio
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,7 @@ def _beside_llama_cpp(shape: str) -> list[Case]:
         Case(shape, "Q4_0", "llama.cpp", "no matrix cores"),
         Case(shape, "Q4_0", "native"),
         Case(shape, "Q4_0", "Chromium"),
+        *(Case(shape, "Q4_0", runner, "batched") for runner in ("llama.cpp", "native", "Chromium")),
         Case(shape, "Q4_K_M", "native"),
         Case(shape, "q4tp", "native"),
     ]
@@ -77,7 +79,11 @@ class Prepared(NamedTuple):
 
 def prepare(shape: str, quant: str, folder: Path) -> Prepared:
     source = folder / f"{shape}-{quant}{'' if quant == 'q4tp' else '.gguf'}"
+    logits = folder / f"{shape}-{quant}.logits.json"  # It is written last, so it marks a finished model.
+    if logits.exists():
+        return Prepared(source, json.loads(logits.read_text()))
     if quant == "q4tp":
+        shutil.rmtree(source, ignore_errors=True)
         synthetic.write_q4tp_pack(shape, source)
     else:
         gguf_files.write_gguf(shape, quant, source)
@@ -86,7 +92,8 @@ def prepare(shape: str, quant: str, folder: Path) -> Prepared:
         async with await pyweb.load(source, device="cpu") as model:
             return await trial.sample_logits(model)
 
-    return Prepared(source, asyncio.run(on_the_cpu()))
+    logits.write_text(json.dumps(expected := asyncio.run(on_the_cpu())))
+    return Prepared(source, expected)
 
 
 def first_token_seconds(source: str) -> dict[str, Any]:
@@ -111,17 +118,22 @@ async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[
     if case.runner == "wllama":
         return wllama.measure(options.wllama, model.source, **sizes)
     sizes["depth"] = DEEP if case.condition == "deep" else 0
+    batches = options.streams, options.tokens, options.batched_runs
+    if case.runner == "llama.cpp" and case.condition == "batched":
+        return llama_cpp.measure_batched(model.source, *batches)
     if case.runner == "llama.cpp":
         return llama_cpp.measure(model.source, **sizes, matrix_cores=case.condition != "no matrix cores")
     pack = await open_pack(model.source)
     if case.condition == "start":
         return first_token_seconds(pack.folder.location)
 
-    arguments = sizes, case.condition != "default limits", case.condition == "sampled"
+    job, arguments = trial.trial, (sizes, case.condition != "default limits", case.condition == "sampled")
+    if case.condition == "batched":
+        job, arguments = trial.batched_trial, batches
     if case.runner == "native":
-        result = await trial.trial(pack.folder.location, *arguments)
+        result = await job(pack.folder.location, *arguments)
     else:
-        call = f"import json\njson.dumps(await trial({pack.name!r}, *{arguments}))"
+        call = f"import json\njson.dumps(await {job.__name__}({pack.name!r}, *{arguments}))"
         result = chromium.run_python(Path(trial.__file__).read_text() + call, [pack])
     error = trial.check_logits(str(case), result.pop("logits"), model.logits)
     return result | {"error": error, "weight_bytes": pack.size}
@@ -141,6 +153,7 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
             options.json.write_text(json.dumps(results, indent=1))
 
     cases = [case for case in CASES if case.shape in options.shapes and case.runner in options.runners]
+    cases = [case for case in cases if case.quant in options.quants and (case.condition or "plain") in options.rows]
     # Each model is made in a process of its own, and all before any timing begins.
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         models = {key: pool.submit(prepare, *key, folder) for key in dict.fromkeys(case[:2] for case in cases)}
@@ -156,17 +169,24 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.peers", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=[shape for shape in SHAPES if shape != "tiny"])
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS)
+    quants, rows = sorted({case.quant for case in CASES}), sorted({case.condition or "plain" for case in CASES})
+    parser.add_argument("--quants", nargs="+", choices=quants, default=quants)
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--streams", nargs="+", type=int, default=[8, 32], help="the sequences of the batched rows")
+    parser.add_argument("--batched-runs", type=int, default=3, help="timed runs of the batched rows")
+    parser.add_argument("--folder", type=Path, help="where to keep the models for the next run")
     parser.add_argument("--wllama", type=Path, help="the unpacked npm package @wllama/wllama")
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--jobs", type=int, default=1, help="models to make at once; a 4B one takes 20 GB")
     parser.add_argument("--json", type=Path, help="where to write all results, with each kernel's time")
     options = parser.parse_args()
-    if "wllama" in options.runners and options.wllama is None:
+    if "wllama" in options.runners and "plain" in options.rows and options.wllama is None:
         parser.error("give --wllama, or leave wllama out of --runners")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        (folder := Path(options.folder or temporary).resolve()).mkdir(parents=True, exist_ok=True)
         runtime = ensure_runtime().parent if "Chromium" in options.runners else None
-        os.environ["PYWEB_CACHE"] = folder  # The synthetic packs must not stay in the user's cache.
-        if runtime:
-            Path(folder, runtime.name).symlink_to(runtime)
-        compare(options, Path(folder))
+        os.environ["PYWEB_CACHE"] = str(folder)  # The synthetic packs must not stay in the user's cache.
+        if runtime and not (folder / runtime.name).exists():
+            (folder / runtime.name).symlink_to(runtime)
+        compare(options, folder)

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's own benchmark, `llama-bench`, from PATH."""
+"""Runs llama.cpp's own benchmarks, `llama-bench` and `llama-batched-bench`, from PATH."""
 
 import json
 import os
@@ -23,3 +23,16 @@ def measure(model: Path, prompt_tokens: int, tokens: int, depth: int, matrix_cor
     tests = json.loads(output)
     samples = {"prefill_tok_s" if test["n_prompt"] else "decode_tok_s": test["samples_ts"] for test in tests}
     return summarize(samples) | {"adapter": f"{tests[-1]['gpu_info']} ({tests[-1]['backends']})"}
+
+
+def measure_batched(model: Path, counts: list[int], tokens: int, runs: int) -> dict[str, Any]:
+    """The summed decoding of each count of sequences, after prompts of 128 tokens. The first round is a warm-up."""
+    rounds = ",".join(map(str, counts * (1 + runs)))
+    sizes = ["-c", str(2 * max(counts) * (128 + tokens)), "-npp", "128", "-ntg", str(tokens), "-npl", rounds]
+    output = subprocess.run(
+        ["llama-batched-bench", "-m", model, "-ngl", "99", "-fa", "on", *sizes, "--output-format", "jsonl"],
+        capture_output=True,
+        check=True,
+    ).stdout
+    warm = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")][len(counts) :]
+    return summarize({f"decode_{n}_tok_s": [test["speed_tg"] for test in warm if test["pl"] == n] for n in counts})
