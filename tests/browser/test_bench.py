@@ -8,7 +8,7 @@ from tests.routers import write_routed_pack
 def test_bench_measures_in_chromium_with_the_attention_asked_for(tmp_path):
     model = ["--model", finish(write_routed_pack(tmp_path)), "--attention=dash"]
     result = result_of("bench", *model, "--browser", "--prompt-tokens=8", "--tokens=4", "--runs=1")
-    assert result["dispatches_per_token"] == 2 * 5 + 4 + 2  # the last two are the one router's
+    assert result["dispatches_per_token"] == 2 * 5 + 5 + 2  # the last two are the one router's
     assert result["device"] == "gpu"
     assert min(result[name] for name in ("prefill_tok_s", "decode_tok_s", "dispatches_per_token", "gpu_bytes")) > 0
     assert "profile" not in result

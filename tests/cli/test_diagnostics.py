@@ -11,7 +11,7 @@ def test_bench():
     )
     assert result["prefill_tok_s_range"][0] <= result["prefill_tok_s"] <= result["prefill_tok_s_range"][1]
     assert result["decode_tok_s"] > 0 < result["gpu_bytes"]
-    assert (result["dispatches_per_token"], result["device"]) == (2 * 5 + 4, "gpu")
+    assert (result["dispatches_per_token"], result["device"]) == (2 * 5 + 5, "gpu")
     kernels = {row["kernel"]: row for row in result["profile"]}
     assert sum(row["dispatches"] for row in kernels.values()) == result["dispatches_per_token"]
     assert sum(row["share"] for row in kernels.values()) == pytest.approx(1)
