@@ -38,7 +38,7 @@ _CONFIG = {
 _PROMPT = 300  # tokens; enough for attention to be split into chunks
 
 
-async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, Any]]:
+async def profile_step(engine: Engine, rows: int, depth: int, sequences: int = 1) -> list[dict[str, Any]]:
     """A row for each kernel, slowest first. Timing each dispatch alone adds a microsecond or two to it."""
     programs, workspace = engine.programs, engine.workspace
     device = workspace.device
@@ -46,17 +46,19 @@ async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, 
         raise Unsupported("this device lacks the timestamp-query feature; profile on a GPU that has it")
     async with engine.lock.take():
         engine.scheduler.blocks.clear()  # the step writes to the cache
-        programs.map_in_order(depth + rows)
-        step = causal_rows([0] * rows, depth)
+        programs.map_in_order(depth + rows, sequences)
+        seats = range(sequences)
+        step = np.concatenate([causal_rows([0] * rows, depth, seat * programs.seat_slots, seat) for seat in seats])
         if rows == 1:
-            recorded = [await programs.decode(rows, depth + 1), await programs.sample(rows, Stages())]
-            programs.sampler.start(0, Sampling(), depth)
+            recorded = [await programs.decode(sequences, depth + 1), await programs.sample(sequences, Stages())]
+            for seat in seats:
+                programs.sampler.start(seat, Sampling(), depth)
         else:
             recorded = [await programs.prefill(rows, depth + rows)]
         launches = [launch for each in recorded for launch in each.graph.launches]
         dispatches, runs = await workspace.dispatches(launches), []
         for _ in range(1 + _RUNS[device.capabilities.kind]):
-            device.write(programs.sampler.lengths.buffer, 0, (depth + 1).to_bytes(4, "little"))
+            device.write(programs.sampler.lengths.buffer, 0, (depth + 1).to_bytes(4, "little") * sequences)
             device.write(programs.step.buffer, 0, step_bytes(step, round=-1))
             shares = (dispatches[i : i + _TIMED_AT_ONCE] for i in range(0, len(dispatches), _TIMED_AT_ONCE))
             runs.append([taken for share in shares for taken in await device.time(share)])
@@ -65,7 +67,7 @@ async def profile_step(engine: Engine, rows: int, depth: int) -> list[dict[str, 
     seconds = [statistics.fmean(samples) for samples in zip(*runs[1:], strict=True)]
     by_kernel: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
     for launch, taken in zip(launches, seconds, strict=True):
-        by_kernel[_label(launch)].append((taken, _bytes_moved(launch, depth + rows)))
+        by_kernel[_label(launch)].append((taken, _bytes_moved(launch, depth + rows, sequences)))
     table: list[dict[str, Any]] = []
     for kernel, timings in by_kernel.items():
         taken, moved = sum(each[0] for each in timings), sum(each[1] for each in timings)
@@ -83,7 +85,7 @@ def _label(launch: Launch) -> str:
     return f"{launch.shader.name} {rows}x{launch.constants['cols']} {formats}"
 
 
-def _bytes_moved(launch: Launch, slots: int) -> int:
+def _bytes_moved(launch: Launch, slots: int, sequences: int) -> int:
     """Counts each buffer once, except for the KV cache's unread part and for tables from which only a row is read."""
     sizes = {name: tensor.nbytes for name, tensor in zip(launch.shader.buffers, launch.tensors, strict=True)}
     if "cache" in sizes:
@@ -91,7 +93,7 @@ def _bytes_moved(launch: Launch, slots: int) -> int:
         dash = launch.constants.get("dash")
         reach = dash.rows_read if dash else heads.window or slots
         seen = 0 if launch.shader.name == "prologue" else min(slots, reach)
-        sizes["cache"] = seen * len(launch.constants["kv_heads"]) * heads.octets * 32
+        sizes["cache"] = sequences * seen * len(launch.constants["kv_heads"]) * heads.octets * 32
     return sum(
         size
         for name, size in sizes.items()

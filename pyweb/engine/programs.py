@@ -67,12 +67,16 @@ class Programs:
             if cache.pool == pool:
                 cache.grow(self._workspace, pages)
 
-    def map_in_order(self, slots: int) -> None:
-        """Gives the first `slots` slots pages of their own, for work that goes past the block manager."""
+    def map_in_order(self, slots: int, seats: int = 1) -> None:
+        """Gives each seat's first `slots` slots pages of their own, for work that goes past the block manager."""
         pages = min(power_of_two(ceil_div(slots, PAGE)), self.seat_slots // PAGE)
         for pool in "full", "window":
-            self.grow(pool, pages)
-        self._workspace.device.write(self.step.buffer, PAGES_OFFSET, identity_pages(pages).tobytes())
+            self.grow(pool, min(seats * pages, ceil_div(self._blueprint.slots, PAGE)))
+        # Seats that would overflow the budget share pages, as they do a common prefix.
+        table = np.resize(identity_pages(min(seats * pages, ceil_div(self._blueprint.slots, PAGE))), (seats, pages))
+        for seat, entries in enumerate(table):
+            offset = PAGES_OFFSET + seat * self.seat_slots // PAGE * table.itemsize
+            self._workspace.device.write(self.step.buffer, offset, entries.tobytes())
 
     def logits(self, rows: int) -> Tensor:
         """Where `decode` and `head` leave the logits of that many rows, for `sample` or for reading."""
