@@ -37,9 +37,9 @@ export function openTokenizer(library, bytes) {
   // An added token that is looked for in normalized text also decodes to its normalized form.
   const spellings = new Map([...tokenizer.added_tokens_map].map(([spelling, token]) => [token.id, spelling]));
   const special = new Set(tokenizer.all_special_ids);
-  const decoder = JSON.stringify(definition.decoder ?? null);
   return {
     size: tokenizer.model.vocab.length,
+    decoder: JSON.stringify(definition.decoder ?? null),
     encode: (text, addSpecial) => tokenizer.encode(text, { add_special_tokens: addSpecial }).ids,
     decode(ids, skipSpecial) {
       const tokens = ids
@@ -50,7 +50,7 @@ export function openTokenizer(library, bytes) {
     tokenId: (token) => tokenizer.token_to_id(token),
     vocabulary() {
       const tokens = Array.from(tokenizer.model.vocab, (token, id) => spellings.get(id) ?? token ?? "");
-      return { ...flatten(tokens), special: Uint32Array.from(special), decoder };
+      return { ...flatten(tokens), special: Uint32Array.from(special) };
     },
   };
 }

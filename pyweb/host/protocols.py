@@ -59,8 +59,6 @@ class Vocabulary:
     tokens: list[str]
     """Each id's token, spelled as in the vocabulary. An unused id has an empty string."""
     special: frozenset[int]
-    decoder: dict[str, Any] | None
-    """The `decoder` section of `tokenizer.json`."""
 
 
 class TokenizerBinding(Protocol):
@@ -77,6 +75,9 @@ class TokenizerBinding(Protocol):
     def token_id(self, token: str) -> int | None: ...
 
     def vocabulary(self) -> Vocabulary: ...
+
+    def decoder(self) -> dict[str, Any] | None:
+        """The `decoder` section of `tokenizer.json`."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,9 @@ class OutputParser:
 
     def _events(self, reasoning: str, answer: str) -> list[Event]:
         events = [Event("reasoning", reasoning)] if reasoning else []
-        return events + self._answer_events(self._calls.push(answer) if self._calls else [answer])
+        if answer:
+            events += self._answer_events(self._calls.push(answer) if self._calls else [answer])
+        return events
 
     def _answer_events(self, parts: Iterable[str | ToolCall]) -> list[Event]:
         events = []

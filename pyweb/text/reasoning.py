@@ -30,6 +30,8 @@ class ReasoningParser:
 
     def push(self, text: str) -> tuple[str, str]:
         """The reasoning and the answer that no later text can change; either may be empty."""
+        if self.part == "answer" and not self._after_tag:
+            return "", text
         self._held += text
         if self.part == "undecided":
             self._decide()

@@ -26,6 +26,8 @@ class StopStrings:
         """The text that can no longer turn out to be part of a stop string."""
         if self.matched:
             return ""
+        if not self._stops:
+            return text
         text = self._held + text
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:

@@ -73,10 +73,21 @@ def named_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
 def token_bytes(tokenizer: Tokenizer, shown: Collection[str] = ()) -> list[bytes]:
     """The UTF-8 bytes of each token, by id. A special token has none, unless it is in `shown`."""
     vocabulary = tokenizer._binding.vocabulary()
-    pieces = list(map(token_decoder(vocabulary.decoder), vocabulary.tokens))
+    pieces = list(map(token_decoder(tokenizer._binding.decoder()), vocabulary.tokens))
     for token_id in vocabulary.special.difference(map(tokenizer.token_id, shown)):
         pieces[token_id] = b""
     return pieces
+
+
+def decodes_token_by_token(tokenizer: Tokenizer) -> bool:
+    """Whether a token in mid-text always stands for the same bytes, as in byte-level and SentencePiece vocabularies."""
+    decoder = tokenizer._binding.decoder()
+    try:
+        token_decoder(decoder)
+    except Unsupported:
+        return False
+    strips = [step for step in _decoder_steps(decoder or {"type": "none"}) if step["type"] == "Strip"]
+    return all(step["start"] <= 1 and not step["stop"] for step in strips)
 
 
 def token_decoder(decoder: Mapping[str, Any] | None) -> Callable[[str], bytes]:

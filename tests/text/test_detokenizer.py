@@ -86,3 +86,21 @@ def test_a_token_costs_the_same_however_long_the_reply(kind, token):
     tokenizer = CountingTokenizer(binding_for(definition_of(kind)))
     stream(tokenizer, [tokenizer.token_id(token)] * 1000)
     assert tokenizer.decoded < 12 * 1000
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_token_that_any_reply_has_had_needs_no_decoding(kind):
+    tokenizer = CountingTokenizer(binding_for(definition_of(kind)))
+    ids = [*tokenizer.encode("a a  aa a"), SPECIAL]
+    stream(tokenizer, ids)
+    tokenizer.decoded = 0
+    pieces, rest = stream(tokenizer, ids + ids[::-1])
+    assert tokenizer.decoded == 1  # the first token, which may lose its space
+    assert "".join(pieces) + rest == tokenizer.decode(ids + ids[::-1], skip_special_tokens=True)
+
+
+def test_a_decoder_that_looks_at_the_token_before_is_not_cached():
+    decoder = {"type": "BPEDecoder", "suffix": "a"}  # a word's end becomes a space only once another token follows
+    tokenizer = Tokenizer(binding_for(definition_of("metaspace") | {"decoder": decoder}))
+    pieces, rest = stream(tokenizer, [tokenizer.token_id(token) for token in ["好", "▁a", "好", "好"]])
+    assert "".join(pieces) + rest == "好▁ 好好"

@@ -39,7 +39,11 @@ class BrowserTokenizer:
         flat = self._tokenizer.vocabulary()
         text = flat.text.to_bytes()
         tokens = [text[start:stop].decode() for start, stop in pairwise(flat.offsets.to_py().tolist())]
-        return Vocabulary(tokens, frozenset(flat.special.to_py()), json.loads(flat.decoder))
+        return Vocabulary(tokens, frozenset(flat.special.to_py()))
+
+    def decoder(self) -> dict[str, Any] | None:
+        section: dict[str, Any] | None = json.loads(self._tokenizer.decoder)
+        return section
 
 
 async def open_browser_tokenizer(definition: Blob, pack_url: str) -> BrowserTokenizer:

@@ -56,8 +56,10 @@ class NativeTokenizer:
         return Vocabulary(
             [self._tokenizer.id_to_token(token_id) or "" for token_id in range(self._size)],
             frozenset(token_id for token_id, token in added.items() if token.special),
-            self._decoder and json.loads(self._decoder.__getstate__()),
         )
+
+    def decoder(self) -> dict[str, Any] | None:
+        return json.loads(self._decoder.__getstate__()) if self._decoder else None
 
 
 def _load(definition: str) -> tuple[Any, Any]:
