@@ -32,15 +32,22 @@ export function openTokenizer(library, bytes) {
   steps(tokenizer.pre_tokenizer).forEach((step, index) => patchPreTokenizer(step, settings[index], library));
   for (const step of steps(tokenizer.decoder)) patchDecoder(step, library);
   if (lacksUnknownToken(definition.model)) dropUnknownCharacters(tokenizer.model);
-  tokenizer.encode_text = (text) => (text === null ? null : tokenize(tokenizer, text));
+  tokenizer.encode_text = function (text) {
+    return text === null ? null : tokenize(this, text);
+  };
 
   // An added token that is looked for in normalized text also decodes to its normalized form.
   const spellings = new Map([...tokenizer.added_tokens_map].map(([spelling, token]) => [token.id, spelling]));
   const special = new Set(tokenizer.all_special_ids);
   return {
     size: tokenizer.model.vocab.length,
+    addedTokens: JSON.stringify(tokenizer.added_tokens.map(({ id, content }) => [id, content, special.has(id)])),
     decoder: JSON.stringify(definition.decoder ?? null),
     encode: (text, addSpecial) => tokenizer.encode(text, { add_special_tokens: addSpecial }).ids,
+    escapingEncoder(tokens, mark) {
+      const variant = escapingVariant(tokenizer, new Set(tokens), mark, spellings);
+      return (text) => variant.encode(text, { add_special_tokens: false }).ids;
+    },
     decode(ids, skipSpecial) {
       const tokens = ids
         .filter((id) => tokenizer.id_to_token(id) !== undefined && !(skipSpecial && special.has(id)))
@@ -53,6 +60,23 @@ export function openTokenizer(library, bytes) {
       return { ...flatten(tokens), special: Uint32Array.from(special) };
     },
   };
+}
+
+/** A view of the tokenizer that looks for the `escapable` added tokens before normalizing, and then drops `mark`. */
+function escapingVariant(tokenizer, escapable, mark, spellings) {
+  const Splitter = tokenizer.splitter_unnormalized.constructor;
+  const isEarly = (token) => escapable.has(token.content) || !token.normalized;
+  const early = tokenizer.added_tokens.filter(isEarly).map((token) => token.content);
+  const late = tokenizer.added_tokens.filter((token) => !isEarly(token)).map((token) => spellings.get(token.id));
+  return Object.assign(Object.create(tokenizer), {
+    splitter_unnormalized: new Splitter(early),
+    splitter_normalized: new Splitter(late),
+    normalizer(marked) {
+      const text = marked.replaceAll(mark, "");
+      return text && (tokenizer.normalizer?.(text) ?? text);
+    },
+    normalized_tokens_map: new Map(late.map((text) => [text, tokenizer.added_tokens_map.get(text)])),
+  });
 }
 
 /** Concatenates texts as UTF-8, with their offsets. Two arrays cross into Python far faster than a list does. */
@@ -74,12 +98,13 @@ function steps(stage) {
 
 /** Splits at added tokens, before normalizing and again after it. The model tokenizes the text between them. */
 function tokenize(tokenizer, text) {
-  const around = (splitter, whole, tokenizeRest) => {
-    const parts = splitAtAddedTokens(splitter.split(whole), tokenizer.added_tokens_map);
+  const around = (splitter, addedTokens, whole, tokenizeRest) => {
+    const parts = splitAtAddedTokens(splitter.split(whole), addedTokens);
     return parts.flatMap((part, index) => (part.token ? [part.text] : part.text ? tokenizeRest(part.text, index) : []));
   };
-  return around(tokenizer.splitter_unnormalized, text, (section, outer) =>
-    around(tokenizer.splitter_normalized, tokenizer.normalizer?.(section) ?? section, (rest, inner) =>
+  const { added_tokens_map: all, normalized_tokens_map: normalized = all } = tokenizer;
+  return around(tokenizer.splitter_unnormalized, all, text, (section, outer) =>
+    around(tokenizer.splitter_normalized, normalized, tokenizer.normalizer?.(section) ?? section, (rest, inner) =>
       tokenizer.model(tokenizer.pre_tokenizer?.(rest, { section_index: outer + inner }) ?? [rest]),
     ),
   );

@@ -10,6 +10,7 @@ from pyweb.engine.engine import Engine
 from pyweb.engine.sequence import Sequence
 from pyweb.engine.settings import (
     Settings,
+    continues_message,
     default_sampling,
     resolve_sampling,
     schema_rule,
@@ -20,11 +21,12 @@ from pyweb.engine.settings import (
 from pyweb.errors import BadArgument, ContextOverflow, Unsupported, about
 from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.control_tokens import ControlTokens
 from pyweb.text.detokenizer import Detokenizer
 from pyweb.text.grammar import GrammarCompiler
 from pyweb.text.output_parser import OutputParser
 from pyweb.text.stops import end_token_ids, message_ends
-from pyweb.text.tokenizer import Tokenizer
+from pyweb.text.tokenizer import Tokenizer, added_tokens, encode_with_one_bos
 from pyweb.text.tools.definitions import ToolSet
 from pyweb.text.tools.formats import CallFormat, detect_format
 from pyweb.text.tools.grammar import reply_rule
@@ -48,6 +50,8 @@ class Encoded(NamedTuple):
     text: str
     tokens: list[int]
     tools: ToolSet | None = None
+    continued: str | None = None
+    """The content of the assistant's message that the reply goes on from."""
 
 
 class RequestBuilder:
@@ -61,7 +65,7 @@ class RequestBuilder:
 
     def encode(self, prompt: Prompt, settings: Settings) -> Encoded:
         """Renders the chat template, unless the prompt is raw, and tokenizes the result."""
-        tools = tool_set(settings)
+        tools, continues = tool_set(settings), continues_message(settings)
         if settings.get("raw") or self._embeds:
             if tools:
                 raise BadArgument("tools need the chat template, which raw=True turns off; leave one of them out")
@@ -69,19 +73,22 @@ class RequestBuilder:
                 raise BadArgument(
                     "raw=True takes a text to continue, not messages; leave it out to use the chat template"
                 )
-            return Encoded(prompt, self._tokenizer.encode(prompt))
+            tokens = self._tokenizer.encode(prompt) if self._embeds else encode_with_one_bos(self._tokenizer, prompt)
+            return Encoded(prompt, tokens)
         definitions = None
         if tools:
             _ = self._format  # This raises if the template has no place for tools, and so would silently ignore them.
             definitions = [tool.definition for tool in tools.tools.values()]
         with about("prompt"):
-            messages = as_messages(prompt)
+            messages = [self._control_tokens.escape(message) for message in as_messages(prompt)]
+        continued = self._continued(messages[-1], tools) if continues else None
+        render = self._template.render_unfinished if continues else self._template.render
         with about("chat_template", Unsupported):
-            text = self._template.render(messages, thinking=settings.get("thinking"), tools=definitions)
-        return Encoded(text, self._tokenizer.encode(text, add_special_tokens=False), tools)
+            rendered = render(messages, thinking=settings.get("thinking"), tools=definitions)
+        return Encoded(*self._control_tokens.encode(rendered), tools, continued)
 
     def request(self, prompt: Encoded, settings: Settings, end_tokens: frozenset[int] | None = None) -> Request:
-        text, tokens, tools = prompt
+        text, tokens, tools, continued = prompt
         end_tokens = self._end_tokens if end_tokens is None else end_tokens
         self._engine.lock.check_open()
         self.check_tokens(tokens, room=1)
@@ -92,7 +99,7 @@ class RequestBuilder:
                 raise BadArgument(f"logit_bias names the token {biased}; this model's ids are 0 to {size - 1}")
         stops = stop_strings(settings)
         reasons = self._reasons and not settings.get("raw")
-        reasoning_parser = reasoning.ReasoningParser(text, reasons)
+        reasoning_parser = reasoning.ReasoningParser(text, reasons, continued or "")
         schema = schema_rule(settings)
         with about("tools"):
             rule = reply_rule(reasoning_parser.part, schema, (self._format, tools) if tools else None)
@@ -103,7 +110,11 @@ class RequestBuilder:
         tool_parser = None
         if tools:
             tool_parser = ToolCallParser(self._format, tools, constrained=rule is not None, among_text=schema is None)
-        output_parser = OutputParser(Detokenizer(self._tokenizer, shown), reasoning_parser, tool_parser, stops)
+        named = stops.tokens_within(self._special_tokens) if settings.get("stop") else {}
+        stop_tokens = {token_id: token for token_id, token in named.items() if token in stops or token not in shown}
+        mid_text = bool(text if settings.get("raw") else continued)
+        detokenizer = Detokenizer(self._tokenizer, [*shown, *stop_tokens.values()], mid_text)
+        output_parser = OutputParser(detokenizer, reasoning_parser, tool_parser, stops, stop_tokens)
         boundaries = message_ends(tokens, end_tokens, self._tokenizer)
         speculate = settings.get("speculate") is not False
         sequence = Sequence(tokens, max_tokens, sampling, end_tokens, matcher, boundaries, speculate)
@@ -122,6 +133,27 @@ class RequestBuilder:
             )
         if max(tokens) >= (vocabulary := self._engine.vocabulary):
             raise BadArgument(f"there is no token {max(tokens)}; this model's ids are 0 to {vocabulary - 1}")
+
+    @about("continue_message", BadArgument)
+    def _continued(self, message: abc.Mapping[str, Any], tools: ToolSet | None) -> str:
+        """The content of the last message, if a reply can go on from it."""
+        content: str = message["content"]
+        if message["role"] != "assistant":
+            raise BadArgument(
+                f"continue_message goes on from the assistant's message, but the last one is the {message['role']}'s; "
+                "end the messages with the start of the answer"
+            )
+        if message.get("tool_calls") or (tools and self._format.tags[0] in content):
+            raise BadArgument("continue_message cannot go on from a tool call; use tool_choice to ask for a call")
+        return content
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer, self._template, self._end_tokens)
+
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {token_id: token for token_id, token, special in added_tokens(self._tokenizer) if special}
 
     @cached_property
     @about("tool_format")

@@ -33,6 +33,7 @@ class Settings(TypedDict, total=False):
     speculate: bool | None
     stop: str | Sequence[str] | None
     raw: bool | None
+    continue_message: bool | None
     thinking: bool | None
     schema: Mapping[str, Any] | type | bool | None
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
@@ -50,6 +51,7 @@ def check_before_loading(settings: Settings) -> None:
     resolve_sampling(settings, Sampling())
     stop_strings(settings)
     schema_rule(settings)
+    continues_message(settings)
 
 
 def whole_number(name: str, value: object, least: float = -math.inf) -> int:
@@ -78,6 +80,18 @@ def schema_rule(settings: Settings) -> Rule | None:
             raise BadArgument("stop could end an answer before it fits its schema; leave one of them out")
     with about("schema"):
         return json_value(as_schema(schema))
+
+
+@about("continue_message")
+def continues_message(settings: Settings) -> bool:
+    given = settings.get("continue_message")
+    if given is not None and not isinstance(given, bool):
+        raise BadArgument(f"continue_message must be True or False, not {given!r:.60}")
+    if given and settings.get("raw"):
+        raise BadArgument("continue_message needs the chat template, which raw=True turns off; leave one of them out")
+    if given and settings.get("schema") is not None:
+        raise BadArgument("continue_message gives part of an answer, and a schema needs it all; leave one of them out")
+    return bool(given)
 
 
 def tool_set(settings: Settings) -> ToolSet | None:

@@ -79,6 +79,15 @@ class TokenizerBinding(Protocol):
     def decoder(self) -> dict[str, Any] | None:
         """The `decoder` section of `tokenizer.json`."""
 
+    def added_tokens(self) -> list[tuple[int, str, bool]]:
+        """The tokens that are looked for in a text before the rest is cut up: id, text, and whether it is special."""
+
+    def escaping_encoder(self, tokens: Sequence[str], mark: str) -> Callable[[str], list[int]]:
+        """An `encode` that adds no special tokens, and that drops `mark` from a text once it has looked for `tokens`.
+
+        So one of these added tokens is ordinary text if it has the mark inside. They are looked for before normalizing.
+        """
+
 
 @dataclass(frozen=True)
 class Capabilities:

@@ -22,6 +22,7 @@ RAW_ADVICE = "format the prompt yourself and pass raw=True"
 RENDER_SECONDS = 1.0
 _SECONDS_PER_MESSAGE = 0.02
 _MAX_INDENT = 64
+_END_OF_CONTENT = "PYWEB_END_OF_CONTENT \t"  # its white space shows whether the template trims a message
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, which most have taken up, and DeepSeek's
 
 
@@ -73,6 +74,18 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any of Python's ways
             cause = f"{type(error).__name__}: {_quoted(error)}"
             raise Unsupported(f"the model's chat template failed ({cause}); {RAW_ADVICE}") from error
+
+    def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """The prompt up to the end of the last message's content, as with Transformers' `continue_final_message`."""
+        *earlier, last = messages
+        marked = {**last, "content": last["content"] + _END_OF_CONTENT}
+        text = self.render([*earlier, marked], add_generation_prompt=False, **variables)
+        before, found, after = text.rpartition(_END_OF_CONTENT.rstrip())
+        if not found:
+            raise Unsupported(
+                f"the model's chat template drops the message that continue_message would go on from; {RAW_ADVICE}"
+            )
+        return before if (found + after).startswith(_END_OF_CONTENT) else before.rstrip()
 
 
 def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

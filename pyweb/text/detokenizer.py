@@ -44,16 +44,20 @@ class Detokenizer:
     A token's text depends on the tokens before it: it may complete their character, or lose its space by coming first.
     So such a token is decoded at the end of a short window, and the text that the window gains is returned. The usual
     token is whole characters after whole characters, and its text comes from a cache.
-    The tokens in `shown` are written out even if the vocabulary marks them special.
+    The tokens in `shown` are written out even if the vocabulary marks them special. With `mid_text`, the tokens
+    continue a text that ends on a whole character, so the first of them keeps its space.
     """
 
-    def __init__(self, tokenizer: Tokenizer, shown: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, shown: Iterable[str] = (), mid_text: bool = False) -> None:
         self._tokenizer = tokenizer
         self._shown = {tokenizer.token_id(token) for token in shown}
         self._cache = _caches.get(tokenizer) or _caches.setdefault(tokenizer, _TokenCache(tokenizer))
         self._window: list[int] = []
         self._sent = 0  # characters of the window's text that have been returned
         self._settled = False  # whether the text has begun, and none of it is held back
+        if mid_text:  # any word can stand in for the text so far
+            self._window = tokenizer.encode("a", add_special_tokens=False)
+            self._sent, self._settled = len(tokenizer.decode(self._window)), True
 
     def push(self, token_id: int) -> str:
         """The text that no later token can change; it may be empty."""

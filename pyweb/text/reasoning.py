@@ -18,13 +18,17 @@ class ReasoningParser:
     """Splits streamed text into reasoning and answer, and drops the white space around the tags.
 
     Reasoning can only come first: in an answer the tags are plain text. The chat template may already have ended
-    `prompt_text` with either tag. Unless `enabled`, all of the text is answer.
+    `prompt_text` with either tag. Unless `enabled`, all of the text is answer. `continued` is the start of the
+    reply, where the caller wrote one: the rest goes on in the same part, and keeps its leading space.
     """
 
-    def __init__(self, prompt_text: str, enabled: bool) -> None:
+    def __init__(self, prompt_text: str, enabled: bool, continued: str = "") -> None:
         self.part: Part = "undecided" if enabled else "answer"
         self._after_tag = enabled and prompt_text.rstrip().endswith(TAGS)
-        if self._after_tag:
+        if enabled and continued.strip():
+            is_open = continued.lstrip().startswith(OPEN) and CLOSE not in continued
+            self.part, self._after_tag = "reasoning" if is_open else "answer", False
+        elif self._after_tag:
             self.part = "reasoning" if prompt_text.rstrip().endswith(OPEN) else "answer"
         self._held = ""
 

@@ -43,6 +43,14 @@ class StopStrings:
         held, self._held = self._held, ""
         return held
 
+    def tokens_within(self, tokens: Mapping[int, str]) -> dict[int, str]:
+        """Those of the tokens, by id, whose text is a stop string or is within one."""
+        joined = "\0".join(self._stops)
+        return {token_id: text for token_id, text in tokens.items() if text in joined}
+
+    def __contains__(self, text: str) -> bool:
+        return text in self._stops
+
     def _could_become_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)  # the stops that begin with `text` sort right after it
         return index < len(self._stops) and self._stops[index].startswith(text)

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pyweb.errors import BadArgument, Unsupported
@@ -68,6 +68,26 @@ def named_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     # Older files hold {"content": "</s>", "lstrip": false, ...}. Flags such as `add_bos_token` are not tokens.
     contents = {name: token.get("content") if isinstance(token, Mapping) else token for name, token in entries.items()}
     return {name: content for name, content in contents.items() if isinstance(content, str)}
+
+
+def added_tokens(tokenizer: Tokenizer) -> list[tuple[int, str, bool]]:
+    """The id and the text of each added token, and whether it is special."""
+    return tokenizer._binding.added_tokens()
+
+
+def escaping_encoder(tokenizer: Tokenizer, tokens: Sequence[str], mark: str) -> Callable[[str], list[int]]:
+    """A function that encodes a text without its marks. An added token in `tokens` with a mark inside is plain text."""
+    encode = tokenizer._binding.escaping_encoder(tokens, mark)
+    return lambda text: encode(_checked_text(text))
+
+
+def encode_with_one_bos(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of a text with the special tokens that go around it, but with no BOS added if it begins with one."""
+    ids = tokenizer.encode(text)
+    if len(ids) > 1 and ids[0] == ids[1]:
+        adds_bos = tokenizer.encode("a")[:1] == ids[:1] != tokenizer.encode("a", add_special_tokens=False)[:1]
+        return ids[1:] if adds_bos else ids
+    return ids
 
 
 def token_bytes(tokenizer: Tokenizer, shown: Collection[str] = ()) -> list[bytes]:

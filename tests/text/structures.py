@@ -67,7 +67,11 @@ def unusual_characters():
 
 def observe(tokenizer, texts, id_lists):
     """All that a `TokenizerBinding` does. Its source also runs in other interpreters, so it uses no other name."""
+    added = tokenizer.added_tokens()
+    escaping = tokenizer.escaping_encoder([text for _, text, _ in added if text[0] in "<["], "90210")
     return {
+        "added tokens": [list(token) for token in added],
+        "escaped ids": [escaping(text.replace("<", "<90210", 1 + len(text) % 2)) for text in texts[:600]],
         "size": [tokenizer.size],
         "token ids": [tokenizer.token_id(text) for text in texts],
         "ids": [tokenizer.encode(text, add_special=False) for text in texts],

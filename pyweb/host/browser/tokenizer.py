@@ -1,7 +1,7 @@
 """Hugging Face's JavaScript tokenizer. A `tokenizer.json` of many megabytes never enters the Python heap."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 from urllib.parse import urljoin
@@ -44,6 +44,13 @@ class BrowserTokenizer:
     def decoder(self) -> dict[str, Any] | None:
         section: dict[str, Any] | None = json.loads(self._tokenizer.decoder)
         return section
+
+    def added_tokens(self) -> list[tuple[int, str, bool]]:
+        return sorted(map(tuple, json.loads(self._tokenizer.addedTokens)))
+
+    def escaping_encoder(self, tokens: Sequence[str], mark: str) -> Callable[[str], list[int]]:
+        encode = self._tokenizer.escapingEncoder(to_js(list(tokens)), mark)
+        return lambda text: list(encode(text).to_py())
 
 
 async def open_browser_tokenizer(definition: Blob, pack_url: str) -> BrowserTokenizer:

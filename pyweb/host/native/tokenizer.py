@@ -1,7 +1,7 @@
 """The `tokenizers` library, 0.23 or 1.x."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tokenizers
@@ -18,7 +18,8 @@ class NativeTokenizer:
 
     def __init__(self, definition: Blob) -> None:
         try:
-            self._tokenizer, self._decoder = _load(definition.read().decode("utf-8"))
+            self._definition = definition.read()
+            self._tokenizer, self._decoder = _load(self._definition.decode("utf-8"))
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # 0.23 raises a bare Exception, and a Rust panic is a BaseException
@@ -34,13 +35,7 @@ class NativeTokenizer:
         return self._size
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        # 0.23 releases the GIL only for a batch. That starts a pool of threads, which short texts can do without.
-        if len(text) > _LONG_TEXT and hasattr(self._tokenizer, "encode_batch_fast"):
-            (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)
-        else:
-            encoding = self._tokenizer.encode(text, add_special_tokens=add_special)
-        ids: list[int] = encoding.ids
-        return ids
+        return _encode(self._tokenizer, text, add_special)
 
     def decode(self, ids: Sequence[int], *, skip_special: bool) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special)
@@ -51,15 +46,40 @@ class NativeTokenizer:
         return token_id
 
     def vocabulary(self) -> Vocabulary:
-        is_1_x = hasattr(self._tokenizer, "added_tokens")
-        added = self._tokenizer.added_tokens if is_1_x else self._tokenizer.get_added_tokens_decoder()
         return Vocabulary(
             [self._tokenizer.id_to_token(token_id) or "" for token_id in range(self._size)],
-            frozenset(token_id for token_id, token in added.items() if token.special),
+            frozenset(token_id for token_id, _, special in self.added_tokens() if special),
         )
 
     def decoder(self) -> dict[str, Any] | None:
         return json.loads(self._decoder.__getstate__()) if self._decoder else None
+
+    def added_tokens(self) -> list[tuple[int, str, bool]]:
+        is_1_x = hasattr(self._tokenizer, "added_tokens")
+        added = self._tokenizer.added_tokens if is_1_x else self._tokenizer.get_added_tokens_decoder()
+        return sorted((token_id, token.content, token.special) for token_id, token in added.items())
+
+    def escaping_encoder(self, tokens: Sequence[str], mark: str) -> Callable[[str], list[int]]:
+        # The library can turn off only all special tokens at once, and no other added one, so this loads a variant.
+        definition, escapable = json.loads(self._definition), set(tokens)
+        for token in definition["added_tokens"]:
+            if token["content"] in escapable:
+                token["normalized"] = False
+        drop_mark = {"type": "Replace", "pattern": {"String": mark}, "content": ""}
+        own = [definition["normalizer"]] if definition.get("normalizer") else []
+        definition["normalizer"] = {"type": "Sequence", "normalizers": [drop_mark, *own]}
+        variant, _ = _load(json.dumps(definition))
+        return lambda text: _encode(variant, text, add_special=False)
+
+
+def _encode(tokenizer: Any, text: str, add_special: bool) -> list[int]:
+    # 0.23 releases the GIL only for a batch. That starts a pool of threads, which short texts can do without.
+    if len(text) > _LONG_TEXT and hasattr(tokenizer, "encode_batch_fast"):
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special)
+    else:
+        encoding = tokenizer.encode(text, add_special_tokens=add_special)
+    ids: list[int] = encoding.ids
+    return ids
 
 
 def _load(definition: str) -> tuple[Any, Any]:

@@ -26,8 +26,8 @@ def test_the_tool_loop_hands_back_results_and_errors(tmp_path, capsys):
     async def loop():
         async with await pyweb.load(calling_model("qwen3", "qwen", tmp_path / "model"), device="cpu") as model:
 
-            async def generate(prompt, *_):
-                prompts.append(model.tokenizer.decode(prompt))
+            async def generate(sequence):
+                prompts.append(model.tokenizer.decode(sequence.tokens))
                 for token in [*model.tokenizer.encode(turns.pop(0)), 2]:
                     yield token
 
