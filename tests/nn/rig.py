@@ -8,11 +8,11 @@ import pytest
 from pyweb.host.protocols import MemoryBlob
 from pyweb.nn.graph import Graph, Tensor, Workspace
 from pyweb.nn.ops import Matrix
-from pyweb.nn.step import PAGES_OFFSET, causal_rows, step_bytes, step_type
+from pyweb.nn.step import PAGE, PAGES_OFFSET, causal_rows, identity_pages, step_bytes, step_type
 from pyweb.weights.quantize import encode
 
 SENTINEL = np.float32(-12345.678)
-PAGES = 64
+SLOTS = 131_072
 
 # What the adapter is said to be, and whether it gets more than WebGPU's default limits and features.
 PROFILES = {"software": ("software", True), "subgroups": ("hardware", True), "portable": ("hardware", False)}
@@ -28,15 +28,19 @@ class Rig:
     def __init__(self, loop, device):
         self.loop, self.device = loop, device
         self.workspace = Workspace(device)
-        self.step = self.workspace.allocate(Tensor((), step_type(PAGES)))
-        self.map_pages(range(PAGES))
+        self.step = self.workspace.allocate(Tensor((), step_type(SLOTS // PAGE)))
+        self.map_pages()
         self.launches = []
 
     def limit(self, **limits):
         self.device.capabilities = dataclasses.replace(self.device.capabilities, **limits)
 
-    def map_pages(self, pages):
-        self.device.write(self.step.buffer, PAGES_OFFSET, np.array(pages, np.uint32).tobytes())
+    def map_pages(self, **pools):
+        """Each pool that is named maps some entries of the page table to pages. All else is mapped in order."""
+        table = identity_pages(SLOTS // PAGE)
+        for pool, pages in pools.items():
+            table[pool][[*pages]] = [*pages.values()]
+        self.device.write(self.step.buffer, PAGES_OFFSET, table.tobytes())
 
     def tensor(self, values):
         if values is None:
@@ -63,24 +67,26 @@ class Rig:
             first += rows
         return matrix
 
-    def set_rows(self, rows):
-        self.device.write(self.step.buffer, 0, step_bytes(causal_rows([0] * rows, 0) if type(rows) is int else rows))
+    def set_rows(self, rows, round=0):
+        rows = causal_rows([0] * rows, 0) if type(rows) is int else rows
+        self.device.write(self.step.buffer, 0, step_bytes(rows, round))
 
     def link(self, graph):
         self.launches = graph.launches
         return self.loop.run(graph.link())
 
-    def run(self, describe, rows, bucket=None, depth=256, kept=None):
+    def run(self, describe, rows, bucket=None, depth=256, decodes=False):
         """The live rows of what `describe(graph)` returns, after checking that nothing past them was written."""
         count = rows if type(rows) is int else len(rows)
         self.set_rows(rows)
-        graph = Graph(self.workspace, self.step, bucket or (1 if count == 1 else 32 if count <= 32 else 128), depth)
+        bucket = bucket or (1 if count == 1 else 32 if count <= 32 else 128)
+        graph = Graph(self.workspace, self.step, bucket, depth, decodes)
         result = describe(graph)
         out = self.tensor(np.full((result.rows + 1, result.width), SENTINEL))
         result.store_in(out)
         values = self.read(out, [self.link(graph)])
-        assert (values[kept or count :] == SENTINEL).all()
-        return values[: kept or count]
+        assert (values[count:] == SENTINEL).all()
+        return values[:count]
 
     def read(self, tensor, after=()):
         async def read():

@@ -3,7 +3,7 @@ import pytest
 
 from pyweb.nn import ops
 from pyweb.nn.ops import HeadNorm, Heads
-from pyweb.nn.step import causal_rows
+from pyweb.nn.step import PAGE, causal_rows
 from tests.nn.rig import EVERYWHERE, normal, only_on
 from tests.support import relative_error
 
@@ -39,7 +39,7 @@ class Layer:
 def layers(gpu, cpu, heads, slots=SLOTS):
     both = Layer(gpu, heads), Layer(cpu, heads)
     for layer in both:
-        layer.cache.grow(layer.rig.workspace, slots)
+        layer.cache.grow(layer.rig.workspace, slots // PAGE)
     return both
 
 
@@ -63,7 +63,7 @@ def test_prompt_chunks_and_decoding_over_shuffled_pages(gpu, cpu, shape):
     both = layers(gpu, cpu, SHAPES[shape])
     pages = [7, 2, 9, 0, 5, 1, 8, 3, 6, 4]
     for rig in gpu, cpu:
-        rig.map_pages(pages)
+        rig.map_pages(**{both[0].cache.pool: dict(enumerate(pages))})
     position = 0
     # Only in a deep cache do heads share a workgroup.
     for count, depth in [(1, 256), (29, 512), (1, 512), (32, 512), (1, 256), (1, 256), (3, 512), (1, 32_768)]:
@@ -81,7 +81,7 @@ def test_a_context_of_several_chunks_in_a_cache_that_grew(gpu, cpu):
     for position in range(0, 512, 128):
         if position == 256:
             for layer in both:
-                layer.cache.grow(layer.rig.workspace, SLOTS)
+                layer.cache.grow(layer.rig.workspace, SLOTS // PAGE)
         check(both, causal_rows([0] * 128, position), 1024)
     check(both, causal_rows([0], 512), 1024)
     assert [launch.shader.name for launch in gpu.launches] == ["attend_decode", "attend_merge"]

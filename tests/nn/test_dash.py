@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pyweb.nn import ops
-from pyweb.nn.step import causal_rows
+from pyweb.nn.step import PAGE, causal_rows
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import F16
 from tests.nn.rig import normal, only_on
@@ -20,7 +20,7 @@ class Layer:
         self.project = ops.Linear(rig.matrix((F16, qk_proj.astype(np.float32))))
         self.rig, self.cache = rig, ops.KvCache(heads, slots)
         self.router = ops.DashRouter(dash, rig.tensor(vectors), rotations)
-        self.router.grow(rig.workspace, slots)
+        self.router.grow(rig.workspace, slots // PAGE)
 
     def route(self, graph, x):
         return ops.dash_route(ops.linear(self.rig.input(graph, x), self.project), self.router)
@@ -29,7 +29,7 @@ class Layer:
         """The read sets and the outputs of those rows."""
         rig, blocks = self.rig, self.rig.tensor(np.zeros((128, self.router.dash.top_k, 2)))
         if not self.cache.parts:
-            self.cache.grow(rig.workspace, self.cache.context)
+            self.cache.grow(rig.workspace, self.cache.slots // PAGE)
 
         def describe(graph):
             reads = self.route(graph, x[start:stop])

@@ -10,7 +10,7 @@ QWEN = ops.DeltaHeads(keys=1, values=1, key_width=128, value_width=128, taps=4)
 def steps(rig, heads):
     """A prompt, tokens one and two at a time, and then another sequence in the same state."""
     state = ops.DeltaState(heads)
-    state.grow(rig.workspace, 0)
+    state.grow(rig.workspace, 1)
     taps, decay = rig.tensor(normal(0, heads.channels, 1, heads.taps)), rig.tensor(normal(1, 2 * heads.values) * 2 - 2)
     norm = ops.RmsNorm(rig.tensor(normal(2, heads.value_width)), 1e-6)
     for position, count in (0, 19), (19, 1), (20, 2), (22, 1), (0, 2), (2, 1):

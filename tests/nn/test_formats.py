@@ -31,6 +31,7 @@ def random_blocks(name, rows):
     [
         *((f"{compiler}-subgroups", trio, 1) for compiler in ("naga", "tint") for trio in TRIOS),
         ("naga-portable", "k", 3),
+        ("naga-portable", "legacy", 33),
         ("tint-portable", "legacy", 3),
         ("naga-software", "legacy", 1),
         ("tint-software", "k", 1),

@@ -9,7 +9,7 @@ from tests.nn.rig import EVERYWHERE, normal, only_on
 from tests.support import DATA, relative_error
 
 TOLERANCE = 2e-5
-ROWS = pytest.mark.parametrize("rows", [1, 19])
+ROWS = pytest.mark.parametrize("rows", [1, 35])
 
 
 def scaled(seed, rows, cols):

@@ -24,11 +24,11 @@ def test_embed_from_a_split_table(gpu, cpu, format, cols):
 
 
 @only_on("naga-portable", "tint-portable")
-def test_take_rows_takes_the_last_row_of_a_step(gpu, cpu):
-    x = normal(0, 11, 70)
+def test_take_rows_takes_those_that_the_tokens_name(gpu, cpu):
+    x, wanted = normal(0, 11, 70), [10, 0, 4]
     for rig in gpu, cpu:
-        found = rig.run(lambda graph, rig=rig: ops.take_rows(rig.input(graph, x), 4), 11, kept=1)
-        np.testing.assert_array_equal(found, x[-1:])
+        found = rig.run(lambda graph, rig=rig: ops.take_rows(graph, rig.tensor(x)), causal_rows(wanted, 0), bucket=4)
+        np.testing.assert_array_equal(found, x[wanted])
 
 
 def test_layer_norm_of_embeddings_with_positions_then_an_rms_norm_and_a_residual(gpu, cpu):
@@ -59,7 +59,7 @@ def test_sum_rows(gpu, cpu):
 def test_a_grid_over_webgpus_limit_is_refused_and_one_at_the_limit_runs(gpu):
     def take(width):
         x = normal(0, 1, width)
-        return gpu.run(lambda graph: ops.take_rows(gpu.input(graph, x), 1), 1), x
+        return gpu.run(lambda graph: ops.take_rows(graph, gpu.tensor(x)), 1), x
 
     np.testing.assert_array_equal(*take(65_535 * 64))
     with pytest.raises(Unsupported, match="take_rows would need 65,536 workgroups"):

@@ -4,24 +4,32 @@ import numpy as np
 import pytest
 
 from pyweb.nn.graph import Graph
-from pyweb.nn.ops.sampler import NOT_FINITE, RING, Sampler, Sampling, sample
+from pyweb.nn.ops.propose import propose
+from pyweb.nn.ops.sampler import NOT_FINITE, Sampler, Sampling, Stages, sample
 from pyweb.nn.step import causal_rows
 from tests.nn.rig import normal, only_on
 
 QWEN_VOCABULARY = 151_936
 
 
-def draw(rig, logits, sampling, count, history=(), vocabulary=None, allowed=None):
-    sampler = Sampler(rig.workspace, vocabulary or len(logits))
-    sampler.start(sampling, history, 0)
+def draw(rig, logits, sampling, count, history=(0,), vocabulary=None, allowed=None):
+    """The tokens of one submit of `count` decode steps, whose logits are all the same."""
+    sampler, seat, start = Sampler(rig.workspace, vocabulary or len(logits), 2048), 2, 64
+    sampler.start(seat, sampling, len(history))
+    sampler.remember(start, history)
+    rig.device.write(sampler.lengths.buffer, seat * 4, np.uint32(len(history)).tobytes())
     if allowed is not None:
-        sampler.allow(np.packbits(np.isin(range(sampler.seen.nbytes * 8), allowed), bitorder="little").tobytes())
+        sampler.allow(seat, mask_of(sampler, allowed))
     graph = Graph(rig.workspace, rig.step, 1, 0)
-    sample(rig.input(graph, logits[None]), sampler, sampling.searches)
+    propose(graph, sampler)
+    sample(rig.input(graph, logits[None]), sampler, Stages.of([sampling]))
     program = rig.link(graph)
-    rig.set_rows(causal_rows([0, 0], 40, start=3))
-    batches = [min(RING, count - first) for first in range(0, count, RING)]
-    return np.concatenate([rig.read(sampler.chosen, [program] * size)[:size] for size in batches])
+    rig.set_rows(causal_rows([0], 0, start, seat), round=-1)
+    return rig.read(sampler.results, [program] * count)[:count]
+
+
+def mask_of(sampler, allowed):
+    return np.packbits(np.isin(range(sampler.allowed.shape[1] * 32), allowed), bitorder="little").tobytes()
 
 
 SAMPLINGS = {
@@ -50,7 +58,7 @@ def test_the_same_tokens_as_the_reference(gpu, cpu, name):
     assert len(set(found.tolist())) > 3
     assert found.max() < 1483
     step = gpu.read(gpu.step)
-    assert (int(step["count"]), step["rows"][0].tolist()) == (1, (found[-1], 53, 3, 54))
+    assert (int(step["count"]), step["rows"][0].tolist()) == (1, (found[-2], 13, 64, 14, 2))
 
     # A mask acts before the filters: as if the other tokens had hopeless logits, also where fewer than top_k are left.
     for allowed in [1482], [0, 31, 32, 700, 1481], range(5, 1483, 3):
