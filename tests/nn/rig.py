@@ -71,6 +71,11 @@ class Rig:
         rows = causal_rows([0] * rows, 0) if type(rows) is int else rows
         self.device.write(self.step.buffer, 0, step_bytes(rows, round))
 
+    def append(self, sampler, seat, start, tokens):
+        """Gives a seat its tokens, as if the sampler had appended the last."""
+        sampler.remember(start, tokens)
+        self.device.write(sampler.lengths.buffer, seat * 4, np.uint32(len(tokens)).tobytes())
+
     def link(self, graph):
         self.launches = graph.launches
         return self.loop.run(graph.link())

@@ -46,6 +46,75 @@ def test_a_norm_then_a_different_format_in_each_segment(gpu, cpu, rows):
     assert len(gpu.launches) == (1 if rows == 1 else 2)
 
 
+def check_skinny(gpu, cpu, describe, bucket, counts):
+    """One program must serve any number of rows up to its bucket, with no dispatch for the norm."""
+    for rows in counts:
+        found, expected = (rig.run(partial(describe, rig, rows), rows, bucket) for rig in (gpu, cpu))
+        assert relative_error(found, expected) < TOLERANCE, rows
+        assert {launch.shader.name for launch in gpu.launches} == {"matmul_skinny"}
+
+
+def uneven(seed, rows, cols):
+    """Rows of very different sizes, so that a norm taken from the wrong row shows."""
+    return normal(seed, rows, cols) * np.exp(normal(seed + 1, rows, 1))
+
+
+@pytest.mark.parametrize(
+    ("device", "bucket"),
+    [("naga-subgroups", 32), ("naga-portable", 4), ("tint-subgroups", 8)],
+    indirect=["device"],
+)
+def test_a_few_rows_with_a_norm_three_formats_a_bias_and_a_residual(gpu, cpu, bucket):
+    def describe(rig, rows, graph):
+        weight = rig.matrix((Q4TP, scaled(0, 67, 608)), (Q8, scaled(2, 13, 608)), (F16, scaled(4, 5, 608)))
+        x = ops.RmsNorm(rig.tensor(normal(6, 608)), 1e-5, offset=1.0)(rig.input(graph, uneven(7, rows, 608)))
+        residual = rig.input(graph, normal(9, rows, 85))
+        return ops.linear(x, ops.Linear(weight, rig.tensor(normal(8, 85))), residual=residual)
+
+    check_skinny(gpu, cpu, describe, bucket, [2, bucket // 2 + 1, bucket])
+
+
+@pytest.mark.parametrize(("device", "bucket"), [("naga-subgroups", 16), ("tint-subgroups", 4)], indirect=["device"])
+def test_a_few_rows_gated_with_a_width_that_is_no_multiple_of_four(gpu, cpu, bucket):
+    def describe(rig, rows, graph):
+        gate, up = (
+            ops.Linear(rig.matrix((format, scaled(i, 45, 51))), rig.tensor(normal(i, 45)))
+            for i, format in ((0, F16), (2, F32))
+        )
+        x = ops.RmsNorm(rig.tensor(normal(4, 51)), 1e-6)(rig.input(graph, uneven(5, rows, 51)))
+        return ops.gated(x, gate, up, "silu")
+
+    check_skinny(gpu, cpu, describe, bucket, [2, bucket - 1])
+
+
+@pytest.mark.parametrize(
+    ("device", "outputs", "tile"),
+    [("naga-subgroups", 1501, (8, 8)), ("tint-portable", 1501, (8, 8)), ("naga-subgroups", 21, (4, 32))],
+    indirect=["device"],
+)
+def test_a_few_rows_in_the_narrowest_and_the_widest_teams(gpu, cpu, outputs, tile):
+    if tile == (4, 32):
+        gpu.limit(subgroup_size=0)  # A software adapter's subgroups are narrower than such a team.
+
+    def describe(rig, rows, graph):
+        gate, up = (ops.Linear(rig.matrix((Q4TP, scaled(i, outputs, 288)))) for i in (0, 2))
+        x = ops.RmsNorm(rig.tensor(normal(4, 288)), 1e-6)(rig.input(graph, uneven(5, rows, 288)))
+        return ops.gated(x, gate, up, "silu")
+
+    check_skinny(gpu, cpu, describe, 32, [11])
+    variant = gpu.launches[0].constants["tile"]
+    assert (variant.tokens, variant.teams.lanes) == tile
+
+
+@only_on("naga-subgroups", "tint-portable")
+def test_a_few_long_rows_with_no_norm(gpu, cpu):
+    def describe(rig, rows, graph):
+        layer = ops.Linear(rig.matrix((Q4TP, scaled(2, 9, 9760))))
+        return ops.linear(rig.input(graph, normal(0, rows, 9760)), layer, activation="gelu")
+
+    check_skinny(gpu, cpu, describe, 8, [5])
+
+
 @pytest.mark.parametrize(
     ("device", "rows"),
     [*((device, 1) for device in EVERYWHERE), ("naga-portable", 70), ("tint-portable", 70), ("naga-software", 70)],

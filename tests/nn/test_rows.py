@@ -3,7 +3,7 @@ import pytest
 
 from pyweb.errors import Unsupported
 from pyweb.nn import ops
-from pyweb.nn.graph import Tensor
+from pyweb.nn.graph import Graph, Tensor
 from pyweb.nn.step import causal_rows
 from pyweb.weights.formats import F16, Q4TP, Q8
 from tests.nn.rig import normal, only_on
@@ -29,6 +29,18 @@ def test_take_rows_takes_those_that_the_tokens_name(gpu, cpu):
     for rig in gpu, cpu:
         found = rig.run(lambda graph, rig=rig: ops.take_rows(graph, rig.tensor(x)), causal_rows(wanted, 0), bucket=4)
         np.testing.assert_array_equal(found, x[wanted])
+
+
+@only_on("naga-portable", "tint-portable")
+def test_copy_page_changes_only_its_target(gpu, cpu):
+    # Random bits, since a page of halves may look like floats that are not numbers.
+    pages = np.random.default_rng(0).integers(0, 2**16, (5, 3, 184), np.uint16)
+    for rig in gpu, cpu:
+        stored = rig.workspace.allocate(Tensor(pages.shape, np.float16), pages.tobytes())
+        order = rig.workspace.allocate(Tensor((2,), np.uint32), np.uint32([3, 1]).tobytes())
+        graph = Graph(rig.workspace, rig.step, 1, 0)
+        ops.copy_page(graph, stored, order)
+        np.testing.assert_array_equal(rig.read(stored, [rig.link(graph)]).view(np.uint16), pages[[0, 3, 2, 3, 4]])
 
 
 def test_layer_norm_of_embeddings_with_positions_then_an_rms_norm_and_a_residual(gpu, cpu):
