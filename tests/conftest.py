@@ -24,8 +24,12 @@ SLOW = [
     "models/test_logits.py::test_smollm2",
     "nn/*naga-software",  # The two hardware profiles remain.
     "nn/*tint-",  # Tint, the other WGSL compiler, needs Chromium.
+    "nn/test_batches.py::test_dash",
     "nn/test_dash.py",
     "nn/test_formats.py",
+    "nn/test_linear.py::test_a_few_rows_gated",
+    "nn/test_linear.py::test_a_few_rows_in_the_narrowest",
+    "nn/test_sampler.py::test_logprobs",
     "server/openai/test_properties.py",
     "server/openai/test_structure.py",
     "server/test_export.py",
