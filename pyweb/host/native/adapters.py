@@ -33,10 +33,20 @@ fn main(@builtin(subgroup_size) width: u32, @builtin(local_invocation_index) thr
 }
 """
 
+_found_gpu: dict[int, bool] = {}
+"""For each process that has started the drivers, whether it found a hardware GPU. A forked child has its parent's."""
+
 
 async def open_native_device(choice: str, features: bool) -> Device:
     if choice == "cpu":
         return CpuDevice()
+    if inherited := [found for process, found in _found_gpu.items() if process != os.getpid()]:
+        if choice == "auto" and not any(inherited):
+            return CpuDevice()
+        raise DeviceError(
+            "this process was forked from one that had started the GPU's driver, which does not survive a fork; "
+            'start it with multiprocessing\'s "spawn", or use the cpu device'
+        )
     # A driver takes a second or more to start, so it does that on a thread while the caller reads files.
     return await asyncio.wrap_future(_opener(os.getpid()).submit(lambda: asyncio.run(_open(choice, features))))
 
@@ -82,7 +92,8 @@ def _name(adapter: Any) -> str:
 
 async def _open(choice: str, features: bool) -> Device:
     adapter = _best_adapter()
-    if choice == "auto" and (adapter is None or _is_software(adapter)):
+    _found_gpu[os.getpid()] = found = adapter is not None and not _is_software(adapter)
+    if choice == "auto" and not found:
         return CpuDevice()
     if adapter is None:
         raise DeviceError(f"no WebGPU adapter was found; {DRIVER_ADVICE}, or use the cpu device")

@@ -1,12 +1,14 @@
 """Threads that keep blocking work off the event loop."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+from pyweb.errors import DeviceError
 from pyweb.results import Progress
 
 T = TypeVar("T")
@@ -21,6 +23,7 @@ class Worker:
     def __init__(self, name: str) -> None:
         self.stopped = False
         self._thread = ThreadPoolExecutor(1, name)
+        self._process = os.getpid()
         self._failure: Exception | None = None
 
     def post(self, job: Callable[[], object]) -> None:
@@ -31,7 +34,7 @@ class Worker:
             except Exception as error:
                 self._failure = error
 
-        self._thread.submit(guarded)
+        self._submit(guarded)
 
     def ask(self, job: Callable[[], T]) -> Future[T]:
         def checked() -> T:
@@ -39,11 +42,16 @@ class Worker:
                 raise self._failure
             return job()
 
-        return self._thread.submit(checked)
+        return self._submit(checked)
 
     def stop(self, *, finish: bool) -> None:
         self.stopped = True
         self._thread.shutdown(cancel_futures=not finish)
+
+    def _submit(self, job: Callable[[], T]) -> Future[T]:
+        if os.getpid() != self._process:  # A fork copies the queue but not its thread, so the job would never run.
+            raise DeviceError("the device was opened before this process was forked; load the model again")
+        return self._thread.submit(job)
 
 
 class _Abandoned(BaseException):
