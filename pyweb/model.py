@@ -1,16 +1,18 @@
 """`Model`, a loaded model: generation, logits and embeddings."""
 
 import itertools
-from collections.abc import Iterable, Sized
+import os
+from collections.abc import AsyncIterator, Iterable, Sized
 from typing import Self, Unpack
 
 from pyweb import models
 from pyweb.engine.embed import Embedder, longest_text, prepare_texts
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Encoded, Prompt, RequestBuilder
-from pyweb.engine.settings import Settings, check_keywords, whole_number
-from pyweb.errors import BadArgument, Unsupported
-from pyweb.results import Info, Reply
+from pyweb.engine.settings import Settings, check_before_loading, check_keywords, whole_number
+from pyweb.errors import BadArgument, Error, Unsupported
+from pyweb.many import answer_all, count_prompts, read_to_end
+from pyweb.results import Info, Progress, Reply, no_progress
 from pyweb.stream import Stream
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
@@ -26,6 +28,7 @@ class Model:
     def __init__(self, pack: Pack, blueprint: models.Blueprint, tokenizer: Tokenizer, engine: Engine) -> None:
         self.tokenizer = tokenizer
         self._engine = engine
+        self._process = os.getpid()
         self._pooling = pack.pooling
         self._embedder = Embedder(engine, pack.pooling) if pack.pooling else None
         self._context = min(blueprint.context, longest_text(pack, engine)) if pack.pooling else blueprint.context
@@ -67,15 +70,30 @@ class Model:
             stop: A string, or a list of them, before which the answer ends.
             thinking: Turns reasoning on or off, where the chat template has such a switch.
             raw: Continues the text as it is, with no chat template.
+            continue_message: Continues the last message, which is the assistant's, in place of starting a new one.
             schema: A JSON Schema, or a Pydantic model, that the answer must fit. See `Reply.parsed`.
             tools: Typed functions, or OpenAI's definitions, that the model may ask you to run.
             tool_choice: "auto", "none", "required", or one tool in OpenAI's form.
         """
-        async with self.stream(prompt, **settings) as stream:
-            async for _ in stream:
-                pass
-        assert stream.reply is not None
-        return stream.reply
+        return await read_to_end(self.stream(prompt, **settings))
+
+    async def generate_many(
+        self, prompts: Iterable[Prompt], progress: Progress | None = None, **settings: Unpack[Settings]
+    ) -> list[Reply]:
+        """Answers many prompts together, each with the settings of `generate`, and returns the replies in order.
+
+        Prompts are read only as there is room for them, so a generator may give any number. If one is refused, the
+        error gives its index, and the others are cancelled.
+
+        Args:
+            progress: Called with `"generate", done, total` as replies end. `total` is 0 if `prompts` has no length.
+        """
+
+        async def read() -> AsyncIterator[Prompt]:
+            for prompt in prompts:
+                yield prompt
+
+        return await self._generate_many(read(), count_prompts(prompts), progress, settings)
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Stream:
         """Answers a prompt piece by piece. It takes the arguments of `generate`.
@@ -84,6 +102,7 @@ class Model:
         """
         check_keywords(settings)
         self._check_generates()
+        self._check_process()
         request = self._requests.request(self._requests.encode(prompt, settings), settings)
         return Stream(self._engine, request, self.tokenizer)
 
@@ -94,36 +113,37 @@ class Model:
 
     async def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
         """The logits after each token, as float32 `[tokens, vocabulary]`, or only after the `last` few."""
-        self._check_generates()
-        if not isinstance(token_ids, Iterable):
-            raise BadArgument(f"token_ids must be a list of token ids, not {token_ids!r:.60}")
-        if not isinstance(token_ids, Sized):  # an iterator may be endless
-            token_ids = itertools.islice(token_ids, self._context + 1)
-        tokens = [whole_number("a token id", token, least=0) for token in token_ids]
-        self._requests.check_tokens(tokens, room=0)
+        self._check_process()
+        tokens = self._read_tokens(token_ids)
         rows = len(tokens) if last is None else min(whole_number("last", last, least=1), len(tokens))
         return await self._engine.logits(tokens, rows)
 
     async def embed(
-        self, texts: Iterable[str], *, kind: str = "document", prefix: str | None = None, truncate: bool = False
+        self,
+        texts: Iterable[str],
+        progress: Progress | None = None,
+        *,
+        kind: str = "document",
+        prefix: str | None = None,
+        truncate: bool = False,
     ) -> Floats:
         """The texts' embeddings, as float32 `[texts, width]`. The model must be a sentence-transformers one.
 
+        Every text is checked before any is embedded.
+
         Args:
+            progress: Called with `"embed", done, total` as texts are finished.
             kind: "query" or "document", which picks the prompt that the model puts before each text.
             prefix: A prompt to use in place of the model's own.
             truncate: Cuts a text that is too long, which is otherwise a `ContextOverflow`.
         """
-        if self._pooling is None or self._embedder is None:
-            raise Unsupported(
-                f"{self.info.name} has no modules.json to say how it is pooled; use a sentence-transformers model"
-            )
-        prepared = await prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
-        return await self._embedder.embed(prepared)
+        vectors, _ = await self._embed(texts, progress, kind, prefix, truncate)
+        return vectors
 
     async def close(self) -> None:
         """Frees the device's memory. Requests that are under way end with an error."""
-        await self._engine.close()
+        if not self._inherited:
+            await self._engine.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -131,10 +151,59 @@ class Model:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    @property
+    def _inherited(self) -> bool:
+        """Whether this is a forked child, which has a copy of the model but none of the threads that run it."""
+        return os.getpid() != self._process
+
+    def _check_process(self) -> None:
+        if self._inherited:
+            raise Error("the model was loaded before this process was forked; load it again in this process")
+
     def _check_generates(self) -> None:
         if self._pooling:
             raise Unsupported(f"{self.info.name} is an embedding model, which generates nothing; use embed")
 
+    async def _generate_many(
+        self, prompts: AsyncIterator[Prompt], total: int, progress: Progress | None, settings: Settings
+    ) -> list[Reply]:
+        """`generate_many` for prompts that another thread may be reading."""
+        check_keywords(settings)
+        check_before_loading(settings)
+        self._check_generates()
+        self._check_process()
+        self._engine.lock.check_open()
+        return await answer_all(lambda each: self.stream(each, **settings), prompts, total, checked_progress(progress))
+
+    def _read_tokens(self, token_ids: Iterable[int]) -> list[int]:
+        self._check_generates()
+        if not isinstance(token_ids, Iterable):
+            raise BadArgument(f"token_ids must be a list of token ids, not {token_ids!r:.60}")
+        if not isinstance(token_ids, Sized):  # an iterator may be endless
+            token_ids = itertools.islice(token_ids, self._context + 1)
+        tokens = [whole_number("a token id", token, least=0) for token in token_ids]
+        self._requests.check_tokens(tokens, room=0)
+        return tokens
+
+    async def _embed(
+        self, texts: Iterable[str], progress: Progress | None, kind: str, prefix: str | None, truncate: bool
+    ) -> tuple[Floats, int]:
+        """The vectors, and how many tokens the texts have in all."""
+        if self._pooling is None or self._embedder is None:
+            raise Unsupported(
+                f"{self.info.name} has no modules.json to say how it is pooled; use a sentence-transformers model"
+            )
+        self._check_process()
+        progress = checked_progress(progress)
+        prepared = await prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
+        return await self._embedder.embed(prepared, progress), sum(len(text.tokens) for text in prepared)
+
     def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
         """A stream for the benchmark, whose prompts are tokens and whose replies must not end early."""
         return Stream(self._engine, self._requests.request(Encoded(text, tokens), settings, end_tokens), self.tokenizer)
+
+
+def checked_progress(progress: Progress | None) -> Progress:
+    if progress is not None and not callable(progress):
+        raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
+    return no_progress if progress is None else progress

@@ -1,25 +1,29 @@
 """pyweb's API with blocking calls, for code that does not use asyncio. It does not run in a browser.
 
-Every call runs on one event loop in a private thread, so any thread may make it. `progress` is called on that thread.
+Every call runs on one event loop in a private thread, so any thread may make it. Iterables are read on the caller's
+thread, and `progress` is called there too, except by `load`.
 """
 
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import cache
+from itertools import islice
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from pyweb import host, loader
 from pyweb.engine.request import Prompt
 from pyweb.engine.settings import Settings
 from pyweb.errors import Unsupported
+from pyweb.many import count_prompts
 from pyweb.model import Model as AsyncModel
+from pyweb.model import checked_progress
 from pyweb.results import Event, Info, Progress, Reply
 from pyweb.stream import Stream as AsyncStream
 from pyweb.weights.formats import Floats
 
 if TYPE_CHECKING:
-    from pyweb.host.native.loop import LoopThread
+    from pyweb.host.native.loop import Caller, LoopThread
 
 __all__ = ["Model", "Stream", "load"]
 
@@ -71,7 +75,7 @@ load.__doc__ = loader.load.__doc__
 class Model:
     """A loaded model whose methods block. `pyweb.sync.load` makes one, and `close` or a `with` block frees it.
 
-    It has the members of `pyweb.Model`, `tokenizer` among them. Threads may share it: requests run one at a time.
+    It has the members of `pyweb.Model`, `tokenizer` among them. Threads may share it, and their requests run together.
     """
 
     def __init__(self, inner: AsyncModel) -> None:
@@ -89,9 +93,17 @@ class Model:
     def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
         return _wait(lambda: self._inner.generate(prompt, **settings))
 
+    def generate_many(
+        self, prompts: Iterable[Prompt], progress: Progress | None = None, **settings: Unpack[Settings]
+    ) -> list[Reply]:
+        caller = _caller()
+        total, report = count_prompts(prompts), _reported_by(caller, progress)
+        remaining = _read_by(caller, iter(prompts))
+        return _wait(lambda: self._inner._generate_many(remaining, total, report, settings), caller)
+
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> "Stream":
         async def start() -> Stream:  # This runs on the loop because the model's grammar cache is not thread-safe.
-            return Stream(self._inner.stream(prompt, **settings))
+            return Stream(self._inner.stream(prompt, **settings), self._inner)
 
         return _wait(start)
 
@@ -99,12 +111,21 @@ class Model:
         return self._inner.count_tokens(prompt, **settings)
 
     def logits(self, token_ids: Iterable[int], last: int | None = None) -> Floats:
-        return _wait(lambda: self._inner.logits(token_ids, last))
+        tokens = self._inner._read_tokens(token_ids)
+        return _wait(lambda: self._inner.logits(tokens, last))
 
     def embed(
-        self, texts: Iterable[str], *, kind: str = "document", prefix: str | None = None, truncate: bool = False
+        self,
+        texts: Iterable[str],
+        progress: Progress | None = None,
+        *,
+        kind: str = "document",
+        prefix: str | None = None,
+        truncate: bool = False,
     ) -> Floats:
-        return _wait(lambda: self._inner.embed(texts, kind=kind, prefix=prefix, truncate=truncate))
+        caller = _caller()
+        report, read = _reported_by(caller, progress), _read_texts(texts)
+        return _wait(lambda: self._inner.embed(read, report, kind=kind, prefix=prefix, truncate=truncate), caller)
 
     def close(self) -> None:
         _wait(self._inner.close)
@@ -124,8 +145,8 @@ class Stream:
     so it blocks no other request.
     """
 
-    def __init__(self, inner: AsyncStream) -> None:
-        self._inner = inner
+    def __init__(self, inner: AsyncStream, model: AsyncModel) -> None:
+        self._inner, self._model = inner, model
 
     @property
     def reply(self) -> Reply | None:
@@ -136,17 +157,18 @@ class Stream:
         return self._inner.completion_tokens
 
     def cancel(self) -> None:
-        _wait(self._inner.__aexit__)
+        if not self._model._inherited:
+            _wait(self._inner.__aexit__)
 
     def events(self) -> Iterator[Event]:
         events = self._inner.events()
-        return iter(lambda: _wait(lambda: anext(events, None)), None)
+        return iter(lambda: self._next(events), None)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if (piece := _wait(lambda: anext(self._inner, None))) is None:
+        if (piece := self._next(self._inner)) is None:
             raise StopIteration
         return piece
 
@@ -156,8 +178,42 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
+    def _next(self, items: AsyncIterator[T]) -> T | None:
+        self._model._check_process()
+        return _wait(lambda: anext(items, None))
 
-def _wait(start: Callable[[], Awaitable[T]]) -> T:
+
+def _read_texts(texts: Iterable[str]) -> Iterable[str]:
+    """Reads an iterable into a list. It stops at anything that `embed` will refuse, since it may be endless."""
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        return texts
+    read = []
+    for text in texts:
+        read.append(text)
+        if not isinstance(text, str):
+            break
+    return read
+
+
+async def _read_by(caller: "Caller", items: Iterator[T]) -> AsyncIterator[T]:
+    while taken := await caller.ask(lambda: list(islice(items, 1))):
+        yield taken[0]
+
+
+def _reported_by(caller: "Caller", progress: Progress | None) -> Progress | None:
+    if progress is None:
+        return None
+    report = checked_progress(progress)
+    return lambda stage, done, total: caller.post(lambda: report(stage, done, total))
+
+
+def _caller() -> "Caller":
+    from pyweb.host.native.loop import Caller  # A browser imports this module, but nothing native.
+
+    return Caller()
+
+
+def _wait(start: Callable[[], Awaitable[T]], caller: "Caller | None" = None) -> T:
     """Calls `start` on the private loop, and blocks until its result is there."""
     if host.IN_BROWSER:
         raise Unsupported("a browser cannot block, so pyweb.sync does not run there; use `await pyweb.load(...)`")
@@ -167,7 +223,7 @@ def _wait(start: Callable[[], Awaitable[T]]) -> T:
 
     with _starting:
         loop = _loop()
-    return loop.run(call())
+    return loop.run(call(), caller)
 
 
 @cache

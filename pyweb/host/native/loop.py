@@ -2,11 +2,38 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from pyweb.errors import Error
+
 T = TypeVar("T")
+
+
+class Caller:
+    """The thread that waits in `LoopThread.run`, to which the work can send the user's own code.
+
+    Such code may block, call a model, or be tied to its thread. If it raises, `run` cancels the work and raises too.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+
+    def post(self, call: Callable[[], object]) -> None:
+        self._calls.put(call)
+
+    async def ask(self, call: Callable[[], T]) -> T:
+        answer: Future[T] = Future()
+        answer.set_running_or_notify_cancel()  # From now on, cancelling the work cannot make `set_result` fail.
+        self.post(lambda: answer.set_result(call()))
+        return await asyncio.wrap_future(answer)
+
+    def serve_until(self, work: Future[Any]) -> None:
+        work.add_done_callback(lambda _: self._calls.put(None))
+        while call := self._calls.get():
+            call()
 
 
 class LoopThread:
@@ -18,10 +45,18 @@ class LoopThread:
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run(self, work: Coroutine[Any, Any, T], caller: Caller | None = None) -> T:
         """Blocks the calling thread until `work` is done."""
+        if threading.current_thread() is self._thread:
+            work.close()
+            raise Error(
+                "a model was called from pyweb's own thread, as by load's progress callback, "
+                "and would wait for itself; call it before or after"
+            )
         future = self.submit(work)
         try:
+            if caller:
+                caller.serve_until(future)
             return future.result()
         finally:
             future.cancel()  # After Ctrl-C, the work must not go on in the background.

@@ -1,0 +1,78 @@
+"""Runs the prompts of `Model.generate_many`, a bounded number at a time."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
+
+from pyweb.engine.request import Prompt
+from pyweb.engine.settings import Settings
+from pyweb.errors import BadArgument, ContextOverflow, Unsupported
+from pyweb.nn.step import MAX_SEQUENCES
+from pyweb.results import Progress, Reply
+from pyweb.stream import Stream
+
+WINDOW = 2 * MAX_SEQUENCES
+"""The most requests alive at once. That is more than a step holds, so that one is ready whenever another ends."""
+
+
+def count_prompts(prompts: object) -> int:
+    """The number of prompts, or 0 if that is not known before they are read."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise BadArgument(f"prompts must be a list of prompts, not {type(prompts).__name__}; use generate for one")
+    return len(prompts) if isinstance(prompts, Sized) else 0
+
+
+async def answer_all(
+    start: Callable[[Prompt], Stream], prompts: AsyncIterator[Prompt], total: int, progress: Progress
+) -> list[Reply]:
+    replies: dict[int, Reply] = {}
+    alive: set[asyncio.Task[None]] = set()
+    done = 0
+
+    async def answer(index: int, stream: Stream) -> None:
+        with _naming(index):
+            replies[index] = await read_to_end(stream)
+
+    async def collect(limit: int) -> None:
+        """Counts the requests that have ended. If `limit` of them are alive, it first waits for one to end."""
+        nonlocal done
+        await (asyncio.wait(alive, return_when=asyncio.FIRST_COMPLETED) if len(alive) >= limit else asyncio.sleep(0))
+        for task in [each for each in alive if each.done()]:
+            alive.remove(task)
+            task.result()
+            done += 1
+            progress("generate", done, total)
+
+    progress("generate", done, total)
+    try:
+        async for prompt in prompts:
+            with _naming(index := done + len(alive)):
+                stream = start(prompt)  # At once, since a generator may change this prompt to make its next one.
+            alive.add(asyncio.ensure_future(answer(index, stream)))
+            await collect(WINDOW)
+        while alive:
+            await collect(1)
+    finally:
+        for task in alive:
+            task.cancel()
+        await asyncio.gather(*alive, return_exceptions=True)
+    return [replies[index] for index in range(done)]
+
+
+async def read_to_end(stream: Stream) -> Reply:
+    async with stream:
+        async for _ in stream:
+            pass
+    assert stream.reply is not None
+    return stream.reply
+
+
+@contextmanager
+def _naming(index: int) -> Iterator[None]:
+    """Adds the prompt's index to an error, unless a setting is at fault, which all the prompts share."""
+    try:
+        yield
+    except (BadArgument, ContextOverflow, Unsupported) as error:
+        if error._subject not in Settings.__optional_keys__:
+            error.args = (f"prompt {index}: {error}",)
+        raise
