@@ -9,6 +9,7 @@ import typer
 
 from pyweb.cli import options
 from pyweb.cli.terminal import notice, printable, progress_bars
+from pyweb.engine.settings import whole_number
 from pyweb.errors import BadArgument
 from pyweb.loader import check_options
 
@@ -35,6 +36,9 @@ def serve(
     api: Annotated[bool, typer.Option("--api", help="Also run the models here, behind OpenAI's routes.")] = False,
     api_key: Annotated[str | None, typer.Option(help=f"The key that API clients send; or set {_KEY_VARIABLE}.")] = None,
     device: Annotated[str, typer.Option(help="Where the API's models run: auto, gpu or cpu.")] = "auto",
+    kv_cache_tokens: Annotated[
+        int | None, typer.Option(help="Most tokens in each API model's KV cache.", show_default="one context")
+    ] = None,
     check: Annotated[bool, typer.Option("--check", help="Try the page once in Chromium, and exit.")] = False,
 ) -> None:
     """Serve a chat page, or your own script, that runs the model in the browser."""
@@ -59,7 +63,11 @@ def serve(
         raise BadArgument("--api-key guards only the API, and never the page or its packs; add --api, or leave it out")
     elif device != "auto":
         raise BadArgument("--device is for the API, since the page uses the visitor's GPU; add --api, or leave it out")
+    elif kv_cache_tokens is not None:
+        raise BadArgument("--kv-cache-tokens is for the API's models, not the page's; add --api, or leave it out")
     check_options(context, attention, device)
+    if kv_cache_tokens is not None:
+        whole_number("--kv-cache-tokens", kv_cache_tokens, least=context or 1)
     if check:
         find_chromium()
     with contextlib.ExitStack() as stack:
@@ -77,7 +85,9 @@ def serve(
                 if not site.packs:
                     raise BadArgument("--api has no model to run; name one with --model")
                 for pack in site.packs:
-                    runner.load(pack, device, *load_options(pack, site.packs, context, attention), progress)
+                    runner.load(
+                        pack, device, *load_options(pack, site.packs, context, attention), progress, kv_cache_tokens
+                    )
         if listener is None:
             for finding in check_site(app, site):
                 print(printable(finding), flush=True)

@@ -1,14 +1,18 @@
 """/v1/chat/completions, and /v1/completions, which continues texts with no chat template."""
 
+import asyncio
 import json
 import secrets
 import time
 from collections.abc import Sequence
 
+from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Reply, openai_call
 from pyweb.server.openai.errors import api_errors
+from pyweb.server.openai.logprobs import ChatLogprobs, CompletionLogprobs
 from pyweb.server.openai.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest, Json
 from pyweb.server.openai.runner import Catalog, Emit
+from pyweb.stream import Stream
 
 
 async def chat(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
@@ -17,16 +21,19 @@ async def chat(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     writer = _ResponseWriter(request, emit, "chatcmpl", "chat.completion", "chat.completion.chunk")
     with api_errors("messages"):
         stream = served.model.stream(request.messages, **request.settings())
+    logprobs = ChatLogprobs(served, stream)
 
     # The chunk with the role waits for the first token, so that a failed prefill can still set the HTTP status.
     opening, calls = [{"role": "assistant", "content": ""}], 0
 
     def send(delta: Json, finish_reason: str | None = None) -> None:
+        if not request.stream:
+            return
         if opening:
-            writer.chunk(_choice(0, None, delta=opening.pop()))
-        writer.chunk(_choice(0, finish_reason, delta=delta))
+            writer.chunk(_choice(0, None, None, delta=opening.pop()))
+        writer.chunk(_choice(0, finish_reason, logprobs.take(), delta=delta))
 
-    async with served.lock, stream:
+    async with stream:
         async for event in stream.events():
             if event.tool_call:
                 send({"tool_calls": [{"index": calls, **openai_call(event.tool_call)}]})
@@ -38,32 +45,43 @@ async def chat(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     assert stream.reply is not None
     finish_reason = "tool_calls" if calls and not request.parallel_tool_calls else stream.reply.finish_reason
     send({}, finish_reason)
-    return writer.finish([_choice(0, finish_reason, message=stream.reply.message)], [stream.reply])
+    return writer.finish([_choice(0, finish_reason, logprobs.take(), message=stream.reply.message)], [stream.reply])
 
 
 async def complete(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     request = CompletionRequest.from_body(body)
     served = catalog.generator(request.model)
     writer = _ResponseWriter(request, emit, "cmpl", "text_completion", "text_completion")
-    settings: Json = request.sampling() | {"raw": True, "max_tokens": request.max_tokens}
+    settings: Json = request.sampling() | {"raw": True, "max_tokens": request.max_tokens, "logprobs": request.logprobs}
     with api_errors("prompt"):
         streams = [served.model.stream(prompt, **settings) for prompt in request.prompt]
 
-    replies = []
-    async with served.lock:
-        for index, stream in enumerate(streams):
-            async with stream:
-                async for text in stream:
-                    writer.chunk(_choice(index, None, text=text))
-            assert stream.reply is not None
-            replies.append(stream.reply)
-            writer.chunk(_choice(index, stream.reply.finish_reason, text=""))
-    choices = [_choice(index, reply.finish_reason, text=reply.text) for index, reply in enumerate(replies)]
-    return writer.finish(choices, replies)
+    # No more are queued than a step holds, so that a later request gets the first place that comes free.
+    places = asyncio.Semaphore(MAX_SEQUENCES)
+
+    async def answer(index: int, stream: Stream) -> tuple[Json, Reply]:
+        logprobs = CompletionLogprobs(served, stream, request.prompt[index])
+        async with places, stream:
+            async for text in stream:
+                if request.stream:
+                    writer.chunk(_choice(index, None, logprobs.take(), text=text))
+        reply = stream.reply
+        assert reply is not None
+        choice = _choice(index, reply.finish_reason, logprobs.take(), text="" if request.stream else reply.text)
+        writer.chunk(choice)
+        return choice, reply
+
+    tasks = [asyncio.ensure_future(answer(index, stream)) for index, stream in enumerate(streams)]
+    try:
+        answers = await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return writer.finish([choice for choice, _ in answers], [reply for _, reply in answers])
 
 
 class _ResponseWriter:
-    """Is given an answer both in chunks and whole, and writes whichever form the client asked for."""
+    """Writes an answer in chunks or whole, as the client asked, and ignores what it is given of the other form."""
 
     def __init__(self, request: GenerationRequest, emit: Emit, id_prefix: str, kind: str, chunk_kind: str) -> None:
         self._emit, self._stream, self._include_usage = emit, request.stream, request.stream_options.include_usage
@@ -87,8 +105,8 @@ class _ResponseWriter:
         return None
 
 
-def _choice(index: int, finish_reason: str | None, **content: object) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+def _choice(index: int, finish_reason: str | None, logprobs: Json | None, **content: object) -> Json:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
 def _usage(replies: Sequence[Reply]) -> Json:

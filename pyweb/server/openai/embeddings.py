@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 
-from pyweb.engine.embed import prepare_texts
 from pyweb.errors import about
 from pyweb.server.openai.errors import api_errors, invalid
 from pyweb.server.openai.protocol import EmbeddingRequest, Json
@@ -19,17 +18,14 @@ async def embed(body: bytes, catalog: Catalog, emit: Emit) -> str:
     model, pooling = served.model, served.pooling
     if pooling is None:
         raise invalid("model", f"{served.name} does not embed; serve a sentence-transformers model, and name that")
+    if dimensions and dimensions > (width := (await model.embed([])).shape[1]):
+        raise invalid("dimensions", f"is more than this model's width; give at most {width}")
     with api_errors("input"), about("input"):
-        prepared = await prepare_texts(texts, pooling, model.tokenizer, model.info.context, kind, None, truncate=False)
-
-    async with served.lock:
-        if dimensions and dimensions > (width := (await model.embed([])).shape[1]):
-            raise invalid("dimensions", f"is more than this model's width; give at most {width}")
-        vectors = (await model.embed(texts, kind=kind))[:, :dimensions]
+        vectors, tokens = await model._embed(texts, None, kind, None, truncate=False)
+    vectors = vectors[:, :dimensions]
     if dimensions and pooling.normalize:
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
-    tokens = sum(len(text.tokens) for text in prepared)
     usage = json.dumps({"prompt_tokens": tokens, "total_tokens": tokens})
     # One `json.dumps` of millions of numbers would hold the GIL for seconds and stall every download.
     data = ", ".join(json.dumps(_entry(index, vector, request.encoding_format)) for index, vector in enumerate(vectors))

@@ -12,7 +12,12 @@ from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, Unsup
 _LOG = logging.getLogger("pyweb")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # An error's subject is the name of its parameter, except for these.
-_PARAMS: dict[str | None, str | None] = {"schema": "response_format", "tool_format": "tools", "chat_template": None}
+_PARAMS: dict[str | None, str | None] = {
+    "schema": "response_format",
+    "tool_format": "tools",
+    "chat_template": None,
+    "continue_message": "continue_final_message",
+}
 # For these subjects, the library's way out names a Python keyword that a client over HTTP does not have.
 _WAYS_OUT: dict[str | None, str] = {
     "chat_template": "format the prompt yourself and send it to /v1/completions, or serve another model",
@@ -53,6 +58,7 @@ def api_errors(prompt_param: str) -> Iterator[None]:
     except (BadArgument, ContextOverflow, Unsupported) as error:
         if error._subject == "prompt" or isinstance(error, ContextOverflow):
             raise as_api_error(error, prompt_param) from None
+        error.args = (str(error).replace("continue_message", "continue_final_message"),)
         raise as_api_error(error, _PARAMS.get(error._subject, error._subject)) from None
 
 

@@ -9,10 +9,12 @@ import pydantic
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from pyweb.nn.ops.sampler import MAX_LOGPROBS
 from pyweb.server.openai.errors import ApiError, invalid, unsupported
 
 Json = dict[str, Any]
 Count = Annotated[int, Field(ge=1)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Ignored = Annotated[Any, "ignored"]
 """A parameter that no answer depends on, so any value is accepted."""
 Refused = Annotated[Any, "refused"]
@@ -21,6 +23,7 @@ Refused = Annotated[Any, "refused"]
 _MAX_DEPTH = 64
 _TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep; flatten it"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_TOKEN_ID = re.compile("0|[1-9][0-9]{0,9}")
 # A chat template would silently drop these fields of a message.
 _REFUSED_IN_MESSAGES = {
     "audio": "give its transcript as content",
@@ -34,6 +37,7 @@ _EXPECTED = {
     "float_type": "a number",
     "greater_than_equal": "at least {ge}",
     "int_type": "a whole number",
+    "less_than_equal": "at most {le}",
     "list_type": "a list",
     "literal_error": "{expected}",
     "model_type": "an object",
@@ -73,7 +77,7 @@ class Parameters(pydantic.BaseModel, strict=True, extra="forbid"):
     @classmethod
     def _check_refused(cls, value: object, info: ValidationInfo) -> object:
         field = cls.model_fields[name := str(info.field_name)]
-        # In Python 0 == False, but `logprobs: 0` asks for something and `logprobs: false` does not.
+        # In Python 1 == True, but in JSON a number is never a boolean.
         is_default = value == field.default and isinstance(value, bool) == isinstance(field.default, bool)
         if "refused" in field.metadata and not is_default:
             raise unsupported(name, f"leave it out, or set it to {json.dumps(field.default)}")
@@ -98,21 +102,35 @@ class ResponseFormat(Parameters):
 
 
 class SamplingParams(Parameters):
-    """The settings that go to the model as they are. It checks their ranges. The last three are not OpenAI's."""
+    """The settings that go to the model as they are. It checks their ranges. The last four are not OpenAI's."""
 
     temperature: float | None = None
     top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, Any] | None = None
     seed: int | None = None
     # Every token is checked against every stop string while other clients wait, so there are few.
     stop: Annotated[list[str], Field(max_length=64), BeforeValidator(_as_list)] = []
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    speculate: bool | None = None
 
     @field_validator("temperature", "top_p", "seed", "top_k", "min_p", "repetition_penalty", mode="before")
     @classmethod
     def _empty_list_is_unset(cls, value: object) -> object:
         return None if value == [] else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _keys_are_token_ids(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if not _TOKEN_ID.fullmatch(key):
+                raise invalid("logit_bias", f'has the key {json.dumps(key):.60}; give token ids, as in {{"42": -100}}')
+        return {int(key): bias for key, bias in given.items()}
 
     def sampling(self) -> Json:
         return {name: getattr(self, name) for name in SamplingParams.model_fields}
@@ -124,18 +142,15 @@ class GenerationRequest(SamplingParams):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: Ignored = None
-    frequency_penalty: Refused = 0
-    logit_bias: Refused = {}
     n: Refused = 1
-    presence_penalty: Refused = 0
 
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[str], Field(min_length=1, max_length=64), BeforeValidator(_as_texts)]
     max_tokens: Count = 16  # This is OpenAI's default, and a plain continuation seldom ends by itself.
+    logprobs: Alternatives | None = None
     best_of: Refused = 1
     echo: Refused = False
-    logprobs: Refused = None
     suffix: Refused = ""
 
 
@@ -143,6 +158,8 @@ class ChatCompletionRequest(GenerationRequest):
     """The library checks the contents of `messages`, `tools`, `tool_choice` and a schema."""
 
     messages: Annotated[list[Any], Field(min_length=1)]
+    continue_final_message: bool = False
+    logprobs: bool = False
     max_completion_tokens: Count | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: Any = None
@@ -150,6 +167,7 @@ class ChatCompletionRequest(GenerationRequest):
     thinking: bool | None = None
     tool_choice: Any = None
     tools: list[Any] | None = None
+    top_logprobs: Alternatives = 0
     metadata: Ignored = None
     prediction: Ignored = None
     prompt_cache_key: Ignored = None
@@ -160,11 +178,9 @@ class ChatCompletionRequest(GenerationRequest):
     audio: Refused = None
     function_call: Refused = "none"
     functions: Refused = []
-    logprobs: Refused = False
     modalities: Refused = ["text"]
     moderation: Refused = None
     store: Refused = False
-    top_logprobs: Refused = 0
     verbosity: Refused = "medium"
     web_search_options: Refused = None
 
@@ -189,6 +205,8 @@ class ChatCompletionRequest(GenerationRequest):
             raise unsupported("stop", "it could cut the JSON short, so leave it or response_format out")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
             raise invalid("max_tokens", "and max_completion_tokens differ; give one of them")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs; set that to true, or leave this out")
         if self.reasoning_effort not in (None, "none"):
             raise unsupported("reasoning_effort", 'reasoning is only on or off, so leave it out or set it to "none"')
         if self.reasoning_effort and self.thinking:
@@ -200,7 +218,11 @@ class ChatCompletionRequest(GenerationRequest):
         schema = self.response_format.json_schema.json_schema
         if schema is None and self.response_format.type != "text":
             schema = {"type": "object"}
-        return self.sampling() | {
+        continuing = {"continue_message": True} if self.continue_final_message else {}
+        return {
+            **self.sampling(),
+            **continuing,
+            "logprobs": self.top_logprobs if self.logprobs else None,
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "thinking": False if self.reasoning_effort else self.thinking,
             "schema": schema,

@@ -5,18 +5,22 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from pyweb.errors import BadArgument
+from pyweb.errors import BadArgument, Unsupported
 from pyweb.host.native.loop import LoopThread
 from pyweb.loader import load
 from pyweb.model import Model
+from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Progress, no_progress
 from pyweb.server.openai.errors import ApiError, invalid
+from pyweb.text.tokenizer import token_bytes
 from pyweb.weights.pack import Pack
 from pyweb.weights.pooling import Pooling
 
-MAX_JOBS = 64  # running or waiting
+MAX_JOBS = 2 * MAX_SEQUENCES
+"""The most requests, running or waiting: enough to fill a step, and as many again to take their places."""
 
 Emit = Callable[[str], None]
 Handler = Callable[[bytes, "Catalog", Emit], Coroutine[Any, Any, str | None]]
@@ -29,8 +33,14 @@ class ServedModel:
     model: Model
     pooling: Pooling | None
     created: int = field(default_factory=lambda: int(time.time()))
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Keeps requests in order of arrival. The model's own lock would not, as one request may take it several times."""
+
+    @cached_property
+    def token_bytes(self) -> list[bytes] | None:
+        """Each token's bytes, by id, or None if the tokenizer's decoder does not give a token bytes of its own."""
+        try:
+            return token_bytes(self.model.tokenizer)
+        except Unsupported:
+            return None
 
     def listing(self) -> dict[str, object]:
         return {"id": self.name, "object": "model", "created": self.created, "owned_by": "pyweb"}
@@ -73,11 +83,24 @@ class Runner:
         self._loop.close()
 
     def load(
-        self, pack: Pack, device: str, context: int | None, attention: str, progress: Progress = no_progress
+        self,
+        pack: Pack,
+        device: str,
+        context: int | None,
+        attention: str,
+        progress: Progress = no_progress,
+        kv_cache_tokens: int | None = None,
     ) -> None:
         if pack.name in self.catalog:
             raise BadArgument(f"two models are named {pack.name}, and clients choose by name; serve one of them")
-        loading = load(pack.folder.location, device=device, context=context, attention=attention, progress=progress)
+        loading = load(
+            pack.folder.location,
+            device=device,
+            context=context,
+            attention=attention,
+            kv_cache_tokens=None if pack.pooling else kv_cache_tokens,
+            progress=progress,
+        )
         self.catalog[pack.name] = ServedModel(pack.name, self._loop.run(loading), pack.pooling)
 
     def start(self, handler: Handler, body: bytes) -> Job:

@@ -118,9 +118,9 @@ class Script:
         self.prompts, self.finished = [], 0
         self._tokenizer, self._steps = model.tokenizer, steps
 
-    async def generate(self, prompt, sampling, outputs, *_, **__):
-        self.prompts.append(self._tokenizer.decode(prompt))
-        room = len(outputs)
+    async def generate(self, sequence):
+        self.prompts.append(self._tokenizer.decode(sequence.tokens))
+        room = sequence.max_length - len(sequence.tokens)
         try:
             for step in self._steps:
                 if isinstance(step, Exception):

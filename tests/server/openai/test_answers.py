@@ -45,6 +45,22 @@ def test_each_sampler_setting_reaches_the_model(api, alone, setting):
     assert answer == alone.generate("Why?", **SEEDED | setting).text != alone.generate("Why?", **SEEDED).text
 
 
+@pytest.mark.parametrize("setting", [{"presence_penalty": -2}, {"frequency_penalty": -2}, {"logit_bias": {70: 100}}])
+def test_penalties_and_biases_reach_the_model(api, alone, setting):
+    plain = SEEDED | {"top_k": 0, "top_p": 1, "temperature": 0.5, "max_tokens": 24}
+    answer = api.chat(**plain | setting).json()["choices"][0]["message"]["content"]
+    assert answer == alone.generate("Why?", **plain | setting).text != alone.generate("Why?", **plain).text
+
+
+def test_speculation_is_on_unless_it_is_turned_off(api, monkeypatch):
+    scheduler, added = api.runner.catalog[CHAT].model._engine.scheduler, []
+    add = scheduler.add
+    monkeypatch.setattr(scheduler, "add", lambda sequence: (added.append(sequence), add(sequence)))
+    for setting in {}, {"speculate": False}:
+        api.chat(max_tokens=1, **setting)
+    assert [sequence.predictor is not None for sequence in added] == [True, False]
+
+
 @pytest.mark.parametrize("include_usage", [False, True])
 def test_a_streamed_chat(api, alone, include_usage):
     sent = events(api.chat(**SEEDED, stream=True, stream_options={"include_usage": include_usage}))

@@ -46,6 +46,9 @@ def nothing_binds(monkeypatch):
         ({"host": "0.0.0.0"}, "would listen"),
         ({"api_key": KEY}, "add --api"),
         ({"device": "cpu"}, "add --api"),
+        ({"kv_cache_tokens": 9000}, "add --api"),
+        ({"api": True, "kv_cache_tokens": 0}, "at least 1"),
+        ({"api": True, "kv_cache_tokens": 100, "context": 200}, "at least 200"),
     ],
 )
 def test_flags_are_checked_before_anything_listens(nothing_binds, flags, outcome):
@@ -61,6 +64,11 @@ def test_each_model_needs_a_name_of_its_own_and_there_must_be_one(tmp_path):
     (tmp_path / "app.py").write_text("import pyweb\n@pyweb.expose\ndef greet(): return 'Hello'\n")
     with pytest.raises(BadArgument, match="no model to run"):
         serve(script=tmp_path / "app.py", context=64, api=True, port=0)
+
+
+def test_the_kv_caches_budget_reaches_the_models_that_generate():
+    with pytest.raises(BadArgument, match=r"kv_cache_tokens is 20, .* context of 8192"):
+        serve([str(TINY / "bert"), str(TINY / "llama")], api=True, device="cpu", port=0, kv_cache_tokens=20)
 
 
 def test_it_serves_two_models_behind_a_key_and_ends_quietly_in_the_middle_of_an_answer():

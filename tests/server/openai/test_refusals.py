@@ -11,25 +11,20 @@ from pyweb.server.openai import protocol
 from pyweb.server.openai.routes import MAX_BYTES
 from tests.server.openai.support import BODIES, CHAT, CHATS, EMBEDDER, TABLES, asking, refusal, scripted, table_of
 
-OURS = {"top_k", "min_p", "repetition_penalty", "thinking", "kind"}
+OURS = {"top_k", "min_p", "repetition_penalty", "speculate", "thinking", "continue_final_message", "kind"}
 UNPARSABLE_CALL = {"function": {"name": "f", "arguments": "{"}}
 # For each parameter that we do not support, a value that would change the result at OpenAI.
 CHANGING = {
     "audio": {"voice": "alloy", "format": "wav"},
     "best_of": 2,
     "echo": True,
-    "frequency_penalty": 0.5,
     "function_call": "auto",
     "functions": [{"name": "f"}],
-    "logit_bias": {"5": 100},
-    "logprobs": 1,
     "modalities": ["text", "audio"],
     "moderation": {"model": "omni-moderation-latest"},
     "n": 2,
-    "presence_penalty": -1,
     "store": True,
     "suffix": "end",
-    "top_logprobs": 2,
     "verbosity": "low",
     "web_search_options": {},
 }
@@ -74,7 +69,9 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
 
     result = "data" if path == "embeddings" else "choices"
     nulls = dict.fromkeys({*table.supported, *table.refused} - BODIES[path].keys())
-    for nothing in (dict(table.refused), dict.fromkeys(table.harmless, "any"), nulls):
+    neutral = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "top_logprobs": 0}
+    neutral = {name: value for name, value in neutral.items() if name in table.supported}
+    for nothing in (table.refused | neutral, dict.fromkeys(table.harmless, "any"), nulls):
         assert post(nothing).json()[result] == post({}).json()[result]
 
 
@@ -100,8 +97,15 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
         (CHATS, {"top_k": -1}, "top_k"),
         (CHATS, {"top_p": 2}, "top_p"),
         (CHATS, {"logprobs": 0}, "logprobs"),
+        (CHATS, {"top_logprobs": 2}, "top_logprobs"),
+        (CHATS, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (CHATS, {"presence_penalty": 3}, "presence_penalty"),
+        (CHATS, {"logit_bias": {"-5": 1}}, "logit_bias"),
+        (CHATS, {"logit_bias": {"5": 101}}, "logit_bias"),
+        (CHATS, {"logit_bias": {"999999": 1}}, "logit_bias"),
         (CHATS, {"messages": None, "message": []}, "message"),
-        ("completions", {"logprobs": 0}, "logprobs"),
+        ("completions", {"logprobs": True}, "logprobs"),
+        ("completions", {"logprobs": 21}, "logprobs"),
         ("completions", {"prompt": [1, 2]}, "prompt"),
         ("completions", {"prompt": []}, "prompt"),
         ("completions", {"prompt": ""}, "prompt"),

@@ -1,13 +1,15 @@
 """Many clients share one device, and some of them disconnect or stop reading."""
 
+import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.server.openai.runner import MAX_JOBS
-from tests.server.openai.support import CHAT, PATIENCE, asking, refusal, scripted, until
+from tests.server.openai.support import CHAT, END, PATIENCE, asking, refusal, scripted, until
 
 
 def test_32_clients_each_get_the_answer_that_they_would_get_alone(api, alone):
@@ -29,7 +31,32 @@ def test_32_clients_each_get_the_answer_that_they_would_get_alone(api, alone):
     assert len(set(answers)) == 32
 
 
-def test_requests_run_in_order_and_a_full_queue_says_when_to_come_back(api):
+def test_a_short_request_overtakes_a_long_one(api, alone):
+    endless = asking(stream=True, temperature=0, logit_bias=dict.fromkeys(range(END + 1), -100))
+    with api.client.chat.completions.create(**endless) as long:
+        next(long)
+        (job,) = api.runner.jobs
+        short = api.chat("How?", seed=1, max_tokens=4).json()["choices"][0]["message"]["content"]
+        assert not job.outcome.done()
+    assert short == alone.generate("How?", seed=1, max_tokens=4).text
+    until(lambda: not api.runner.jobs)
+
+
+def test_the_prompts_of_one_request_run_together_and_leave_together(api):
+    with scripted(api, threading.Event()) as script:
+        connection = api.connection()
+        connection.request("POST", "/v1/completions", json.dumps({"model": CHAT, "prompt": ["a"] * 64}))
+        until(lambda: len(script.prompts) >= MAX_SEQUENCES)
+        later = api.enqueue(asking("#later#"))
+        until(lambda: len(script.prompts) > MAX_SEQUENCES)
+        assert "#later#" in script.prompts[MAX_SEQUENCES]
+        connection.close()
+        until(lambda: script.finished == MAX_SEQUENCES)
+        later.close()
+    assert len(script.prompts) == MAX_SEQUENCES + 1
+
+
+def test_requests_start_in_order_and_a_full_queue_says_when_to_come_back(api):
     gate = threading.Event()
     with scripted(api, gate) as script:
         connections = [api.enqueue(asking(f"#{number}#")) for number in range(MAX_JOBS)]
@@ -45,15 +72,12 @@ def test_requests_run_in_order_and_a_full_queue_says_when_to_come_back(api):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_place_and_the_device(api, stream):
     with scripted(api, "Blue", threading.Event()) as script:
-        running, queued, patient = [api.enqueue(asking(name, stream=stream)) for name in ("#1#", "#2#", "#3#")]
-        queued.close()
-        until(lambda: len(api.runner.jobs) == 2 and script.prompts)
+        connections = [api.enqueue(asking(stream=stream)) for _ in range(3)]
+        until(lambda: len(script.prompts) == 3)
         assert script.finished == 0
-        running.close()
-        until(lambda: len(script.prompts) == 2)
-        assert "#3#" in script.prompts[1] and script.finished == 1
-        patient.close()
-        until(lambda: script.finished == 2)
+        for left, connection in enumerate(connections, 1):
+            connection.close()
+            until(lambda left=left: (script.finished, len(api.runner.jobs)) == (left, 3 - left))
 
 
 def test_an_answer_that_is_cut_off_leaves_no_trace_in_the_next(api, alone):
