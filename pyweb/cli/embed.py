@@ -1,5 +1,4 @@
 import json
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +10,10 @@ from pyweb.cli import options
 from pyweb.cli.terminal import as_typed, is_piped, progress_bars, read_piped
 from pyweb.errors import TextFault
 from pyweb.host.text_io import MAX_FILE_BYTES, read_text
-from pyweb.results import Progress
 from pyweb.weights.formats import Floats
 
 _DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _MAX_LINES = 1_000_000
-_BATCH_LINES = 1024  # Progress is reported, and Ctrl-C noticed, between batches.
 
 
 def embed(
@@ -36,7 +33,13 @@ def embed(
     lines = _read_lines(file)
     load = partial(pyweb.sync.load, quant=quant, device=device, context=context, attention=attention)
     with progress_bars() as progress, load(model, progress=progress) as loaded:
-        vectors = _embed_lines(partial(loaded.embed, kind=kind, prefix=prefix, truncate=truncate), lines, progress)
+        progress("embed", 0, len(lines))  # The bar shows while the lines are checked, too.
+        try:
+            vectors = loaded.embed(lines.values(), progress, kind=kind, prefix=prefix, truncate=truncate)
+        except pyweb.Error as error:
+            if isinstance(fault := error.__cause__, TextFault):
+                raise type(error)(f"line {list(lines)[fault.index]} {fault.problem}") from None
+            raise
     if as_json:
         _print_json(list(lines.values()), vectors, loaded.info.device)
     else:
@@ -57,21 +60,7 @@ def _read_lines(file: Path | None) -> dict[int, str]:
     return lines
 
 
-def _embed_lines(embed: Callable[[list[str]], Floats], lines: dict[int, str], progress: Progress) -> list[Floats]:
-    numbers = list(lines)
-    vectors: list[Floats] = []
-    while batch := numbers[len(vectors) : len(vectors) + _BATCH_LINES]:
-        progress("embed", len(vectors), len(numbers))
-        try:
-            vectors.extend(embed([lines[number] for number in batch]))
-        except pyweb.Error as error:
-            if isinstance(fault := error.__cause__, TextFault):
-                raise type(error)(f"line {batch[fault.index]} {fault.problem}") from None
-            raise
-    return vectors
-
-
-def _print_json(texts: list[str], vectors: list[Floats], device: str) -> None:
+def _print_json(texts: list[str], vectors: Floats, device: str) -> None:
     """Prints one vector at a time, since all of them as Python floats would take eight times their memory."""
     print(f'{{"texts": {json.dumps(texts)}, "embeddings": [', end="")
     for index, vector in enumerate(vectors):

@@ -40,12 +40,20 @@ def run(
     top_p: Annotated[float | None, _sampler_option(help="Keep this much of the probability.")] = None,
     min_p: Annotated[float | None, _sampler_option(help="Keep tokens this likely, next to the best.")] = None,
     repetition_penalty: Annotated[float | None, _sampler_option(help="Above 1, avoid repeating tokens.")] = None,
+    presence_penalty: Annotated[float | None, _sampler_option(help="Above 0, avoid the answer's own tokens.")] = None,
+    frequency_penalty: Annotated[float | None, _sampler_option(help="The same, for each time they came.")] = None,
     seed: Annotated[int | None, _sampler_option(help="The same seed gives the same answer.")] = None,
+    logprobs: Annotated[
+        int | None, typer.Option(help="With --json, give each token's log-probability and this many alternatives.")
+    ] = None,
+    speculate: Annotated[bool, typer.Option(help="Speculative decoding, which changes only the speed.")] = True,
     as_json: options.JsonOption = False,
 ) -> None:
     """Answer a prompt, or chat."""
     if raw and system is not None:
         raise pyweb.BadArgument("--system needs the chat template, which --raw turns off; leave one of them out")
+    if logprobs is not None and not as_json:
+        raise pyweb.BadArgument("--logprobs are printed only as JSON; add --json, or leave it out")
     text = gather_prompt(prompt)
     history = [] if system is None else [{"role": "system", "content": as_typed(system, "--system")}]
     settings = Settings(
@@ -55,7 +63,11 @@ def run(
         top_p=top_p,
         min_p=min_p,
         repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
         seed=seed,
+        logprobs=logprobs,
+        speculate=speculate,
         stop=[as_typed(each, "--stop") for each in stop or ()],
         raw=raw,
         thinking=thinking,
@@ -89,7 +101,8 @@ def _answer(model: pyweb.sync.Model, history: _Messages, text: str, settings: Se
     if (reply := stream.reply) is None:
         raise KeyboardInterrupt  # A second Ctrl-C came before the stream had stopped.
     if as_json:
-        fields = {name: value for name, value in dataclasses.asdict(reply).items() if name != "tool_calls"}
+        unasked = ("tool_calls", "logprobs") if reply.logprobs is None else ("tool_calls",)
+        fields = {name: value for name, value in dataclasses.asdict(reply).items() if name not in unasked}
         terminal.print_json(fields | {"device": model.info.device})
     else:
         print(flush=True)

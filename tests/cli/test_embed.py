@@ -1,8 +1,7 @@
-import sys
-
 import numpy as np
 
 import pyweb.sync as library
+from pyweb.host.native.cpu import CpuDevice
 from tests.cli.in_process import error_of, pyweb, result_of
 from tests.cli.support import EMBED
 from tests.support import TINY
@@ -25,8 +24,16 @@ def test_errors(tmp_path):
     assert "over 1,000,000 lines" in error_of(*EMBED, piped=b"a\n" * 1_000_001)
 
 
-def test_batches_keep_the_order_and_an_error_names_its_line(monkeypatch):
-    whole = result_of(*EMBED, piped=b"a\nb\n\nc")["embeddings"]
-    monkeypatch.setattr(sys.modules["pyweb.cli.embed"], "_BATCH_LINES", 2)
-    np.testing.assert_allclose(result_of(*EMBED, piped=b"a\nb\n\nc")["embeddings"], whole, atol=1e-5)
-    assert "line 5 has 202 tokens and the model takes 100" in error_of(*EMBED, piped=b"a\nb\n\nc\n" + b"~" * 200)
+def test_many_lines_keep_their_order():
+    three = result_of(*EMBED, piped=b"a\nb\n\nc")["embeddings"]
+    np.testing.assert_allclose(result_of(*EMBED, piped=b"a\nb\n\nc\n" * 50)["embeddings"], three * 50, atol=1e-5)
+
+
+def test_a_line_that_is_too_long_is_named_before_any_is_embedded(monkeypatch):
+    reads, read = [], CpuDevice.read
+    monkeypatch.setattr(CpuDevice, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    assert "line 1 has 202 tokens" in error_of(*EMBED, piped=b"~" * 200)
+    for_loading = len(reads)
+    error = error_of(*EMBED, piped=b"a\n\n" * 2000 + b"~" * 200)
+    assert "line 4001 has 202 tokens and the model takes 100" in error
+    assert len(reads) == 2 * for_loading

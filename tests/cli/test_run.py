@@ -24,6 +24,28 @@ def test_json_and_the_sampler_flags(answer):
     assert (result["finish_reason"], result["device"], result["usage"]["completion_tokens"]) == ("length", "cpu", 12)
 
 
+@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
+def test_a_penalty_flag(answer, name):
+    found = result_of(*RUN, f"--{name.replace('_', '-')}=-2", "Hello")["token_ids"]
+    assert found == answer("Hello", **{name: -2}).token_ids != answer("Hello").token_ids
+
+
+def test_logprobs_are_in_the_json_only_if_they_are_asked_for(answer):
+    fields = {"text", "parsed", "reasoning", "token_ids", "finish_reason", "usage", "device"}
+    assert result_of(*RUN, "Hello").keys() == fields
+    found, expected = result_of(*RUN, "--logprobs=2", "Hello")["logprobs"], answer("Hello", logprobs=2).logprobs
+    assert [(each["token_id"], len(each["top"])) for each in found] == [(each.token_id, 2) for each in expected]
+    assert [each["logprob"] for each in found] == pytest.approx([each.logprob for each in expected], abs=1e-3)
+    assert "add --json" in error_of(*RUN, "--logprobs=0", "Hello")
+
+
+def test_speculation_can_be_turned_off():
+    repeating = [*RUN, "--frequency-penalty=-2", "--max-tokens=60", "Hello"]
+    on, off = result_of(*repeating), result_of(*repeating, "--no-speculate")
+    assert on["token_ids"] == off["token_ids"]
+    assert on["usage"]["drafted_tokens"] > off["usage"]["drafted_tokens"] == 0
+
+
 def test_piped_input_alone_and_after_an_argument(answer):
     assert result_of(*RUN, piped="é\r\nb\r\n".encode("utf-16"))["token_ids"] == answer("é\nb").token_ids
     assert result_of(*RUN, "Sum up:", piped=b"text\n")["token_ids"] == answer("Sum up:\n\ntext").token_ids
