@@ -15,9 +15,10 @@ def load(family="llama"):
 
 
 async def test_replies_are_in_order_and_each_is_the_one_that_its_prompt_gets_alone():
-    prompts = ["sky " * 20, [{"role": "user", "content": "Why?"}], *(f"Count to {number}" for number in range(6))]
-    settings, reports = {"seed": 5, "temperature": 1.0, "max_tokens": 6}, []
+    prompts = ["sky " * 20, [{"role": "user", "content": "Why?"}], *(f"Count to {number}" for number in range(5))]
+    settings, reports = {"seed": 5, "temperature": 1.0, "max_tokens": 16}, []
     async with await load() as model:
+        prompts.append("~" * (128 - model.count_tokens("~")))  # The context leaves this one token, so it ends first.
         replies = await model.generate_many(prompts, lambda *report: reports.append(report), **settings)
         alone = [(await model.generate(prompt, **settings)).token_ids for prompt in prompts]
         assert await model.generate_many([]) == []

@@ -97,6 +97,16 @@ def test_roles_parts_and_the_switch_for_thinking_reach_the_template(api):
     assert ["<think>" in prompt for prompt in script.prompts] == [False, True, True]
 
 
+def test_the_final_message_can_be_continued(api):
+    messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
+    with scripted(api, " of air.") as script:
+        answer = api.chat(messages=messages, continue_final_message=True).json()
+    assert script.prompts[0].endswith("<|im_start|>assistant\nBecause")
+    assert answer["choices"][0]["message"]["content"] == " of air."
+    error = refusal(api.chat(continue_final_message=True))
+    assert error.param == "continue_final_message" and error.message.startswith("continue_final_message ")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client calls this route deprecated.
 def test_completions_of_one_prompt_and_of_several(api, alone):
     prompts = ["Once upon", "The sky"]
