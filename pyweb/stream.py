@@ -147,11 +147,14 @@ class Stream:
         parsed = json.loads(text) if self._request.has_schema and finish_reason == "stop" else None
         return Reply(text, list(self._tokens), finish_reason, usage, reasoning, calls, parsed, self._logprobs())
 
-    def _logprobs(self) -> list[TokenLogprob] | None:
+    def _logprobs(self, start: int = 0) -> list[TokenLogprob] | None:
+        """Those of the tokens from `start` on, as far as the stream has been read."""
         if self._sequence.sampling.logprobs is None:
             return None
+        ended = self._finish_reason and not self._unread
+        read = slice(start, None if ended else self._read[-1].tokens_so_far)
         text = functools.cache(lambda token: self._tokenizer.decode([token]))
         return [
             TokenLogprob(token, text(token), own, [TokenLogprob(other, text(other), value) for other, value in top])
-            for token, (own, top) in zip(self._tokens, self._sequence.logprobs, strict=False)
+            for token, (own, top) in zip(self._tokens[read], self._sequence.logprobs[read], strict=False)
         ]

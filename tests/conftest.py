@@ -37,6 +37,7 @@ SLOW = [
     "server/test_properties.py",
     "server/test_runtime.py",
     "server/test_serve.py",
+    "test_sync.py*gpu",
     "text/grammar/test_properties.py",
     "text/test_library_versions.py",
     "text/test_real_templates.py",

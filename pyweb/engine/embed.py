@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pyweb.engine.engine import Engine
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, TextFault
 from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, causal_rows, step_bytes
+from pyweb.results import Progress
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
 from pyweb.weights.pack import Pack
@@ -90,6 +91,7 @@ class _Job:
     texts: Sequence[Text]
     sums: Floats
     done: "asyncio.Future[None]"
+    progress: Progress
     planned: int = 0
     finished: int = 0
 
@@ -111,11 +113,12 @@ class Embedder:
         """The jobs that have texts left to plan."""
         self._jobs: set[_Job] = set()
 
-    async def embed(self, texts: Sequence[Text]) -> Floats:
+    async def embed(self, texts: Sequence[Text], progress: Progress) -> Floats:
+        progress("embed", 0, len(texts))
         self._engine.lock.keep_running(self._work)
         vectors = np.zeros((len(texts), self._engine.programs.width), np.float32)
         if texts:
-            self._jobs.add(job := _Job(texts, vectors, asyncio.get_running_loop().create_future()))
+            self._jobs.add(job := _Job(texts, vectors, asyncio.get_running_loop().create_future(), progress))
             self._queue.appendleft(job)
             try:
                 await job.done
@@ -129,7 +132,8 @@ class Embedder:
                 "the model's vectors are not finite numbers; its weights may be damaged, so convert it again"
             )
         counts = np.array([len(text.pooled) for text in texts], np.float32)
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1) if self._pooling.normalize else counts, 1e-12)[:, None]
+        lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))  # `linalg.norm` would copy all the vectors
+        vectors /= np.maximum(lengths if self._pooling.normalize else counts, 1e-12)[:, None]
         return np.ascontiguousarray(
             vectors[:, : self._pooling.width]
         )  # cut after normalizing, as sentence-transformers does
@@ -205,5 +209,10 @@ class Embedder:
         ):
             job.sums[index] += sums
             job.finished += positions.stop == len(job.texts[index].tokens)
+        for job in {share.job for share in shares if not share.job.done.done()}:
+            try:
+                job.progress("embed", job.finished, len(job.texts))
+            except Exception as error:  # One caller's callback must not fail the others.
+                job.done.set_exception(error)
             if job.finished == len(job.texts) and not job.done.done():
                 job.done.set_result(None)
