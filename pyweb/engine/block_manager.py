@@ -50,11 +50,8 @@ class BlockTable:
     def parent(self, index: int) -> bytes:
         """The hash of all the tokens before page `index`."""
         while len(self._hashes) <= index:
-            self._hashes.append(
-                hashlib.sha256(
-                    self._hashes[-1] + array("I", self.page_tokens(len(self._hashes) - 1)).tobytes()
-                ).digest()
-            )
+            tokens = array("I", self.page_tokens(len(self._hashes) - 1))
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
         return self._hashes[index]
 
     def page_tokens(self, index: int, stop: int | None = None) -> list[int]:
@@ -67,7 +64,9 @@ class Pool:
 
     def __init__(self, name: str, limit: int, grow: Callable[[str, int], None], window: int | None = None) -> None:
         self.name, self.limit, self.window, self._grow = name, limit, window, grow
-        self.capacity = self.held = 0
+        self.snapshots = name == "state"
+        """Whether a page serves only its exact tokens, and no shorter prefix of them."""
+        self.capacity = self.held = self.evictions = 0
         self.listed: dict[bytes, list[Page]] = {}
         self.idle: dict[Page, None] = {}
         """In the order of eviction."""
@@ -80,15 +79,16 @@ class Pool:
     def allocate(self, count: int) -> list[Page]:
         """The caller has checked that they are `available`. The pool grows to its limit before it evicts."""
         assert count <= self.available
-        snapshots = self.name == "state"
-        missing = count - len(self.free) - (max(len(self.idle) - _IDLE_SNAPSHOTS + 1, 0) if snapshots else 0)
+        evictable = max(len(self.idle) - _IDLE_SNAPSHOTS + 1, 0) if self.snapshots else 0
+        missing = count - len(self.free) - evictable
         if missing > 0 and self.capacity < self.limit:
-            capacity = min(self.capacity + max(missing, self.capacity // 4, 1 if snapshots else 4), self.limit)
+            capacity = min(self.capacity + max(missing, self.capacity // 4, 1 if self.snapshots else 4), self.limit)
             self._grow(self.name, capacity)
             self.free[:0] = reversed(range(self.capacity, capacity))
             self.capacity = capacity
         while len(self.free) < count:
             self.unlist(next(iter(self.idle)))
+            self.evictions += 1
         self.held += count
         return [Page(self.free.pop()) for _ in range(count)]
 
@@ -111,9 +111,9 @@ class Pool:
         """Puts a page in the prefix cache, unless another page there serves as well."""
         for other in [*self.listed.get(parent, ())]:
             shared = common_length(other.tokens, tokens)
-            if shared == len(tokens) and (self.name != "state" or shared == len(other.tokens)):
+            if other.tokens == tokens or (shared == len(tokens) and not self.snapshots):
                 return
-            if shared == len(other.tokens) and self.name != "state":
+            if shared == len(other.tokens) and not self.snapshots:
                 self.unlist(other)
         page.parent, page.tokens = parent, tokens
         self.listed.setdefault(parent, []).append(page)
@@ -145,12 +145,19 @@ class BlockManager:
         self.pools = {pool.name: pool for pool in pools}
         self.copies: list[Copy] = []
         """The device must make these, in order, before it runs another step."""
-        self._paged = [pool for pool in self.pools.values() if pool.name != "state"]
+        self._paged = [pool for pool in self.pools.values() if not pool.snapshots]
         self.states = self.pools.get("state")
+
+    @property
+    def evictions(self) -> int:
+        """How many pages have left the prefix cache to make room."""
+        return sum(pool.evictions for pool in self.pools.values())
 
     def match(self, table: BlockTable, most: int) -> Hit:
         """The longest prefix, of at most `most` tokens, for which every pool has what the next token needs."""
-        most = min([most, *((pool.limit - 1) * PAGE for pool in self._paged)])  # A copy needs a page to spare.
+        # A copy needs a page to spare.
+        most = min([most, *((pool.limit - 1) * PAGE for pool in self._paged)])
+        most = 0 if self.states and self.states.limit < 2 else most
         found: dict[str, list[tuple[int, Page | None]]] = {pool.name: [] for pool in self._paged}
         snapshots: dict[int, Page] = {}
         lengths = []
@@ -212,11 +219,13 @@ class BlockManager:
         table.unmapped.update(indices)
         return True
 
-    def publish(self, table: BlockTable, computed: int) -> None:
-        """Lists the pages that its first `computed` tokens fill."""
+    def publish(self, table: BlockTable, computed: int, partial: bool = False) -> None:
+        """Lists the pages that its first `computed` tokens fill, and with `partial` the one that they end in."""
         while (table.listed + 1) * PAGE <= computed:
             self._enlist(table, table.listed, computed)
             table.listed += 1
+        if partial and computed > table.listed * PAGE:
+            self._enlist(table, table.listed, computed)
 
     def snapshot(self, table: BlockTable, computed: int) -> None:
         """Lists a copy of its recurrent state, which has seen `computed` tokens, if there is room for one."""
@@ -239,9 +248,7 @@ class BlockManager:
 
     def release(self, table: BlockTable, computed: int, state_is_exact: bool) -> None:
         """Takes back a sequence's pages, and leaves its first `computed` tokens in the prefix cache."""
-        self.publish(table, computed)
-        if computed > table.listed * PAGE:
-            self._enlist(table, table.listed, computed)
+        self.publish(table, computed, partial=True)
         if self.states and computed and state_is_exact:
             self._enlist_state(table, table.pages["state"][0], computed)
         for name, pages in table.pages.items():

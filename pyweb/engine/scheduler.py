@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pyweb.engine.block_manager import BlockManager, common_length
+from pyweb.engine.block_manager import BlockManager, Hit, common_length
 from pyweb.engine.sequence import Logprobs, Sequence
 from pyweb.engine.speculation import choose_drafts
 from pyweb.errors import DeviceError, Error
@@ -20,6 +20,9 @@ from pyweb.nn.ops.sampler import NOT_FINITE, REJECTED, RESULT_WORDS, Stages
 from pyweb.nn.step import MAX_SEQUENCES, PAGE
 
 NOT_FINITE_MESSAGE = "the model's logits are not finite numbers; its weights may be damaged, so convert it again"
+
+_OVERTAKES = 4
+"""A prompt does not queue behind those that have this many times its length still to prefill."""
 
 Result = tuple[int, Logprobs | None]
 
@@ -62,6 +65,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         """Oldest first. These have seats and pages."""
         self.in_flight: deque[Batch] = deque()
+        self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         sequence.wanted = True
@@ -82,7 +86,7 @@ class Scheduler:
             if sequence.wanted and not sequence.finished:
                 self.waiting.appendleft(sequence)
 
-    def reset(self, failure: Exception | None = None) -> None:
+    def reset(self, failure: Exception) -> None:
         """Drops every sequence and the prefix cache, when it is not known which steps the device ran."""
         for sequence in [*self.running, *self.waiting]:
             if not sequence.finished:
@@ -98,7 +102,7 @@ class Scheduler:
         if any(batch.prefill for batch in self.in_flight):
             return None
         self._admit()
-        queue = sorted((each for each in self.running if _goes_on(each) and not each.decoding), key=self._next_chunk)
+        queue = sorted(self._prefilling(), key=self._next_chunk)
         entries, room = [], self.chunk_rows
         for others, sequence in zip(reversed(range(len(queue))), queue, strict=True):
             # The shortest go first, but each gets at least an even share of the rows.
@@ -113,7 +117,7 @@ class Scheduler:
     def prefill_sent(self, batch: Batch) -> None:
         """Later steps run after this one, so they can share its pages at once."""
         for sequence, *_ in batch.entries:
-            self.blocks.publish(sequence.blocks, sequence.computed)
+            self.blocks.publish(sequence.blocks, sequence.computed, partial=True)
             if sequence.computed in sequence.checkpoints and sequence.logits is None:
                 self.blocks.snapshot(sequence.blocks, sequence.computed)
 
@@ -190,32 +194,33 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Seats waiting sequences in order, while there is room in the pools and in the next prefill step."""
+        prefilling = self._prefilling()
         for sequence in [*self.waiting]:
-            prefilling = [each for each in self.running if _goes_on(each) and not each.decoding]
-            backlog = sum(min(len(each.tokens) - each.computed, self.chunk_rows // 4) for each in prefilling)
-            if len(self.running) == MAX_SEQUENCES or backlog >= self.chunk_rows:
+            if len(self.running) == MAX_SEQUENCES:
                 return
-            fresh = 1 if sequence.logits is None else len(sequence.logits)
-            hit = self.blocks.match(sequence.blocks, len(sequence.tokens) - fresh)
-            # A prefix that another prompt is about to compute is worth waiting for, so that it is computed once.
-            if any(
-                max(hit.length, each.computed // PAGE * PAGE) + PAGE <= common_length(each.tokens, sequence.tokens)
-                for each in prefilling
-            ):
+            length = len(sequence.tokens)
+            ahead = (left for each in prefilling if (left := len(each.tokens) - each.computed) < _OVERTAKES * length)
+            if sum(min(left, self.chunk_rows // 4) for left in ahead) >= self.chunk_rows:
+                continue
+            hit = self.blocks.match(sequence.blocks, sequence.reusable)
+            if any(self._await_prefix(sequence, hit.length, leader) for leader in prefilling):
                 continue
             promised = sum(max(ceil_div(len(each.tokens), PAGE) + 1 - each.blocks.reserved, 0) for each in self.running)
-            if self.running and not self.blocks.can_admit(hit, len(sequence.tokens), promised):
+            if self.running and not self.blocks.can_admit(hit, length, promised):
                 return
-            self.waiting.remove(sequence)
-            sequence.seat = min(set(range(MAX_SEQUENCES)) - {each.seat for each in self.running})
-            self.running.append(sequence)
-            self.blocks.admit(sequence.blocks, hit)
-            sequence.computed, sequence.remembered = hit.length, 0
-            if sequence.admitted_at is None:
-                sequence.admitted_at, sequence.cached_tokens = (
-                    time.perf_counter(),
-                    min(hit.length, sequence.prompt_length),
-                )
+            self._seat(sequence, hit)
+            prefilling.append(sequence)
+
+    def _await_prefix(self, sequence: Sequence, cached: int, leader: Sequence) -> bool:
+        """Whether to wait for a prefix that `leader` is about to compute. If so, it gets a checkpoint there."""
+        shared = min(common_length(leader.tokens, sequence.tokens), sequence.reusable)
+        stop = max([shared // PAGE * PAGE, *(each for each in leader.checkpoints if each <= shared)])
+        if waits := stop > leader.computed and stop // PAGE > cached // PAGE:
+            leader.checkpoints.add(stop)
+        return waits
+
+    def _prefilling(self) -> list[Sequence]:
+        return [each for each in self.running if _goes_on(each) and not each.decoding]
 
     def _next_chunk(self, sequence: Sequence) -> int:
         """The tokens left to prefill, as far as the next snapshot of a recurrent state."""
@@ -242,6 +247,7 @@ class Scheduler:
             return True
         if all(map(_goes_on, self.running)):
             self.running[-1].preempted = True
+            self.preemptions += 1
         return False
 
     def _launch(self, entries: list[Entry], prefill: bool, steps: int = 1) -> Batch | None:
@@ -253,6 +259,16 @@ class Scheduler:
         stages = Stages.of(entry.sequence.sampling for entry in entries if entry.samples)
         self.in_flight.append(batch := Batch(entries, prefill, stages, steps))
         return batch
+
+    def _seat(self, sequence: Sequence, hit: Hit) -> None:
+        self.waiting.remove(sequence)
+        sequence.seat = min(set(range(MAX_SEQUENCES)) - {each.seat for each in self.running})
+        self.running.append(sequence)
+        self.blocks.admit(sequence.blocks, hit)
+        sequence.computed, sequence.remembered = hit.length, 0
+        sequence.checkpoints.add(hit.length)  # What served this prompt may serve the next.
+        if sequence.admitted_at is None:
+            sequence.admitted_at, sequence.cached_tokens = time.perf_counter(), min(hit.length, sequence.prompt_length)
 
     def _unseat(self, sequence: Sequence) -> None:
         if sequence.seat is not None:

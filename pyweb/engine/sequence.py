@@ -40,8 +40,11 @@ class Sequence:
         self.prompt_length, self.max_length = len(self.tokens), len(self.tokens) + max_tokens
         self.sampling, self.end_tokens, self.matcher = sampling, end_tokens, matcher
         inside = [end for end in boundaries if end < self.prompt_length] or [self.prompt_length - 1]
-        self.checkpoints = sorted({inside[0], *inside[-2:]})
-        """Where a later prompt is likely to differ from this one: after its first message, and after its last two."""
+        self.checkpoints = {inside[0], *inside[-2:]}
+        """Where a later prompt is likely to differ from this one: after its first message, and after its last two.
+
+        Recurrent states and sliding windows can only be reused from such places.
+        """
         self.predictor = DraftPredictor(self.tokens) if speculate and matcher is None else None
 
         # What the caller gets.
@@ -77,6 +80,11 @@ class Sequence:
         """The grammar mask that its last step was sampled under."""
         self._same_mask = 0
         self._append_forced()
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the prefix cache, which holds no logits."""
+        return len(self.tokens) - (1 if self.logits is None else len(self.logits))
 
     @property
     def mask_lead(self) -> int:
