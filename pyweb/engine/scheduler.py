@@ -215,7 +215,7 @@ class Scheduler:
         """Whether to wait for a prefix that `leader` is about to compute. If so, it gets a checkpoint there."""
         shared = min(common_length(leader.tokens, sequence.tokens), sequence.reusable)
         stop = max([shared // PAGE * PAGE, *(each for each in leader.checkpoints if each <= shared)])
-        if waits := stop > leader.computed and stop // PAGE > cached // PAGE:
+        if waits := stop > max(leader.computed, cached):
             leader.checkpoints.add(stop)
         return waits
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from pyweb.nn.ops.sampler import Sampling
+from pyweb.engine.sequence import Sequence
 from pyweb.text.grammar import GrammarCompiler, json_value
 from pyweb.text.grammar.rules import sequence, text_until, text_without
-from tests.engine.test_requests import load
+from tests.engine.test_requests import load, prefilled, watch
 from tests.support import TINY
 
 RECORD = {
@@ -42,7 +42,7 @@ async def test_running_ahead_and_feeding_forced_text_change_no_token(family, dev
         assert forced > 5
 
         found = [
-            token async for token in engine.generate(prompt, Sampling(), range(200), (), grammars.matcher(rule, prompt))
+            token async for token in engine.generate(Sequence(prompt, 200, matcher=grammars.matcher(rule, prompt)))
         ]
         assert found == expected
         assert model.tokenizer.decode(found).endswith("}")
@@ -53,14 +53,25 @@ async def test_running_ahead_and_feeding_forced_text_change_no_token(family, dev
         assert replies[0].token_ids == replies[1].token_ids
 
 
-async def test_a_recurrent_model_feeds_its_reply_again_only_once(monkeypatch):
+async def test_a_recurrent_model_never_prefills_its_reply_again():
     async with await load("cpu", TINY / "qwen3_5") as model:
         engine, prompt = model._engine, model.tokenizer.encode("Once there was")
         grammars = GrammarCompiler(model.tokenizer, frozenset(), engine.programs.sampler.vocabulary, ())
         # Noise has many parts of characters, and after each the mask changes.
         expected, _ = await one_at_a_time(model, grammars.matcher(text_without("\0\0"), prompt), prompt, 40)
-        fed, extend = [], engine.prefix.extend
-        monkeypatch.setattr(engine.prefix, "extend", lambda tokens: (fed.append(len(tokens)), extend(tokens)))
-        matcher = grammars.matcher(text_without("\0\0"), prompt)
-        assert [token async for token in engine.generate(prompt, Sampling(), range(40), (), matcher)] == expected
-        assert len(prompt) < sum(fed) <= len(prompt) + len(expected)
+        batches, matcher = watch(model), grammars.matcher(text_without("\0\0"), prompt)
+        assert [token async for token in engine.generate(Sequence(prompt, 40, matcher=matcher))] == expected
+        assert 0 < prefilled(batches) <= len(prompt)
+
+
+async def test_steps_run_ahead_inside_a_long_string():
+    async with await load() as model:
+        bias = {model.tokenizer.token_id('"'): 50, 70: 100}
+        settings = {"schema": {"type": "string"}, "logit_bias": bias, "max_tokens": 60}
+        batches, scheduler, waits = watch(model), model._engine.scheduler, []
+        awaits_mask = scheduler.awaits_mask
+        scheduler.awaits_mask = lambda batch: waits.append(awaits_mask(batch)) or waits[-1]
+        reply = await model.generate("Hello", temperature=0, **settings)
+    assert reply.token_ids[-50:] == [70] * 50
+    assert sum(waits) < 30
+    assert prefilled(batches) == reply.usage.prompt_tokens

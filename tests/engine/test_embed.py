@@ -1,5 +1,6 @@
 """Embeddings against sentence-transformers."""
 
+import asyncio
 import json
 
 import numpy as np
@@ -64,6 +65,40 @@ def test_texts_share_steps_and_more_of_them_need_no_more_memory(monkeypatch):
         assert model.info.gpu_bytes == before
         assert least_cosine(many, np.tile(few, (10, 1))) >= 0.999999
         assert model.embed([]).shape == (0, 64)
+
+
+def watch_steps(model):
+    """A list that gets the number of texts in each step."""
+    device, steps = model._engine.workspace.device, []
+    read = device.read
+    device.read = lambda buffer, size, *rest: (
+        steps.append(size // (4 * model._engine.programs.width)) or read(buffer, size, *rest)
+    )
+    return steps
+
+
+@pytest.mark.parametrize("name", ["bert", "qwen3_embedding"])
+async def test_several_callers_share_a_step(name):
+    texts = ["a", "the sky", "is"]
+    async with await pyweb.load(TINY / name, quant="f16", device="cpu") as model:
+        alone = np.concatenate([await model.embed([text]) for text in texts])
+        steps = watch_steps(model)
+        together = np.concatenate(await asyncio.gather(*(model.embed([text]) for text in texts)))
+    assert steps == [3]
+    assert least_cosine(together, alone) >= 0.999999
+
+
+async def test_one_text_overtakes_many_and_cancelling_those_ends_their_work():
+    async with await pyweb.load(TINY / "bert", quant="f16", device="cpu") as model:
+        steps, many = watch_steps(model), asyncio.ensure_future(model.embed(["the sky is"] * 2048))
+        while not steps:
+            await asyncio.sleep(0)
+        found = await model.embed(TEXTS[:1])
+        assert sum(steps) < 200
+        many.cancel()
+        async with model._engine.lock.take():  # which waits for the last step
+            assert sum(steps) < 300
+    assert least_cosine(found, EXPECTED["bert document"][:1]) >= 0.9999
 
 
 def test_the_first_token_can_be_the_pool(tmp_path):

@@ -38,7 +38,16 @@ def test_a_bad_config(tmp_path, changes, error, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"device": "cuda"}, {"quant": "q2"}, {"attention": "sparse"}, {"context": 0}, {"context": 10**7}, {"progress": 1}],
+    [
+        {"device": "cuda"},
+        {"quant": "q2"},
+        {"attention": "sparse"},
+        {"context": 0},
+        {"context": 10**7},
+        {"progress": 1},
+        {"kv_cache_tokens": 0},
+        {"kv_cache_tokens": "8k"},
+    ],
     ids=str,
 )
 def test_a_bad_argument_to_load(options):
@@ -59,6 +68,20 @@ def test_a_bad_argument_to_load(options):
         {"seed": True},
         {"stop": [""]},
         {"temprature": 1},
+        {"presence_penalty": 2.1},
+        {"frequency_penalty": -3},
+        {"frequency_penalty": float("nan")},
+        {"logprobs": 21},
+        {"logprobs": -1},
+        {"logprobs": True},
+        {"logit_bias": [1, 2]},
+        {"logit_bias": {"5": 1}},
+        {"logit_bias": {-1: 1}},
+        {"logit_bias": {351: 1}},
+        {"logit_bias": {5: 101}},
+        {"logit_bias": {5: None}},
+        pytest.param({"logit_bias": dict.fromkeys(range(1025), 1)}, id="too many biases"),
+        {"speculate": "no"},
     ],
     ids=str,
 )

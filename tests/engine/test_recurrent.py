@@ -46,13 +46,13 @@ async def test_steps_past_a_stop_or_a_cancel_leave_no_trace(device):
         async with model.stream(OPENING, **SAMPLED) as stream:
             for _ in range(3):
                 await anext(stream)
-        prefix = model._engine.prefix
-        assert prefix.absorbed > len(prefix.tokens)
+        sampled, read = stream._sequence.tokens, stream.reply.usage.prompt_tokens + len(stream.reply.token_ids)
+        assert len(sampled) > read
 
-        # A prompt that goes on from the very last token taken is the one that the spoilt state would tempt.
-        tokens = [*prefix.tokens, 50, 60]
-        async with await pyweb.load(MODEL, quant="f16", device="cpu") as fresh:
-            assert relative_error(await model.logits(tokens, 1), await fresh.logits(tokens, 1)) < LOGITS_TOLERANCE
+        # A prompt that goes on from the last token read, or sampled, is the one that a later state would tempt.
+        for tokens in [*sampled[: read - 1], 50, 60], [*sampled[:-1], 50, 60]:
+            async with await pyweb.load(MODEL, quant="f16", device="cpu") as fresh:
+                assert relative_error(await model.logits(tokens, 1), await fresh.logits(tokens, 1)) < LOGITS_TOLERANCE
 
         stop = next(text for token in expected[5:] if (text := model.tokenizer.decode([token])).isalpha())
         assert (await model.generate(OPENING, stop=stop, **SAMPLED)).finish_reason == "stop"

@@ -1,4 +1,4 @@
-"""Streams, stops, cancelling, turns and the cached prefix."""
+"""Streams, stops, cancelling and the cached prefix."""
 
 import asyncio
 import json
@@ -19,6 +19,18 @@ async def load(device="cpu", source=TINY / "llama", **options):
     model = await pyweb.load(source, quant="f16", device=device, **options)
     model._engine.pace = Pace(batches_in_flight=3, readback_seconds=0.05)  # run ahead, as on a real GPU
     return model
+
+
+def watch(model):
+    """A list that gets each of the model's batches as it is read back."""
+    scheduler, batches = model._engine.scheduler, []
+    finish = scheduler.finish
+    scheduler.finish = lambda results: (batches.append(scheduler.in_flight[0]), finish(results))
+    return batches
+
+
+def prefilled(batches):
+    return sum(len(entry.positions) for batch in batches if batch.prefill for entry in batch.entries)
 
 
 async def fresh_answer(prompt, **settings):
@@ -62,7 +74,8 @@ async def test_a_stop_string_ends_the_text_and_overshooting_it_leaves_no_trace(d
     async with await load(device) as model:
         reply = await model.generate("Hello", stop=["never said", stop], **SAMPLED)
         assert (reply.text, reply.finish_reason) == (whole.text.partition(stop)[0], "stop")
-        assert len(model._engine.prefix.tokens) == reply.usage.prompt_tokens + len(reply.token_ids) - 1
+        assert reply.token_ids == whole.token_ids[: len(reply.token_ids)]
+        assert not model._engine.scheduler.running
         assert (await model.generate("Hello", **SAMPLED)).token_ids == whole.token_ids
 
 
@@ -104,12 +117,13 @@ async def test_cancelling_keeps_what_was_read_and_spoils_nothing(device):
 async def test_a_task_cancelled_during_prefill_spoils_nothing(device):
     prompt = "many words " * 150
     async with await load(device) as model:
-        task = asyncio.create_task(model.generate(prompt, **GREEDY))
-        while not model._engine.prefix.tokens:
+        batches, task = watch(model), asyncio.create_task(model.generate(prompt, **GREEDY))
+        while not batches:
             await asyncio.sleep(0)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
+        assert prefilled(batches) < model.count_tokens(prompt)
         assert (await model.generate(prompt, **GREEDY)).token_ids == (await fresh_answer(prompt, **GREEDY)).token_ids
 
 

@@ -41,10 +41,11 @@ def model():
 def script(model, text):
     """Has the model write `text` and then end its turn, for as long as any grammar lets it."""
 
-    async def generate(prompt, sampling, outputs, boundaries, matcher):
-        for token in [*model.tokenizer.encode(text, add_special_tokens=False), 2][outputs.start :]:
-            if matcher:
-                matcher.push(token)
+    async def generate(sequence):
+        assert len(sequence.tokens) == sequence.prompt_length, "the grammar has forced a beginning"
+        for token in [*model.tokenizer.encode(text, add_special_tokens=False), 2]:
+            if sequence.matcher:
+                sequence.matcher.push(token)
             yield token
 
     model._inner._engine.generate = generate

@@ -59,10 +59,14 @@ async def test_out_of_memory_as_the_cache_grows_mid_answer_spoils_nothing(device
         expected = await fresh.generate(LONG, **GREEDY)
     assert expected.usage.prompt_tokens < 256 < expected.usage.prompt_tokens + len(expected.token_ids)
     async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
-        await model.generate(LONG, **GREEDY | {"max_tokens": 2})
+        stream = model.stream(LONG, **GREEDY)
+        while stream.completion_tokens < 3:
+            await anext(stream)
         with monkeypatch.context() as patch, pytest.raises(pyweb.DeviceError, match="out of memory"):
             run_out_of_memory(patch, after=1)  # the first layer's cache has grown, and the second's has not
-            await model.generate(LONG, **GREEDY)
+            async for _ in stream:
+                pass
+        assert stream.completion_tokens > 256 - expected.usage.prompt_tokens - 3
         assert (await model.generate(LONG, **GREEDY)).token_ids == expected.token_ids
 
 
