@@ -113,7 +113,7 @@ class Sequence:
         elif len(self.tokens) > length:
             self.computed += self.pending > 0  # A step in flight has run the sampled token, which stays valid.
             self.discard_pending()
-        elif self.matcher and self.matcher.unconstrained and self.next_mask() is self.mask:
+        elif self.matcher and self.next_mask() is self.mask:
             self._same_mask += 1
         elif self.matcher:
             self._same_mask = 0

@@ -20,17 +20,17 @@ class Matcher:
     def __init__(self, script):
         self._script, self._at, self._rounds = script, 0, 0
 
-    unconstrained = property(lambda self: self._script[self._at] == "free")
+    _free = property(lambda self: self._script[self._at] == "free")
     finished = property(lambda self: self._rounds == 3)
 
     def mask(self):
-        return _MASKS[0 if self.unconstrained else 1 + self._at % 3]
+        return _MASKS[0 if self._free else 1 + self._at % 3]
 
     def forced(self):
         return 1 + self._at if self._script[self._at] == "forced" else None
 
     def push(self, token):
-        if not self.unconstrained or token in (5, 6):
+        if not self._free or token in (5, 6):
             rounds, self._at = divmod(self._at + 1, len(self._script))
             self._rounds += rounds
 

@@ -85,6 +85,8 @@ async def load_with_cheap_rows(device, family):
     """On a real GPU a few more rows cost little, which is what makes drafts pay."""
     model = await load(device, TINY / family)
     model._engine.scheduler.step_cost = lambda rows: 1 + rows / 100 if rows <= 32 else np.inf
+    model._engine.pace.observe = lambda *_: None  # How soon it reacts must not depend on this machine's speed.
+    model._engine.pace.steps_per_batch = 2
     return model
 
 
