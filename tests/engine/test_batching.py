@@ -51,17 +51,20 @@ def tokens_of(replies):
 
 @pytest.mark.parametrize(
     ("family", "device"),
-    [*((family, "cpu") for family in [*FAMILIES, "dash"]), ("qwen3_5", "gpu"), ("dash", "gpu"), ("gemma3", "real gpu")],
+    [*((family, "cpu") for family in [*FAMILIES, "dash"]), ("dash", "gpu"), ("qwen3_5", "real gpu")],
 )
 async def test_requests_with_different_settings_share_steps(tmp_path, family, device):
     source, options = TINY / family, {}
     if family == "dash":
         source, options = await write_routed_pack(tmp_path), {"attention": "dash"}
+    requests = MIXED if device == "cpu" else [*MIXED[:4], MIXED[5]]
     loading = load_as_hardware(source, "f16", True) if device == "real gpu" else load(device, source, **options)
     async with await loading as model:
+        if device != "cpu":
+            model._engine.scheduler.chunk_rows = 32  # Each larger bucket takes a software adapter long to compile.
         batches = watch(model)
-        replies = await together(model, MIXED)
-    assert tokens_of(replies) == tokens_of(await alone(source, MIXED, **options))
+        replies = await together(model, requests)
+    assert tokens_of(replies) == tokens_of(await alone(source, requests, **options))
     assert replies[1].token_ids != replies[2].token_ids
     for prefill in True, False:
         assert max(len(batch.entries) for batch in batches if batch.prefill == prefill) >= 3

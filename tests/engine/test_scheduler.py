@@ -46,7 +46,7 @@ def random_request(rng, earlier, simulation):
 def random_traffic(mix, seed):
     rng = random.Random(seed)
     pages = CONTEXT // PAGE + rng.choice([0, 0, 3, 30])
-    limits = {name: rng.choice([1, 2, 4, 12]) if name == "state" else pages for name in mix.split()}
+    limits = {name: rng.choice([1, 2, 4, 12, 12, 12]) if name == "state" else pages for name in mix.split()}
     simulation = Simulation(limits, rng.choice([1, 3, 8, 9, 20]), rng.choice([4, 16, 40]), rng.choice([1, 3]))
     scheduler, counts, expected, paused = simulation.scheduler, simulation.counts, {}, []
     arrivals = rng.choice([0.1, 0.6])
@@ -93,6 +93,18 @@ def test_random_traffic_gets_the_tokens_that_it_would_get_alone(mix):
     happened |= {"preemptions"} if "full" in mix else set()
     happened |= set() if "state" in mix else {"accepted", "rejected"}
     assert happened <= {name for name, count in counts.items() if count >= 5}
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_sequences_that_each_need_the_whole_pool_all_finish(mix):
+    simulation = Simulation(dict.fromkeys(mix.split(), CONTEXT // PAGE), window=30)
+    sequences = [Sequence([first], CONTEXT - 1) for first in range(8)]
+    for sequence in sequences:
+        simulation.scheduler.add(sequence)
+    simulation.run()
+    for first, sequence in enumerate(sequences):
+        assert sequence.tokens == tokens_alone([first], CONTEXT - 1, 0, (), None, mix.split(), window=30)
+    assert simulation.scheduler.preemptions or mix == "state"
 
 
 def roomy(mix, **options):
