@@ -14,6 +14,7 @@ from pyweb.engine.settings import (
     default_sampling,
     resolve_sampling,
     schema_rule,
+    speculates,
     stop_strings,
     token_limit,
     tool_set,
@@ -116,7 +117,7 @@ class RequestBuilder:
         detokenizer = Detokenizer(self._tokenizer, [*shown, *stop_tokens.values()], mid_text)
         output_parser = OutputParser(detokenizer, reasoning_parser, tool_parser, stops, stop_tokens)
         boundaries = message_ends(tokens, end_tokens, self._tokenizer)
-        speculate = settings.get("speculate") is not False
+        speculate = speculates(settings)
         sequence = Sequence(tokens, max_tokens, sampling, end_tokens, matcher, boundaries, speculate)
         return Request(sequence, output_parser, schema is not None)
 

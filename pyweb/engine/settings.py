@@ -72,6 +72,13 @@ def stop_strings(settings: Settings) -> StopStrings:
     return StopStrings(() if (stop := settings.get("stop")) is None else stop)
 
 
+@about("speculate")
+def speculates(settings: Settings) -> bool:
+    if not isinstance(given := settings.get("speculate"), bool | None):
+        raise BadArgument(f"speculate must be True or False, not {given!r:.60}")
+    return given is not False
+
+
 def schema_rule(settings: Settings) -> Rule | None:
     if (schema := settings.get("schema")) is None:
         return None
