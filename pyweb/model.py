@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import AsyncIterator, Iterable, Sized
+from functools import partial
 from typing import Self, Unpack
 
 from pyweb import models
@@ -10,10 +11,10 @@ from pyweb.engine.embed import Embedder, longest_text, prepare_texts
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Encoded, Prompt, RequestBuilder
 from pyweb.engine.settings import Settings, check_before_loading, check_keywords, whole_number
+from pyweb.engine.window import answer_all, count_prompts
 from pyweb.errors import BadArgument, Error, Unsupported
-from pyweb.many import answer_all, count_prompts, read_to_end
 from pyweb.results import Info, Progress, Reply, no_progress
-from pyweb.stream import Stream
+from pyweb.stream import Stream, read_to_end
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
 from pyweb.weights.pack import Pack
@@ -173,7 +174,9 @@ class Model:
         self._check_generates()
         self._check_process()
         self._engine.lock.check_open()
-        return await answer_all(lambda each: self.stream(each, **settings), prompts, total, checked_progress(progress))
+        return await answer_all(
+            lambda each: partial(read_to_end, self.stream(each, **settings)), prompts, total, checked_progress(progress)
+        )
 
     def _read_tokens(self, token_ids: Iterable[int]) -> list[int]:
         self._check_generates()

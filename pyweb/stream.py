@@ -158,3 +158,11 @@ class Stream:
             TokenLogprob(token, text(token), own, [TokenLogprob(other, text(other), value) for other, value in top])
             for token, (own, top) in zip(self._tokens[read], self._sequence.logprobs[read], strict=False)
         ]
+
+
+async def read_to_end(stream: Stream) -> Reply:
+    async with stream:
+        async for _ in stream:
+            pass
+    assert stream.reply is not None
+    return stream.reply

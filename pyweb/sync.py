@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 from pyweb import host, loader
 from pyweb.engine.request import Prompt
 from pyweb.engine.settings import Settings
+from pyweb.engine.window import count_prompts
 from pyweb.errors import Unsupported
-from pyweb.many import count_prompts
 from pyweb.model import Model as AsyncModel
 from pyweb.model import checked_progress
 from pyweb.results import Event, Info, Progress, Reply

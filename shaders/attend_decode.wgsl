@@ -1,6 +1,7 @@
 // Flash-decoding. A workgroup takes one row, one chunk of its positions, and query heads that share a KV head. Each team
-// reads its own positions, four at a time, and keeps an online softmax in registers. Where every row is a sequence of
-// its own, the prologue is folded in. Drafts, short prompts and DASH's prompts run here after a separate prologue.
+// reads its own positions, four at a time, and keeps an online softmax in registers. The prologue is folded in, for
+// decoding, drafts and short prompts. With DASH every row reads different blocks, so its prompts run here too, after a
+// separate prologue.
 # import "lib/teams.wgsl" as team
 # if folded
 # set reads_qkv = true
@@ -30,19 +31,27 @@ var<workgroup> exchange: array<Octet, max(TEAMS, TOGETHER) * PADDED_OCTETS>;
 var<workgroup> softmaxes: array<vec2f, TEAMS>;
 
 # if folded
-// Every workgroup prepares its own queries. The one whose chunk has the newest slot also stores its key and value.
-fn prologue(row: u32, first_head: u32, kv_head: u32, appends: bool, thread: u32) {
+// Every workgroup prepares its own queries, and stores those keys and values of the step that are in `slots`. A row
+// that follows others of its sequence, as a draft does, prepares theirs again, since it cannot wait for their workgroups.
+fn prologue(row: u32, first_head: u32, kv_head: u32, slots: vec2u, thread: u32) {
     let newest = step.rows[row].start + step.rows[row].position;
-    for (var first_job = 0u; first_job < TOGETHER + 2u; first_job += TEAMS) {
+    var rows = 1u;
+    # if not decodes
+    while rows <= row && step.rows[row - rows].start == step.rows[row].start { rows++; }
+    # endif
+    let jobs = TOGETHER + 2u * rows;
+    for (var first_job = 0u; first_job < jobs; first_job += TEAMS) {
         let job = first_job + thread / LANES;
-        let kind = min(max(job + 1u, TOGETHER) - TOGETHER, VALUE);
-        var octets = prepare_head(head_of(row, kind, select(FIRST_KV_HEAD + kv_head, first_head + job, kind == QUERY)), thread);
+        let store = clamp(job, TOGETHER, jobs - 1u) - TOGETHER;
+        let kind = select(KEY + store % 2u, QUERY, job < TOGETHER);
+        let slot = newest - store / 2u;
+        var octets = prepare_head(head_of(row - store / 2u, kind, select(FIRST_KV_HEAD + kv_head, first_head + job, kind == QUERY)), thread);
         for (var i = 0u; i < OWN_OCTETS; i++) {
             let octet = i * LANES + thread % LANES;
             if kind == QUERY {
                 exchange[job * PADDED_OCTETS + octet] = octets[i];
-            } else if appends && job < TOGETHER + 2u && octet < OCTETS {
-                cache[key_index(kv_head, newest) + (kind - KEY) * VALUES + octet] = pack_octet(octets[i]);
+            } else if slots.x <= slot && slot < slots.y && job < jobs && octet < OCTETS {
+                cache[key_index(kv_head, slot) + (kind - KEY) * VALUES + octet] = pack_octet(octets[i]);
             }
         }
     }
@@ -89,7 +98,11 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let last = start + step.rows[row].visible - 1u;
     let span = chunk_slots(first, last + 1u, chunk, TEAMS * 4u);
     # endif
-    {{ "prologue(row, first_head, kv_head, span.x <= last && last < span.y, thread);" if folded }}
+    # if folded and dash
+    prologue(row, first_head, kv_head, vec2u(0u, select(0u, ~0u, span.x <= last && last < span.y)), thread);
+    # elif folded
+    prologue(row, first_head, kv_head, span, thread);
+    # endif
 
     # for h in range(together)
     var largest{{ h }} = UNSEEN;

@@ -4,8 +4,20 @@
 # set merges_blocks = true
 {{ writes("history", "array<u32>") }}
 {{ writes("lengths", "array<u32>") }}
+{{ writes("masks", "array<u32>") }}
 {{ writes("results", "array<u32>") }}
 # include "lib/sampler.wgsl"
+
+// Predicts the seat's next grammar mask; see pyweb/engine/mask_graph.py. Slot 0, for free text, has no edges.
+fn follow_edge(seat: u32, token: u32) {
+    var slot = masks[seat];
+    if slot == 0u { return; }
+    let edges = mask_index(slot);
+    # for i in range(0, 2 * MASK_EDGES, 2)
+    slot = select(slot, masks[edges + {{ i + 1 }}u], masks[edges + {{ i }}u] == token);
+    # endfor
+    masks[seat] = slot;
+}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -24,6 +36,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             if accepted {
                 history[row.start + row.position + 1u] = best.token;
                 lengths[row.seat] = row.position + 2u;
+                follow_edge(row.seat, best.token);
             }
         }
     }

@@ -1,7 +1,7 @@
 // Applies the biases, the penalties and the mask, finds each block's best token, and clears the first histogram.
 {{ reads("settings", "array<Settings>") }}
 {{ reads("logits", "array<f32>") }}
-{{ reads("allowed", "array<u32>") }}
+{{ reads("masks", "array<u32>") }}
 {{ writes("tallies", "array<u32>") if penalties }}
 {{ writes("scores", "array<f32>") }}
 {{ writes("leaders", "array<Leader>") }}
@@ -25,6 +25,7 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
     let seat = step.rows[row].seat;
     inverse_temperature = settings[seat].inverse_temperature;
     clear_next(row, block.x, thread);
+    let bits = mask_index(masks[seat]) + EDGE_WORDS;
     var own = NOBODY;
     for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
         let logit = logits[row * {{ logits_width }}u + token];
@@ -36,7 +37,7 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
             tallies[row * VOCABULARY + token] = 0u;
         }
         # endif
-        let mask = allowed[seat * ((VOCABULARY + 31u) / 32u) + token / 32u];
+        let mask = masks[bits + token / 32u];
         score = select(LOWEST, score, (mask & (1u << (token % 32u))) != 0u);
         scores[row * VOCABULARY + token] = score;
         // A compiler may assume that floats are finite, so look at the bits.

@@ -1,7 +1,6 @@
 """The engine: a network on a device, and the task that keeps its steps in flight while any request needs one."""
 
 import asyncio
-import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -15,6 +14,7 @@ from pyweb.engine.programs import Programs
 from pyweb.engine.runner import Pace, Runner
 from pyweb.engine.scheduler import Batch, Scheduler
 from pyweb.engine.sequence import Sequence
+from pyweb.engine.speculation import StepCost
 from pyweb.engine.upload import Weights, upload
 from pyweb.errors import DeviceError, Error
 from pyweb.host.protocols import Device
@@ -27,8 +27,6 @@ from pyweb.weights.formats import Floats
 
 _CHUNK_ROWS = {"hardware": MAX_ROWS, "software": 32, "cpu": 128}
 """The rows of a prefill step. Nothing overtakes a step, so slow devices get small ones."""
-_ROW_COST = {"hardware": 0.1, "software": 1.0, "cpu": 0.4}
-"""What each further row adds to the time of a decode step of one row."""
 
 
 class EngineLock:
@@ -83,14 +81,12 @@ class Engine:
         self.vocabulary = programs.vocabulary
         self.lock = EngineLock()
         kind = workspace.device.capabilities.kind
-
-        def step_cost(rows: int) -> float:
-            computed = programs.bucket(rows) if kind == "hardware" else rows
-            return 1 + _ROW_COST[kind] * (computed - 1) if rows <= MAX_SEQUENCES else math.inf
-
-        self.scheduler = Scheduler(BlockManager(_pools(workspace, programs, blueprint)), _CHUNK_ROWS[kind], step_cost)
+        self._step_cost = StepCost(kind, programs.bucket)
+        blocks = BlockManager(_pools(workspace, programs, blueprint))
+        self.scheduler = Scheduler(blocks, _CHUNK_ROWS[kind], self._step_cost)
         self._runner = Runner(workspace.device, programs)
         self._sent: deque[_Sent] = deque()
+        self._received_at = 0.0
 
     @classmethod
     async def start(
@@ -194,6 +190,7 @@ class Engine:
         while self.scheduler.awaits_mask(batch):
             self._runner.flush()
             await self._receive()
+        self._runner.set_masks(self.scheduler.masks, self.scheduler.begin_sampling(batch))
         results = await self._runner.sample(batch)
         steps = batch.steps + sum(sent.batch.steps for sent in self._sent)
         self._sent.append(_Sent(batch, results, time.perf_counter(), steps))
@@ -204,8 +201,13 @@ class Engine:
         batch, results, sent_at, steps = self._sent[0]
         data = await asyncio.shield(results)
         self._sent.popleft()
+        now = time.perf_counter()
         if not batch.prefill:
-            self.pace.observe(steps, time.perf_counter() - sent_at)
+            self.pace.observe(steps, now - sent_at)
+            if not any(entry.sequence.matcher for entry in batch.entries):  # Waiting for masks is not the GPU's time.
+                rows = sum(entry.samples for entry in batch.entries)
+                self._step_cost.observe(rows, batch.steps, now - max(sent_at, self._received_at))
+        self._received_at = now
         self.scheduler.finish(self._runner.results(batch, data))
 
 

@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 from pyweb.engine.block_manager import Copy
+from pyweb.engine.mask_graph import MaskGraph
 from pyweb.engine.programs import Programs
 from pyweb.engine.scheduler import NOT_FINITE_MESSAGE, Batch, Entry, Result
 from pyweb.engine.sequence import Logprobs, Sequence
@@ -79,6 +80,16 @@ class Runner:
             self._device.submit(self._unsent)
             self._unsent = []
 
+    def set_masks(self, graph: MaskGraph, slots: dict[int, int]) -> None:
+        """Stores the graph's changes, and points some seats to their masks."""
+        while graph.changed:
+            node = graph.changed.pop()
+            self._sampler.store_mask(
+                node.slot, node.mask, {token: edge.target.slot for token, edge in node.edges.items()}
+            )
+        for seat, slot in slots.items():
+            self._sampler.use_mask(seat, slot)
+
     async def sample(self, batch: Batch) -> "asyncio.Future[bytes]":
         """Submits the rest of a batch, and the readback of its results."""
         programs, self._unsent, rows = self._unsent, [], sum(entry.samples for entry in batch.entries)
@@ -86,12 +97,6 @@ class Runner:
             sample = (await self._programs.sample(rows, batch.stages)).program
             # Recording the sampler may have moved a buffer, but none that the forward pass is bound to.
             programs = [*programs, sample] * batch.steps
-        for sequence, _, _, samples in batch.live():
-            if samples and sequence.matcher:
-                assert sequence.seat is not None
-                sequence.mask = sequence.next_mask()
-                self._sampler.allow(sequence.seat, sequence.mask)
-        batch.sampled = True
         size = 4 * max(batch.steps * rows * batch.stages.result_words, 1)
         return asyncio.ensure_future(self._device.read(self._sampler.results.buffer, size, programs))
 

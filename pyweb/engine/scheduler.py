@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyweb.engine.block_manager import BlockManager, Hit, common_length
+from pyweb.engine.mask_graph import MaskGraph
 from pyweb.engine.sequence import Logprobs, Sequence
 from pyweb.engine.speculation import choose_drafts
 from pyweb.errors import DeviceError, Error
@@ -46,8 +47,8 @@ class Batch:
     prefill: bool
     stages: Stages
     steps: int = 1
-    sampled: bool = False
-    """Whether its sampling has been submitted. That may wait for a grammar's mask, while its forward pass runs."""
+    mask_version: int | None = None
+    """The mask graph's version when it was sampled. Sampling may wait for a mask, while the forward pass runs."""
 
     @property
     def depth(self) -> int:
@@ -65,6 +66,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         """Oldest first. These have seats and pages."""
         self.in_flight: deque[Batch] = deque()
+        self.masks = MaskGraph()
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -96,11 +98,13 @@ class Scheduler:
         self.waiting.clear()
         self.in_flight.clear()
         self.blocks.clear()
+        self.masks.clear()
 
     def plan_prefill(self) -> Batch | None:
         """The next chunks of the prompts. Only one prefill is in flight, so that decoding gets in between."""
         if any(batch.prefill for batch in self.in_flight):
             return None
+        self.masks.make_room()
         self._admit()
         queue = sorted(self._prefilling(), key=self._next_chunk)
         entries, room = [], self.chunk_rows
@@ -123,6 +127,7 @@ class Scheduler:
 
     def plan_decode(self, steps: int) -> Batch | None:
         """Up to `steps` steps for every sequence that is ready for one."""
+        self.masks.make_room()
         ready = [(each, room) for each in self.running if (room := self._room(each)) > 0]
         if not ready:
             return None
@@ -152,6 +157,21 @@ class Scheduler:
             for sequence, _, _, samples in batch.live()
         )
 
+    def begin_sampling(self, batch: Batch) -> dict[int, int]:
+        """The slot of the mask for each seat whose mask the device has not predicted. The graph may change for it."""
+        slots = {}
+        for sequence, _, _, samples in batch.live():
+            runs_ahead = sequence.pending > samples * batch.steps
+            if samples and sequence.matcher and not runs_ahead and not (sequence.node and sequence.node.slot):
+                assert sequence.seat is not None
+                sequence.node = self.masks.node(sequence.matcher.state, sequence.next_mask())
+                slots[sequence.seat] = sequence.node.slot
+                if sequence.unpredicted:
+                    self.masks.learn(*sequence.unpredicted, sequence.node)
+                    sequence.unpredicted = None
+        batch.mask_version = self.masks.version
+        return slots
+
     def finish(self, results: list[list[Result]]) -> None:
         """Takes the oldest batch's results: for each step, one for each row that was sampled."""
         batch, row = self.in_flight.popleft(), 0
@@ -160,7 +180,7 @@ class Scheduler:
             sequence.batches_in_flight -= 1
             for step in results if entry.samples else ():
                 if entry.epoch == sequence.epoch:
-                    self._accept(sequence, step[row : row + entry.samples], last=step is results[-1])
+                    self._accept(sequence, step[row : row + entry.samples], batch, last=step is results[-1])
             row += entry.samples
             if sequence.logits is not None and sequence.computed == len(sequence.tokens):
                 sequence.finished = True
@@ -174,12 +194,17 @@ class Scheduler:
                 sequence.released = len(sequence.tokens)
                 sequence.changed.set()
 
-    def _accept(self, sequence: Sequence, results: list[Result], last: bool) -> None:
+    def _accept(self, sequence: Sequence, results: list[Result], batch: Batch, last: bool) -> None:
         sequence.pending -= len(results)
         sequence.drafted_tokens += len(results) - 1
         sampled_ahead = sequence.matcher is not None and (
             not last
-            or any(batch.sampled and sequence in (each.sequence for each in batch.live()) for batch in self.in_flight)
+            or any(
+                each.sequence is sequence
+                for later in self.in_flight
+                if later.mask_version is not None
+                for each in later.live()
+            )
         )
         try:
             for index, (token, logprobs) in enumerate(results):
@@ -187,7 +212,7 @@ class Scheduler:
                     raise DeviceError(NOT_FINITE_MESSAGE)
                 if token != REJECTED and not sequence.finished:
                     sequence.accepted_tokens += index > 0
-                    sequence.append(token, logprobs, sampled_ahead)
+                    sequence.append(token, logprobs, batch.mask_version or 0, sampled_ahead)
         except Error as error:
             sequence.failure, sequence.finished, sequence.computed = error, True, 0
             sequence.discard_pending()

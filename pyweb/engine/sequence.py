@@ -5,13 +5,18 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from pyweb.engine.block_manager import BlockTable
+from pyweb.engine.mask_graph import Node
 from pyweb.engine.speculation import DraftPredictor
-from pyweb.nn.ops.sampler import Sampling
+from pyweb.nn.ops.sampler import Mask, Sampling
 from pyweb.text.grammar import GrammarMatcher
 from pyweb.weights.formats import Floats
 
-_STEADY_MASK = 8
-"""A grammar's mask that has held for this many tokens, as in a long string, is assumed to hold for a few more."""
+_KNOWN_LEAD = 4
+"""The steps that may run ahead from a mask that replies have gone on from before."""
+_LEAD_GROWTH = 3
+"""One more step may run ahead for this many right predictions in a row."""
+_FORCED_PER_STEP = 3
+"""Forced text is prefilled if it has more than this many tokens for each step in flight, which that would discard."""
 
 
 class Logprobs(NamedTuple):
@@ -23,7 +28,7 @@ class Sequence:
     """The device samples ahead of the host, so `tokens` is only what has been read back, and `pending` bounds the rest.
 
     A step's result is void if `epoch` has changed since it was planned. That is how steps past an end token, or under
-    an outdated grammar mask, are discarded.
+    a wrongly predicted grammar mask, are discarded.
     """
 
     def __init__(
@@ -76,9 +81,11 @@ class Sequence:
         """Whether discarded steps took its recurrent state past `computed`."""
         self.remembered = 0
         """How many of `tokens` the sampler's history on the device is known to hold."""
-        self.mask: bytes | None = None
-        """The grammar mask that its last step was sampled under."""
-        self._same_mask = 0
+        self.node: Node | None = None
+        """The mask graph's node for the token after `tokens`, if the device has it."""
+        self.unpredicted: tuple[Node, int] | None = None
+        """The node and the token after which the device's prediction was last wrong."""
+        self._predicted = 0
         self._append_forced()
 
     @property
@@ -88,20 +95,18 @@ class Sequence:
 
     @property
     def mask_lead(self) -> int:
-        """How many tokens it may sample ahead under its current grammar mask. A wrong guess wastes that many steps."""
-        return self._same_mask // 4 if self._same_mask >= _STEADY_MASK else 0
+        """How many tokens it may sample ahead under predicted masks. A wrong prediction wastes that many steps."""
+        if self.node is None or not self.node.slot:
+            return 0
+        return _KNOWN_LEAD * bool(self.node.edges) + self._predicted // _LEAD_GROWTH
 
-    def next_mask(self) -> bytes | None:
-        """The mask for the token after `tokens`."""
-        if self.matcher is None:
-            return None
-        mask = self.matcher.mask()
-        if (forced := self.matcher.forced()) is None:
-            return mask
-        return (1 << forced).to_bytes(len(mask), "little")  # With logprobs, even a forced token is sampled.
+    def next_mask(self) -> Mask:
+        """What the grammar allows after `tokens`."""
+        assert self.matcher is not None
+        return self.matcher.mask() if (forced := self.matcher.forced()) is None else forced
 
-    def append(self, token: int, logprobs: Logprobs | None, sampled_ahead: bool) -> None:
-        """Takes a sampled token. `sampled_ahead` says that the next one is already being sampled, under `mask`."""
+    def append(self, token: int, logprobs: Logprobs | None, mask_version: int, sampled_ahead: bool) -> None:
+        """Takes a token that was sampled with that version of the mask graph. The next may be `sampled_ahead`."""
         self.computed = len(self.tokens)
         self.logprobs += [logprobs] if logprobs else []
         self._push(token)
@@ -113,17 +118,18 @@ class Sequence:
         elif len(self.tokens) > length:
             self.computed += self.pending > 0  # A step in flight has run the sampled token, which stays valid.
             self.discard_pending()
-        elif self.matcher and self.next_mask() is self.mask:
-            self._same_mask += 1
-        elif self.matcher:
-            self._same_mask = 0
+        elif self.node and (predicted := self.node.after(token, mask_version)).mask == self.next_mask():
+            self.node, self._predicted = predicted, self._predicted + 1
+        elif self.node:
+            self.unpredicted = self.node, token
+            self.node, self._predicted = None, 0
             if sampled_ahead:
                 self.discard_pending()
 
     def discard_pending(self) -> None:
         """Voids the steps in flight. If the sequence goes on, it does so by prefilling the tokens past `computed`."""
-        self.epoch, self.pending, self.decoding, self._same_mask = self.epoch + 1, 0, False, 0
-        self.remembered = min(self.remembered, self.computed)
+        self.epoch, self.pending, self.decoding = self.epoch + 1, 0, False
+        self.remembered, self.node, self._predicted = min(self.remembered, self.computed), None, 0
 
     def _push(self, token: int) -> None:
         if self.predictor:
@@ -135,7 +141,11 @@ class Sequence:
         self.finished = ended or len(self.tokens) == self.max_length
 
     def _append_forced(self) -> None:
-        """Text that the grammar forces needs no sampling, and is prefilled in one step."""
-        if self.matcher and self.sampling.logprobs is None:
+        """Text that the grammar forces is prefilled in one step. If it is short, or needs logprobs, it is sampled."""
+        if (
+            self.matcher
+            and self.sampling.logprobs is None
+            and self.matcher.forced_count > _FORCED_PER_STEP * self.pending
+        ):
             while not self.finished and (token := self.matcher.forced()) is not None:
                 self._push(token)

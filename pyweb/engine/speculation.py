@@ -4,12 +4,20 @@ The device proposes and verifies the drafts (`nn/ops/propose.py`). The host only
 back, whether a prompt lookup would have predicted them, so finding out that drafts would fail costs the GPU nothing.
 """
 
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
+
+from pyweb.nn.step import MAX_SEQUENCES
 
 DRAFT_LENGTHS = (3, 7)
 """With the token before them, these fill a bucket of rows."""
 _SMOOTHING = 1 / 12
 _LEAST_GAIN = 1.1
+_LEAST_HIT_RATE = 0.25
+_ROW_COST = {"hardware": 0.06, "software": 1.0, "cpu": 0.4}
+"""What each further row adds to the time of a one-row step, until that has been measured."""
+_TIMINGS = 12
 
 
 class DraftPredictor:
@@ -32,12 +40,45 @@ class DraftPredictor:
         followers[trigram] = followers[bigram] = token
 
 
+class StepCost:
+    """The relative time of a decode step, by its rows. It is measured, since it depends on the GPU and on the model."""
+
+    def __init__(self, kind: str, bucket: Callable[[int], int]) -> None:
+        self._row_cost = _ROW_COST[kind]
+        self._computed = bucket if kind == "hardware" else int
+        self._timings: dict[int, deque[tuple[float, int]]] = {}
+        self._scales: dict[int, float] = {}
+        """Measured seconds over the estimate, by the rows that are computed."""
+        self._last_scale, self._observed = 1.0, 0
+
+    def __call__(self, rows: int) -> float:
+        if rows > MAX_SEQUENCES:
+            return math.inf
+        return self._estimate(rows) * self._scales.get(self._computed(rows), self._last_scale)
+
+    def observe(self, rows: int, steps: int, seconds: float) -> None:
+        self._observed += 1
+        if (
+            self._observed % (20 * _TIMINGS) == 0
+        ):  # A size that once seemed slow, or ran at another depth, is tried again.
+            self._scales.clear()
+        timings = self._timings.setdefault(self._computed(rows), deque(maxlen=_TIMINGS))
+        timings.append((seconds, steps))
+        if len(timings) == _TIMINGS:
+            seconds_each, steps_each = zip(*sorted(timings)[:-1], strict=True)  # The longest may be a stall.
+            self._last_scale = max(sum(seconds_each) / sum(steps_each), 1e-6) / self._estimate(rows)
+            self._scales[self._computed(rows)] = self._last_scale
+
+    def _estimate(self, rows: int) -> float:
+        return 1 + self._row_cost * (self._computed(rows) - 1)
+
+
 def choose_drafts(hit_rates: Sequence[float], step_cost: Callable[[int], float]) -> list[int]:
     """How many drafts each sequence of a step gets, for the most tokens a second. `step_cost` is given the rows."""
     best, plain = [0] * len(hit_rates), len(hit_rates) / step_cost(len(hit_rates))
     fastest = plain * _LEAST_GAIN
-    for length in DRAFT_LENGTHS if max(hit_rates) > 0.25 else ():
-        drafts = [length * (rate > 0.25) for rate in hit_rates]
+    for length in DRAFT_LENGTHS if max(hit_rates) > _LEAST_HIT_RATE else ():
+        drafts = [length * (rate > _LEAST_HIT_RATE) for rate in hit_rates]
         tokens = sum(rate**i for rate, count in zip(hit_rates, drafts, strict=True) for i in range(count + 1))
         if (speed := tokens / step_cost(len(drafts) + sum(drafts))) > fastest:
             best, fastest = drafts, speed

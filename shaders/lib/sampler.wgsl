@@ -71,3 +71,7 @@ fn best_of_all(row: u32, thread: u32) -> Leader {
 
 // Where a row's result goes. The rounds of one submit follow each other.
 fn result_index(row: u32) -> u32 { return (step.round * step.count + row) * {{ result_words }}u; }
+
+// Where a mask begins in the buffer of masks: first its edges, and then its bits.
+const EDGE_WORDS = {{ 2 * MASK_EDGES }}u;
+fn mask_index(slot: u32) -> u32 { return {{ MAX_SEQUENCES }}u + slot * (EDGE_WORDS + (VOCABULARY + 31u) / 32u); }

@@ -23,6 +23,12 @@ class Matcher:
     _free = property(lambda self: self._script[self._at] == "free")
     finished = property(lambda self: self._rounds == 3)
 
+    state = property(lambda self: self._at)
+
+    @property
+    def forced_count(self):
+        return next((i for i, kind in enumerate(self._script[self._at :]) if kind != "forced"), 1)
+
     def mask(self):
         return _MASKS[0 if self._free else 1 + self._at % 3]
 
@@ -37,6 +43,8 @@ class Matcher:
 
 def choose(activation, history, seed, mask):
     """Samples a token. With an odd seed the model mostly repeats itself, so that drafts are often right."""
+    if isinstance(mask, int):
+        return mask
     noise = hash((activation, seed, len(history))) >> 8
     allowed = [token for token in range(VOCABULARY) if mask is None or mask[token // 8] >> token % 8 & 1]
     if seed % 2 and noise % 7 and len(history) > 2 and history[-3] in allowed:
@@ -83,7 +91,7 @@ class Simulation:
         self.meanwhile = lambda: None
         """What callers do while the engine waits for a readback."""
         self._page_table, self._history, self._lengths, self._seeds, self._masks = {}, {}, {}, {}, {}
-        self._results = deque()
+        self._results, self._mask_slots = deque(), {0: (None, {})}
         self._uses = {}
         """For each batch in flight, the pages that it reads or writes, with the sequences that do so."""
 
@@ -143,10 +151,10 @@ class Simulation:
         rows = self._prefill(batch) if batch.prefill else self._decode(batch)
         while self.scheduler.awaits_mask(batch):
             self._receive()
-        for sequence, _, _, samples in batch.live():
-            if samples and sequence.matcher:
-                self._masks[sequence.seat] = sequence.mask = sequence.next_mask()
-        batch.sampled = True
+        self._masks |= self.scheduler.begin_sampling(batch)
+        while self.scheduler.masks.changed:
+            node = self.scheduler.masks.changed.pop()
+            self._mask_slots[node.slot] = node.mask, {token: edge.target.slot for token, edge in node.edges.items()}
         results = [self._sample(rows)]
         results += [self._sample(self._decode(batch)) for _ in range(batch.steps - 1)]
         self._results.append(results)
@@ -173,7 +181,7 @@ class Simulation:
                     sequence.logits[row] = activation
             if samples:
                 if not sequence.remembered:
-                    self._seeds[seat], self._masks[seat] = sequence.sampling.seed, None
+                    self._seeds[seat], self._masks[seat] = sequence.sampling.seed, 0
                 history = self._history.setdefault(seat, [None] * 1000)
                 history[sequence.remembered : len(tokens)] = tokens[sequence.remembered :]
                 sequence.remembered = len(tokens)
@@ -217,7 +225,10 @@ class Simulation:
             for token, position, activation in own:
                 if sampled and token != sampled[-1]:
                     break
-                sampled.append(choose(activation, history[: position + 1], self._seeds[seat], self._masks[seat]))
+                mask, edges = self._mask_slots[self._masks[seat]]
+                sampled.append(choose(activation, history[: position + 1], self._seeds[seat], mask))
+                self.counts["edges followed"] += sampled[-1] in edges
+                self._masks[seat] = edges.get(sampled[-1], self._masks[seat])
                 history[position + 1], self._lengths[seat] = sampled[-1], position + 2
             results += [(token, None) for token in sampled + [REJECTED] * (len(own) - len(sampled))]
         return results

@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 import pyweb
-from pyweb.many import WINDOW
+from pyweb.engine.window import WINDOW
 from tests.support import TINY
 
 SHORT = {"temperature": 0, "max_tokens": 2}

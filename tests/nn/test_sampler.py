@@ -41,8 +41,9 @@ def decode(rig, chats, count, vocabulary=None, bucket=1):
         if chat.drafts:
             sampler.remember(seat * SEAT_SLOTS + len(chat.prompt), chat.drafts)
         if chat.allowed is not None:
-            bits = np.isin(range(sampler.allowed.shape[1] * 32), chat.allowed)
-            sampler.allow(seat, np.packbits(bits, bitorder="little").tobytes())
+            bits = np.isin(range(-(-sampler.vocabulary // 32) * 32), chat.allowed)
+            sampler.store_mask(1 + seat, np.packbits(bits, bitorder="little").tobytes(), {})
+            sampler.use_mask(seat, 1 + seat)
         rows.append(causal_rows([chat.prompt[-1], *chat.drafts], len(chat.prompt) - 1, seat * SEAT_SLOTS, seat))
     logits = np.array([chat.logits for chat in chats for _ in range(1 + len(chat.drafts))])
     graph, stages = Graph(rig.workspace, rig.step, bucket, 0, decodes=True), Stages.of(each.sampling for each in chats)

@@ -78,8 +78,9 @@ async def compare(model: pyweb.Model, tasks: dict, max_tokens: int) -> None:
             total += rows
             if stage != "warm-up":
                 report(f"{name}, {stage}", rows)
-        if stage == "warm-up":  # The programs stay recorded, but the masks must be computed anew.
+        if stage == "warm-up":  # The programs stay recorded, but the masks and their graph must be made anew.
             del model._requests._grammars
+            model._engine.scheduler.masks.clear()
         else:
             report(f"total, {stage}", total)
 

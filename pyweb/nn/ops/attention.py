@@ -133,9 +133,10 @@ def attention(
             )
             continue
         tensors = {"qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight, "out": out}
-        if not graph.decodes:
+        folded = graph.decodes or (qkv.rows <= _MAX_UNTILED_ROWS and not dash)
+        if not folded:
             tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
-        if not (graph.decodes or dash) and qkv.rows > _MAX_UNTILED_ROWS:
+        if not (folded or dash):
             _prefill(graph, heads, kv_heads, tensors)
         else:
             _decode(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
@@ -160,7 +161,8 @@ def _decode(
     blocks = len(kv_heads) * heads.group // together
     chunks = 1 if unsplit else min(strides, ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
     why = f"flash-decoding in {chunks} chunk(s): {teams}"
-    variant = {"teams": teams, "together": together, "dash": dash, "folded": graph.decodes, "single": graph.rows == 1}
+    variant = {"teams": teams, "together": together, "dash": dash, "folded": "queries" not in tensors}
+    variant |= {"decodes": graph.decodes, "single": graph.rows == 1}
     _split(graph, "attend_decode", (chunks, blocks, graph.rows), tensors, why, heads, kv_heads, **variant)
 
 

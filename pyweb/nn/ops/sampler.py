@@ -6,7 +6,7 @@ The noise depends on the seed and on the token's index in the reply, so neither 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,7 +27,12 @@ MAX_LOGPROBS = 20
 RESULT_WORDS = 4096
 """The size of `Sampler.results`, which holds the results of all the steps of one submit."""
 
+MASK_SLOTS = 256
+MASK_EDGES = 16
+
 Words = NDArray[np.uint32]
+Mask = bytes | int
+"""A bit for each token that may be chosen, or the only such token."""
 
 _FLOATS = "inverse_temperature", "top_p", "log_min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 _WHOLES = "greedy", "top_k", "seed_low", "seed_high", "prompt_length", "top_logprobs", "biases"
@@ -44,6 +49,7 @@ _BINS = 2048
 _HISTOGRAM_WORDS = _BINS + 4
 _MIX = (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35)
 wgsl.share(NOT_FINITE=NOT_FINITE, REJECTED=REJECTED, BINS=_BINS, HISTOGRAM_WORDS=_HISTOGRAM_WORDS, MIX=_MIX)
+wgsl.share(MAX_SEQUENCES=MAX_SEQUENCES, MASK_EDGES=MASK_EDGES)
 wgsl.share(IN_PROMPT=1 << 20)  # a bit of a token's tally; see shaders/sample_scan.wgsl
 
 
@@ -97,11 +103,14 @@ class Sampler:
         self.history = workspace.allocate(Tensor((slots,), np.uint32))
         """Each sequence's tokens, by slot."""
         self.lengths = workspace.allocate(Tensor((MAX_SEQUENCES,), np.uint32))
-        self.allowed = workspace.allocate(Tensor((MAX_SEQUENCES, ceil_div(vocabulary, 32)), np.uint32))
+        self._mask_words = ceil_div(vocabulary, 32)
+        self.masks = workspace.allocate(
+            Tensor((MAX_SEQUENCES + MASK_SLOTS * (2 * MASK_EDGES + self._mask_words),), np.uint32)
+        )
+        """Each seat's slot, and then each slot's edges, as pairs of a token and a slot, and its bits."""
         self.results = workspace.allocate(Tensor((RESULT_WORDS,), np.uint32))
         self._tallies = Tensor((0, vocabulary), np.uint32)
-        self._everything = b"\xff" * (self.allowed.nbytes // MAX_SEQUENCES)
-        self._masks: dict[int, bytes] = {}
+        self.store_mask(0, b"\xff" * 4 * self._mask_words, {})
 
     def start(self, seat: int, sampling: Sampling, prompt_length: int) -> None:
         """Gives a seat its settings, with no mask."""
@@ -127,13 +136,18 @@ class Sampler:
         settings["biased_tokens"][: len(biases)] = [*biases]
         settings["bias_values"][: len(biases)] = [*biases.values()]
         self._device.write(self.settings.buffer, seat * _SETTINGS.itemsize, settings.tobytes())
-        self.allow(seat, None)
+        self.use_mask(seat, 0)
 
-    def allow(self, seat: int, mask: bytes | None) -> None:
-        """From now on, only the tokens whose bits are set can be chosen; or any, with None."""
-        if (mask := mask or self._everything) is not self._masks.get(seat):
-            self._device.write(self.allowed.buffer, seat * len(mask), mask)
-            self._masks[seat] = mask
+    def store_mask(self, slot: int, mask: Mask, edges: Mapping[int, int]) -> None:
+        """A seat that samples one of the tokens of `edges` under this mask goes on to that token's slot."""
+        pairs = np.array([*edges.items(), *[(REJECTED, 0)] * (MASK_EDGES - len(edges))], np.uint32)
+        data = pairs.tobytes() + (
+            mask if isinstance(mask, bytes) else (1 << mask).to_bytes(4 * self._mask_words, "little")
+        )
+        self._device.write(self.masks.buffer, 4 * MAX_SEQUENCES + slot * len(data), data)
+
+    def use_mask(self, seat: int, slot: int) -> None:
+        self._device.write(self.masks.buffer, 4 * seat, slot.to_bytes(4, "little"))
 
     def remember(self, slot: int, tokens: Sequence[int]) -> None:
         """Writes tokens that the device did not sample into the history, for the penalties and the drafts."""
@@ -148,7 +162,7 @@ class Sampler:
 def sample(logits: Value, sampler: Sampler, stages: Stages) -> None:
     graph, rows, vocabulary = logits.graph, logits.rows, sampler.vocabulary
     assert logits.width >= vocabulary
-    state = {name: getattr(sampler, name) for name in ("settings", "allowed", "history", "lengths", "results")}
+    state = {name: getattr(sampler, name) for name in ("settings", "masks", "history", "lengths", "results")}
     if graph.on_cpu:
         graph.compute(None, sample_reference, logits, vocabulary, stages, graph.step, *state.values())
         return
@@ -191,7 +205,7 @@ def sample_reference(
     stages: Stages,
     step: Step,
     settings: NDArray[np.void],
-    allowed: Words,
+    masks: Words,
     history: Words,
     lengths: Words,
     results: Words,
@@ -209,12 +223,13 @@ def sample_reference(
             finite = np.isfinite(scores).all()
             if stages.penalties:
                 scores = _penalized(scores, history[start : start + position + 1], settings[seat])
-            mask = np.unpackbits(allowed[seat].view(np.uint8), count=vocabulary, bitorder="little")
-            scores = np.where(mask, scores, -np.inf)
+            edges, bits = np.split(masks[MAX_SEQUENCES:].reshape(MASK_SLOTS, -1)[masks[seat]], [2 * MASK_EDGES])
+            scores = np.where(np.unpackbits(bits.view(np.uint8), count=vocabulary, bitorder="little"), scores, -np.inf)
             if finite and not settings[seat]["greedy"]:
                 scores = _noisy(scores, settings[seat], position + 1 - int(settings[seat]["prompt_length"]))
             history[start + position + 1] = token = int(np.argmax(scores)) if finite else 0
             lengths[seat], own_results[index, 0] = position + 2, token if finite else NOT_FINITE
+            masks[seat] = dict(edges.reshape(-1, 2).tolist()).get(token, masks[seat])
             if stages.logprobs:
                 _write_logprobs(own_results[index], logits[index], vocabulary, token, settings[seat]["top_logprobs"])
 

@@ -17,7 +17,7 @@ from pyweb.text.grammar.rules import (
     repeat,
     sequence,
 )
-from pyweb.text.grammar.scanners import json_string, remaining
+from pyweb.text.grammar.scanners import remaining
 
 
 def derivative(rule: Rule, text: bytes) -> Rule:
@@ -73,13 +73,3 @@ def forced_bytes(rule: Rule, most: int) -> bytes:
         text.append(rule.first_bytes.bit_length() - 1)
         rule = _byte_derivative(rule, text[-1])
     return bytes(text)
-
-
-def in_free_text(rule: Rule) -> bool:
-    """Whether the rule begins inside a `text_without`, or inside a `text_until` that has no upper bound."""
-    match rule:
-        case Concat(first, _):
-            return in_free_text(first)
-        case Choice(options):
-            return any(map(in_free_text, options))
-    return isinstance(rule, FreeText) and rule.most is None and rule.scanner is not json_string()

@@ -2,11 +2,11 @@
 
 import codecs
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property
 
 from pyweb.errors import BadArgument
-from pyweb.text.grammar.derivatives import derivative, forced_bytes, in_free_text
+from pyweb.text.grammar.derivatives import derivative, forced_bytes
 from pyweb.text.grammar.masks import MaskCache, TokenBytes
 from pyweb.text.grammar.rules import EMPTY, NOTHING, Rule
 from pyweb.text.tokenizer import Tokenizer, token_bytes
@@ -91,9 +91,14 @@ class GrammarMatcher:
         return self.complete and not self._rest.first_bytes
 
     @property
-    def unconstrained(self) -> bool:
-        """Whether the reply is in free text with no upper bound, where the mask will likely stay as it is."""
-        return in_free_text(self._rest)
+    def state(self) -> Hashable:
+        """Two matchers in the same state allow the same texts from here on."""
+        return self._rest
+
+    @property
+    def forced_count(self) -> int:
+        """How many of the next tokens are known to be forced."""
+        return len(self._forced)
 
     def mask(self) -> bytes:
         """Little-endian u32 words, in which bit t says that token t may come next. Equal masks are one object."""

@@ -6,6 +6,8 @@ import numpy as np
 
 from pyweb.text.grammar import GrammarCompiler
 from pyweb.text.grammar.derivatives import derivative
+from pyweb.text.grammar.rules import Choice, Concat, FreeText
+from pyweb.text.grammar.scanners import json_string
 from pyweb.text.tokenizer import Tokenizer, token_bytes
 from tests.text.vocabularies import binding_for, byte_level_definition
 
@@ -64,3 +66,13 @@ def walk(rule, random, most=300, check=lambda matcher, text: None):
             return straddling_tokenizer().decode(tokens)
         tokens.append(token)
     return None
+
+
+def in_free_text(rule):
+    """Whether the rule begins inside a `text_without`, or inside a `text_until` that has no upper bound."""
+    match rule:
+        case Concat(first, _):
+            return in_free_text(first)
+        case Choice(options):
+            return any(map(in_free_text, options))
+    return isinstance(rule, FreeText) and rule.most is None and rule.scanner is not json_string()

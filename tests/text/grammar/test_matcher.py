@@ -10,7 +10,7 @@ from pyweb.text.grammar import json_value
 from pyweb.text.grammar import matcher as matcher_module
 from pyweb.text.grammar.rules import SPACE, literal, optional, sequence, text_until
 from pyweb.text.tokenizer import Tokenizer, token_bytes
-from tests.text.grammar.support import END, accepts, allowed, new_compiler, straddling_tokenizer, walk
+from tests.text.grammar.support import END, accepts, allowed, in_free_text, new_compiler, straddling_tokenizer, walk
 from tests.text.structures import native_tokenizer
 from tests.text.vocabularies import KINDS, binding_for, definition_of, tokenizer_of
 
@@ -109,7 +109,7 @@ def test_reasoning_is_unconstrained_and_its_mask_recurs():
     for text, unconstrained in [("\n", False), ("<think>", True), ("Well", True), ("</think>", False), ('"a', False)]:
         for token in tokenizer.encode(text):
             matcher.push(token)
-        assert matcher.unconstrained == unconstrained
+        assert in_free_text(matcher.state) == unconstrained
         masks.append(matcher.mask())
     assert masks[1] is masks[2]
 

@@ -6,11 +6,11 @@ import jsonschema
 import pytest
 
 from pyweb.errors import Unsupported
-from pyweb.text.grammar.derivatives import accepts, derivative, in_free_text
+from pyweb.text.grammar.derivatives import accepts, derivative
 from pyweb.text.grammar.rules import NOTHING
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.grammar import reply_rule
-from tests.text.grammar.support import walk
+from tests.text.grammar.support import in_free_text, walk
 from tests.text.tools.support import split, tool
 from tests.text.tools.test_parser import BARE, CALL, CALLS, LLAMA, QWEN, QWEN35
 

@@ -1,7 +1,7 @@
 """Runs the prompts of `Model.generate_many`, a bounded number at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 
 from pyweb.engine.request import Prompt
@@ -9,10 +9,12 @@ from pyweb.engine.settings import Settings
 from pyweb.errors import BadArgument, ContextOverflow, Unsupported
 from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Progress, Reply
-from pyweb.stream import Stream
 
 WINDOW = 2 * MAX_SEQUENCES
 """The most requests alive at once. That is more than a step holds, so that one is ready whenever another ends."""
+
+Answer = Callable[[], Awaitable[Reply]]
+"""Runs a request that has already been checked."""
 
 
 def count_prompts(prompts: object) -> int:
@@ -23,15 +25,15 @@ def count_prompts(prompts: object) -> int:
 
 
 async def answer_all(
-    start: Callable[[Prompt], Stream], prompts: AsyncIterator[Prompt], total: int, progress: Progress
+    start: Callable[[Prompt], Answer], prompts: AsyncIterator[Prompt], total: int, progress: Progress
 ) -> list[Reply]:
     replies: dict[int, Reply] = {}
     alive: set[asyncio.Task[None]] = set()
     done = 0
 
-    async def answer(index: int, stream: Stream) -> None:
+    async def answer(index: int, run: Answer) -> None:
         with _naming(index):
-            replies[index] = await read_to_end(stream)
+            replies[index] = await run()
 
     async def collect(limit: int) -> None:
         """Counts the requests that have ended. If `limit` of them are alive, it first waits for one to end."""
@@ -47,8 +49,8 @@ async def answer_all(
     try:
         async for prompt in prompts:
             with _naming(index := done + len(alive)):
-                stream = start(prompt)  # At once, since a generator may change this prompt to make its next one.
-            alive.add(asyncio.ensure_future(answer(index, stream)))
+                run = start(prompt)  # At once, since a generator may change this prompt to make its next one.
+            alive.add(asyncio.ensure_future(answer(index, run)))
             await collect(WINDOW)
         while alive:
             await collect(1)
@@ -57,14 +59,6 @@ async def answer_all(
             task.cancel()
         await asyncio.gather(*alive, return_exceptions=True)
     return [replies[index] for index in range(done)]
-
-
-async def read_to_end(stream: Stream) -> Reply:
-    async with stream:
-        async for _ in stream:
-            pass
-    assert stream.reply is not None
-    return stream.reply
 
 
 @contextmanager
