@@ -260,8 +260,10 @@ class Scheduler:
         room = sequence.max_length - len(sequence.tokens) - sequence.pending
         if sequence.matcher is None:
             return room
-        # With no lead, one forward pass may still run while the token before it is read and its mask computed.
-        return min(room, max(self._mask_lead(sequence), 1) + 1 - sequence.pending, self._mask_lead(sequence) + 1)
+        # Two batches share the lead, since each submit costs the host about as much as a step. With no lead, one forward
+        # pass may still run while the token before it is read and its mask computed.
+        lead = self._mask_lead(sequence)
+        return min(room, lead // 2 + 1) if sequence.pending <= max(lead - lead // 2, 1) else 0
 
     def _mask_lead(self, sequence: Sequence) -> int:
         return 0 if self.blocks.states else sequence.mask_lead
