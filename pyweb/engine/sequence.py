@@ -11,11 +11,11 @@ from pyweb.nn.ops.sampler import Mask, Sampling
 from pyweb.text.grammar import GrammarMatcher
 from pyweb.weights.formats import Floats
 
-_KNOWN_LEAD = 4
+_KNOWN_LEAD = 10
 """The steps that may run ahead from a mask that replies have gone on from before."""
-_LEAD_GROWTH = 3
+_LEAD_GROWTH = 2
 """One more step may run ahead for this many right predictions in a row."""
-_FORCED_PER_STEP = 3
+_FORCED_PER_STEP = 6
 """Forced text is prefilled if it has more than this many tokens for each step in flight, which that would discard."""
 
 
