@@ -50,7 +50,8 @@ class Sequence:
 
         Recurrent states and sliding windows can only be reused from such places.
         """
-        self.predictor = DraftPredictor(self.tokens) if speculate and matcher is None else None
+        last_message = inside[-1] - (inside[-2] if len(inside) > 1 else 0)
+        self.predictor = DraftPredictor(self.tokens, last_message) if speculate and matcher is None else None
 
         # What the caller gets.
         self.logprobs: list[Logprobs] = []

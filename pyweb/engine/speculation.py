@@ -15,6 +15,9 @@ DRAFT_LENGTHS = (3, 7)
 _SMOOTHING = 1 / 12
 _LEAST_GAIN = 1.1
 _LEAST_HIT_RATE = 0.25
+_HIT_AFTER_HIT = 0.6
+"""Copied tokens come in runs, so a draft after a right one is taken to be at least this likely."""
+_LONG_MESSAGE = 64
 _ROW_COST = {"hardware": 0.06, "software": 1.0, "cpu": 0.4}
 """What each further row adds to the time of a one-row step, until that has been measured."""
 _TIMINGS = 12
@@ -23,8 +26,9 @@ _TIMINGS = 12
 class DraftPredictor:
     """Tracks how often the token that last followed the same two or three tokens comes again."""
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.hit_rate = 0.0
+    def __init__(self, tokens: list[int], last_message: int) -> None:
+        """A reply to a long message often copies from it at once, so it begins with drafts."""
+        self.hit_rate = _HIT_AFTER_HIT if last_message >= _LONG_MESSAGE else 0.0
         self._tokens = tokens
         self._followers: dict[tuple[int, ...], int] = {}
 
@@ -79,7 +83,11 @@ def choose_drafts(hit_rates: Sequence[float], step_cost: Callable[[int], float])
     fastest = plain * _LEAST_GAIN
     for length in DRAFT_LENGTHS if max(hit_rates) > _LEAST_HIT_RATE else ():
         drafts = [length * (rate > _LEAST_HIT_RATE) for rate in hit_rates]
-        tokens = sum(rate**i for rate, count in zip(hit_rates, drafts, strict=True) for i in range(count + 1))
+        tokens = len(drafts) + sum(
+            rate * max(rate, _HIT_AFTER_HIT) ** i
+            for rate, count in zip(hit_rates, drafts, strict=True)
+            for i in range(count)
+        )
         if (speed := tokens / step_cost(len(drafts) + sum(drafts))) > fastest:
             best, fastest = drafts, speed
     return best
