@@ -260,8 +260,8 @@ class Scheduler:
         room = sequence.max_length - len(sequence.tokens) - sequence.pending
         if sequence.matcher is None:
             return room
-        # Two batches share the lead, since each submit costs the host about as much as a step. With no lead, one forward
-        # pass may still run while the token before it is read and its mask computed.
+        # Two batches share the lead, since each submit costs the host about as much as a step. With no lead, one
+        # forward pass may still run while the token before it is read and its mask computed.
         lead = self._mask_lead(sequence)
         return min(room, lead // 2 + 1) if sequence.pending <= max(lead - lead // 2, 1) else 0
 
