@@ -128,6 +128,7 @@ class Engine:
         if sequence.finished:
             sequence.released = len(sequence.tokens)
         else:
+            sequence.failure = None  # A failure while it was paused, such as the end of that loop, cost only its cache.
             self.lock.keep_running(self._work)
             self.scheduler.add(sequence)
         try:

@@ -64,6 +64,7 @@ class Runner:
 
     async def forward(self, batch: Batch) -> None:
         """Submits a prefill, or gets a decode step's forward pass ready for `flush` or `sample`."""
+        self._unsent = []  # The last batch may have failed between its halves.
         for entry in batch.entries:
             self._map_pages(entry.sequence)
         if batch.prefill:
@@ -75,7 +76,7 @@ class Runner:
         self._unsent = [decode.program]
 
     def flush(self) -> None:
-        """Submits the forward pass now, because sampling must wait."""
+        """Submits the forward pass now, because sampling must wait. Only a batch of one step ever waits."""
         if self._unsent:
             self._device.submit(self._unsent)
             self._unsent = []

@@ -200,6 +200,19 @@ def test_a_model_outlives_its_event_loop(device):
     assert len(answers) == 1
 
 
+def test_a_stream_outlives_its_event_loop():
+    async def read(stream):
+        return await anext(stream, None)
+
+    model = asyncio.run(load())
+    stream, loops = model.stream("Hello", **SAMPLED), 1
+    while asyncio.run(read(stream)) is not None:
+        loops += 1
+    asyncio.run(model.close())
+    assert loops > 5
+    assert stream.reply.token_ids == asyncio.run(fresh_answer("Hello", **SAMPLED)).token_ids
+
+
 def test_the_blocking_api_from_several_threads():
     expected = asyncio.run(fresh_answer("Hello", **SAMPLED))
     with pyweb.sync.load(TINY / "llama", quant="f16", device="cpu") as model, ThreadPoolExecutor(3) as threads:
