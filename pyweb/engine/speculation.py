@@ -21,6 +21,9 @@ _LONG_MESSAGE = 64
 _ROW_COST = {"hardware": 0.06, "software": 1.0, "cpu": 0.4}
 """What each further row adds to the time of a one-row step, until that has been measured."""
 _TIMINGS = 12
+"""A size of step counts as measured after this many batches."""
+_RETRY_AFTER = 20 * _TIMINGS
+"""Larger steps than the present one are tried again after this many batches, since they may no longer be slow."""
 
 
 class DraftPredictor:
@@ -53,25 +56,27 @@ class StepCost:
         self._timings: dict[int, deque[tuple[float, int]]] = {}
         self._scales: dict[int, float] = {}
         """Measured seconds over the estimate, by the rows that are computed."""
-        self._last_scale, self._observed = 1.0, 0
+        self._observed = 0
 
     def __call__(self, rows: int) -> float:
+        """Only steps that run get measured, so a size that has not been is guessed low, to give it a turn."""
         if rows > MAX_SEQUENCES:
             return math.inf
-        return self._estimate(rows) * self._scales.get(self._computed(rows), self._last_scale)
+        size, guess = self._computed(rows), min(self._scales.values(), default=1.0)
+        if size < min(self._scales, default=0):
+            guess /= MAX_SEQUENCES  # Otherwise drafts that began at once would never be compared with plain steps.
+        return self._estimate(rows) * self._scales.get(size, guess)
 
     def observe(self, rows: int, steps: int, seconds: float) -> None:
+        size = self._computed(rows)
         self._observed += 1
-        if (
-            self._observed % (20 * _TIMINGS) == 0
-        ):  # A size that once seemed slow, or ran at another depth, is tried again.
-            self._scales.clear()
-        timings = self._timings.setdefault(self._computed(rows), deque(maxlen=_TIMINGS))
+        if self._observed % _RETRY_AFTER == 0:
+            self._scales = {each: scale for each, scale in self._scales.items() if each <= size}
+        timings = self._timings.setdefault(size, deque(maxlen=_TIMINGS))
         timings.append((seconds, steps))
         if len(timings) == _TIMINGS:
             seconds_each, steps_each = zip(*sorted(timings)[:-1], strict=True)  # The longest may be a stall.
-            self._last_scale = max(sum(seconds_each) / sum(steps_each), 1e-6) / self._estimate(rows)
-            self._scales[self._computed(rows)] = self._last_scale
+            self._scales[size] = max(sum(seconds_each) / sum(steps_each), 1e-6) / self._estimate(rows)
 
     def _estimate(self, rows: int) -> float:
         return 1 + self._row_cost * (self._computed(rows) - 1)
