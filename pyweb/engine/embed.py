@@ -134,9 +134,8 @@ class Embedder:
         counts = np.array([len(text.pooled) for text in texts], np.float32)
         lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))  # `linalg.norm` would copy all the vectors
         vectors /= np.maximum(lengths if self._pooling.normalize else counts, 1e-12)[:, None]
-        return np.ascontiguousarray(
-            vectors[:, : self._pooling.width]
-        )  # cut after normalizing, as sentence-transformers does
+        # They are cut after normalizing, as sentence-transformers does.
+        return np.ascontiguousarray(vectors[:, : self._pooling.width])
 
     async def _work(self) -> None:
         in_flight: deque[tuple[list[_Share], asyncio.Future[bytes]]] = deque()
@@ -147,7 +146,8 @@ class Embedder:
                 if (self._queue or planned) and len(in_flight) < max(self._engine.pace.batches_in_flight, 2):
                     planned += () if planned else self._plan()
                     shares = planned.popleft()
-                    in_flight.append((shares, await self._send(shares)))
+                    if not all(share.job.done.done() for share in shares):  # A long text's caller may have left.
+                        in_flight.append((shares, await self._send(shares)))
                 else:
                     self._receive(in_flight[0][0], await asyncio.shield(in_flight[0][1]))
                     in_flight.popleft()

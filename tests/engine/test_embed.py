@@ -101,6 +101,19 @@ async def test_one_text_overtakes_many_and_cancelling_those_ends_their_work():
     assert least_cosine(found, EXPECTED["bert document"][:1]) >= 0.9999
 
 
+async def test_cancelling_a_long_text_ends_its_work():
+    async with await pyweb.load(TINY / "qwen3_embedding", quant="f16", device="cpu") as model:
+        model._engine.scheduler.chunk_rows = 4
+        steps, long = watch_steps(model), asyncio.ensure_future(model.embed(["~" * 90]))
+        while not steps:
+            await asyncio.sleep(0)
+        long.cancel()
+        async with model._engine.lock.take():
+            assert len(steps) < 5
+        found = await model.embed(TEXTS[:1])
+    assert least_cosine(found, EXPECTED["qwen3_embedding document"][:1]) >= 0.9999
+
+
 def test_the_first_token_can_be_the_pool(tmp_path):
     def first_states(name, texts, **pooling):
         folder = altered("bert", tmp_path / name, "1_Pooling/config.json", **pooling)
