@@ -158,7 +158,7 @@ class Scheduler:
         )
 
     def begin_sampling(self, batch: Batch) -> dict[int, int]:
-        """The slot of the mask for each seat whose mask the device has not predicted. The graph may change for it."""
+        """Adds to the graph the masks that the device has not predicted, and returns their slots, by seat."""
         slots = {}
         for sequence, _, _, samples in batch.live():
             runs_ahead = sequence.pending > samples * batch.steps
@@ -197,6 +197,7 @@ class Scheduler:
     def _accept(self, sequence: Sequence, results: list[Result], batch: Batch, last: bool) -> None:
         sequence.pending -= len(results)
         sequence.drafted_tokens += len(results) - 1
+        # Whether the token after this one has been sampled already, under a mask that the device predicted.
         sampled_ahead = sequence.matcher is not None and (
             not last
             or any(
@@ -260,8 +261,8 @@ class Scheduler:
         room = sequence.max_length - len(sequence.tokens) - sequence.pending
         if sequence.matcher is None:
             return room
-        # Two batches share the lead, since each submit costs the host about as much as a step. With no lead, one
-        # forward pass may still run while the token before it is read and its mask computed.
+        # The steps that may run ahead of the grammar are sent as two batches, since a submit costs the host about as
+        # much as a step. If none may, one forward pass can still run while the mask for its sampling is computed.
         lead = self._mask_lead(sequence)
         return min(room, lead // 2 + 1) if sequence.pending <= max(lead - lead // 2, 1) else 0
 

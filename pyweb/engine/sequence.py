@@ -87,6 +87,9 @@ class Sequence:
         self.unpredicted: tuple[Node, int] | None = None
         """The node and the token after which the device's prediction was last wrong."""
         self._predicted = 0
+        """How many masks in a row the device has predicted right."""
+        self._repeats: set[int] = set()
+        """The tokens that have left it at `node`. An edge for one of these would be wrong more often than right."""
         self._append_forced()
 
     @property
@@ -107,7 +110,10 @@ class Sequence:
         return self.matcher.mask() if (forced := self.matcher.forced()) is None else forced
 
     def append(self, token: int, logprobs: Logprobs | None, mask_version: int, sampled_ahead: bool) -> None:
-        """Takes a token that was sampled with that version of the mask graph. The next may be `sampled_ahead`."""
+        """Takes a token that was sampled with that version of the mask graph.
+
+        `sampled_ahead` says that the device has sampled the next one too, which is void if its mask was wrong.
+        """
         self.computed = len(self.tokens)
         self.logprobs += [logprobs] if logprobs else []
         self._push(token)
@@ -120,9 +126,14 @@ class Sequence:
             self.computed += self.pending > 0  # A step in flight has run the sampled token, which stays valid.
             self.discard_pending()
         elif self.node and (predicted := self.node.after(token, mask_version)).mask == self.next_mask():
+            if predicted is not self.node:
+                self._repeats.clear()
+            else:
+                self._repeats.add(token)
             self.node, self._predicted = predicted, self._predicted + 1
         elif self.node:
-            self.unpredicted = self.node, token
+            self.unpredicted = None if token in self._repeats else (self.node, token)
+            self._repeats.clear()
             self.node, self._predicted = None, 0
             if sampled_ahead:
                 self.discard_pending()
@@ -131,6 +142,7 @@ class Sequence:
         """Voids the steps in flight. If the sequence goes on, it does so by prefilling the tokens past `computed`."""
         self.epoch, self.pending, self.decoding = self.epoch + 1, 0, False
         self.remembered, self.node, self._predicted = min(self.remembered, self.computed), None, 0
+        self._repeats.clear()
 
     def _push(self, token: int) -> None:
         if self.predictor:

@@ -217,7 +217,6 @@ class Graph:
 
     def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
         """Records a call of a NumPy reference, which gets arrays in place of tensors, cut to the step's rows."""
-
         self._calls.append(_Call(out, reference, arguments))
 
     async def link(self) -> Program:

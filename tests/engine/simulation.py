@@ -91,7 +91,7 @@ class Simulation:
         self.meanwhile = lambda: None
         """What callers do while the engine waits for a readback."""
         self._page_table, self._history, self._lengths, self._seeds, self._masks = {}, {}, {}, {}, {}
-        self._results, self._mask_slots = deque(), {0: (None, {})}
+        self._results, self.mask_slots = deque(), {0: (None, {})}
         self._uses = {}
         """For each batch in flight, the pages that it reads or writes, with the sequences that do so."""
 
@@ -150,11 +150,12 @@ class Simulation:
         self._uses[id(batch)] = set()
         rows = self._prefill(batch) if batch.prefill else self._decode(batch)
         while self.scheduler.awaits_mask(batch):
+            assert batch.steps == 1, "the runner cannot wait in a batch of several steps"
             self._receive()
         self._masks |= self.scheduler.begin_sampling(batch)
         while self.scheduler.masks.changed:
             node = self.scheduler.masks.changed.pop()
-            self._mask_slots[node.slot] = node.mask, {token: edge.target.slot for token, edge in node.edges.items()}
+            self.mask_slots[node.slot] = node.mask, {token: edge.target.slot for token, edge in node.edges.items()}
         results = [self._sample(rows)]
         results += [self._sample(self._decode(batch)) for _ in range(batch.steps - 1)]
         self._results.append(results)
@@ -225,7 +226,7 @@ class Simulation:
             for token, position, activation in own:
                 if sampled and token != sampled[-1]:
                     break
-                mask, edges = self._mask_slots[self._masks[seat]]
+                mask, edges = self.mask_slots[self._masks[seat]]
                 sampled.append(choose(activation, history[: position + 1], self._seeds[seat], mask))
                 self.counts["edges followed"] += sampled[-1] in edges
                 self._masks[seat] = edges.get(sampled[-1], self._masks[seat])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pyweb.engine.sequence import Sequence
+from pyweb.nn.ops.sampler import Sampling
 from pyweb.text.grammar import GrammarCompiler, json_value
 from pyweb.text.grammar.rules import sequence, text_until, text_without
 from tests.engine.test_requests import load, prefilled, watch
@@ -75,3 +76,36 @@ async def test_steps_run_ahead_inside_a_long_string():
     assert reply.token_ids[-50:] == [70] * 50
     assert sum(waits) < 30
     assert prefilled(batches) == reply.usage.prompt_tokens
+
+
+# With logprobs, forced text is sampled under masks of one token.
+@pytest.mark.parametrize(("device", "logprobs"), [("cpu", None), ("cpu", 0), ("gpu", None)])
+async def test_a_second_reply_under_a_schema_waits_for_few_masks(device, logprobs):
+    keys = {key: {"type": "boolean"} for key in "abcdef"}
+    rule = json_value({"type": "object", "properties": keys, "required": [*keys]})
+    async with await load() as reference, await load(device) as model:
+        engine, prompt, waits = model._engine, model.tokenizer.encode("Once there was"), []
+        engine.pace.observe, engine.pace.steps_per_batch = lambda *_: None, 4  # whatever this machine's speed
+        grammars = GrammarCompiler(model.tokenizer, frozenset(), engine.programs.sampler.vocabulary, ())
+        expected, _ = await one_at_a_time(reference, grammars.matcher(rule, prompt), prompt, 200)
+        awaits_mask, counts = engine.scheduler.awaits_mask, []
+        engine.scheduler.awaits_mask = lambda batch: waits.append(awaits_mask(batch)) or waits[-1]
+        for _ in range(2):
+            reply = Sequence(prompt, 200, Sampling(logprobs=logprobs), matcher=grammars.matcher(rule, prompt))
+            assert [token async for token in engine.generate(reply)] == expected
+            counts.append(sum(waits))
+            waits.clear()
+    assert counts[1] < counts[0] / 2
+
+
+async def test_the_token_that_reaches_a_limit_on_length_is_not_mispredicted_in_later_replies():
+    async with await load() as model:
+        bias = {model.tokenizer.token_id('"'): 50, 70: 100}
+        settings = {"schema": {"type": "string", "maxLength": 50}, "logit_bias": bias, "temperature": 0}
+        model._engine.pace.observe = lambda *_: None
+        batches, tokens_prefilled = watch(model), []
+        for _ in range(4):
+            assert (await model.generate("Hello", **settings)).token_ids.count(70) == 50
+            tokens_prefilled.append(prefilled(batches))  # After each wrong prediction, a token is prefilled.
+            batches.clear()
+    assert tokens_prefilled[3] <= tokens_prefilled[1]

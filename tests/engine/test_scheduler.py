@@ -91,8 +91,35 @@ def test_random_traffic_gets_the_tokens_that_it_would_get_alone(mix):
             raise
     happened = {"copies", "void entries", "pauses", "cached", "evictions"}
     happened |= {"preemptions"} if "full" in mix else set()
-    happened |= set() if "state" in mix else {"accepted", "rejected"}
+    happened |= set() if "state" in mix else {"accepted", "rejected", "edges followed"}
     assert happened <= {name for name, count in counts.items() if count >= 5}
+
+
+@pytest.mark.parametrize("mix", ["full", "full window", "full state"])
+def test_the_mask_graph_can_be_cleared_while_sequences_run_ahead(mix, monkeypatch):
+    slots, counts = SEATS + 6, Counter()
+    monkeypatch.setattr("pyweb.engine.mask_graph.MAX_SEQUENCES", SEATS)
+    monkeypatch.setattr("pyweb.engine.mask_graph.MASK_SLOTS", slots)
+    monkeypatch.setattr("pyweb.engine.mask_graph.MASK_EDGES", 2)
+    for seed in range(SEEDS):
+        rng, simulation, expected = random.Random(seed), roomy(mix), {}
+        scheduler = simulation.scheduler
+        scripts = [rng.choices(["free", "forced", "masked", "masked"], k=rng.randint(2, 5)) for _ in range(2)]
+        for _ in range(10):
+            prompt, script = noise(rng, 5), rng.choice(scripts)
+            scheduler.add(sequence := Sequence(prompt, 40, matcher=Matcher(script)))
+            expected[sequence] = tokens_alone(prompt, 40, 0, (), Matcher(script), mix.split(), simulation.window)
+        for _ in range(5000):
+            if not simulation.busy:
+                break
+            ahead = [each.node for each in scheduler.running if each.node and each.node.slot and each.pending]
+            simulation.turn(steps=rng.choice([1, 2, 5]))
+            counts["cleared under a step"] += any(not node.slot for node in ahead)
+        assert [sequence.tokens for sequence in expected] == [*expected.values()]
+        assert max(simulation.mask_slots) < slots
+        assert max(len(edges) for _, edges in simulation.mask_slots.values()) <= 2
+        counts += simulation.counts
+    assert min(counts["cleared under a step"], counts["edges followed"]) >= 20
 
 
 @pytest.mark.parametrize("mix", MIXES)

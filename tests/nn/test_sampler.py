@@ -8,7 +8,17 @@ import pytest
 
 from pyweb.nn.graph import Graph
 from pyweb.nn.ops.propose import propose
-from pyweb.nn.ops.sampler import MAX_BIASES, NOT_FINITE, REJECTED, Sampler, Sampling, Stages, sample
+from pyweb.nn.ops.sampler import (
+    MASK_EDGES,
+    MASK_SLOTS,
+    MAX_BIASES,
+    NOT_FINITE,
+    REJECTED,
+    Sampler,
+    Sampling,
+    Stages,
+    sample,
+)
 from pyweb.nn.step import MAX_SEQUENCES, causal_rows
 from tests.nn.rig import normal, only_on
 
@@ -25,24 +35,33 @@ class Chat:
     prompt: Sequence[int] = (0,)
     allowed: Sequence[int] | None = None
     drafts: Sequence[int] = ()
+    slot: int = 0
+    """Where it begins in the mask graph."""
 
 
 def seat_of(index):
     return (2 + 29 * index) % MAX_SEQUENCES
 
 
-def decode(rig, chats, count, vocabulary=None, bucket=1):
+def mask_of(allowed, vocabulary):
+    return np.packbits(np.isin(range(-(-vocabulary // 32) * 32), allowed), bitorder="little").tobytes()
+
+
+def decode(rig, chats, count, vocabulary=None, bucket=1, nodes=()):
     """The sampler after one submit of `count` steps, and its results: `[step, row, word]`."""
     sampler, rows = Sampler(rig.workspace, vocabulary or len(chats[0].logits), MAX_SEQUENCES * SEAT_SLOTS), []
+    for node in nodes:
+        sampler.store_mask(*node)
     for index, chat in enumerate(chats):
         seat = seat_of(index)
         sampler.start(seat, chat.sampling, len(chat.prompt))
+        if chat.slot:
+            sampler.use_mask(seat, chat.slot)
         rig.append(sampler, seat, seat * SEAT_SLOTS, chat.prompt)
         if chat.drafts:
             sampler.remember(seat * SEAT_SLOTS + len(chat.prompt), chat.drafts)
         if chat.allowed is not None:
-            bits = np.isin(range(-(-sampler.vocabulary // 32) * 32), chat.allowed)
-            sampler.store_mask(1 + seat, np.packbits(bits, bitorder="little").tobytes(), {})
+            sampler.store_mask(1 + seat, mask_of(chat.allowed, sampler.vocabulary), {})
             sampler.use_mask(seat, 1 + seat)
         rows.append(causal_rows([chat.prompt[-1], *chat.drafts], len(chat.prompt) - 1, seat * SEAT_SLOTS, seat))
     logits = np.array([chat.logits for chat in chats for _ in range(1 + len(chat.drafts))])
@@ -152,6 +171,25 @@ def test_drafts_count_until_the_first_that_plain_decoding_would_not_give(gpu, cp
         history, lengths = rig.read(sampler.history).reshape(MAX_SEQUENCES, -1), rig.read(sampler.lengths)
         for index, (_, _, added) in enumerate(cases):
             assert history[seat_of(index), : lengths[seat_of(index)]].tolist() == prompt + added
+
+
+@only_on("naga-software", "tint-software")
+def test_each_seat_follows_the_edges_of_the_mask_graph(gpu, cpu):
+    logits, last = np.arange(300, dtype=np.float32) / 100, MASK_SLOTS - 1  # The highest token that is allowed wins.
+    nodes = [
+        (1, mask_of([3, 40], 300), {3: 4, 40: 2}),
+        (2, 0, {0: last}),
+        (last, 299, {**dict.fromkeys(range(MASK_EDGES - 1), 1), 299: 3}),  # Its last edge is the one to take.
+        (3, mask_of([31, 32], 300), {31: 1}),  # The token 32 has no edge, so the mask stays.
+        (4, 31, {31: 1}),
+        (5, 0, {}),  # An unused edge is not one for the token 0.
+    ]
+    chats = [Chat(logits, Sampling(), slot=slot) for slot in (1, 0, 4, 5)] + [Chat(logits, Sampling(5.0), slot=2)]
+    for rig in cpu, gpu:
+        *greedy, drawn = decode(rig, chats, 6, bucket=8, nodes=nodes)[1][..., 0].T.tolist()
+        assert greedy == [[40, 0, 299, 32, 32, 32], [299] * 6, [31, 40, 0, 299, 32, 32], [0] * 6]
+        assert drawn[:2] == [0, 299]
+        assert drawn[2] in (31, 32)
 
 
 def greedy_by_the_book(chat, count):
