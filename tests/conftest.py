@@ -13,6 +13,7 @@ SLOW = [
     "cli/test_terminal.py",
     "engine/test_batching.py*gpu",
     "engine/test_closing.py",
+    "engine/test_constrained.py::test_a_second*gpu",
     "engine/test_dash.py*gpu",
     "engine/test_default_limits.py",
     "engine/test_embed.py",
