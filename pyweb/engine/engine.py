@@ -204,7 +204,7 @@ class Engine:
         self._sent.popleft()
         now = time.perf_counter()
         if not batch.prefill:
-            self.pace.observe(steps, now - sent_at)
+            self.pace.observe(steps, now - sent_at, len(batch.entries))
             if not any(entry.sequence.matcher for entry in batch.entries):  # Waiting for masks is not the GPU's time.
                 rows = sum(entry.samples for entry in batch.entries)
                 self._step_cost.observe(rows, batch.steps, now - max(sent_at, self._received_at))

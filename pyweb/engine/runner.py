@@ -16,6 +16,7 @@ from pyweb.nn.graph import Workspace
 from pyweb.nn.step import MAX_SEQUENCES, PAGE, PAGES, PAGES_OFFSET, ROW, causal_rows, step_bytes
 
 _SHORTEST_LEAD = 0.012
+_LEAD_PER_SEQUENCE = 0.002
 _MAX_STEPS_PER_BATCH = 64
 
 
@@ -41,9 +42,11 @@ class Pace:
         # On a software adapter or the cpu device, running ahead would overlap nothing.
         return cls(3 if workspace.device.capabilities.kind == "hardware" else 1, min(readbacks))
 
-    def observe(self, steps: int, seconds: float) -> None:
+    def observe(self, steps: int, seconds: float, sequences: int) -> None:
         """Adjusts the batch size: a batch took `seconds` to come back, with `steps` in flight including its own."""
-        fitting = round(self._lead / self.batches_in_flight * steps / max(seconds, 1e-6))
+        # Each readback wakes every sequence's reader, and one reply's end wastes only its own row, so crowds go further.
+        lead = max(self._lead, _LEAD_PER_SEQUENCE * sequences)
+        fitting = round(lead / self.batches_in_flight * steps / max(seconds, 1e-6))
         self.steps_per_batch = max(1, min(fitting, 2 * self.steps_per_batch, _MAX_STEPS_PER_BATCH))
 
 
