@@ -11,6 +11,8 @@ from pyweb.loader import open_pack
 from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
 from tests.browser.harness import finish
+from tests.engine.test_batching import alone
+from tests.engine.test_sampling import PENALIZED, REPEATING
 from tests.routers import TOKENS, write_routed_pack
 from tests.support import DATA, LOGITS_TOLERANCE, TINY, altered, relative_error, transformers_logits
 from tests.text.tools.support import calling_model
@@ -93,6 +95,39 @@ async def replies(source, **options):
     expected = finish(native["replies"](calling, quant="f16", device="cpu"))
     jsonschema.validate(expected[0], schema)
     assert python.run(code + "result = await replies('calling')", schema=schema) == expected
+
+
+def test_concurrent_and_speculated_requests_give_the_native_replies(python, routed):
+    code = """
+import asyncio, math, pyweb
+async with await pyweb.load("llama") as model:
+    replies = await asyncio.gather(*(model.generate(prompt, **settings) for prompt, settings in eval(mixed)))
+    # Drafts pay only where a few more rows cost little, as on a real GPU.
+    model._engine.scheduler.step_cost = lambda rows: 1 + rows / 100 if rows <= 32 else math.inf
+    model._engine.pace.observe, model._engine.pace.steps_per_batch = lambda *_: None, 2
+    replies += await model.generate_many(iter(prompts), **eval(repeating))
+result = [
+    [(reply.usage.prompt_tokens, reply.token_ids, reply.text) for reply in replies],
+    [each.logprob for reply in replies for token in reply.logprobs or () for each in (token, *token.top)],
+    [reply.usage.accepted_tokens for reply in replies[-len(prompts) :]],
+]
+"""
+    mixed = [
+        ("Hello", {"max_tokens": 6, "temperature": 0, "logprobs": 2}),
+        ("Hello", {"max_tokens": 4, "top_k": 20} | PENALIZED),
+        (
+            "Who?",
+            {"max_tokens": 8, "seed": 4, "schema": {"type": "array", "items": {"type": "integer"}, "minItems": 5}},
+        ),
+    ]
+    prompts, repeating = ["Hello", "<|im_end|>"], REPEATING | PENALIZED | {"max_tokens": 24}
+    expected = finish(alone(routed, [*mixed, *((prompt, repeating) for prompt in prompts)]))
+    # JSON would turn the token ids in a `logit_bias` into strings.
+    answers, logprobs, accepted = python.run(code, mixed=repr(mixed), prompts=prompts, repeating=repr(repeating))
+    assert answers == [[reply.usage.prompt_tokens, reply.token_ids, reply.text] for reply in expected]
+    wanted = [each.logprob for reply in expected for token in reply.logprobs or () for each in (token, *token.top)]
+    assert logprobs == pytest.approx(wanted, abs=0.02)
+    assert min(accepted) > 0
 
 
 def test_spare_rows_end_tokens_and_split_characters(python, ending):
