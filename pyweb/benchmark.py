@@ -16,7 +16,7 @@ from pyweb.model import Model
 from pyweb.nn.graph import ceil_div
 from pyweb.nn.ops.sampler import Stages
 from pyweb.nn.step import MAX_SEQUENCES, PAGE
-from pyweb.stream import Stream
+from pyweb.stream import Stream, read_to_end
 
 _WARM_UP_SECONDS = 0.3
 """An idle GPU lowers its clock, and takes this long to raise it again."""
@@ -123,15 +123,10 @@ class Timer:
         self._kept = {page for pool in pools for page in pool.idle}
 
     async def _run(self, prompts: list[list[int]], generated: int) -> list[Stream]:
-        async def read(stream: Stream) -> Stream:
-            async with stream:
-                async for _ in stream:
-                    pass
-            return stream
-
         settings: Settings = {**self._settings, "max_tokens": generated}
         streams = [self._model._stream("", prompt, settings, end_tokens=frozenset()) for prompt in prompts]
-        return await asyncio.gather(*map(read, streams))
+        await asyncio.gather(*map(read_to_end, streams))
+        return streams
 
     def _draw(self, count: int) -> list[int]:
         """Random tokens. The first is a new one each time, so that none of them is found in the prefix cache."""

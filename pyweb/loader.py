@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pyweb import host, models
 from pyweb.engine.engine import Engine
-from pyweb.engine.settings import whole_number
+from pyweb.engine.settings import checked_progress, whole_number
 from pyweb.errors import BadArgument, LoadError, Unsupported
 from pyweb.host.protocols import Device, Folder
 from pyweb.model import Model
@@ -63,9 +63,7 @@ async def load(
     """
     context = check_options(context, attention, device)
     budget = 0 if kv_cache_tokens is None else whole_number("kv_cache_tokens", kv_cache_tokens, least=1)
-    if progress is not None and not callable(progress):
-        raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
-    progress = progress or no_progress
+    progress = checked_progress(progress)
 
     async def read() -> _Parts:
         return await _parts(await open_pack(source, quant, progress), context, attention, budget)

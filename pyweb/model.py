@@ -10,10 +10,10 @@ from pyweb import models
 from pyweb.engine.embed import Embedder, longest_text, prepare_texts
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Encoded, Prompt, RequestBuilder
-from pyweb.engine.settings import Settings, check_before_loading, check_keywords, whole_number
+from pyweb.engine.settings import Settings, check_before_loading, check_keywords, checked_progress, whole_number
 from pyweb.engine.window import answer_all, count_prompts
 from pyweb.errors import BadArgument, Error, Unsupported
-from pyweb.results import Info, Progress, Reply, no_progress
+from pyweb.results import Info, Progress, Reply
 from pyweb.stream import Stream, read_to_end
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
@@ -204,9 +204,3 @@ class Model:
     def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
         """A stream for the benchmark, whose prompts are tokens and whose replies must not end early."""
         return Stream(self._engine, self._requests.request(Encoded(text, tokens), settings, end_tokens), self.tokenizer)
-
-
-def checked_progress(progress: Progress | None) -> Progress:
-    if progress is not None and not callable(progress):
-        raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
-    return no_progress if progress is None else progress

@@ -8,7 +8,10 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 class Progress(Protocol):
-    """A callback for each stage of loading. `done` and `total` count bytes, or programs in the stage `compile`."""
+    """A callback for each stage of loading, and for `generate_many` and `embed`.
+
+    `done` and `total` count bytes, or programs, replies and texts in the stages `compile`, `generate` and `embed`.
+    """
 
     def __call__(self, stage: str, done: int, total: int, /) -> object: ...
 

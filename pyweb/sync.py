@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from pyweb import host, loader
 from pyweb.engine.request import Prompt
-from pyweb.engine.settings import Settings
+from pyweb.engine.settings import Settings, checked_progress
 from pyweb.engine.window import count_prompts
 from pyweb.errors import Unsupported
 from pyweb.model import Model as AsyncModel
-from pyweb.model import checked_progress
 from pyweb.results import Event, Info, Progress, Reply
 from pyweb.stream import Stream as AsyncStream
 from pyweb.weights.formats import Floats

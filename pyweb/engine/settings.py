@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from pyweb.errors import BadArgument, LoadError, about
 from pyweb.nn.ops.sampler import MAX_BIASES, MAX_LOGPROBS, Sampling
+from pyweb.results import Progress, no_progress
 from pyweb.text.grammar import Rule, as_schema, json_value
 from pyweb.text.stops import StopStrings
 from pyweb.text.tools.definitions import ToolSet, as_tool_set
@@ -52,6 +53,13 @@ def check_before_loading(settings: Settings) -> None:
     stop_strings(settings)
     schema_rule(settings)
     continues_message(settings)
+    speculates(settings)
+
+
+def checked_progress(progress: Progress | None) -> Progress:
+    if progress is not None and not callable(progress):
+        raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
+    return no_progress if progress is None else progress
 
 
 def whole_number(name: str, value: object, least: float = -math.inf) -> int:

@@ -82,7 +82,8 @@ async def test_bad_arguments_are_not_blamed_on_a_prompt():
         for single in "Hello", b"Hello", {"role": "user", "content": "Hello"}, None:
             with pytest.raises(pyweb.BadArgument, match="use generate for one"):
                 await model.generate_many(single)
-        for prompts, wrong in ([], {"top_p": 2}), ([], {"progress": 1}), (["a"], {"logit_bias": {10**6: 1}}):
+        without_prompts = [([], wrong) for wrong in ({"top_p": 2}, {"progress": 1}, {"speculate": "no"})]
+        for prompts, wrong in *without_prompts, (["a"], {"logit_bias": {10**6: 1}}):
             with pytest.raises(pyweb.BadArgument, match=f"^{next(iter(wrong))} "):
                 await model.generate_many(prompts, **wrong)
     with pytest.raises(pyweb.Error, match="closed"):
