@@ -17,6 +17,7 @@ from pyweb.nn.step import MAX_SEQUENCES, PAGE, PAGES, PAGES_OFFSET, ROW, causal_
 
 _SHORTEST_LEAD = 0.012
 _LEAD_PER_SEQUENCE = 0.002
+"""Seconds of steps in flight. With many sequences the lead is longer, since each readback wakes all their readers."""
 _MAX_STEPS_PER_BATCH = 64
 
 
@@ -44,7 +45,6 @@ class Pace:
 
     def observe(self, steps: int, seconds: float, sequences: int) -> None:
         """Adjusts the batch size: a batch took `seconds` to come back, with `steps` in flight including its own."""
-        # Each readback wakes every sequence's reader, and one reply's end wastes only its own row, so crowds go further.
         lead = max(self._lead, _LEAD_PER_SEQUENCE * sequences)
         fitting = round(lead / self.batches_in_flight * steps / max(seconds, 1e-6))
         self.steps_per_batch = max(1, min(fitting, 2 * self.steps_per_batch, _MAX_STEPS_PER_BATCH))
