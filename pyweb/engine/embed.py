@@ -144,7 +144,8 @@ class Embedder:
             while self._queue or planned or in_flight:
                 self._engine.lock.check_open()
                 if (self._queue or planned) and len(in_flight) < max(self._engine.pace.batches_in_flight, 2):
-                    planned += () if planned else self._plan()
+                    if not planned:
+                        planned += self._plan()
                     shares = planned.popleft()
                     if not all(share.job.done.done() for share in shares):  # A long text's caller may have left.
                         in_flight.append((shares, await self._send(shares)))
@@ -154,11 +155,13 @@ class Embedder:
         except BaseException as error:
             await asyncio.gather(*(sums for _, sums in in_flight), return_exceptions=True)
             self._queue.clear()
-            for job in self._jobs:
-                if not job.done.done():
-                    job.done.set_exception(error) if isinstance(error, Exception) else job.done.cancel()
+            waiting = [job.done for job in self._jobs if not job.done.done()]
             if not isinstance(error, Exception):
+                for done in waiting:
+                    done.cancel()
                 raise
+            for done in waiting:
+                done.set_exception(error)
 
     def _plan(self) -> list[list[_Share]]:
         """One step of whole texts, or else the steps of one long text. A recurrent model takes one text per step."""

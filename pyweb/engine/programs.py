@@ -70,10 +70,11 @@ class Programs:
     def map_in_order(self, slots: int, seats: int = 1) -> None:
         """Gives each seat's first `slots` slots pages of their own, for work that goes past the block manager."""
         pages = min(power_of_two(ceil_div(slots, PAGE)), self.seat_slots // PAGE)
+        total = min(seats * pages, ceil_div(self._blueprint.slots, PAGE))
         for pool in "full", "window":
-            self.grow(pool, min(seats * pages, ceil_div(self._blueprint.slots, PAGE)))
+            self.grow(pool, total)
         # Seats that would overflow the budget share pages, as they do a common prefix.
-        table = np.resize(identity_pages(min(seats * pages, ceil_div(self._blueprint.slots, PAGE))), (seats, pages))
+        table = np.resize(identity_pages(total), (seats, pages))
         for seat, entries in enumerate(table):
             offset = PAGES_OFFSET + seat * self.seat_slots // PAGE * table.itemsize
             self._workspace.device.write(self.step.buffer, offset, entries.tobytes())

@@ -82,9 +82,7 @@ def stop_strings(settings: Settings) -> StopStrings:
 
 @about("speculate")
 def speculates(settings: Settings) -> bool:
-    if not isinstance(given := settings.get("speculate"), bool | None):
-        raise BadArgument(f"speculate must be True or False, not {given!r:.60}")
-    return given is not False
+    return _flag("speculate", settings.get("speculate")) is not False
 
 
 def schema_rule(settings: Settings) -> Rule | None:
@@ -99,9 +97,7 @@ def schema_rule(settings: Settings) -> Rule | None:
 
 @about("continue_message")
 def continues_message(settings: Settings) -> bool:
-    given = settings.get("continue_message")
-    if given is not None and not isinstance(given, bool):
-        raise BadArgument(f"continue_message must be True or False, not {given!r:.60}")
+    given = _flag("continue_message", settings.get("continue_message"))
     if given and settings.get("raw"):
         raise BadArgument("continue_message needs the chat template, which raw=True turns off; leave one of them out")
     if given and settings.get("schema") is not None:
@@ -172,6 +168,12 @@ def _logprobs(given: object) -> int | None:
     if given is not None and (count := whole_number("logprobs", given, least=0)) > MAX_LOGPROBS:
         raise BadArgument(f"logprobs asks for {count} alternatives to each token; ask for at most {MAX_LOGPROBS}")
     return None if given is None else count
+
+
+def _flag(name: str, value: object) -> bool | None:
+    if not isinstance(value, bool | None):
+        raise BadArgument(f"{name} must be True or False, not {value!r:.60}")
+    return value
 
 
 def _number(name: str, value: object, least: float, most: float) -> float:

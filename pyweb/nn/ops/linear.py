@@ -51,14 +51,13 @@ class _Tile:
     side: int
     own_tokens: int
     own_outputs: int
-    groups: int
     speed: float
     """The tile's measured throughput on a fully occupied GPU, relative to the largest tile's."""
     per_core: int
     """How many such workgroups keep a core busy."""
 
 
-_MEDIUM, _LARGE = _Tile(64, 4, 8, 1, 0.9, 3), _Tile(128, 8, 8, 1, 1.0, 1)
+_MEDIUM, _LARGE = _Tile(64, 4, 8, 0.9, 3), _Tile(128, 8, 8, 1.0, 1)
 
 
 @dataclass(frozen=True)
@@ -215,7 +214,7 @@ def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split
     tile, splits = min(((tile, splits) for tile in tiles for splits in range(1, max_splits + 1)), key=cost)
     teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
     why = f"tiles of {tile.side} by {tile.side} in {splits} split(s), which fit workgroup memory and leave fewest idle"
-    return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, tile.groups, teams, splits)
+    return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, 1, teams, splits)
 
 
 def product_reference(
