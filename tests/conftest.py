@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 import signal
 from fnmatch import fnmatchcase
@@ -58,6 +59,13 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYWEB_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_garbage():
+    """A module's finalizers run before the next module starts, which may turn their warnings into errors."""
+    yield
+    gc.collect()
 
 
 def pytest_itemcollected(item):

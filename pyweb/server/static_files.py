@@ -2,8 +2,10 @@
 
 import gzip
 import re
+import shutil
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -55,7 +57,7 @@ class FileTable:
         self._files, self._immutable = files, immutable
         self._hashes = {path: sha256_hex(file) for path, file in files.items() if isinstance(file, bytes)}
         self._lock = threading.Lock()
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: Path | None = None
 
     def respond(self, request: Request) -> Response:
         """The endpoint for a route with a `path` parameter. It reads the disk, so Starlette runs it on a thread."""
@@ -66,7 +68,7 @@ class FileTable:
 
     def delete_copies(self) -> None:
         if self._folder:
-            self._folder.cleanup()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _file_response(self, path: str, asked: Headers) -> Response:
         file, suffix = self._files[path], PurePosixPath(path).suffix.lower()
@@ -100,9 +102,11 @@ class FileTable:
     def _copy(self, name: str, content: Callable[[], bytes]) -> Path:
         """A temporary file that holds `content()`. It is written again if the system has cleared it away."""
         with self._lock:
-            if not (self._folder and Path(self._folder.name).is_dir()):
-                self._folder = tempfile.TemporaryDirectory(prefix="pyweb-site-", ignore_cleanup_errors=True)
-            copy, draft = Path(self._folder.name, name), Path(self._folder.name, "draft")
+            if not (self._folder and self._folder.is_dir()):
+                self._folder = Path(tempfile.mkdtemp(prefix="pyweb-site-"))
+                # A server that runs no lifespan never calls `delete_copies`.
+                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+            copy, draft = self._folder / name, self._folder / "draft"
             if not copy.exists():
                 draft.write_bytes(content())  # A full disk must not leave half a file under the final name.
                 draft.replace(copy)

@@ -78,6 +78,7 @@ def test_the_runtime_is_compressed_for_those_who_ask_and_weights_never(client, p
     assert "Content-Encoding" not in client.get(paths["shard"]).headers
 
 
+@pytest.mark.filterwarnings("error")  # Replacing the folder must not warn of a leak.
 def test_temporary_copies_come_back_if_cleared_away_and_end_with_the_server(tmp_path, monkeypatch):
     app = create_app([])
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
