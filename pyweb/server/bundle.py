@@ -75,9 +75,14 @@ class Application:
     """The included files, by their paths relative to the script."""
     packages: Sequence[Package]
     page: OwnPage | None
-    """None for the generated form."""
+    """None for the generated form, or the chat."""
     page_files: Mapping[str, Path]
     """The same files, by their paths relative to the page."""
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether the page is the chat's, answered by the script's `@pyweb.chat` function."""
+        return self.script.chats and self.page is None
 
     def archive(self) -> bytes:
         """A zip of the script and the included files, which the browser unpacks as the script's folder."""
@@ -97,6 +102,8 @@ def read_application(
     own_modules = {name.split("/")[0].removesuffix(".py") for name in included}
     script.check_imports(own_modules.union(*(package.modules for package in packages)))
     if page_path is None:
+        if script.chats and script.exposes:
+            _log.warning("%s gets the chat page, which does not show its @pyweb.expose functions.", script.name)
         return Application(script, included, packages, None, {})
 
     page = OwnPage(read_text(page_path))

@@ -25,13 +25,20 @@ class Script:
         except OSError as error:
             raise BadArgument(f"cannot read --script {path} ({error.strerror}); name a Python file") from error
         self._tree = _parse(self.source, self.name)
-        self._check_exposes()
+        self._from_pyweb = _names_from_pyweb(self._tree)
+        self.exposes = _exposes(self._tree)
+        self.chats = self._has_chat_function()
+        if not (self.exposes or self.chats):
+            raise BadArgument(
+                f"{self.name} exposes no function; put @pyweb.expose above each one that the page may call, "
+                "or @pyweb.chat above the one that answers a chat"
+            )
 
     def mentions(self, text: str) -> bool:
         return any(isinstance(node, ast.Constant) and node.value == text for node in ast.walk(self._tree))
 
     def loaded_models(self) -> list[str]:
-        """The sources that the script passes to `pyweb.load` as string literals or module-level constants."""
+        """The sources that the script passes to `pyweb.load` or `pyweb.shared` as literals or top-level constants."""
         constants = {
             target.id: statement.value
             for statement in self._tree.body
@@ -42,7 +49,7 @@ class Script:
         found = []
         for node in ast.walk(self._tree):
             match node:
-                case ast.Call(func=ast.Attribute(value=ast.Name(id="pyweb"), attr="load"), args=[source]):
+                case ast.Call(func=function, args=[source]) if self._refers_to(function, "load", "shared"):
                     match constants.get(source.id) if isinstance(source, ast.Name) else source:
                         case ast.Constant(value=str(name)):
                             found.append(name)
@@ -64,12 +71,47 @@ class Script:
                         "add its wheel with --package, or your own file or folder with --include"
                     )
 
-    def _check_exposes(self) -> None:
-        for node in ast.walk(self._tree):
-            match node:
-                case ast.Attribute(attr="expose") | ast.Name(id="expose") | ast.alias(name="expose", asname=str()):
-                    return
-        raise BadArgument(f"{self.name} exposes no function; put @pyweb.expose above each one that the page may call")
+    def _has_chat_function(self) -> bool:
+        lines = sorted(
+            use.lineno
+            for node in ast.walk(self._tree)
+            for use in ([node.func] if isinstance(node, ast.Call) else getattr(node, "decorator_list", []))
+            if self._refers_to(use, "chat")
+        )
+        if len(lines) > 1:
+            raise BadArgument(f"{self.name}, line {lines[1]}: line {lines[0]} has @pyweb.chat already; keep only one")
+        return bool(lines)
+
+    def _refers_to(self, node: ast.expr, *functions: str) -> bool:
+        """Whether `node` is one of pyweb's `functions`, under whatever name the script imported it."""
+        match node:
+            case ast.Attribute(value=ast.Name(id=name), attr=function):
+                return self._from_pyweb.get(name) == "pyweb" and function in functions
+            case ast.Name(id=name):
+                return self._from_pyweb.get(name) in functions
+        return False
+
+
+def _names_from_pyweb(tree: ast.Module) -> dict[str, str]:
+    """Maps the script's names for pyweb and its members to their real names."""
+    names = {"pyweb": "pyweb"}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=aliases):
+                names |= {alias.asname: "pyweb" for alias in aliases if alias.name == "pyweb" and alias.asname}
+            case ast.ImportFrom(module="pyweb", names=[ast.alias(name="*")]):
+                names |= {name: name for name in ("chat", "load", "shared")}
+            case ast.ImportFrom(module="pyweb", names=aliases):
+                names |= {alias.asname or alias.name: alias.name for alias in aliases}
+    return names
+
+
+def _exposes(tree: ast.Module) -> bool:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr="expose") | ast.Name(id="expose") | ast.alias(name="expose", asname=str()):
+                return True
+    return False
 
 
 def _parse(source: bytes, name: str) -> ast.Module:

@@ -41,7 +41,7 @@ class Site:
 
 def site_files(site: Site, runtime: Path) -> Files:
     """Everything a visitor may fetch. `runtime` is the folder from `ensure_runtime`."""
-    unused = _CHAT_ONLY if site.application else ("app/", "pyweb.js")
+    unused = ("app/", "pyweb.js") if not site.application else () if site.application.is_chat else _CHAT_ONLY
     files: Files = {name: path for name, path in files_under(STATIC).items() if not name.startswith(unused)}
     listing: dict[str, object] = {
         "packs": [_add_pack(files, pack, site.aliases) for pack in site.packs],
@@ -66,14 +66,16 @@ def _add_application(files: Files, application: Application) -> dict[str, object
     form = files.pop("app/index.html")
     files.update(wheels)
     files["app/script.zip"] = application.archive()
-    files["index.html"] = application.page.encode() if application.page else form
+    if not application.is_chat:
+        files["index.html"] = application.page.encode() if application.page else form
     for name, path in application.page_files.items():
         top = name.split("/")[0].lower()
         if top in ("packs", "runtime", "site.json", RECORD) or name.lower() in files or top in files:
             raise BadArgument(f"--include would publish {path} as {name}, which the site needs for itself; rename it")
     # The files are read now, so that an edit while the server runs cannot invalidate their hashes in site.json.
     files.update({name: path.read_bytes() for name, path in application.page_files.items()})
-    return {"script": application.script.name, "archive": "app/script.zip", "wheels": list(wheels)}
+    script = application.script.name
+    return {"script": script, "archive": "app/script.zip", "wheels": list(wheels), "chat": application.is_chat}
 
 
 def _add_pack(files: Files, pack: Pack, aliases: Mapping[str, Pack]) -> dict[str, object]:

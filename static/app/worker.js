@@ -3,6 +3,7 @@
 import { download } from "../download.js";
 import { readSite, startFailure, startPython } from "../python.js";
 import { onWarning } from "../storage.js";
+import { installPackages } from "./packages.js";
 
 const FOLDER = "/app";
 
@@ -11,14 +12,13 @@ onWarning((text) => postMessage({ type: "warning", text }));
 
 async function boot() {
   const site = await readSite();
-  const { script, archive, wheels } = site.application;
-  const fetchFile = (path) => download(new URL(`../${path}`, import.meta.url).href, { sha256: site.files[path] });
-  const own = [archive, ...wheels].map(fetchFile);
-  const [pyodide, folder, ...packages] = await Promise.all([startPython(site, progress), ...own]);
+  const { script, archive } = site.application;
+  const [pyodide, folder] = await Promise.all([
+    installPackages(site, startPython(site, progress)),
+    download(new URL(`../${archive}`, import.meta.url).href, { sha256: site.files[archive] }),
+  ]);
   // A global, so that the browser's console can reach Python.
   self.pyodide = pyodide;
-  const extractDir = pyodide.pyimport("sysconfig").get_path("purelib");
-  for (const wheel of packages) pyodide.unpackArchive(wheel, "zip", { extractDir });
   pyodide.unpackArchive(folder, "zip", { extractDir: FOLDER });
   const { Calls } = pyodide.pyimport("pyweb.page.calls");
   const calls = Calls(`${FOLDER}/${script}`, (json) => postMessage(JSON.parse(json)));

@@ -87,6 +87,8 @@ def test_a_site_names_no_folder_of_this_machine(project):
         ("import pyweb\n# @pyweb.expose\ndef hello(): ...", "exposes no function"),
         ("from pyweb import expose", "exposes no function"),
         ("", "exposes no function"),
+        ("import pyweb, other\nchat = other.chat\n@chat\n@other.chat\ndef a(): pyweb.x.chat()", "exposes no function"),
+        ("import pyweb as p\n@p.chat\ndef a(): ...\np.chat(a)", "line 4: line 2 has @pyweb.chat already"),
         (SCRIPT + "import pandas.io", "line 4: the browser has no module pandas; .* --package"),
         (SCRIPT + "from pyweb import sync", "pyweb.sync does not run in a browser"),
         (SCRIPT + "from . import other", "relative import"),
@@ -154,6 +156,22 @@ def test_a_missing_model_or_file_gets_a_notice(project, capsys, caplog):
     build_site(None, script=project / "app.py", page=project / "p.html", includes=[project / "a b.png"])
     assert "add --model some/model" in capsys.readouterr().err
     assert caplog.messages == ["p.html loads look.css, which is not on the site; add it with --include."]
+
+
+@pytest.mark.parametrize(
+    ("imports", "prefix"),
+    [("import pyweb", "pyweb."), ("from pyweb import chat, shared", ""), ("import pyweb as p", "p.")],
+)
+def test_a_chat_function_gets_the_chat_page_unless_there_is_another(project, capsys, imports, prefix):
+    source = f"{imports}\n@{prefix}chat\nasync def respond(messages): await {prefix}shared('some/model')"
+    write(project, {"app.py": source, "p.html": "<p>"})
+    files = site_files(build_site(None, script=project / "app.py"), fetch_runtime())
+    assert "add --model some/model" in capsys.readouterr().err
+    assert files["index.html"] == ROOT / "static/index.html"
+    assert {"chat/main.js", "style.css", "app/worker.js", "pyweb.js"} <= files.keys()
+    assert json.loads(files["site.json"])["application"]["chat"]
+    files = site_files(build_site(None, script=project / "app.py", page=project / "p.html"), fetch_runtime())
+    assert (files["index.html"], "chat/main.js" in files) == (b"<p>", False)
 
 
 def test_the_script_and_the_page_each_find_includes_where_they_do_on_the_disk(project):
