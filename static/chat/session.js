@@ -17,6 +17,8 @@ const STOP_PATIENCE_MS = 3000;
 export let state = "checking";
 /** @type {{name: string, quantization: string, context: number, adapter: string}} */
 export let info;
+/** What the page offers. A developer's script, which answers in place of a model, changes it while it loads. */
+export const features = { title: "pyweb", about: "", script: false, attachments: false };
 
 const picker = byId("model");
 const listeners = [];
