@@ -1,4 +1,4 @@
-"""Fetches the browser runtime (Pyodide and the packages in pins.py) into the cache, on first use."""
+"""The browser runtime (Pyodide and the packages in pins.py): fetched into the cache on first use, and put on a site."""
 
 import shutil
 import subprocess
@@ -9,11 +9,24 @@ import zipfile
 from pathlib import Path
 
 from pyweb.errors import LoadError
+from pyweb.host.browser.tokenizer_pin import BESIDE_PACKS
 from pyweb.host.native.download import download
 from pyweb.host.native.files import cache_root, sha256_hex
 from pyweb.results import Progress, no_progress
-from pyweb.server.pins import PINS, PYODIDE, PYODIDE_PYTHON, Pin
+from pyweb.server.pins import (
+    DOMPURIFY,
+    JINJA,
+    MARKED,
+    MARKUPSAFE,
+    NUMPY,
+    PINS,
+    PYODIDE,
+    PYODIDE_PYTHON,
+    TOKENIZERS,
+    Pin,
+)
 from pyweb.server.precompile import precompiled
+from pyweb.server.wheels import build_wheel, own_wheel
 
 CDN = "https://cdn.jsdelivr.net/npm"
 
@@ -36,6 +49,32 @@ def fetch_runtime(progress: Progress = no_progress) -> Path:
     if wanted:
         progress("runtime", total, total)
     return folder
+
+
+def add_runtime(files: dict[str, Path | bytes], runtime: Path) -> dict[str, object]:
+    """Adds the runtime from `ensure_runtime` to a site's files, and returns its entry in site.json."""
+    prefix = f"runtime/{runtime.name}/"
+    scripts = {"tokenizers": TOKENIZERS, "marked": MARKED, "dompurify": DOMPURIFY}
+    paths = {key: name for key, pin in scripts.items() for name in pin.files}
+    files.update({prefix + name: runtime / name for name in (*PYODIDE.files, *paths.values())})
+    # pyweb in another site's Pyodide knows only a pack's URL, so it looks for the tokenizer's script beside the packs.
+    files[f"packs/{BESIDE_PACKS}"] = runtime / paths["tokenizers"]
+
+    markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
+    pyweb = own_wheel()
+    wheels: dict[str, Path | bytes] = {prefix + name: runtime / name for name in (*NUMPY.files, *JINJA.files)}
+    wheels[prefix + markupsafe.filename] = markupsafe.content
+    # pyweb's wheel stays outside the runtime's folder, which is cached as immutable.
+    wheels[pyweb.filename] = pyweb.content
+    files.update(wheels)
+    urls = {key: prefix + name for key, name in paths.items()}
+    core = [prefix + name for name in PYODIDE.files if name.endswith((".wasm", ".zip"))]
+    sizes = {url: _size(files[url]) for url in (*core, *wheels)}
+    return {"pyodide": prefix + "pyodide.mjs", **urls, "core": core, "wheels": list(wheels), "sizes": sizes}
+
+
+def _size(file: Path | bytes) -> int:
+    return len(file) if isinstance(file, bytes) else file.stat().st_size
 
 
 def _is_whole(pin: Pin, folder: Path) -> bool:

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from pyweb.errors import BadArgument
-from pyweb.host.browser.tokenizer_pin import BESIDE_PACKS
 from pyweb.host.native.files import sha256_hex
 from pyweb.host.resources import STATIC
 from pyweb.server.bundle import Application
 from pyweb.server.export import RECORD
-from pyweb.server.pins import DOMPURIFY, JINJA, MARKED, MARKUPSAFE, NUMPY, PYODIDE, TOKENIZERS
-from pyweb.server.wheels import build_wheel, files_under, own_wheel
+from pyweb.server.runtime import add_runtime
+from pyweb.server.wheels import files_under
 from pyweb.weights.manifest import MANIFEST, File
 from pyweb.weights.pack import SETTINGS, Pack
 
@@ -47,7 +46,7 @@ def site_files(site: Site, runtime: Path) -> Files:
         "packs": [_add_pack(files, pack, site.aliases) for pack in site.packs],
         "context": site.context,
         "attention": site.attention,
-        "runtime": _add_runtime(files, runtime),
+        "runtime": add_runtime(files, runtime),
     }
     if site.application:
         listing["application"] = _add_application(files, site.application)
@@ -120,24 +119,3 @@ def _unused_url(files: Files, name: str) -> str:
         count += 1
         url = f"packs/{slug}-{count}/"
     return url
-
-
-def _add_runtime(files: Files, runtime: Path) -> dict[str, object]:
-    prefix = f"runtime/{runtime.name}/"
-    scripts = {"tokenizers": TOKENIZERS, "marked": MARKED, "dompurify": DOMPURIFY}
-    paths = {key: name for key, pin in scripts.items() for name in pin.files}
-    files.update({prefix + name: runtime / name for name in (*PYODIDE.files, *paths.values())})
-    # pyweb in another site's Pyodide knows only a pack's URL, so it looks for the tokenizer's script beside the packs.
-    files[f"packs/{BESIDE_PACKS}"] = runtime / paths["tokenizers"]
-
-    markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
-    pyweb = own_wheel()
-    wheels: Files = {prefix + name: runtime / name for name in (*NUMPY.files, *JINJA.files)}
-    wheels[prefix + markupsafe.filename] = markupsafe.content
-    # pyweb's wheel stays outside the runtime's folder, which is cached as immutable.
-    wheels[pyweb.filename] = pyweb.content
-    files.update(wheels)
-    urls = {key: prefix + name for key, name in paths.items()}
-    core = [prefix + name for name in PYODIDE.files if name.endswith((".wasm", ".zip"))]
-    sizes = {url: len(read_file(files[url])) for url in (*core, *wheels)}
-    return {"pyodide": prefix + "pyodide.mjs", **urls, "core": core, "wheels": list(wheels), "sizes": sizes}

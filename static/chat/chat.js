@@ -1,11 +1,11 @@
 // The open conversation: asking, stopping, editing and regenerating, and saving as it goes.
 
+import { loadMarkdown } from "../markdown.js";
 import { readSite } from "../python.js";
 import * as archive from "./archive.js";
 import { focusBox, giveBack, onQuestion } from "./composer.js";
 import { byId, throttled } from "./dom.js";
 import { Log } from "./log.js";
-import { loadMarkdown } from "./markdown.js";
 import { setStatus, warn } from "./notices.js";
 import { recall, remember } from "./preferences.js";
 import * as session from "./session.js";

@@ -1,7 +1,7 @@
 // The elements that show a question and an answer.
 
+import { markdownBlocks } from "../markdown.js";
 import { copyButton, iconButton, isPlainEnter, make } from "./dom.js";
-import { markdownBlocks } from "./markdown.js";
 import { report } from "./notices.js";
 import { counted, speed } from "./units.js";
 
@@ -76,7 +76,7 @@ export class Answer {
   #summary = make("summary");
   #thoughts = make("p", { className: "plain", dir: "auto" });
   #reasoning = make("details", { className: "reasoning" }, this.#summary, this.#thoughts);
-  #content = make("div", { className: "content" });
+  #content = make("div", { className: "content markdown" });
   #facts = make("span", { className: "hint" });
   #regenerate;
   #actions;

@@ -20,12 +20,12 @@ const escaped = (text) => text.replace(/[&<>"']/g, (character) => `&#${character
 
 /**
  * Loads the Markdown libraries, then fires `markdown` on the window. Until then, replies are shown as plain text.
- * @param {import("../python.js").Site} site
+ * @param {import("./python.js").Site} site
  */
 export async function loadMarkdown({ runtime }) {
   if (render) return;
   const [{ Marked }, { default: purifier }] = await Promise.all(
-    [runtime.marked, runtime.dompurify].map((path) => import(new URL(`../${path}`, import.meta.url))),
+    [runtime.marked, runtime.dompurify].map((path) => import(new URL(path, import.meta.url))),
   );
   const marked = new Marked({
     breaks: true,
