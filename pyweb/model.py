@@ -13,7 +13,7 @@ from pyweb.engine.request import Encoded, Prompt, RequestBuilder
 from pyweb.engine.settings import Settings, check_before_loading, check_keywords, checked_progress, whole_number
 from pyweb.engine.window import answer_all, count_prompts
 from pyweb.errors import BadArgument, Error, Unsupported
-from pyweb.results import Info, Progress, Reply
+from pyweb.results import Info, Progress, Reply, describe
 from pyweb.stream import Stream, read_to_end
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
@@ -145,6 +145,9 @@ class Model:
         """Frees the device's memory. Requests that are under way end with an error."""
         if not self._inherited:
             await self._engine.close()
+
+    def __repr__(self) -> str:
+        return f"<Model {describe(self.info)}{', closed' if self.closed else ''}>"
 
     async def __aenter__(self) -> Self:
         return self

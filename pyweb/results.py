@@ -6,6 +6,22 @@ from typing import Any, Literal, Protocol
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
+_STAGES = {
+    "download": "Downloading",
+    "convert": "Converting",
+    "calibrate": "Calibrating",
+    "fit": "Fitting routers",
+    "measure": "Measuring",
+    "generate": "Generating",
+    "embed": "Embedding",
+    "weights": "Loading",
+    "compile": "Compiling",
+    "runtime": "Browser runtime",
+    "precompile": "Precompiling",
+    "wait": "Waiting",
+    "copy": "Copying",
+}
+
 
 class Progress(Protocol):
     """A callback for each stage of loading, and for `generate_many` and `embed`.
@@ -17,7 +33,12 @@ class Progress(Protocol):
 
 
 def no_progress(stage: str, done: int, total: int, /) -> None:
-    """The default `Progress`, which does nothing."""
+    """A `Progress` that does nothing."""
+
+
+def stage_label(stage: str) -> str:
+    """What a progress bar calls a stage."""
+    return _STAGES.get(stage, stage.capitalize())
 
 
 @dataclass(frozen=True)
@@ -105,6 +126,20 @@ class Reply:
             message |= {"content": self.text or None, "tool_calls": [openai_call(call) for call in self.tool_calls]}
         return message
 
+    def __repr__(self) -> str:
+        """The whole answer and how it ended. The long lists and the reasoning would bury those."""
+        parts = [f"text={self.text!r}"]
+        if self.reasoning:
+            parts.append(f"reasoning={abridged(self.reasoning)!r}")
+        if self.tool_calls:
+            parts.append(f"tool_calls={self.tool_calls!r}")
+        tokens = f"{self.usage.prompt_tokens:,} + {self.usage.completion_tokens:,} tokens"
+        return f"<Reply {', '.join(parts)}, finish_reason={self.finish_reason!r}, {tokens}>"
+
+
+def abridged(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:40]}…{text[-19:]}"
+
 
 def openai_call(call: ToolCall) -> dict[str, Any]:
     """A tool call as OpenAI writes it in a message or a streamed delta, with the arguments as JSON text."""
@@ -148,3 +183,22 @@ class Info:
     device: str
     adapter: str
     gpu_bytes: int
+
+    def __repr__(self) -> str:
+        return f"<Info {describe(self)}>"
+
+
+def describe(info: Info) -> str:
+    """A model in one line."""
+    memory = f", {_rounded(info.gpu_bytes, ' kB', ' MB', ' GB')}" if info.gpu_bytes else ""
+    return (
+        f"{info.name!r}: {info.family}, {_rounded(info.parameters, 'K', 'M', 'B')} parameters, {info.quantization}, "
+        f"context {info.context:,}, on {info.device} ({info.adapter}{memory})"
+    )
+
+
+def _rounded(count: int, thousands: str, millions: str, billions: str) -> str:
+    """A count to three digits, in the largest unit that it fills."""
+    rounded = float(f"{count:.3g}")
+    size, unit = (1e9, billions) if rounded >= 1e9 else (1e6, millions) if rounded >= 1e6 else (1e3, thousands)
+    return f"{rounded / size:g}{unit}"

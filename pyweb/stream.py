@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Request
-from pyweb.results import Event, FinishReason, Reply, TokenLogprob, Usage
+from pyweb.results import Event, FinishReason, Reply, TokenLogprob, Usage, abridged
 from pyweb.text.tokenizer import Tokenizer
 
 _PATIENCE = 0.25
@@ -63,6 +63,16 @@ class Stream:
             del self._tokens[self._read[-1].tokens_so_far if self._read else 0 :]
             if self._producer:
                 self._producer.cancel()
+
+    def __repr__(self) -> str:
+        if self._failure:
+            state = f"failed with {self._failure!r}"
+        elif self._finish_reason and not self._unread:
+            state = f"finish_reason={self._finish_reason!r}"
+        else:
+            state = "unfinished" if self._producer else "not started"
+        text = "".join(piece.event.text for piece in self._read if piece.event.kind == "text")
+        return f"<Stream read={abridged(text)!r}, {state}>"
 
     def __aiter__(self) -> Self:
         return self

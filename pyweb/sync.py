@@ -129,6 +129,9 @@ class Model:
     def close(self) -> None:
         _wait(self._inner.close)
 
+    def __repr__(self) -> str:
+        return f"<sync.{repr(self._inner).removeprefix('<')}"
+
     def __enter__(self) -> Self:
         return self
 
@@ -162,6 +165,9 @@ class Stream:
     def events(self) -> Iterator[Event]:
         events = self._inner.events()
         return iter(lambda: self._next(events), None)
+
+    def __repr__(self) -> str:
+        return f"<sync.{repr(self._inner).removeprefix('<')}"
 
     def __iter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ import rich.progress
 
 from pyweb.errors import BadArgument
 from pyweb.host.text_io import read_stream
-from pyweb.results import Progress
+from pyweb.results import Progress, stage_label
 from pyweb.text.limits import MAX_TEXT_BYTES
 
 _PIPE_SECONDS = 3  # How long a silent pipe is awaited, if there is a prompt argument too.
@@ -24,20 +24,6 @@ _PASTE_SECONDS = 0.02  # Lines that arrive this close together were pasted.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CONTROLS_IN_JSON = re.compile(r"[\x7f-\x9f]")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7e]")
-_STAGES = {
-    "download": "Downloading",
-    "convert": "Converting",
-    "calibrate": "Calibrating",
-    "fit": "Fitting routers",
-    "measure": "Measuring",
-    "embed": "Embedding",
-    "weights": "Loading",
-    "compile": "Compiling",
-    "runtime": "Browser runtime",
-    "precompile": "Precompiling",
-    "wait": "Waiting",
-    "copy": "Copying",
-}
 
 
 @contextmanager
@@ -110,7 +96,7 @@ def progress_bars() -> Iterator[Progress]:
 
     def report(stage: str, done: int, total: int, /) -> None:
         if stage not in tasks:
-            label = _STAGES.get(stage, stage.capitalize())
+            label = stage_label(stage)
             tasks[stage] = bars.add_task(label)
             if not console.is_terminal and stage not in ("weights", "compile", "embed"):
                 notice(f"{label}...")

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from pyweb.errors import BadArgument, LoadError, about
+from pyweb.host.notebook import default_progress
 from pyweb.nn.ops.sampler import MAX_BIASES, MAX_LOGPROBS, Sampling
-from pyweb.results import Progress, no_progress
+from pyweb.results import Progress
 from pyweb.text.grammar import Rule, as_schema, json_value
 from pyweb.text.stops import StopStrings
 from pyweb.text.tools.definitions import ToolSet, as_tool_set
@@ -59,7 +60,7 @@ def check_before_loading(settings: Settings) -> None:
 def checked_progress(progress: Progress | None) -> Progress:
     if progress is not None and not callable(progress):
         raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
-    return no_progress if progress is None else progress
+    return default_progress() if progress is None else progress
 
 
 def whole_number(name: str, value: object, least: float = -math.inf) -> int:

@@ -27,9 +27,9 @@ window.Worker = class extends Worker {
 """
 
 
-def deploying_example(marker):
-    """The one block of docs/deploying.md that has `marker` in it."""
-    blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs" / "deploying.md").read_text("utf-8"), re.S | re.M)
+def deploying_example(marker, page="deploying.md"):
+    """The one block of a page of the docs that has `marker` in it."""
+    blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs" / page).read_text("utf-8"), re.S | re.M)
     (found,) = [block for block in blocks if marker in block]
     return found
 

@@ -1,6 +1,6 @@
 """Our wheel in somebody else's Pyodide: a page on another origin, with micropip and none of our page's files.
 
-It is installed, and the model loaded, by the example in docs/deploying.md.
+It is installed, and the model loaded, by the example in docs/notebooks.md.
 """
 
 import hashlib
@@ -91,7 +91,7 @@ def notebook(browser, tmp_path_factory):
         def run(code):
             return page.evaluate(RUN, code)
 
-        example = deploying_example("micropip").replace("https://example.org/site/", ours)
+        example = deploying_example("import micropip", "notebooks.md").replace("https://example.org/site/", ours)
         setup = f"import micropip\nmicropip.set_index_urls({url + 'simple'!r})\n{example}"
         said = run(setup + "'installed'")
         assert said == "installed", said
