@@ -112,4 +112,4 @@ class ChatPage:
         return self.page.evaluate("kind => workerEvents.filter((event) => event.type === kind)", kind)
 
     def in_worker(self, script):
-        return self.page.workers[-1].evaluate(script)
+        return [worker for worker in self.page.workers if "/markdown/" not in worker.url][-1].evaluate(script)

@@ -16,7 +16,12 @@ USAGE = {"completion_tokens": 21, "prefill_seconds": 0.25, "decode_seconds": 0.5
 
 STAND_IN = """
 window.commands = [];
+const RealWorker = Worker;
 window.Worker = class extends EventTarget {
+  constructor(url, options) {
+    super();
+    if (String(url).includes("/markdown/")) return new RealWorker(url, options);
+  }
   postMessage(command) {
     window.worker = this;
     commands.push(structuredClone(command));
