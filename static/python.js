@@ -9,6 +9,7 @@ import { download, hash } from "./download.js";
  * @property {"dense" | "dash"} attention
  * @property {Record<string, string>} files the SHA-256 of each file outside the packs, by its path
  * @property {Runtime} runtime
+ * @property {{packages: Record<string, number>}} [application] a script, with the size of each package's file
  */
 
 /**
@@ -22,6 +23,13 @@ import { download, hash } from "./download.js";
 
 const root = new URL(".", import.meta.url).href;
 const isUnderServiceWorker = () => navigator.serviceWorker?.controller?.scriptURL === `${root}service-worker.js`;
+
+/**
+ * The files of a script's packages, by path. `startPython` downloads them with the runtime, so that one progress bar
+ * counts both, and app/packages.js takes them from here.
+ * @type {Map<string, Promise<Uint8Array>>}
+ */
+export const packageDownloads = new Map();
 
 /** @returns {Promise<Site>} */
 export async function readSite() {
@@ -49,24 +57,26 @@ async function replaceIfOld([path, sha256]) {
  * @param {(stage: "runtime" | "python", done: number, total: number) => void} [onProgress] "runtime" counts bytes.
  *   The caller reports the end of "python".
  */
-export async function startPython({ runtime, files }, onProgress = () => {}) {
+export async function startPython({ runtime, files, application }, onProgress = () => {}) {
   // pyweb/host/browser/scripts.py finds the site's files through this global.
   globalThis.pywebSite = { root, tokenizers: root + runtime.tokenizers, importModule: (url) => import(url) };
 
+  const sizes = { ...runtime.sizes, ...application?.packages };
   const arrived = {};
-  const sum = (sizes) => Object.values(sizes).reduce((total, size) => total + size, 0);
+  const sum = (bytes) => Object.values(bytes).reduce((total, size) => total + size, 0);
   const report = (path, bytes) => {
     arrived[path] = bytes;
-    onProgress("runtime", sum(arrived), sum(runtime.sizes));
+    onProgress("runtime", sum(arrived), sum(sizes));
   };
   const fetchFile = (path) =>
-    download(root + path, { sha256: files[path], size: runtime.sizes[path], onBytes: (bytes) => report(path, bytes) });
-  onProgress("runtime", 0, sum(runtime.sizes));
+    download(root + path, { sha256: files[path], size: sizes[path], onBytes: (bytes) => report(path, bytes) });
+  onProgress("runtime", 0, sum(sizes));
   const core = new Map(runtime.core.map((path) => [root + path, fetchFile(path)]));
   const wheels = runtime.wheels.map(fetchFile);
+  for (const path in application?.packages) packageDownloads.set(path, fetchFile(path));
   const [pyodide] = await Promise.all([
     loadPyodideFrom(root + runtime.pyodide, core),
-    Promise.all([...core.values(), ...wheels]).then(() => onProgress("python", 0, 1)),
+    Promise.all([...core.values(), ...wheels, ...packageDownloads.values()]).then(() => onProgress("python", 0, 1)),
   ]);
   // Unlike loadPackage, this links an extension module only when it is imported, and most of NumPy's never are.
   const extractDir = pyodide.pyimport("sysconfig").get_path("purelib");

@@ -38,6 +38,7 @@ SLOW = [
     "server/openai/test_structure.py",
     "server/test_export.py",
     "server/test_http.py::test_a_check",
+    "server/test_packages.py::test_pip",
     "server/test_properties.py",
     "server/test_runtime.py",
     "server/test_serve.py",

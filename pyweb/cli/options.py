@@ -27,5 +27,5 @@ IncludeOption = Annotated[
     list[Path] | None, typer.Option("--include", help="A folder or file that the script or page needs. May repeat.")
 ]
 PackageOption = Annotated[
-    list[Path] | None, typer.Option("--package", help="A pure Python wheel that the script needs. May repeat.")
+    list[str] | None, typer.Option("--package", help="A name, requirement or wheel that the script needs. May repeat.")
 ]

@@ -22,7 +22,7 @@ def build_site(
     script: Path | None = None,
     page: Path | None = None,
     includes: Sequence[Path] | None = None,
-    packages: Sequence[Path] | None = None,
+    packages: Sequence[str | Path] | None = None,
     progress: Progress = no_progress,
     attention: str = "dense",
     api: bool = False,
@@ -40,7 +40,9 @@ def build_site(
 
     if not api and (name := "context" if context is not None else "attention" if attention != "dense" else None):
         raise BadArgument(f"--{name} is for the chat; in a script, pass {name}= to pyweb.load")
-    application = read_application(script, page, includes or (), packages or ())
+    application = read_application(script, page, includes or (), packages or (), progress)
+    if application.packages:
+        notice(f"Packages: {', '.join(f'{each.name} {each.version}' for each in application.packages)}.")
     mentioned = application.script.mentions
     sources = sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else [])
     packs = _open_packs(sources, quant, context, attention, progress)

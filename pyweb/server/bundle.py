@@ -1,29 +1,23 @@
 """Reads and checks a developer's application: the files that `--script`, `--page`, `--include` and `--package` name."""
 
-import io
 import itertools
 import logging
 import os
 import posixpath
-import re
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from urllib.parse import unquote
-
-from packaging.metadata import parse_email
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from pyweb.errors import BadArgument
 from pyweb.host.text_io import read_text
+from pyweb.results import Progress, no_progress
 from pyweb.server.export import RECORD
-from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY
+from pyweb.server.packages import find_packages
+from pyweb.server.packages.package import Package
 from pyweb.server.script import Script
 from pyweb.server.security import HtmlReader
-from pyweb.server.wheels import Wheel, zip_of
+from pyweb.server.wheels import zip_of
 
 MAX_FILES = 20_000
 MAX_BYTES = 1 << 30
@@ -31,8 +25,6 @@ MAX_BYTES = 1 << 30
 
 _URL_ATTRIBUTES = {"script": "src", "link": "href", "img": "src", "source": "src", "video": "src", "audio": "src"}
 _LOADED_LINKS = {"stylesheet", "icon", "preload", "modulepreload", "manifest"}
-_BUILT_IN = ("pyweb", NUMPY.name, JINJA.name, MARKUPSAFE.name)
-_COMPILED = (".so", ".pyd", ".dll", ".dylib")
 _log = logging.getLogger("pyweb")
 
 
@@ -58,17 +50,6 @@ class OwnPage(HtmlReader):
 
 
 @dataclass(frozen=True)
-class Package:
-    """A wheel given to `--package`. The browser unpacks it as it is, and fetches no dependency."""
-
-    wheel: Wheel
-    name: str
-    modules: frozenset[str]
-    requires: Sequence[str]
-    """Its unconditional dependencies. Those with a marker are mostly for extras or for other Pythons."""
-
-
-@dataclass(frozen=True)
 class Application:
     script: Script
     included: Mapping[str, Path]
@@ -91,14 +72,18 @@ class Application:
 
 
 def read_application(
-    script_path: Path, page_path: Path | None, includes: Sequence[Path], wheels: Sequence[Path]
+    script_path: Path,
+    page_path: Path | None,
+    includes: Sequence[Path],
+    wanted: Sequence[str | Path],
+    progress: Progress = no_progress,
 ) -> Application:
     script = Script(script_path)
-    packages = _read_packages(wheels)
     found = find_files(includes)
     included = _relative_to(script_path.parent, found)
     if not included.get(script.name, script_path).samefile(script_path):
         raise BadArgument(f"--include {included[script.name]} has the script's own name; rename one of them")
+    packages = find_packages([*wanted, *script.dependencies], progress)
     own_modules = {name.split("/")[0].removesuffix(".py") for name in included}
     script.check_imports(own_modules.union(*(package.modules for package in packages)))
     if page_path is None:
@@ -212,44 +197,3 @@ def _check_usable(name: str, path: Path) -> None:
         raise BadArgument(f"the name of {str(path)!r} cannot be part of an address; rename the file")
     if not os.access(path, os.R_OK):
         raise BadArgument(f"cannot read {path}; allow that, or move it out of --include")
-
-
-def _read_packages(paths: Sequence[Path]) -> list[Package]:
-    packages = [_read_wheel(path) for path in dict.fromkeys(paths)]
-    names = [*_BUILT_IN, *(package.name for package in packages)]
-    for package in packages:
-        filename = package.wheel.filename
-        if names.count(package.name) > 1:
-            raise BadArgument(f"--package {filename}: the site has {package.name} already; leave this one out")
-        if missing := [name for name in package.requires if name not in names]:
-            raise BadArgument(f"--package {filename} needs {', '.join(missing)}; give each one's wheel to --package")
-    return packages
-
-
-def _read_wheel(path: Path) -> Package:
-    not_a_wheel = f"--package {path} is not a wheel; name a .whl file, such as `pip wheel NAME` makes"
-    try:
-        *_, tags = parse_wheel_filename(path.name)
-        content = path.read_bytes()
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            members = archive.namelist()
-            (metadata_file,) = [name for name in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
-            metadata, _ = parse_email(archive.read(metadata_file))
-            if archive.testzip() or not metadata.get("name"):
-                raise BadArgument(not_a_wheel)
-        # A line with a marker is not needed, so it is not parsed: older wheels have invalid versions in their extras.
-        requirements = [Requirement(line) for line in metadata.get("requires_dist", []) if ";" not in line]
-    except OSError as error:
-        raise BadArgument(f"cannot read --package {path} ({error.strerror}); name a .whl file") from error
-    except InvalidRequirement as error:
-        raise BadArgument(f"--package {path} has a malformed Requires-Dist line; use a newer release of it") from error
-    except (zipfile.BadZipFile, zlib.error, ValueError) as error:
-        raise BadArgument(not_a_wheel) from error
-
-    compiled = [name for name in members if name.endswith(_COMPILED)]
-    if compiled or not any((tag.abi, tag.platform) == ("none", "any") for tag in tags):
-        cause = f"it holds {compiled[0]}" if compiled else "its name does not end in -none-any.whl"
-        raise BadArgument(f"--package {path.name} is not pure Python ({cause}); a site can carry only pure wheels")
-    modules = frozenset(PurePosixPath(name).parts[0].removesuffix(".py") for name in members)
-    requires = [canonicalize_name(each.name) for each in requirements]
-    return Package(Wheel(path.name, content), canonicalize_name(metadata["name"]), modules, requires)

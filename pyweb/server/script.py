@@ -1,16 +1,24 @@
 """Finds a script's mistakes without running it: it is written for the browser, and may do anything on import."""
 
 import ast
+import importlib.util
+import re
 import sys
+import tomllib
 from collections.abc import Collection
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from pyweb.errors import BadArgument
+from pyweb.server.packages.package import PYTHON
 
 _IN_THE_BROWSER = {"pyweb", "numpy", "jinja2", "markupsafe", "js", "pyodide", "pyodide_js"}
 # Pyodide's Python may be newer than this one, and has these modules too.
 _STDLIB = {*sys.stdlib_module_names, "annotationlib", "compression"}
 _ONLY_NATIVE = "pyweb.sync"
+_METADATA_START = re.compile(r"^# /// script[ \t]*$", re.MULTILINE)
+_METADATA = re.compile(rf"{_METADATA_START.pattern}\n((?:#(?: .*)?\n)*?)# ///[ \t]*$", re.MULTILINE)
 
 
 class Script:
@@ -25,6 +33,7 @@ class Script:
         except OSError as error:
             raise BadArgument(f"cannot read --script {path} ({error.strerror}); name a Python file") from error
         self._tree = _parse(self.source, self.name)
+        self.dependencies = _inline_dependencies(self.source, self.name)
         self._from_pyweb = _names_from_pyweb(self._tree)
         self.exposes = _exposes(self._tree)
         self.chats = self._has_chat_function()
@@ -68,7 +77,8 @@ class Script:
                 if top not in {*_STDLIB, *_IN_THE_BROWSER, *shipped}:
                     raise BadArgument(
                         f"{where}: the browser has no module {top}; "
-                        "add its wheel with --package, or your own file or folder with --include"
+                        "name its package with --package or in the script's inline metadata, "
+                        "or add your own file or folder with --include"
                     )
 
     def _has_chat_function(self) -> bool:
@@ -127,6 +137,29 @@ def _parse(source: bytes, name: str) -> ast.Module:
         raise BadArgument(f"{where}: {type(error).__name__}: {error.msg}; {way_out}") from None
     except (RecursionError, MemoryError):  # The parser raises MemoryError when its stack is full.
         raise BadArgument(f"{name} is nested too deeply for Python; split its longest expression") from None
+
+
+def _inline_dependencies(source: bytes, name: str) -> list[str]:
+    """The requirements in a script's inline metadata (PEP 723), which must also allow the browser's Python."""
+    text = importlib.util.decode_source(source)
+    if not (starts := len(_METADATA_START.findall(text))):
+        return []
+    way_out = "write one block of comments, from `# /// script` to `# ///`, that has `dependencies = [...]`"
+    if starts > 1 or not (block := _METADATA.search(text)):
+        raise BadArgument(f"{name}'s inline metadata is {'repeated' if starts > 1 else 'not closed'}; {way_out}")
+    # Blank lines stand for those above the block, so that an error has the script's own line number.
+    toml = "\n" * text.count("\n", 0, block.start(1)) + re.sub(r"(?m)^# ?", "", block[1])
+    try:
+        metadata = tomllib.loads(toml)
+        pythons = SpecifierSet(str(metadata.get("requires-python", "")))
+    except ValueError as error:
+        raise BadArgument(f"{name}'s inline metadata is malformed: {error}; {way_out}") from None
+    if PYTHON not in pythons:
+        raise BadArgument(f"{name} requires Python {pythons}, but the browser has {PYTHON}; allow that version")
+    dependencies = metadata.get("dependencies", [])
+    if not (isinstance(dependencies, list) and all(isinstance(each, str) for each in dependencies)):
+        raise BadArgument(f"the dependencies in {name}'s inline metadata are not a list of strings; {way_out}")
+    return dependencies
 
 
 def _imported_by(statement: ast.stmt) -> list[str]:

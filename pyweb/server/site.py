@@ -61,9 +61,9 @@ def read_file(file: Path | bytes) -> bytes:
 
 
 def _add_application(files: Files, application: Application) -> dict[str, object]:
-    wheels = {f"app/{package.wheel.filename}": package.wheel.content for package in application.packages}
+    packages = {f"app/{package.filename}": package.content for package in application.packages}
     form = files.pop("app/index.html")
-    files.update(wheels)
+    files.update(packages)
     files["app/script.zip"] = application.archive()
     if not application.is_chat:
         files["index.html"] = application.page.encode() if application.page else form
@@ -73,8 +73,12 @@ def _add_application(files: Files, application: Application) -> dict[str, object
             raise BadArgument(f"--include would publish {path} as {name}, which the site needs for itself; rename it")
     # The files are read now, so that an edit while the server runs cannot invalidate their hashes in site.json.
     files.update({name: path.read_bytes() for name, path in application.page_files.items()})
-    script = application.script.name
-    return {"script": script, "archive": "app/script.zip", "wheels": list(wheels), "chat": application.is_chat}
+    return {
+        "script": application.script.name,
+        "archive": "app/script.zip",
+        "packages": {path: len(content) for path, content in packages.items()},
+        "chat": application.is_chat,
+    }
 
 
 def _add_pack(files: Files, pack: Pack, aliases: Mapping[str, Pack]) -> dict[str, object]:

@@ -1,5 +1,9 @@
 """Files for the tests of sites."""
 
+import hashlib
+import json
+import zipfile
+
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -22,3 +26,39 @@ def write(folder, files):
 
 def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+WASM = "cp314-cp314-pyemscripten_2026_0_wasm32"
+
+
+def wheel(folder, release, *requires, tag="py3-none-any", files=None, extras=()):
+    """Writes the wheel of a release such as `name-1.0`. By default it holds one module, of its own name."""
+    name, version = release.split("-")
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    metadata += [*(f"Requires-Dist: {each}" for each in requires), *(f"Provides-Extra: {each}" for each in extras)]
+    info = {f"{release}.dist-info/METADATA": "\n".join(metadata), f"{release}.dist-info/WHEEL": "Wheel-Version: 1.0"}
+    return archive(folder / f"{release}-{tag}.whl", (files or {f"{name}.py": "pass"}) | info)
+
+
+def archive(path, files):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as zipped:
+        for name, content in files.items():
+            zipped.writestr(name, content)
+    return path
+
+
+def write_lock(mirror, depends, abi="2026_0"):
+    """Writes the pyodide-lock.json of the wheels and zips in `mirror`. `depends` has what each needs, by its name."""
+    packages = {}
+    for path in mirror.glob("*-*.[wz][hi][lp]"):
+        name, version = path.stem.split("-")[:2]
+        packages[name] = {
+            "name": name,
+            "version": version,
+            "file_name": path.name,
+            "install_dir": "site" if path.suffix == ".whl" else "dynlib",
+            "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+            "depends": depends.get(name, []),
+        }
+    write(mirror, {"pyodide-lock.json": json.dumps({"info": {"abi_version": abi}, "packages": packages})})

@@ -18,7 +18,7 @@ from pyweb.server.export import RECORD, write_site
 from pyweb.server.runtime import fetch_runtime
 from pyweb.server.site import site_files
 from pyweb.weights.pack import Pack
-from tests.server.support import contents, write
+from tests.server.support import contents, wheel, write
 from tests.support import ROOT, altered
 
 SCRIPT = "import pyweb\n@pyweb.expose\ndef hello(): ...\n"
@@ -29,16 +29,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, {"app.py": SCRIPT})
     return tmp_path
-
-
-def wheel(path, *members, requires=()):
-    name = path.name.split("-")[0]
-    with zipfile.ZipFile(path, "w") as archive:
-        lines = [f"Name: {name}", *(f"Requires-Dist: {each}" for each in requires)]
-        archive.writestr(f"{name}-1.dist-info/METADATA", "\n".join(lines))
-        for member in members:
-            archive.writestr(member, "")
-    return path
 
 
 def test_an_include_publishes_nothing_hidden_linked_from_outside_or_exported(project, caplog):
@@ -62,7 +52,7 @@ def test_an_include_publishes_nothing_hidden_linked_from_outside_or_exported(pro
 def test_a_site_names_no_folder_of_this_machine(project):
     model = altered("llama", project / "tuned", _name_or_path=str(project / "base"))
     write(project, {"data/a.txt": "a"})
-    packages = [wheel(project / "extra-1-py3-none-any.whl")]
+    packages = [wheel(project, "extra-1")]
     site = build_site([str(model)], script=project / "app.py", includes=[project / "data"], packages=packages)
     write_site(site_files(site, fetch_runtime()), project / "site")
 
@@ -115,23 +105,6 @@ def test_what_python_would_run_is_shipped_unchanged(project, source):
     write(project, {"app.py": source})
     archive = read_application(project / "app.py", None, [], []).archive()
     assert zipfile.ZipFile(io.BytesIO(archive)).read("app.py") == source
-
-
-@pytest.mark.parametrize(
-    ("name", "members", "requires", "message"),
-    [
-        ("fast-1-cp311-cp311-linux_x86_64.whl", [], [], "not pure Python"),
-        ("fast-1-py3-none-any.whl", ["fast/core.so"], [], "it holds fast/core.so"),
-        ("numpy-1-py3-none-any.whl", [], [], "has numpy already"),
-        ("a-1-py3-none-any.whl", [], ["NumPy>=1", "Other_One (>=2)", "pytest; extra == 'dev'"], "needs other-one;"),
-        ("a-1-py3-none-any.whl", [], ["b", "c (>=1.*); extra == 'dev'"], "needs b;"),
-        ("a-1.tar.gz", [], [], "not a wheel"),
-        ("a-1-py3-none-any.whl", [], ["b >>= 1"], "malformed Requires-Dist"),
-    ],
-)
-def test_a_wheel_that_cannot_work_is_refused(project, name, members, requires, message):
-    with pytest.raises(pyweb.BadArgument, match=message):
-        build_site(None, script=project / "app.py", packages=[wheel(project / name, *members, requires=requires)])
 
 
 def test_options_that_would_do_nothing_or_break_the_site_are_refused(project):
