@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import os
 import re
 import ssl
@@ -12,6 +13,8 @@ from pyweb.cli.terminal import notice, printable, progress_bars
 from pyweb.engine.settings import whole_number
 from pyweb.errors import BadArgument
 from pyweb.loader import check_options
+from pyweb.results import Progress
+from pyweb.weights.pack import Pack
 
 _KEY_VARIABLE = "PYWEB_API_KEY"
 
@@ -40,14 +43,18 @@ def serve(
         int | None, typer.Option(help="Most tokens in each API model's KV cache.", show_default="one context")
     ] = None,
     check: Annotated[bool, typer.Option("--check", help="Try the page once in Chromium, and exit.")] = False,
+    reload: Annotated[bool, typer.Option("--reload", help="Follow edits to the script and its files.")] = False,
 ) -> None:
     """Serve a chat page, or your own script, that runs the model in the browser."""
     from pyweb.cli.site_options import build_site, load_options
     from pyweb.server.chromium import check_site, find_chromium
     from pyweb.server.http import create_app, is_loopback, listen, serve_until_stopped
     from pyweb.server.openai.runner import Runner
+    from pyweb.server.packages import wheel_paths
+    from pyweb.server.reload import Watcher
     from pyweb.server.runtime import ensure_runtime
     from pyweb.server.security import parse_host_name, parse_origin
+    from pyweb.server.site import Site
 
     # The flags are checked, and the port is bound, before any download.
     hosts = [host.lower(), *map(parse_host_name, allow_host or [])]
@@ -55,6 +62,10 @@ def serve(
     _check_certificate(cert, key)
     if api and check:
         raise BadArgument("--check tries only the page; leave --api out")
+    if reload and not script:
+        raise BadArgument("--reload follows a script's files; name one with --script")
+    if reload and check:
+        raise BadArgument("--check tries the page only once; leave --reload out")
     if api:
         # Even on loopback, --allow-host means that a proxy or a tunnel brings in other machines.
         exposure = f"on {host}" if not is_loopback(host) else "with --allow-host" if allow_host else None
@@ -70,11 +81,25 @@ def serve(
         whole_number("--kv-cache-tokens", kv_cache_tokens, least=context or 1)
     if check:
         find_chromium()
+    opened: dict[str, Pack] = {}
+
+    def build(progress: Progress) -> Site:
+        site = build_site(models, quant, context, script, page, includes, packages, progress, attention, api, opened)
+        return dataclasses.replace(site, reloads=reload)
+
+    def rebuild() -> None:
+        with progress_bars() as progress:
+            app.state.replace_site(build(progress))
+        notice("Reloaded.")
+
+    # It starts looking now, so that an edit during a model's download is not missed.
+    edited = [path for path in (script, page, *(includes or ()), *wheel_paths(packages or ())) if path]
+    watcher = Watcher(edited) if reload else None
     with contextlib.ExitStack() as stack:
         listener = None if check else stack.enter_context(listen(host, port))
         runner = stack.enter_context(Runner()) if api else None
         with progress_bars() as progress:
-            site = build_site(models, quant, context, script, page, includes, packages, progress, attention, api)
+            site = build(progress)
             routes = None
             if runner:
                 from pyweb.server.openai.routes import create_api  # Pydantic is slow to import.
@@ -103,6 +128,8 @@ def serve(
             adapter = runner.catalog[site.packs[0].name].model.info.adapter
             notice(f"The API is at {url}v1, runs on {adapter}, and needs {'its' if api_key else 'no'} key.")
         print(url, flush=True)
+        if watcher:
+            stack.enter_context(watcher.calling(rebuild))
         serve_until_stopped(app, listener, cert, key, runner.stop if runner else None)
 
 

@@ -26,14 +26,19 @@ def build_site(
     progress: Progress = no_progress,
     attention: str = "dense",
     api: bool = False,
+    opened: dict[str, Pack] | None = None,
 ) -> Site:
-    """Checks the flags and the developer's files before any download. With `api`, the models also run natively."""
+    """Checks the flags and the developer's files before any download. With `api`, the models also run natively.
+
+    `opened` keeps the packs by source, so that the next call with it does not look for them again.
+    """
+    opened = {} if opened is None else opened
     context = check_options(context, attention)
     if script is None:
         for flag, value in ("--page", page), ("--include", includes), ("--package", packages):
             if value:
                 raise BadArgument(f"{flag} belongs to a script; name one with --script")
-        served = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, attention, progress).values())
+        served = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, attention, progress, opened).values())
         if not api and all(pack.pooling for pack in served):  # Not an error: other sites may load these packs.
             notice("An embedding model cannot chat; add a --model that can, or call it from a --script.")
         return Site(served, context, attention=attention)
@@ -45,7 +50,7 @@ def build_site(
         notice(f"Packages: {', '.join(f'{each.name} {each.version}' for each in application.packages)}.")
     mentioned = application.script.mentions
     sources = sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else [])
-    packs = _open_packs(sources, quant, context, attention, progress)
+    packs = _open_packs(sources, quant, context, attention, progress, opened)
     # A source may be a private path, so the site lists it as an alias only if the script, which is public, has it too.
     aliases = {source: pack for source, pack in packs.items() if source != pack.name and mentioned(source)}
     names = [*aliases, *(pack.name for pack in packs.values())]
@@ -61,9 +66,12 @@ def load_options(pack: Pack, packs: Iterable[Pack], context: int | None, attenti
 
 
 def _open_packs(
-    sources: Sequence[str], quant: str, context: int | None, attention: str, progress: Progress
+    sources: Sequence[str], quant: str, context: int | None, attention: str, progress: Progress, opened: dict[str, Pack]
 ) -> dict[str, Pack]:
-    packs = {source: asyncio.run(open_pack(source, quant, progress)) for source in dict.fromkeys(sources)}
+    for source in sources:
+        if source not in opened:
+            opened[source] = asyncio.run(open_pack(source, quant, progress))
+    packs = {source: opened[source] for source in sources}
     for pack in packs.values():
         # Building the network raises now for a context or config that would otherwise fail in the visitor's tab.
         build_network(pack, *load_options(pack, packs.values(), context, attention))

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -25,6 +25,7 @@ MAX_BYTES = 1 << 30
 
 _URL_ATTRIBUTES = {"script": "src", "link": "href", "img": "src", "source": "src", "video": "src", "audio": "src"}
 _LOADED_LINKS = {"stylesheet", "icon", "preload", "modulepreload", "manifest"}
+_OnSkip = Callable[[Path, str], None]
 _log = logging.getLogger("pyweb")
 
 
@@ -112,12 +113,16 @@ def _warn_of_missing(page: OwnPage, name: str, included: Mapping[str, Path]) -> 
             _log.warning("%s loads %s, which is not on the site; add it with --include.", name, reference)
 
 
-def find_files(includes: Sequence[Path]) -> dict[Path, list[Path]]:
+def _warn_of_skip(path: Path, reason: str) -> None:
+    _log.warning("Leaving out %s: %s.", path, reason)
+
+
+def find_files(includes: Sequence[Path], on_skip: _OnSkip = _warn_of_skip) -> dict[Path, list[Path]]:
     """The files that each `--include` publishes: none that is hidden, or is a link out of its folder."""
     found: dict[Path, list[Path]] = {}
     count = size = 0
     for include in dict.fromkeys(includes):
-        found[include] = _files_in(include, MAX_FILES - count + 1)
+        found[include] = _files_in(include, MAX_FILES - count + 1, on_skip)
         count += len(found[include])
         size += sum(path.stat().st_size for path in found[include])
         if count > MAX_FILES or size > MAX_BYTES:
@@ -129,10 +134,12 @@ def find_files(includes: Sequence[Path]) -> dict[Path, list[Path]]:
     return found
 
 
-def _files_in(include: Path, most: int) -> list[Path]:
+def _files_in(include: Path, most: int, on_skip: _OnSkip) -> list[Path]:
     if not (include.is_dir() or include.is_file()):
         raise BadArgument(f"--include {include} is no folder or file; name one that exists")
-    found = list(itertools.islice(_walk(include, (include.resolve(),)), most)) if include.is_dir() else [include]
+    if include.is_file():
+        return [include]
+    found = list(itertools.islice(_walk(include, (include.resolve(),), on_skip), most))
     if not found:
         raise BadArgument(f"--include {include} has no files to publish; put some in it, or leave it out")
     return found
@@ -156,7 +163,7 @@ def _place(include: Path, home: Path) -> Path:
     return named.relative_to(home) if named.is_relative_to(home) else Path(named.name)
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def _walk(folder: Path, above: tuple[Path, ...], on_skip: _OnSkip) -> Iterator[Path]:
     """Yields the files to publish. `above` is the resolved path of each folder from the include down to this one."""
     try:
         entries = sorted(folder.iterdir())
@@ -167,9 +174,9 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         if path.name == "__pycache__":
             continue
         if reason := _reason_to_skip(path, real, above):
-            _log.warning("Leaving out %s: %s.", path, reason)
+            on_skip(path, reason)
         elif path.is_dir():
-            yield from _walk(path, (*above, real))
+            yield from _walk(path, (*above, real), on_skip)
         else:
             yield path
 

@@ -23,7 +23,7 @@ from pyweb.errors import BadArgument
 from pyweb.server.openai.errors import ApiError
 from pyweb.server.runtime import ensure_runtime
 from pyweb.server.security import HostCheck
-from pyweb.server.site import Site, site_files
+from pyweb.server.site import Files, Site, site_files
 from pyweb.server.static_files import FileTable
 from pyweb.weights.pack import Pack
 
@@ -42,16 +42,13 @@ def create_app(
     """The application that serves `site`, at localhost, any IP address and the names in `hosts`.
 
     Pages from `origins` may read its files. `api` gets /v1 and every POST, and applies its own access rules.
+    `app.state.replace_site(site)` serves another site from then on, and may be called from any thread.
     """
     runtime = runtime or ensure_runtime()
-    files = site_files(site if isinstance(site, Site) else Site(site), runtime)
-    for path, file in files.items():
-        if api and _is_api_path(f"/{path}"):
-            raise BadArgument(f"--include would publish {path}, but --api needs /v1 for itself; rename it")
-        if isinstance(file, Path) and not path.startswith(("packs/", "runtime/")):
-            files[path] = file.read_bytes()  # It must still match its hash in site.json after pyweb is upgraded.
     named_by_hash = re.compile(rf"runtime/{re.escape(runtime.name)}/.*|packs/.*/[0-9a-f]{{64}}\.safetensors")
-    table = FileTable(files, immutable=named_by_hash)
+    table = FileTable(
+        _served_files(site if isinstance(site, Site) else Site(site), runtime, api), immutable=named_by_hash
+    )
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -66,7 +63,19 @@ def create_app(
     if origins:
         cors: dict[str, Any] = {"allow_methods": ("GET", "HEAD"), "allow_headers": ("Range",)}
         middleware.append(Middleware(CORSMiddleware, allow_origins=origins, allow_private_network=True, **cors))
-    return Starlette(routes=[Route("/{path:path}", table.respond)], middleware=middleware, lifespan=lifespan)
+    app = Starlette(routes=[Route("/{path:path}", table.respond)], middleware=middleware, lifespan=lifespan)
+    app.state.replace_site = lambda site: table.replace(_served_files(site, runtime, api))
+    return app
+
+
+def _served_files(site: Site, runtime: Path, api: ASGIApp | None) -> Files:
+    files = site_files(site, runtime)
+    for path, file in files.items():
+        if api and _is_api_path(f"/{path}"):
+            raise BadArgument(f"--include would publish {path}, but --api needs /v1 for itself; rename it")
+        if isinstance(file, Path) and not path.startswith(("packs/", "runtime/")):
+            files[path] = file.read_bytes()  # It must still match its hash in site.json after pyweb is upgraded.
+    return files
 
 
 def _is_api_path(path: str) -> bool:

@@ -13,6 +13,7 @@ from pyweb.host.native.files import sha256_hex
 from pyweb.host.resources import STATIC
 from pyweb.server.bundle import Application
 from pyweb.server.export import RECORD
+from pyweb.server.reload import follower
 from pyweb.server.runtime import add_runtime
 from pyweb.server.wheels import files_under
 from pyweb.weights.manifest import MANIFEST, File
@@ -36,6 +37,8 @@ class Site:
     aliases: Mapping[str, Pack] = field(default_factory=dict)
     """Other names by which the script loads the packs, such as `./model`."""
     attention: str = "dense"
+    reloads: bool = False
+    """Whether an open page reloads itself when the server has another version of the site."""
 
 
 def site_files(site: Site, runtime: Path) -> Files:
@@ -51,7 +54,11 @@ def site_files(site: Site, runtime: Path) -> Files:
     if site.application:
         listing["application"] = _add_application(files, site.application)
     # The service worker stores these for offline use. Packs are stored separately, when they are loaded.
-    listing["files"] = {name: sha256_hex(files[name]) for name in sorted(files) if not name.startswith("packs/")}
+    hashes = {name: sha256_hex(files[name]) for name in sorted(files) if not name.startswith("packs/")}
+    listing["files"] = hashes
+    if site.reloads:
+        files["index.html"] = read_file(files["index.html"]) + follower(sha256_hex(json.dumps(listing).encode()))
+        hashes["index.html"] = sha256_hex(files["index.html"])
     files["site.json"] = json.dumps(listing, indent=1).encode()
     return files
 

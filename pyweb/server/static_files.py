@@ -1,4 +1,4 @@
-"""Sends a fixed table of files. Starlette handles ranges and conditional requests."""
+"""Sends a table of files. Starlette handles ranges and conditional requests."""
 
 import gzip
 import re
@@ -9,10 +9,12 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from pyweb.host.native.files import sha256_hex
@@ -46,6 +48,12 @@ _IMMUTABLE = "public, max-age=31536000, immutable"
 _GZIP_ACCEPTED = re.compile(r"(^|,)\s*gzip\s*(;\s*q=[0.]*[1-9]|,|$)", re.IGNORECASE)
 
 
+class _Entry(NamedTuple):
+    file: Path | bytes
+    sha256: str
+    """Empty for a file on the disk, which may change."""
+
+
 class FileTable:
     """Serves `files` by path, and nothing else. Browsers may cache for ever the paths that match `immutable`.
 
@@ -54,26 +62,47 @@ class FileTable:
     """
 
     def __init__(self, files: Mapping[str, Path | bytes], immutable: re.Pattern[str]) -> None:
-        self._files, self._immutable = files, immutable
-        self._hashes = {path: sha256_hex(file) for path, file in files.items() if isinstance(file, bytes)}
+        self._immutable = immutable
         self._lock = threading.Lock()
         self._folder: Path | None = None
+        self._entries: dict[str, _Entry] = {}
+        self.replace(files)
+
+    def replace(self, files: Mapping[str, Path | bytes]) -> None:
+        """Serves `files` from now on, and deletes the temporary copies of those that are gone."""
+        before = self._entries
+        self._entries = {
+            path: _Entry(file, sha256_hex(file) if isinstance(file, bytes) else "") for path, file in files.items()
+        }
+        if self._folder:
+            for sha256 in {each.sha256 for each in before.values()} - {each.sha256 for each in self._entries.values()}:
+                for zipped in False, True:
+                    with suppress(OSError):
+                        (self._folder / _etag(sha256, zipped)).unlink()
 
     def respond(self, request: Request) -> Response:
         """The endpoint for a route with a `path` parameter. It reads the disk, so Starlette runs it on a thread."""
-        if (path := request.path_params["path"] or "index.html") in self._files:
+        path = request.path_params["path"]
+        if not path or path.endswith("/"):
+            path += "index.html"
+        elif f"{path}/index.html" in self._entries:
+            # As on a static host, so that the page's relative links work. A proxy may have stripped a prefix.
+            query = request.scope["query_string"].decode("latin-1")
+            folder = f"./{quote(path.rpartition('/')[2])}/{'?' if query else ''}{query}"
+            return RedirectResponse(folder, 301, {"Cache-Control": "no-cache"})
+        if entry := self._entries.get(path):
             with suppress(FileNotFoundError):
-                return self._file_response(path, request.headers)
+                return self._file_response(path, entry, request.headers)
         return PlainTextResponse("Not found", status_code=404)
 
     def delete_copies(self) -> None:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _file_response(self, path: str, asked: Headers) -> Response:
-        file, suffix = self._files[path], PurePosixPath(path).suffix.lower()
+    def _file_response(self, path: str, entry: _Entry, asked: Headers) -> Response:
+        file, suffix = entry.file, PurePosixPath(path).suffix.lower()
         if isinstance(file, bytes):
-            version, size = self._hashes[path], len(file)
+            version, size = entry.sha256, len(file)
         else:
             stat = file.stat()
             version = sha256_hex(f"{stat.st_ino} {stat.st_ctime_ns} {stat.st_mtime_ns} {stat.st_size}".encode())
@@ -81,7 +110,7 @@ class FileTable:
         compressible = suffix in _COMPRESSED_TYPES and size <= _LARGEST_COMPRESSED
         # A download resumes at an offset into the uncompressed file, so a range is never compressed.
         zipped = compressible and "Range" not in asked and _GZIP_ACCEPTED.search(asked.get("Accept-Encoding", ""))
-        etag = version[:32] + ("-gzip" if zipped else "")
+        etag = _etag(version, bool(zipped))
         headers = {
             "Cache-Control": _IMMUTABLE if self._immutable.fullmatch(path) else "no-cache",
             "Content-Security-Policy": content_security_policy(read_file(file) if suffix == ".html" else b""),
@@ -111,3 +140,7 @@ class FileTable:
                 draft.write_bytes(content())  # A full disk must not leave half a file under the final name.
                 draft.replace(copy)
             return copy
+
+
+def _etag(version: str, zipped: bool) -> str:
+    return version[:32] + ("-gzip" if zipped else "")

@@ -7,6 +7,7 @@ import json
 import os
 import zipfile
 
+import httpx
 import pytest
 
 import pyweb
@@ -14,10 +15,13 @@ from pyweb.cli.site_options import build_site
 from pyweb.host import open_folder
 from pyweb.server import bundle as includes
 from pyweb.server.bundle import read_application
+from pyweb.server.chromium import hosted
 from pyweb.server.export import RECORD, write_site
+from pyweb.server.http import create_app
 from pyweb.server.runtime import fetch_runtime
 from pyweb.server.site import site_files
 from pyweb.weights.pack import Pack
+from tests.browser.static_host import static_host
 from tests.server.support import contents, wheel, write
 from tests.support import ROOT, altered
 
@@ -180,3 +184,17 @@ def test_too_much_to_include_is_refused_before_any_is_read(project, monkeypatch)
     os.truncate(project / "a/1", includes.MAX_BYTES + 1)
     with pytest.raises(pyweb.BadArgument, match="over 1 GiB"):
         build_site(None, script=project / "app.py", includes=[project / "a"])
+
+
+def test_a_folders_address_is_answered_as_by_a_static_host(project):
+    pages = {"page.html": "<p>", "help/index.html": "<p>Help", "help/é: ?/index.html": "<p>More", "img/a.png": ""}
+    write(project, {f"web/{name}": text for name, text in pages.items()})
+    site = build_site(None, script=project / "app.py", page=project / "web/page.html", includes=[project / "web"])
+    write_site(site_files(site, fetch_runtime()), project / "site")
+    more = "help/%C3%A9%3A%20%3F"
+    with hosted(create_app(site, fetch_runtime())) as served, static_host(project / "site") as exported:
+        for path in "", "help/", "help", "help?a=%20&b", more, f"{more}/":
+            ours, theirs = (httpx.get(url + path, follow_redirects=True, trust_env=False) for url in (served, exported))
+            assert (ours.status_code, ours.text, ours.url.raw_path) == (200, theirs.text, theirs.url.raw_path)
+        for path in "img/", "img", "help/index.html/", "/help":
+            assert httpx.get(served + path, trust_env=False).status_code == 404

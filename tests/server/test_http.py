@@ -1,6 +1,7 @@
 """The headers that make a second visit cheap, and those that keep other sites out."""
 
 import asyncio
+import re
 import shutil
 import tempfile
 
@@ -16,6 +17,7 @@ from pyweb.server.chromium import check_site, hosted
 from pyweb.server.http import create_app
 from pyweb.server.security import parse_host_name, parse_origin
 from pyweb.server.site import Site
+from pyweb.server.static_files import FileTable
 from tests.support import TINY
 
 ORIGIN = "https://notebook.example"
@@ -128,3 +130,13 @@ def test_a_check_fails_with_what_the_page_shows(pack):
     page = HTMLResponse("<body data-state=failed><p role=alert>No GPU here.")
     with pytest.raises(LoadError, match="the page says: No GPU here"):
         list(check_site(Starlette(routes=[Route("/", page)]), Site([pack])))
+
+
+def test_a_replaced_file_leaves_no_temporary_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    table = FileTable({}, immutable=re.compile("none"))
+    with hosted(Starlette(routes=[Route("/{path:path}", table.respond)])) as url:
+        for version in b"first", b"second":
+            table.replace({"a.zip": version})
+            assert httpx.get(url + "a.zip", trust_env=False).content == version
+        assert [path.read_bytes() for path in tmp_path.glob("*/*")] == [b"second"]

@@ -67,6 +67,8 @@ def test_an_unknown_model_is_one_line_that_lists_the_known_ones(tmp_path):
         ({"key": ROOT / "pyproject.toml"}, "--cert"),
         ({"quant": "q3"}, "q3"),
         ({"models": ["./no/such/folder"]}, "no/such/folder"),
+        ({"reload": True}, "--reload follows a script's files"),
+        ({"reload": True, "script": ROOT / "app.py", "check": True}, "leave --reload out"),
         ({"check": True}, "found no no-such-browser"),
     ],
 )
