@@ -108,7 +108,7 @@ def build_network(
         raise Unsupported(
             f"{pack.name} has no DASH routers; give its pack some with `pyweb fit-router`, or attend densely"
         )
-    network, blueprint = models.build(pack.config, context, pack.pooling is not None, dash, kv_cache_tokens)
+    network, blueprint = models.build(pack.config, context, dash=dash, slots=kv_cache_tokens, pooling=pack.pooling)
     if 0 < kv_cache_tokens < blueprint.context:
         raise BadArgument(
             f"kv_cache_tokens is {kv_cache_tokens}, and one request may need the whole context of {blueprint.context}; "

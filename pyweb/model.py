@@ -1,4 +1,4 @@
-"""`Model`, a loaded model: generation, logits and embeddings."""
+"""`Model`, a loaded model: generation, logits, embeddings and reranking."""
 
 import itertools
 import os
@@ -7,10 +7,11 @@ from functools import partial
 from typing import Self, Unpack
 
 from pyweb import models
-from pyweb.engine.embed import Embedder, longest_text, prepare_texts
+from pyweb.engine.embed import Embedder
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Encoded, Prompt, RequestBuilder
 from pyweb.engine.settings import Settings, check_before_loading, check_keywords, checked_progress, whole_number
+from pyweb.engine.texts import TextBuilder
 from pyweb.engine.window import answer_all, count_prompts
 from pyweb.errors import BadArgument, Error, Unsupported
 from pyweb.results import Info, Progress, Reply, describe
@@ -18,6 +19,8 @@ from pyweb.stream import Stream, read_to_end
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
 from pyweb.weights.pack import Pack
+
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 class Model:
@@ -31,8 +34,11 @@ class Model:
         self._engine = engine
         self._process = os.getpid()
         self._pooling = pack.pooling
-        self._embedder = Embedder(engine, pack.pooling) if pack.pooling else None
-        self._context = min(blueprint.context, longest_text(pack, engine)) if pack.pooling else blueprint.context
+        self._context = blueprint.context
+        if pack.pooling:
+            self._embedder = Embedder(engine, blueprint, pack.pooling)
+            self._texts = TextBuilder(pack, tokenizer, blueprint.context, engine.vocabulary)
+            self._context = self._texts.longest
         self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, self._context)
         self._requests = RequestBuilder(pack, tokenizer, engine, self._context)
 
@@ -141,6 +147,20 @@ class Model:
         vectors, _ = await self._embed(texts, progress, kind, prefix, truncate)
         return vectors
 
+    async def rerank(
+        self, query: str, documents: Iterable[str], progress: Progress | None = None, *, truncate: bool = True
+    ) -> Floats:
+        """How well each document fits the query, as float32 `[documents]`. The model must be a cross-encoder.
+
+        The scores are those of sentence-transformers' `CrossEncoder.predict`, in the documents' order.
+
+        Args:
+            progress: Called with `"rerank", done, total` as documents are finished.
+            truncate: False makes a pair that is too long a `ContextOverflow`. Otherwise its longer text is cut.
+        """
+        scores, _ = await self._rerank(query, documents, progress, truncate)
+        return scores
+
     async def close(self) -> None:
         """Frees the device's memory. Requests that are under way end with an error."""
         if not self._inherited:
@@ -166,7 +186,8 @@ class Model:
 
     def _check_generates(self) -> None:
         if self._pooling:
-            raise Unsupported(f"{self.info.name} is an embedding model, which generates nothing; use embed")
+            kind, method = ("a reranker", "rerank") if self._pooling.reranker else ("an embedding model", "embed")
+            raise Unsupported(f"{self.info.name} is {kind}, which generates nothing; use {method}")
 
     async def _generate_many(
         self, prompts: AsyncIterator[Prompt], total: int, progress: Progress | None, settings: Settings
@@ -195,14 +216,27 @@ class Model:
         self, texts: Iterable[str], progress: Progress | None, kind: str, prefix: str | None, truncate: bool
     ) -> tuple[Floats, int]:
         """The vectors, and how many tokens the texts have in all."""
-        if self._pooling is None or self._embedder is None:
+        if self._pooling is None:
             raise Unsupported(
                 f"{self.info.name} has no modules.json to say how it is pooled; use a sentence-transformers model"
             )
+        if self._pooling.reranker:
+            raise Unsupported(f"{self.info.name} is a reranker, which embeds nothing; use rerank")
         self._check_process()
         progress = checked_progress(progress)
-        prepared = await prepare_texts(texts, self._pooling, self.tokenizer, self._context, kind, prefix, truncate)
+        prepared = await self._texts.texts(texts, kind, prefix, truncate)
         return await self._embedder.embed(prepared, progress), sum(len(text.tokens) for text in prepared)
+
+    async def _rerank(
+        self, query: str, documents: Iterable[str], progress: Progress | None, truncate: bool
+    ) -> tuple[Floats, int]:
+        """The scores, and how many tokens the pairs have in all."""
+        if not (self._pooling and self._pooling.reranker):
+            raise Unsupported(f"{self.info.name} is not a reranker; use a cross-encoder, such as {DEFAULT_RERANKER}")
+        self._check_process()
+        progress = checked_progress(progress)
+        pairs = await self._texts.pairs(query, documents, truncate)
+        return (await self._embedder.embed(pairs, progress))[:, 0], sum(len(pair.tokens) for pair in pairs)
 
     def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
         """A stream for the benchmark, whose prompts are tokens and whose replies must not end early."""

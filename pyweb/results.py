@@ -14,6 +14,7 @@ _STAGES = {
     "measure": "Measuring",
     "generate": "Generating",
     "embed": "Embedding",
+    "rerank": "Reranking",
     "weights": "Loading",
     "compile": "Compiling",
     "runtime": "Browser runtime",

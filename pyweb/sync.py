@@ -126,6 +126,13 @@ class Model:
         report, read = _reported_by(caller, progress), _read_texts(texts)
         return _wait(lambda: self._inner.embed(read, report, kind=kind, prefix=prefix, truncate=truncate), caller)
 
+    def rerank(
+        self, query: str, documents: Iterable[str], progress: Progress | None = None, *, truncate: bool = True
+    ) -> Floats:
+        caller = _caller()
+        report, read = _reported_by(caller, progress), _read_texts(documents)
+        return _wait(lambda: self._inner.rerank(query, read, report, truncate=truncate), caller)
+
     def close(self) -> None:
         _wait(self._inner.close)
 
@@ -189,7 +196,7 @@ class Stream:
 
 
 def _read_texts(texts: Iterable[str]) -> Iterable[str]:
-    """Reads an iterable into a list. It stops at anything that `embed` will refuse, since it may be endless."""
+    """Reads an iterable into a list. It stops at anything that is not a text, since it may be endless."""
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         return texts
     read = []

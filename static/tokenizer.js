@@ -44,6 +44,10 @@ export function openTokenizer(library, bytes) {
     addedTokens: JSON.stringify(tokenizer.added_tokens.map(({ id, content }) => [id, content, special.has(id)])),
     decoder: JSON.stringify(definition.decoder ?? null),
     encode: (text, addSpecial) => tokenizer.encode(text, { add_special_tokens: addSpecial }).ids,
+    encodePair(first, second) {
+      const { ids, token_type_ids } = tokenizer.encode(first, { text_pair: second, return_token_type_ids: true });
+      return [ids, token_type_ids ?? ids.map(() => 0)];
+    },
     escapingEncoder(tokens, mark) {
       const variant = escapingVariant(tokenizer, new Set(tokens), mark, spellings);
       return (text) => variant.encode(text, { add_special_tokens: false }).ids;

@@ -14,6 +14,7 @@ from fixtures.chats import write_chats
 from fixtures.embedders import write_embedders
 from fixtures.families import FAMILIES
 from fixtures.real import write_greedy_replies
+from fixtures.rerankers import write_rerankers
 from fixtures.templates import write_trl_hashes
 from fixtures.tiny import write_tiny_checkpoint
 
@@ -24,6 +25,7 @@ WRITERS = {
     "chats": partial(write_chats, DATA / "chats.json"),
     "trl": partial(write_trl_hashes, DATA / "trl.json"),
     "embedders": partial(write_embedders, DATA),
+    "rerankers": partial(write_rerankers, DATA),
     "smollm2_135m": partial(write_greedy_replies, "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2_135m.json"),
 }
 

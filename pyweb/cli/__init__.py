@@ -16,6 +16,7 @@ from pyweb.cli.embed import embed
 from pyweb.cli.export import export
 from pyweb.cli.fit_router import fit_router
 from pyweb.cli.perplexity import perplexity
+from pyweb.cli.rerank import rerank
 from pyweb.cli.run import run
 from pyweb.cli.serve import serve
 from pyweb.cli.terminal import notice, standard_streams
@@ -27,7 +28,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, serve, export, convert, fit_router, embed, perplexity, bench, doctor):
+for command in (run, serve, export, convert, fit_router, embed, rerank, perplexity, bench, doctor):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

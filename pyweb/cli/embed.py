@@ -7,13 +7,11 @@ import typer
 
 import pyweb.sync
 from pyweb.cli import options
-from pyweb.cli.terminal import as_typed, is_piped, progress_bars, read_piped
-from pyweb.errors import TextFault
-from pyweb.host.text_io import MAX_FILE_BYTES, read_text
+from pyweb.cli.lines import naming_lines, read_lines
+from pyweb.cli.terminal import as_typed, progress_bars
 from pyweb.weights.formats import Floats
 
 _DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_MAX_LINES = 1_000_000
 
 
 def embed(
@@ -30,34 +28,17 @@ def embed(
 ) -> None:
     """Print a vector for each line of text that is not blank."""
     prefix = prefix and as_typed(prefix, "--prefix")
-    lines = _read_lines(file)
+    lines = read_lines(file)
     load = partial(pyweb.sync.load, quant=quant, device=device, context=context, attention=attention)
     with progress_bars() as progress, load(model, progress=progress) as loaded:
         progress("embed", 0, len(lines))  # The bar shows while the lines are checked, too.
-        try:
+        with naming_lines(lines):
             vectors = loaded.embed(lines.values(), progress, kind=kind, prefix=prefix, truncate=truncate)
-        except pyweb.Error as error:
-            if isinstance(fault := error.__cause__, TextFault):
-                raise type(error)(f"line {list(lines)[fault.index]} {fault.problem}") from None
-            raise
     if as_json:
         _print_json(list(lines.values()), vectors, loaded.info.device)
     else:
         for vector in vectors:
             print(" ".join(map(str, vector)))
-
-
-def _read_lines(file: Path | None) -> dict[int, str]:
-    """Returns the input's lines that are not blank, by line number."""
-    if file is None and not is_piped():
-        raise pyweb.BadArgument("there is nothing to embed; name a file, or pipe in a text on each line")
-    content = read_text(file) if file else read_piped(MAX_FILE_BYTES)
-    if content.count("\n", 0, -1) >= _MAX_LINES:
-        raise pyweb.BadArgument(f"the input has over {_MAX_LINES:,} lines; give a part of it")
-    lines = {number: line for number, line in enumerate(content.split("\n"), 1) if line.strip()}
-    if not lines:
-        raise pyweb.BadArgument("the input has only blank lines; give a text on each line")
-    return lines
 
 
 def _print_json(texts: list[str], vectors: Floats, device: str) -> None:

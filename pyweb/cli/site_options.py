@@ -40,7 +40,7 @@ def build_site(
                 raise BadArgument(f"{flag} belongs to a script; name one with --script")
         served = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, attention, progress, opened).values())
         if not api and all(pack.pooling for pack in served):  # Not an error: other sites may load these packs.
-            notice("An embedding model cannot chat; add a --model that can, or call it from a --script.")
+            notice("An embedding model or a reranker cannot chat; add a --model that can, or call it from a --script.")
         return Site(served, context, attention=attention)
 
     if not api and (name := "context" if context is not None else "attention" if attention != "dense" else None):

@@ -105,7 +105,7 @@ class Engine:
             progress("compile", 0, 1)
             # Nearly every request needs these programs, so a device that cannot run them fails the load.
             if blueprint.embeds:
-                await programs.prefill(rows=MAX_SEQUENCES, depth=1)
+                await programs.embed(rows=MAX_SEQUENCES, depth=1)
             else:
                 await programs.decode(rows=1, depth=1)
                 await programs.head(rows=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,16 @@ class Recorded:
         return whole
 
 
+class PooledStep(NamedTuple):
+    """The inputs and the result of one step of `Programs.embed`."""
+
+    step: Tensor
+    window_step: Tensor
+    spans: Tensor
+    """The rows to sum for each text, as `[first, stop]`."""
+    sums: Tensor
+
+
 class Programs:
     """Records each program on first use: one for each bucket of rows and each power of two of the context's length.
 
@@ -43,7 +54,7 @@ class Programs:
         hardware = workspace.device.capabilities.kind == "hardware"
         # The kernels of a software adapter gain nothing from finer buckets, and are slow to compile.
         self._buckets = (1, 4, 8, 16, 32, 128, MAX_ROWS) if hardware else (1, 32, 128, MAX_ROWS)
-        self.causal, self.vocabulary, self.width = isinstance(network, Decoder), network.vocabulary, network.hidden
+        self.vocabulary, self.width = network.vocabulary, network.hidden
         self.seat_slots = ceil_div(max(blueprint.context, MAX_ROWS), PAGE) * PAGE
         """The virtual slots of each seat."""
         slots = self.seat_slots * (1 if blueprint.embeds else MAX_SEQUENCES)
@@ -52,10 +63,7 @@ class Programs:
         self.copy_order = workspace.allocate(Tensor((2,), np.uint32))
         self._hidden = workspace.allocate(Tensor((MAX_ROWS, network.hidden)))
         self._logits: dict[int, Tensor] = {}
-        self.spans, self.sums = Tensor((MAX_ROWS, 2), np.uint32), Tensor((MAX_ROWS, network.hidden))
-        if blueprint.embeds:
-            workspace.allocate(self.spans)
-            workspace.allocate(self.sums)
+        self.pooled_steps: list[PooledStep] = []
         for cache in blueprint.caches:
             cache.grow(workspace, 1)
 
@@ -91,9 +99,7 @@ class Programs:
     async def prefill(self, rows: int, depth: int) -> Recorded:
         """The program that runs a step's rows, none past position `depth`, and keeps their hidden states."""
         bucket, depth = self.bucket(rows), _depth_class(depth)
-        caches = (cache for cache in self._blueprint.caches if isinstance(cache, ops.KvCache))
-        products = bucket * (self._blueprint.parameters + sum(cache.heads.products(depth) for cache in caches))
-        pieces = ceil_div(products, _PRODUCTS_PER_SUBMIT)
+        pieces = self._pieces(bucket, depth)
         return await self._record(
             "prefill", lambda graph: self._network.forward(graph).store_in(self._hidden), bucket, depth, pieces=pieces
         )
@@ -128,14 +134,32 @@ class Programs:
 
         return await self._record(("copy", pool), describe)
 
-    async def pool(self, rows: int) -> Recorded:
-        """The program that sums the last prefill's final states over each of `spans`, into `sums`."""
+    async def embed(self, rows: int, depth: int, steps: int = 1) -> Recorded:
+        """The program that runs the first of `pooled_steps`, and sums their final states over each of their spans.
+
+        Several steps are the chunks of one long text, which go through each layer of an encoder together.
+        """
+        while len(self.pooled_steps) < steps:
+            self.pooled_steps.append(self._pooled_step())
 
         def describe(graph: Graph) -> None:
-            states = self._network.states(graph.view(self._hidden, graph.rows))
-            ops.sum_rows(states, self.spans).store_in(self.sums)
+            for own in self.pooled_steps[:steps]:
+                graph.begin_step(own.step, own.window_step, chunked=steps > 1)
+                ops.sum_rows(self._network.states(self._network.forward(graph)), own.spans).store_in(own.sums)
 
-        return await self._record("pool", describe, self.bucket(rows))
+        bucket, depth = self.bucket(rows), _depth_class(depth)
+        return await self._record(("embed", steps), describe, bucket, depth, pieces=self._pieces(bucket * steps, depth))
+
+    def _pooled_step(self) -> PooledStep:
+        allocate, pages = self._workspace.allocate, identity_pages(self.seat_slots // PAGE)
+        steps = (allocate(Tensor((), self.step.dtype), bytes(PAGES_OFFSET) + pages.tobytes()) for _ in range(2))
+        spans, sums = Tensor((MAX_ROWS, 2), np.uint32), Tensor((MAX_ROWS, self.width))
+        return PooledStep(*steps, *map(allocate, (spans, sums)))
+
+    def _pieces(self, rows: int, depth: int) -> int:
+        caches = (cache for cache in self._blueprint.caches if isinstance(cache, ops.KvCache))
+        products = rows * (self._blueprint.parameters + sum(cache.heads.products(depth) for cache in caches))
+        return ceil_div(products, _PRODUCTS_PER_SUBMIT)
 
     def _store_logits(self, x: Value) -> None:
         assert isinstance(self._network, Decoder)

@@ -1,12 +1,15 @@
 """Fills a blueprint's handles with a pack's weights."""
 
-import math
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from pyweb.errors import DeviceError, LoadError
 from pyweb.models import Blueprint
 from pyweb.nn.graph import Tensor, Workspace
+from pyweb.nn.head import HostArray
 from pyweb.nn.ops import Matrix
 from pyweb.results import Progress
 from pyweb.weights.formats import F32
@@ -22,20 +25,32 @@ class Weights(Protocol):
     def slices(self, progress: Progress) -> AsyncIterator[Slice]: ...
 
 
+class _Place(NamedTuple):
+    """Some `rows` of a stored tensor go into a handle, from `first` on: a row of a matrix, or else a number."""
+
+    handle: Matrix | Tensor
+    first: int
+    rows: range
+
+
 async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, progress: Progress) -> None:
     _check_tensors(blueprint, weights.tensors)
     _check_memory(workspace, blueprint)
-    places: dict[str, tuple[Matrix | Tensor, int]] = {}
+    places: defaultdict[str, list[_Place]] = defaultdict(list)
     for handle, names in blueprint.stacks.items():
-        stored = [weights.tensors[name] for name in names]
+        first, stacked = 0, []
+        for name in names:
+            tensor = weights.tensors[name]
+            rows = blueprint.excerpts.get(handle, range(tensor.rows))
+            places[name].append(_Place(handle, first, rows))
+            stacked.append((tensor.format, len(rows)))
+            first += len(rows) * (1 if isinstance(handle, Matrix) else tensor.cols)
         if isinstance(handle, Matrix):
-            handle.allocate(workspace, [(tensor.format, tensor.shape[0]) for tensor in stored])
+            handle.allocate(workspace, stacked)
+        elif isinstance(handle, HostArray):
+            handle.buffer = np.zeros(handle.shape, np.float32)
         else:
             workspace.allocate(handle)
-        offset = 0  # in a matrix's rows, or a vector's numbers
-        for name, tensor in zip(names, stored, strict=True):
-            places[name] = handle, offset
-            offset += tensor.shape[0] if isinstance(handle, Matrix) else math.prod(tensor.shape)
     for constant, compute in blueprint.constants.values():
         workspace.allocate(constant, compute().tobytes())
     await workspace.synchronize()  # so that running out of memory is reported before the download
@@ -46,15 +61,27 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
         if (staged := staged + sum(plane.size for plane in piece.planes.values())) > _STAGED_BYTES:
             await workspace.synchronize()
             staged = 0
-        match places.get(piece.name):
-            case Matrix() as matrix, offset:
-                matrix.fill(
-                    workspace, offset + piece.first_row, piece.rows, weights.tensors[piece.name].format, piece.planes
-                )
-            case Tensor() as vector, offset:
-                first = offset + piece.first_row * weights.tensors[piece.name].cols
-                workspace.device.write(vector.buffer, first * 4, piece.planes["values"])
+        for place in places[piece.name]:
+            _fill(workspace, place, piece, weights.tensors[piece.name])
     await workspace.synchronize()
+
+
+def _fill(workspace: Workspace, place: _Place, piece: Slice, tensor: StoredTensor) -> None:
+    start, stop = max(piece.first_row, place.rows.start), min(piece.first_row + piece.rows, place.rows.stop)
+    if start >= stop:
+        return
+    planes = {
+        name: piece.planes[name].slice((start - piece.first_row) * size, (stop - piece.first_row) * size)
+        for name, size in tensor.format.row_bytes(tensor.cols).items()
+    }
+    handle, row = place.handle, start - place.rows.start
+    if isinstance(handle, Matrix):
+        handle.fill(workspace, place.first + row, stop - start, tensor.format, planes)
+    elif isinstance(handle, HostArray):
+        values = np.frombuffer(planes["values"].read(), np.float32)
+        handle.array.reshape(-1)[row * tensor.cols :][: len(values)] = values
+    else:
+        workspace.device.write(handle.buffer, (place.first + row * tensor.cols) * 4, planes["values"])
 
 
 def _check_tensors(blueprint: Blueprint, stored: Mapping[str, StoredTensor]) -> None:

@@ -70,6 +70,9 @@ class TokenizerBinding(Protocol):
 
     def encode(self, text: str, *, add_special: bool) -> list[int]: ...
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The ids of two texts with their special tokens, and the token type of each id."""
+
     def decode(self, ids: Sequence[int], *, skip_special: bool) -> str: ...
 
     def token_id(self, token: str) -> int | None: ...

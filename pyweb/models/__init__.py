@@ -2,16 +2,18 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.nn.blueprint import Blueprint
-from pyweb.nn.config import Config
+from pyweb.nn.config import Config, check_supported
+from pyweb.nn.head import HEAD_ACTIVATIONS
 from pyweb.nn.layers import Decoder, Network
 from pyweb.nn.rope import longest_context
 from pyweb.weights.dash import DashConfig
-from pyweb.weights.formats import TensorSpec
+from pyweb.weights.formats import Floats, TensorSpec
+from pyweb.weights.pooling import Pooling
 
 __all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "Network", "build", "wanted_tensors"]
 
@@ -25,10 +27,12 @@ def build(
     embeds: bool = False,
     dash: DashConfig | None = None,
     slots: int = 0,
+    pooling: Pooling | None = None,
 ) -> tuple[Network, Blueprint]:
     """The network that a `config.json` describes, and the list of all that it needs on a device.
 
-    A network that `embeds` has no output head. The layers that `dash` names attend through DASH.
+    A network that `embeds`, as any with a `pooling` does, has no output head.
+    The layers that `dash` names attend through DASH.
     """
     config = _text_part(Config(settings))
     family = config.choice("model_type", FAMILIES)
@@ -40,12 +44,27 @@ def build(
     longest = longest_context(config)
     if context is not None and context > longest:
         raise BadArgument(f"a context of {context} tokens is more than this model's {longest}; ask for that or less")
-    blueprint = Blueprint(family, context or min(longest, DEFAULT_CONTEXT), embeds, dash, slots)
-    return module.network(config, blueprint), blueprint
+    blueprint = Blueprint(
+        family, context or min(longest, DEFAULT_CONTEXT), embeds or bool(pooling), dash, slots, pooling
+    )
+    network = module.network(config, blueprint)
+    if pooling:
+        blueprint.head += _head(pooling, blueprint, network.hidden)
+    return network, blueprint
 
 
-def wanted_tensors(settings: Mapping[str, Any], embeds: bool = False) -> dict[str, TensorSpec]:
-    return build(settings, embeds=embeds)[1].specs
+def wanted_tensors(settings: Mapping[str, Any], pooling: Pooling | None = None) -> dict[str, TensorSpec]:
+    return build(settings, pooling=pooling)[1].specs
+
+
+def _head(pooling: Pooling, weights: Blueprint, width: int) -> Iterator[Callable[[Floats], Floats]]:
+    """What sentence-transformers adds to the network: Dense modules, or a reranker's last activation."""
+    for dense in pooling.dense:
+        activation = check_supported("activation", dense.activation, HEAD_ACTIVATIONS)
+        yield weights.dense(f"{dense.folder}/linear", width, dense.outputs, activation, dense.bias)
+        width = dense.outputs
+    if pooling.reranker:
+        yield HEAD_ACTIVATIONS[check_supported("activation", pooling.reranker.activation, HEAD_ACTIVATIONS)]
 
 
 def _text_part(config: Config) -> Config:

@@ -1,4 +1,4 @@
-"""BERT, for embeddings: learnt positions, attention in both directions, and a layer norm after each addition."""
+"""BERT: learnt positions, attention in both directions, and a layer norm after each addition."""
 
 from pyweb.errors import Unsupported
 from pyweb.nn import Blueprint, Config, head_shape, ops
@@ -6,6 +6,7 @@ from pyweb.nn.graph import Graph, Value
 from pyweb.nn.ops.activations import ACTIVATIONS
 
 DEFAULTS = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12, "hidden_act": "gelu"}
+_MAX_TYPES = 64
 
 
 class Block:
@@ -31,12 +32,25 @@ class Block:
 
 
 class Encoder:
-    def __init__(self, weights: Blueprint, config: Config) -> None:
+    def __init__(self, weights: Blueprint, config: Config, first_position: int = 0) -> None:
+        config.refuse("is_decoder")
+        config.choice("position_embedding_type", ["absolute"], "absolute")
+        if config.hidden != head_shape(config)[0] * head_shape(config)[2]:
+            raise Unsupported(
+                "this shape of BERT is not supported; its heads times their width must equal its hidden size"
+            )
+        weights.attend_both_ways()
         self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
+        positions, types = config.size("max_position_embeddings"), config.size("type_vocab_size", most=_MAX_TYPES)
         inputs = weights / "embeddings"
         self.table = inputs.table("word_embeddings", self.vocabulary, self.hidden)
-        self.positions = inputs.array("position_embeddings.weight", config.size("max_position_embeddings"), self.hidden)
-        self.segments = inputs.array("token_type_embeddings.weight", config.size("type_vocab_size"), self.hidden)
+        self.positions = inputs.array(
+            "position_embeddings.weight", positions, self.hidden, rows=range(first_position, positions)
+        )
+        self.segments = [
+            inputs.array("token_type_embeddings.weight", types, self.hidden, rows=range(i, i + 1))
+            for i in range(types if weights.reranks else 1)
+        ]
         self.norm = inputs.layer_norm("LayerNorm", self.hidden, config.number("layer_norm_eps"))
         self.blocks = [Block(weights / f"encoder.layer.{i}", config) for i in range(config.layers)]
 
@@ -51,12 +65,8 @@ class Encoder:
 
 
 def network(config: Config, weights: Blueprint) -> Encoder:
-    if not weights.embeds:
-        raise Unsupported(
-            "this BERT model has no modules.json to say how to pool it; use a sentence-transformers model"
-        )
-    config.refuse("is_decoder")
-    config.choice("position_embedding_type", ["absolute"], "absolute")
-    if config.hidden != head_shape(config)[0] * head_shape(config)[2]:
-        raise Unsupported("this shape of BERT is not supported; its heads times their width must equal its hidden size")
-    return Encoder(weights, config)
+    encoder = Encoder(weights, config)
+    if weights.reranks:
+        hidden = config.hidden
+        weights.head += [weights.dense("pooler.dense", hidden, hidden, "tanh"), weights.dense("classifier", hidden, 1)]
+    return encoder

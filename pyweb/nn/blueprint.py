@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol
 
+from pyweb.errors import Unsupported
 from pyweb.nn.graph import Tensor, Workspace
+from pyweb.nn.head import Dense, HostArray
 from pyweb.nn.ops import DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm
 from pyweb.nn.step import MAX_ROWS
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats, TensorSpec
+from pyweb.weights.pooling import Pooling
 
 
 class Cache(Protocol):
@@ -30,13 +33,26 @@ class Cache(Protocol):
 class Blueprint:
     """Lists all that a network needs on a device: weights, constants and caches."""
 
-    def __init__(self, family: str, context: int, embeds: bool, dash: DashConfig | None = None, slots: int = 0) -> None:
-        self.family, self.context, self.embeds, self.dash = family, context, embeds, dash
+    def __init__(
+        self,
+        family: str,
+        context: int,
+        embeds: bool,
+        dash: DashConfig | None = None,
+        slots: int = 0,
+        pooling: Pooling | None = None,
+    ) -> None:
+        self.family, self.context, self.embeds, self.dash, self.pooling = family, context, embeds, dash, pooling
+        self.causal = True
         self.slots = max(context, slots, MAX_ROWS)
         """The most tokens that the KV cache may hold: at least a whole context, and a whole step of short texts."""
         self.specs: dict[str, TensorSpec] = {}
         self.stacks: dict[Matrix | Tensor, list[str]] = {}
         """The checkpoint's tensors that go into each handle, one after another."""
+        self.excerpts: dict[Matrix | Tensor, range] = {}
+        """The handles that hold only some rows of a tensor, and which rows."""
+        self.head: list[Callable[[Floats], Floats]] = []
+        """The layers after pooling. They see one vector a text, so they run in NumPy."""
         self.constants: dict[Hashable, tuple[Tensor, Callable[[], Floats]]] = {}
         self.caches: list[Cache] = []
         self._prefix = ""
@@ -44,6 +60,10 @@ class Blueprint:
     @property
     def parameters(self) -> int:
         return sum(math.prod(spec.shape) for spec in self.specs.values())
+
+    @property
+    def reranks(self) -> bool:
+        return bool(self.pooling and self.pooling.reranker)
 
     @property
     def module(self) -> str:
@@ -54,6 +74,13 @@ class Blueprint:
         inner = copy.copy(self)
         inner._prefix += f"{name}."
         return inner
+
+    def attend_both_ways(self) -> None:
+        """Makes the network an encoder. A family calls this before it asks for any weights."""
+        if not self.embeds:
+            cause = f"this {self.family} model is an encoder, with no modules.json to say how to pool it"
+            raise Unsupported(f"{cause}; use a sentence-transformers model or a cross-encoder")
+        self.causal = False
 
     def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False, unbiased: int = 0) -> Linear:
         """One product for all the modules in `outputs`, whose results come side by side.
@@ -78,11 +105,20 @@ class Blueprint:
         self._stack(vector, {name: TensorSpec((size,), "vector") for name, size in sizes.items()})
         return vector
 
-    def array(self, name: str, *shape: int) -> Tensor:
-        """A small tensor that stays in f32."""
-        array = Tensor(shape)
-        self._stack(array, {name: TensorSpec(shape, "vector")})
+    def array(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        """A small tensor that stays in f32, or some of its `rows`."""
+        array = Tensor(shape if rows is None else (len(rows), *shape[1:]))
+        self._stack(array, {name: TensorSpec(shape, "vector")}, rows)
         return array
+
+    def host_array(self, name: str, *shape: int) -> HostArray:
+        self._stack(array := HostArray(shape), {name: TensorSpec(shape, "vector")})
+        return array
+
+    def dense(self, name: str, inputs: int, outputs: int, activation: str = "identity", bias: bool = True) -> Dense:
+        """A layer for the `head`."""
+        weight = self.host_array(f"{name}.weight", outputs, inputs)
+        return Dense(weight, self.host_array(f"{name}.bias", outputs) if bias else None, activation)
 
     def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
         return LayerNorm(self.array(f"{name}.weight", width), self.array(f"{name}.bias", width), eps)
@@ -95,14 +131,18 @@ class Blueprint:
         return self.constants.setdefault(key, (Tensor(shape), compute))[0]
 
     def kv_cache(self, heads: Heads) -> KvCache:
-        self.caches.append(cache := KvCache(heads, self.slots))
+        """An encoder never reads a layer's keys again once the layer is done, so its layers share a cache."""
+        alike = (each for each in self.caches if isinstance(each, KvCache) and each.heads == heads and not self.causal)
+        self.caches.append(cache := next(alike, KvCache(heads, self.slots)))
         return cache
 
     def delta_state(self, heads: DeltaHeads) -> DeltaState:
         self.caches.append(state := DeltaState(heads))
         return state
 
-    def _stack(self, handle: Matrix | Tensor, specs: Mapping[str, TensorSpec]) -> None:
+    def _stack(self, handle: Matrix | Tensor, specs: Mapping[str, TensorSpec], rows: range | None = None) -> None:
         named = {self._prefix + name: spec for name, spec in specs.items()}
         self.specs.update(named)
         self.stacks[handle] = list(named)
+        if rows is not None:
+            self.excerpts[handle] = rows

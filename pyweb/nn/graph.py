@@ -156,6 +156,7 @@ class Launch:
     why: str
     """The kernel variant that was chosen and the reason, in words, for diagnostics."""
     constants: Mapping[str, Any]
+    stage: int
 
 
 @dataclass(frozen=True)
@@ -165,14 +166,16 @@ class _Call:
     out: Value | None
     reference: Callable[..., Any]
     arguments: Sequence[Any]
+    step: Tensor
+    stage: int
 
     @property
     def tensors(self) -> list[Tensor]:
         return [each for each in (self.out, *self.arguments) if isinstance(each, Tensor)]
 
-    def bind(self, step: Tensor) -> Callable[[], None]:
+    def bind(self) -> Callable[[], None]:
         """Like a bind group, the function keeps the buffers that the tensors have now, even if one is enlarged."""
-        count, out, reference = step.array["count"], self.out.array if self.out else None, self.reference
+        count, out, reference = self.step.array["count"], self.out.array if self.out else None, self.reference
         bound = [(each.array if isinstance(each, Tensor) else each, isinstance(each, Value)) for each in self.arguments]
 
         def run() -> None:
@@ -190,11 +193,24 @@ class Graph:
         self.step, self.rows, self.depth = step, rows, depth
         self.decodes = decodes or rows == 1
         """Whether every row is a sequence of its own, so that no row reads what another appends to a cache."""
+        self.window_step = step
+        """The step as layers with a sliding window read it. It differs only if the window reaches both ways."""
+        self.chunked = False
+        """Whether the rows attend to those of other steps in the same program."""
         self.gpu = workspace.device.capabilities
         self.on_cpu = self.gpu.kind == "cpu"
         self.launches: list[Launch] = []
         self._calls: list[_Call] = []
         self._workspace = workspace
+        self._stage = 0
+
+    def begin_step(self, step: Tensor, window_step: Tensor, chunked: bool) -> None:
+        """Records what follows for another step. The steps of one program take turns, from barrier to barrier."""
+        self.step, self.window_step, self.chunked, self._stage = step, window_step, chunked, 0
+
+    def barrier(self) -> None:
+        """Every step of the program gets this far before any goes on."""
+        self._stage += 1
 
     def value(self, *shape: int) -> Value:
         """A new f32 temporary."""
@@ -213,11 +229,12 @@ class Graph:
             raise Unsupported(f"the kernel {kernel} would need {max(grid):,} workgroups in a row; use the cpu device")
         shader = wgsl.render(kernel, self.gpu, **constants)
         offered = {"step": self.step} | {name: tensor for name, tensor in tensors.items() if tensor}
-        self.launches.append(Launch(shader, [offered[name] for name in shader.buffers], (x, y, z), why, constants))
+        bound = [offered[name] for name in shader.buffers]
+        self.launches.append(Launch(shader, bound, (x, y, z), why, constants, self._stage))
 
     def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
         """Records a call of a NumPy reference, which gets arrays in place of tensors, cut to the step's rows."""
-        self._calls.append(_Call(out, reference, arguments))
+        self._calls.append(_Call(out, reference, arguments, self.step, self._stage))
 
     async def link(self) -> Program:
         (program,) = await self.link_pieces(1)
@@ -225,8 +242,10 @@ class Graph:
 
     async def link_pieces(self, count: int) -> list[Program]:
         """The program cut into at most `count` pieces, to be submitted in order."""
+        for nodes in self._calls, self.launches:
+            nodes.sort(key=lambda node: node.stage)
         self._place_temporaries([node.tensors for node in self._calls or self.launches])
-        dispatches = [Dispatch(call.bind(self.step), (), (1, 1, 1)) for call in self._calls]
+        dispatches = [Dispatch(call.bind(), (), (1, 1, 1)) for call in self._calls]
         dispatches += await self._workspace.dispatches(self.launches)
         share = ceil_div(len(dispatches), count)
         return [self._workspace.device.link(dispatches[i : i + share]) for i in range(0, len(dispatches), share)]

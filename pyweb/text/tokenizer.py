@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.host.protocols import TokenizerBinding
@@ -57,6 +57,31 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         """Returns the id of a token as the vocabulary writes it, such as `<|im_end|>`, or None if there is none."""
         return self._binding.token_id(_checked_text(token))
+
+
+class PairTemplate(NamedTuple):
+    """How a tokenizer joins two texts, such as `[CLS] first [SEP] second [SEP]`."""
+
+    around: list[list[tuple[int, int]]]
+    """The special tokens before, between and after the texts, each with its token type."""
+    types: list[int]
+    """The token type of each text."""
+
+    def join(self, first: Sequence[int], second: Sequence[int]) -> list[tuple[int, int]]:
+        """Each token of the pair, with its type."""
+        texts = [[(token, kind) for token in text] for text, kind in zip((first, second), self.types, strict=True)]
+        return [*self.around[0], *texts[0], *self.around[1], *texts[1], *self.around[2]]
+
+
+def pair_template(tokenizer: Tokenizer) -> PairTemplate:
+    """Reads the template off one encoded pair, so that many documents need their query tokenized only once."""
+    text = tokenizer.encode("a", add_special_tokens=False)
+    ids, types = tokenizer._binding.encode_pair("a", "a")
+    first = ids.index(text[0])
+    second = ids.index(text[0], first + len(text))
+    pair = list(zip(ids, types, strict=True))
+    around = [pair[:first], pair[first + len(text) : second], pair[second + len(text) :]]
+    return PairTemplate(around, [types[first], types[second]])
 
 
 def named_tokens(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:

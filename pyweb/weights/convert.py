@@ -21,7 +21,7 @@ from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Q4TP, Q8, Floats, Fo
 from pyweb.weights.manifest import MANIFEST, File, Manifest, StoredTensor, parse_manifest
 from pyweb.weights.pack import SETTINGS, TOKENIZER, max_bytes
 from pyweb.weights.parsing import damaged, json_object, read_limited
-from pyweb.weights.pooling import POOLING_FILES, read_pooling
+from pyweb.weights.pooling import POOLING_FILES, Pooling, read_pooling
 from pyweb.weights.quantize import check_weights, encode
 from pyweb.weights.repository import Repository, read_text
 from pyweb.weights.writer import PackWriter, write_file
@@ -34,7 +34,7 @@ MAX_THREADS = 8
 
 
 class WantedTensors(Protocol):
-    def __call__(self, settings: Mapping[str, Any], embeds: bool = False) -> Mapping[str, TensorSpec]:
+    def __call__(self, settings: Mapping[str, Any], pooling: Pooling | None = None) -> Mapping[str, TensorSpec]:
         """The tensors that a model with this config needs. An unsupported family raises."""
 
 
@@ -75,8 +75,8 @@ class Conversion:
         if "config.json" not in repository.files:
             raise LoadError(f"{repository.name} has no config.json or pack manifest; name a checkpoint or a pack")
         self._config = json_object(self._read("config.json"), f"{repository.name}/config.json")
-        pooling = {name: self._read(name) for name in POOLING_FILES if name in repository.files}
-        self._wanted = partial(wanted_tensors, embeds=read_pooling(pooling, repository.name) is not None)
+        settings = {name: self._read(name) for name in SETTINGS if name in repository.files}
+        self._wanted = partial(wanted_tensors, pooling=read_pooling(settings, repository.name))
         self._specs = self._wanted(self._config)
         self._weight_files = weight_files(repository, self._specs)
         if TOKENIZER not in repository.files:

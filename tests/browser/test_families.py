@@ -12,6 +12,7 @@ from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
 from tests.browser.harness import finish
 from tests.engine.test_batching import alone
+from tests.engine.test_rerank import BERT, CLOSE, DOCUMENTS, QUERIES
 from tests.engine.test_sampling import PENALIZED, REPEATING
 from tests.routers import TOKENS, write_routed_pack
 from tests.support import DATA, LOGITS_TOLERANCE, TINY, altered, relative_error, transformers_logits
@@ -45,7 +46,7 @@ def ending(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def python(browser, routed, calling, ending):
-    sources = [routed, calling, ending[0], *(TINY / name for name in DECODERS + EMBEDDERS)]
+    sources = [routed, calling, ending[0], *(TINY / name for name in [*DECODERS, *EMBEDDERS, "bert_reranker"])]
     with hosted(create_app([finish(open_pack(source, "f16")) for source in sources])) as url:
         yield Python(browser.new_page(), url)
 
@@ -75,6 +76,19 @@ async with await pyweb.load(name) as model:
     )
     cosines = (found * expected).sum(axis=1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
     assert cosines.min() >= 0.9999
+
+
+def test_reranking_and_that_the_site_marks_a_reranker_as_no_chat_model(python):
+    code = """
+import json, pyweb
+async with await pyweb.load("bert_reranker") as model:
+    scores = await model.rerank(query, documents)
+packs = json.loads((await pyweb.host.open_folder(".").fetch("site.json")).read())["packs"]
+result = scores.tolist(), {pack["name"]: pack["embeds"] for pack in packs}
+"""
+    scores, cannot_chat = python.run(code, query=QUERIES[0], documents=DOCUMENTS[:2])
+    np.testing.assert_allclose(scores, BERT[:2], **CLOSE)
+    assert (cannot_chat["bert_reranker"], cannot_chat["gemma3"]) == (True, False)
 
 
 def test_a_schema_and_a_required_call_give_the_native_replies(python, calling):

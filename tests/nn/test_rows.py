@@ -47,12 +47,12 @@ def test_layer_norm_of_embeddings_with_positions_then_an_rms_norm_and_a_residual
     def run(rig):
         def describe(graph):
             table, positions = rig.matrix((F16, normal(0, 9, 530) + 50)), rig.tensor(normal(1, 8, 530))
-            x = ops.embed(graph, table, positions=positions, segments=rig.tensor(normal(2, 2, 530)))
+            x = ops.embed(graph, table, positions=positions, segments=[rig.tensor(normal(i, 1, 530)) for i in (2, 5)])
             weight = rig.tensor(normal(3, 530))
             x = ops.LayerNorm(weight, rig.tensor(normal(4, 530)), 1e-12)(x)
             return ops.RmsNorm(weight, 1e-6, offset=1.0)(x).computed(residual=x)
 
-        return rig.run(describe, causal_rows([8, 0, 3], 5))
+        return rig.run(describe, causal_rows([8, 9 + 0, 9 + 3], 5))
 
     assert relative_error(run(gpu), run(cpu)) < 1e-5
 

@@ -39,7 +39,7 @@ def test_it_prints_a_loopback_url_and_ends_quietly_on_ctrl_c():
 
 
 def test_a_chat_with_only_embedding_models_gets_a_notice(capsys):
-    for names, noticed in (["bert"], True), (["bert", "llama"], False):
+    for names, noticed in (["bert"], True), (["bert_reranker"], True), (["bert", "llama"], False):
         build_site([str(TINY / name) for name in names])
         assert ("cannot chat" in capsys.readouterr().err) == noticed
 

@@ -103,7 +103,7 @@ def test_routers_settings_are_kept_as_they_were_written(fields):
 
 
 @examples(60)
-@given(edited({name: stored(TINY / "qwen3_embedding" / name) for name in POOLING_FILES}))
+@given(edited({name: stored(TINY / "qwen3_embedding" / name) for name in POOLING_FILES[:4]}))
 def test_pooling(files):
     with or_refused():
         pooling = read_pooling({name: json.dumps(value).encode() for name, value in files.items()}, "model")

@@ -28,6 +28,10 @@ class BrowserTokenizer:
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special).to_py())
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        ids, types = self._tokenizer.encodePair(first, second).to_py()
+        return ids, types
+
     def decode(self, ids: Sequence[int], *, skip_special: bool) -> str:
         return str(self._tokenizer.decode(to_js([int(token) for token in ids]), skip_special))
 

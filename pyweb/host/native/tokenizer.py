@@ -37,6 +37,11 @@ class NativeTokenizer:
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         return _encode(self._tokenizer, text, add_special)
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        is_0_x = hasattr(self._tokenizer, "no_padding")
+        encoding = self._tokenizer.encode(first, second) if is_0_x else self._tokenizer.encode((first, second))
+        return encoding.ids, encoding.type_ids
+
     def decode(self, ids: Sequence[int], *, skip_special: bool) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=skip_special)
         return text

@@ -52,7 +52,7 @@ class Heads:
     gated: bool = False
     """Whether each query is followed by a gate, whose sigmoid scales the head's output."""
     window: int | None = None
-    """How many positions back a token sees, its own included."""
+    """How many positions back a token sees, its own included. In an encoder it sees as far ahead."""
     spare: int = 0
     """Columns after the value heads that attention skips. A DASH router's projection shares the QKV product."""
 
@@ -60,6 +60,10 @@ class Heads:
     def group(self) -> int:
         """The query heads that share one KV head (grouped-query attention)."""
         return self.queries // self.kv
+
+    @property
+    def pool(self) -> str:
+        return "window" if self.window else "full"
 
     @property
     def octets(self) -> int:
@@ -91,7 +95,7 @@ class KvCache:
 
     @property
     def pool(self) -> str:
-        return "window" if self.heads.window else "full"
+        return self.heads.pool
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -126,20 +130,23 @@ def attention(
     assert (rotations is None, norm_weight is None) == (heads.rotated == 0, heads.norm is None)
     out = graph.value(qkv.rows, heads.queries * heads.width)
     dash, blocks = (reads.dash.without_layers(), reads.blocks) if reads else (None, None)
+    step = graph.window_step if heads.window else graph.step
+    folded = graph.decodes or (qkv.rows <= _MAX_UNTILED_ROWS and not dash)
     for kv_heads, stored in cache.parts.items():
-        if graph.on_cpu:
-            graph.compute(
-                out, attention_reference, heads, graph.step, qkv, stored, rotations, norm_weight, dash, blocks
-            )
-            continue
-        tensors = {"qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight, "out": out}
-        folded = graph.decodes or (qkv.rows <= _MAX_UNTILED_ROWS and not dash)
-        if not folded:
+        inputs = {"step": step, "qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight}
+        tensors = inputs | {"out": out}
+        if graph.on_cpu and graph.chunked:
+            graph.compute(None, append_reference, heads, *inputs.values())
+        elif not (graph.on_cpu or folded):
             tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
-        if not (folded or dash):
+        graph.barrier()  # Each chunk of an encoder's long text reads the keys of all the others.
+        if graph.on_cpu:
+            graph.compute(out, attention_reference, heads, *inputs.values(), dash, blocks)
+        elif not (folded or dash):
             _prefill(graph, heads, kv_heads, tensors)
         else:
             _decode(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
+        graph.barrier()  # An encoder's next layer overwrites the cache.
     return out
 
 
@@ -225,12 +232,9 @@ def attention_reference(
     blocks: Floats | None = None,
 ) -> Floats:
     rows = live_rows(step)
-    q, gate, k, v = prologue_reference(heads, rows, qkv, rotations, norm_weight)
+    q, gate = append_reference(heads, step, qkv, cache, rotations, norm_weight)
     start, position, visible = (rows[name].astype(np.int64) for name in ("start", "position", "visible"))
-    new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
-    pages = step["pages"]["window" if heads.window else "full"]
-    cache[pages[(start + position) // PAGE], :, :, (start + position) % PAGE, : heads.width] = new
-
+    pages = step["pages"][heads.pool]
     first = np.maximum(position + 1 - heads.window, 0) if heads.window else np.zeros_like(position)
     out = np.empty_like(q)
     for own in sequences_of(rows):
@@ -249,6 +253,18 @@ def attention_reference(
     if heads.gated:
         out *= sigmoid(gate)
     return out.reshape(len(rows), -1)
+
+
+def append_reference(
+    heads: Heads, step: Step, qkv: Floats, cache: Floats, rotations: Floats | None, norm_weight: Floats | None
+) -> tuple[Floats, Floats]:
+    """Stores the step's keys and values, and returns its queries and their gates."""
+    rows = live_rows(step)
+    q, gate, k, v = prologue_reference(heads, rows, qkv, rotations, norm_weight)
+    slots = rows["start"] + rows["position"]
+    new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
+    cache[step["pages"][heads.pool][slots // PAGE], :, :, slots % PAGE, : heads.width] = new
+    return q, gate
 
 
 def prologue_reference(

@@ -1,5 +1,8 @@
 """Ops that move whole rows: looking up embeddings, picking rows for the output head, copying pages, and pooling."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,23 +16,26 @@ _THREADS = 64
 
 
 def embed(
-    graph: Graph, table: Matrix, scale: float = 1.0, *, positions: Tensor | None = None, segments: Tensor | None = None
+    graph: Graph, table: Matrix, scale: float = 1.0, *, positions: Tensor | None = None, segments: Sequence[Tensor] = ()
 ) -> Value:
-    """Looks up the step's tokens in `table`. BERT adds a row of `positions`, and the first row of `segments`."""
-    assert (positions is None) == (segments is None)
+    """Looks up the step's tokens in `table`. BERT adds a row of `positions`, and the vector of the token's segment.
+
+    A step has no field for the segment (Transformers' token type), so its token is `segment * table.rows + id`.
+    """
+    assert (positions is None) == (not segments)
     out = graph.value(graph.rows, table.cols)
     if graph.on_cpu:
-        graph.compute(out, embed_reference, graph.step, table.expanded, scale, positions, segments)
+        graph.compute(out, embed_reference, graph.step, table.expanded, scale, positions, *segments)
         return out
-    for part in table.parts:
+    for (index, segment), part in itertools.product(enumerate(segments or [None]), table.parts):
         graph.launch(
             "embed",
             (ceil_div(table.cols, GROUP * _EMBED_THREADS), graph.rows),
-            {"table": part.tensor, "positions": positions, "segments": segments, "out": out},
+            {"table": part.tensor, "positions": positions, "segments": segment, "out": out},
             "a thread a group",
             source=part.source(part.first),
-            first=part.first,
-            stop=part.stop,
+            first=index * table.rows + part.first,
+            stop=index * table.rows + part.stop,
             cols=table.cols,
             scale=scale,
             learnt_positions=positions is not None,
@@ -38,13 +44,12 @@ def embed(
     return out
 
 
-def embed_reference(
-    step: Step, table: Floats, scale: float, positions: Floats | None, segments: Floats | None
-) -> Floats:
+def embed_reference(step: Step, table: Floats, scale: float, positions: Floats | None, *segments: Floats) -> Floats:
     rows = live_rows(step)
-    x: Floats = table[rows["token"]] * scale
-    if positions is not None and segments is not None:
-        x += segments[0] + positions[rows["position"]]
+    segment, token = np.divmod(rows["token"], len(table))
+    x: Floats = table[token] * scale
+    if positions is not None:
+        x += np.concatenate(segments)[segment] + positions[rows["position"]]
     return x
 
 

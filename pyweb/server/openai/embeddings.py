@@ -16,7 +16,7 @@ async def embed(body: bytes, catalog: Catalog, emit: Emit) -> str:
     request = EmbeddingRequest.from_body(body)
     served, texts, kind, dimensions = catalog.find(request.model), request.input, request.kind, request.dimensions
     model, pooling = served.model, served.pooling
-    if pooling is None:
+    if pooling is None or pooling.reranker:
         raise invalid("model", f"{served.name} does not embed; serve a sentence-transformers model, and name that")
     if dimensions and dimensions > (width := (await model.embed([])).shape[1]):
         raise invalid("dimensions", f"is more than this model's width; give at most {width}")

@@ -22,6 +22,7 @@ _PARAMS: dict[str | None, str | None] = {
 _WAYS_OUT: dict[str | None, str] = {
     "chat_template": "format the prompt yourself and send it to /v1/completions, or serve another model",
     "context": "shorten the prompt or serve with a larger --context",
+    "documents": "split it, or leave truncation out",
     "input": "split it",
     "tool_format": "serve a Qwen or Llama 3 model, or ask for JSON with response_format",
 }

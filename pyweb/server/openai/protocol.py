@@ -240,6 +240,27 @@ class EmbeddingRequest(Parameters):
     user: Ignored = None
 
 
+def _as_text(document: object) -> object:
+    return document["text"] if isinstance(document, dict) and set(document) == {"text"} else document
+
+
+class RerankRequest(Parameters):
+    """OpenAI has no such route. This is the request that Cohere, Jina and vLLM share."""
+
+    model: str
+    query: str
+    documents: Annotated[list[Annotated[str, BeforeValidator(_as_text)]], Field(min_length=1, max_length=2048)]
+    top_n: Annotated[int, Field(ge=0)] = 0
+    return_documents: bool = True
+    truncation: bool = True
+    user: Ignored = None
+    priority: Ignored = None
+    max_chunks_per_doc: Refused = 1
+    max_tokens_per_doc: Refused = None
+    rank_fields: Refused = ["text"]
+    truncate_prompt_tokens: Refused = -1
+
+
 def _refusal(error: ErrorDetails) -> ApiError:
     """One of Pydantic's errors as the API's. A wrong item of a list is reported under the list's name."""
     param = ".".join(part[:60] for part in error["loc"] if isinstance(part, str))

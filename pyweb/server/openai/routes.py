@@ -17,11 +17,17 @@ from pyweb.host.native.files import sha256_hex
 from pyweb.server.openai.completions import chat, complete
 from pyweb.server.openai.embeddings import embed
 from pyweb.server.openai.errors import ApiError, as_api_error
+from pyweb.server.openai.rerank import rerank
 from pyweb.server.openai.runner import Handler, Job, Runner, shutting_down
 
 MAX_BYTES = 4 << 20
 
-_HANDLERS: dict[str, Handler] = {"/v1/chat/completions": chat, "/v1/completions": complete, "/v1/embeddings": embed}
+_HANDLERS: dict[str, Handler] = {
+    "/v1/chat/completions": chat,
+    "/v1/completions": complete,
+    "/v1/embeddings": embed,
+    "/v1/rerank": rerank,
+}
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),

@@ -54,8 +54,9 @@ class Catalog(dict[str, ServedModel]):
         return self[name]
 
     def generator(self, name: str) -> ServedModel:
-        if (served := self.find(name)).pooling:
-            raise invalid("model", f"{name} only embeds; send it to /v1/embeddings")
+        if pooling := (served := self.find(name)).pooling:
+            task, route = ("reranks", "rerank") if pooling.reranker else ("embeds", "embeddings")
+            raise invalid("model", f"{name} only {task}; send it to /v1/{route}")
         return served
 
 

@@ -35,7 +35,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def api(folder):
-    packs = [finish(open_pack(source, "f16")) for source in (folder, TINY / "bert", TINY / "qwen3_embedding")]
+    sources = folder, TINY / "bert", TINY / "qwen3_embedding", TINY / "bert_reranker"
+    packs = [finish(open_pack(source, "f16")) for source in sources]
     packs[0].name = CHAT  # A Hub id, so that the name has a slash.
     with Runner() as runner:
         for pack in packs:

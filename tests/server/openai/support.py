@@ -14,7 +14,7 @@ import openai
 
 from pyweb.server.openai import protocol
 
-CHAT, EMBEDDER = "owner/chat", "bert"
+CHAT, EMBEDDER, RERANKER = "owner/chat", "bert", "bert_reranker"
 END = 2
 PATIENCE = 120
 """Only a hung test waits this long."""
@@ -29,6 +29,7 @@ BODIES = {
     CHATS: asking(max_tokens=3, seed=1),
     "completions": {"model": CHAT, "prompt": "Once", "max_tokens": 3, "seed": 1},
     "embeddings": {"model": EMBEDDER, "input": "Once"},
+    "rerank": {"model": RERANKER, "query": "Why?", "documents": ["Once"]},
 }
 
 
@@ -46,6 +47,7 @@ TABLES = {
     CHATS: table_of(protocol.ChatCompletionRequest),
     "completions": table_of(protocol.CompletionRequest),
     "embeddings": table_of(protocol.EmbeddingRequest),
+    "rerank": table_of(protocol.RerankRequest),
 }
 
 

@@ -16,7 +16,7 @@ SEEDED = {"seed": 3, "temperature": 1.5, "max_tokens": 12}
 
 
 def test_models_are_listed_and_found_by_ids_with_slashes(api):
-    assert [model.id for model in api.client.models.list()] == [CHAT, EMBEDDER, "qwen3_embedding"]
+    assert [model.id for model in api.client.models.list()] == [CHAT, EMBEDDER, "qwen3_embedding", "bert_reranker"]
     assert strictly(Model, api.http.get(f"models/{CHAT}").json()) == api.client.models.retrieve(CHAT)
     for ask in (lambda: api.client.models.retrieve("a/b"), lambda: api.client.embeddings.create(model="", input="a")):
         with pytest.raises(openai.NotFoundError, match=CHAT) as caught:

@@ -15,6 +15,10 @@ OURS = {"top_k", "min_p", "repetition_penalty", "speculate", "thinking", "contin
 UNPARSABLE_CALL = {"function": {"name": "f", "arguments": "{"}}
 # For each parameter that we do not support, a value that would change the result at OpenAI.
 CHANGING = {
+    "max_chunks_per_doc": 2,
+    "max_tokens_per_doc": 9,
+    "rank_fields": ["title"],
+    "truncate_prompt_tokens": 9,
     "audio": {"voice": "alloy", "format": "wav"},
     "best_of": 2,
     "echo": True,
@@ -67,7 +71,7 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
     for name in table.supported:
         assert refusal(post({name: 0.5 if name == "stream_options" else {"a": 1}})).param == name
 
-    result = "data" if path == "embeddings" else "choices"
+    result = {"embeddings": "data", "rerank": "results"}.get(path, "choices")
     nulls = dict.fromkeys({*table.supported, *table.refused} - BODIES[path].keys())
     neutral = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "top_logprobs": 0}
     neutral = {name: value for name, value in neutral.items() if name in table.supported}

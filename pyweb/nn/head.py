@@ -1,0 +1,32 @@
+"""The layers after pooling: a reranker's classifier, or sentence-transformers' Dense modules. They run in NumPy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyweb.nn.graph import Tensor
+from pyweb.nn.ops.activations import ACTIVATIONS, sigmoid
+from pyweb.weights.formats import Floats
+
+HEAD_ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = ACTIVATIONS | {
+    "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": sigmoid,
+    "tanh": np.tanh,
+}
+
+
+class HostArray(Tensor):
+    """A tensor whose buffer is a NumPy array, whatever the device."""
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: HostArray
+    bias: HostArray | None
+    activation: str
+
+    def __call__(self, x: Floats) -> Floats:
+        y = x @ self.weight.array.T
+        return HEAD_ACTIVATIONS[self.activation](y + self.bias.array if self.bias else y)
