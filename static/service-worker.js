@@ -2,6 +2,7 @@
 //
 // A version of the site is its site.json, which gives every other file's hash. A version is served only once all its
 // files are stored, and a page keeps the version that it opened with. So nobody gets a mix of old and new files.
+// The exception is the libraries in `runtime.onDemand`, whose paths have their hashes: each is stored once it is used.
 
 const root = registration.scope;
 const CACHE = `pyweb-site ${root}`;
@@ -18,10 +19,20 @@ const FETCHES_AT_ONCE = 16;
 
 /** The server answers, but no longer hosts this site. */
 class Withdrawn extends Error {}
+/** Something else answers in the site's place, such as a login page or a captive portal. That may pass. */
+class Refused extends Error {}
 
 self.oninstall = () => skipWaiting();
 
-self.onmessage = (event) => event.waitUntil(update().then((problem) => event.ports[0]?.postMessage(problem)));
+self.onmessage = (event) => event.waitUntil(keep(event));
+
+/** Stores the latest version, and the on-demand file that a page says it has `used`, if any. */
+async function keep({ data, ports }) {
+  const problem = await update();
+  ports[0]?.postMessage(problem);
+  const version = await readVersion(CURRENT);
+  if (version?.onDemand.includes(data.used)) await store(version, data.used);
+}
 
 self.onfetch = (event) => {
   const { url, method, cache } = event.request;
@@ -38,7 +49,11 @@ async function answer({ request, clientId, resultingClientId }) {
     await update();
     version = await readVersion(CURRENT);
   }
-  if (!version?.has(path)) return fetch(request);
+  if (!version?.has(path)) {
+    // Static hosts send `help` on to `help/`, where the page's relative links work.
+    const isFolder = opening && version?.has(`${path}/index.html`);
+    return isFolder ? Response.redirect(`${urlOf(path)}/${new URL(request.url).search}`) : fetch(request);
+  }
   // A worker inherits its page's version. If the disk is too full to record that, both must still start.
   if (resultingClientId) await writeVersion(CLIENT + resultingClientId, version).catch(() => {});
   if (path === LISTING) return new Response(version.text, { headers: { "Content-Type": "application/json" } });
@@ -46,7 +61,7 @@ async function answer({ request, clientId, resultingClientId }) {
 }
 
 function pathOf(url) {
-  const path = new URL(url).pathname.slice(new URL(root).pathname.length) || "index.html";
+  const path = new URL(url).pathname.replace(/\/$/, "/index.html").slice(new URL(root).pathname.length);
   try {
     return decodeURIComponent(path);
   } catch {
@@ -61,7 +76,7 @@ class Version {
   constructor(text) {
     const { files, runtime } = JSON.parse(text);
     if (!files || !runtime) throw new TypeError("not a pyweb site");
-    Object.assign(this, { text, files });
+    Object.assign(this, { text, files, onDemand: runtime.onDemand ?? [] });
   }
 
   has(path) {
@@ -104,7 +119,8 @@ async function tryUpdate() {
   } catch (error) {
     const full = error.name === "QuotaExceededError";
     if (current && !full && !(error instanceof Withdrawn)) {
-      return `This is the stored version of the page, since the newer one is not whole: ${error.message}.`;
+      const cause = error instanceof Refused ? error.message : `the newer one is not whole: ${error.message}`;
+      return `This is the stored version of the page, since ${cause}.`;
     }
     // With the cache deleted, every request goes to the network.
     await caches.delete(CACHE).catch(() => {});
@@ -117,7 +133,9 @@ async function tryUpdate() {
 async function fetchListing(timeoutMs) {
   let response, text;
   try {
-    response = await fetch(urlOf(LISTING), { cache: "no-cache", signal: AbortSignal.timeout(timeoutMs) });
+    // Servers that answer unknown paths with their own page give a 404 to a request that accepts only JSON.
+    const headers = { Accept: "application/json" };
+    response = await fetch(urlOf(LISTING), { headers, cache: "no-cache", signal: AbortSignal.timeout(timeoutMs) });
     text = await response.text();
   } catch {
     return null;
@@ -126,20 +144,23 @@ async function fetchListing(timeoutMs) {
   try {
     return new Version(text);
   } catch {
-    throw new Withdrawn(`${response.url} is not a pyweb site's`);
+    if ([404, 410].includes(response.status) && !response.redirected) throw new Withdrawn(`${response.url} is gone`);
+    throw new Refused(`the server sent ${response.ok ? "something else" : response.status} for ${urlOf(LISTING)}`);
   }
 }
 
 async function install(version) {
-  const cache = await caches.open(CACHE);
-  const waiting = Object.entries(version.files).values();
+  const waiting = Object.keys(version.files).values();
   const lane = async () => {
-    for (const [path, sha256] of waiting) {
-      if (!(await match(version.key(path)))) await cache.put(version.key(path), await fetchChecked(path, sha256));
-    }
+    for (const path of waiting) if (!version.onDemand.includes(path)) await store(version, path);
   };
   await Promise.all(Array.from({ length: FETCHES_AT_ONCE }, lane));
   await writeVersion(CURRENT, version);
+}
+
+async function store(version, path) {
+  if (await match(version.key(path))) return;
+  await (await caches.open(CACHE)).put(version.key(path), await fetchChecked(path, version.files[path]));
 }
 
 /** Deletes what neither the current version nor any open page needs. */

@@ -90,3 +90,21 @@ MARKUPSAFE = Pin(
 )
 
 PINS = (PYODIDE, TOKENIZERS, MARKED, DOMPURIFY, NUMPY, JINJA, MARKUPSAFE)
+
+HIGHLIGHTER = Pin(
+    "npm",
+    "@highlightjs/cdn-assets",
+    "11.13.0",
+    137_488,
+    {"es/highlight.min.js": "a1806228df2f7af236ad7ef99afddcbd020a496103a62022edf16dc92308d995"},
+)
+TEMML = Pin(
+    "npm",
+    "temml",
+    "0.14.0",
+    478_952,
+    {"dist/temml.mjs": "09e55a0c364d35b8ef66be49486b90884240a7e66c463a825e096faf27b0d59d"},
+)
+
+TYPESETTING = {"highlighter": HIGHLIGHTER, "temml": TEMML}
+"""The libraries for code and maths, by their names in site.json. A page fetches one only when an answer needs it."""

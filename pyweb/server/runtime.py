@@ -6,6 +6,7 @@ import sys
 import tarfile
 import tempfile
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from pyweb.errors import LoadError
@@ -23,6 +24,7 @@ from pyweb.server.pins import (
     PYODIDE,
     PYODIDE_PYTHON,
     TOKENIZERS,
+    TYPESETTING,
     Pin,
 )
 from pyweb.server.precompile import precompiled
@@ -38,13 +40,13 @@ def ensure_runtime(progress: Progress = no_progress) -> Path:
 
 def fetch_runtime(progress: Progress = no_progress) -> Path:
     """Returns the folder of the pinned files, after fetching any that are missing or damaged."""
-    hashes = "".join(sha256 for pin in PINS for sha256 in pin.files.values())
-    folder = cache_root() / "runtime" / f"pyodide-{PYODIDE.version}-{sha256_hex(hashes.encode())[:12]}"
-    wanted = [pin for pin in PINS if not _is_whole(pin, folder)]
-    done, total = 0, sum(pin.size for pin in wanted)
-    for pin in wanted:
+    folder = cache_root() / "runtime" / _folder_name(f"pyodide-{PYODIDE.version}", PINS)
+    places = [(pin, folder) for pin in PINS] + [(pin, _typesetting_folder(folder)) for pin in TYPESETTING.values()]
+    wanted = [(pin, place) for pin, place in places if not _is_whole(pin, place)]
+    done, total = 0, sum(pin.size for pin, _ in wanted)
+    for pin, place in wanted:
         progress("runtime", done, total)
-        _install(pin, folder)
+        _install(pin, place)
         done += pin.size
     if wanted:
         progress("runtime", total, total)
@@ -70,7 +72,27 @@ def add_runtime(files: dict[str, Path | bytes], runtime: Path) -> dict[str, obje
     urls = {key: prefix + name for key, name in paths.items()}
     core = [prefix + name for name in PYODIDE.files if name.endswith((".wasm", ".zip"))]
     sizes = {url: _size(files[url]) for url in (*core, *wheels)}
-    return {"pyodide": prefix + "pyodide.mjs", **urls, "core": core, "wheels": list(wheels), "sizes": sizes}
+    listed = {"pyodide": prefix + "pyodide.mjs", **urls, "core": core, "wheels": list(wheels), "sizes": sizes}
+    return listed | _add_typesetting(files, _typesetting_folder(runtime))
+
+
+def _add_typesetting(files: dict[str, Path | bytes], folder: Path) -> dict[str, object]:
+    prefix = f"runtime/{folder.name}/"
+    paths = {key: name for key, pin in TYPESETTING.items() for name in pin.files}
+    files.update({prefix + name: folder / name for name in paths.values()})
+    urls = {key: prefix + name for key, name in paths.items()}
+    # The service worker stores a file in `onDemand` only once a page has used it.
+    return {**urls, "onDemand": list(urls.values())}
+
+
+def _typesetting_folder(runtime: Path) -> Path:
+    """These libraries have a folder beside the runtime's, so that a new version of one leaves Python's URLs alone."""
+    return runtime.with_name(_folder_name("typesetting", TYPESETTING.values()))
+
+
+def _folder_name(label: str, pins: Iterable[Pin]) -> str:
+    hashes = "".join(sha256 for pin in pins for sha256 in pin.files.values())
+    return f"{label}-{sha256_hex(hashes.encode())[:12]}"
 
 
 def _size(file: Path | bytes) -> int:

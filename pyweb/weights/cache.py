@@ -65,7 +65,7 @@ def entries() -> Iterator[CacheEntry]:
             else:
                 kind: Literal["pack", "unfinished"] = "pack" if path.name == match["key"] else "unfinished"
                 yield CacheEntry(kind, manifest.name, manifest.quant, _size(path), path)
-    for path in sorted((cache_root() / "runtime").glob("pyodide-*/")):
+    for path in sorted((cache_root() / "runtime").glob("[!.]*/")):
         yield CacheEntry("runtime", "runtime", None, _size(path), path)
 
 

@@ -31,6 +31,7 @@ def on_cdn(cache, tmp_path, monkeypatch):
     script.write_bytes(SCRIPT)
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(runtime, "PINS", (PIN,))
+    monkeypatch.setattr(runtime, "TYPESETTING", {})
     files = StaticFiles(directory=tmp_path / "cdn")
     with hosted(Starlette(routes=[Mount("/", files)])) as url:
         monkeypatch.setattr(runtime, "CDN", url.rstrip("/"))
@@ -46,7 +47,9 @@ def test_a_first_use_fetches_every_pin_and_a_second_fetches_nothing(cache):
     folder = runtime.fetch_runtime(lambda *report: reports.append(report))
     assert folder.parent == cache / "runtime"
     assert stored(folder) == sorted(name for pin in pins.PINS for name in pin.files)
-    size = sum((folder / name).stat().st_size for name in stored(folder))
+    (typesetting,) = set(folder.parent.iterdir()) - {folder}
+    assert stored(typesetting) == sorted(name for pin in pins.TYPESETTING.values() for name in pin.files)
+    size = sum((folder.parent / name).stat().st_size for name in stored(folder.parent))
     assert (reports[0], reports[-1]) == (("runtime", 0, size), ("runtime", size, size))
 
     reports.clear()
@@ -56,6 +59,13 @@ def test_a_first_use_fetches_every_pin_and_a_second_fetches_nothing(cache):
 
 def test_without_npm_the_cdn_is_used(on_cdn):
     assert (runtime.fetch_runtime() / "dist/tool.mjs").read_bytes() == SCRIPT
+
+
+def test_a_new_typesetting_library_does_not_move_python(on_cdn, cache, monkeypatch):
+    folder = runtime.fetch_runtime()
+    monkeypatch.setattr(runtime, "TYPESETTING", {"tool": PIN})
+    assert runtime.fetch_runtime() == folder
+    assert len(stored(cache)) == 2
 
 
 def test_a_damaged_file_is_fetched_again(on_cdn):

@@ -1,6 +1,7 @@
 """The service worker, on a made-up site whose every file says which version it is."""
 
-from starlette.responses import RedirectResponse, Response
+import pytest
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from pyweb.server.chromium import hosted
 from tests.browser.delivery.host import Host
@@ -103,6 +104,34 @@ def test_a_failing_server_is_bridged_but_another_site_at_the_address_takes_over(
     assert page.title() == "somebody else's"
     assert page.evaluate("caches.keys()") == []
     assert page.evaluate("navigator.serviceWorker.getRegistrations()") == []
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Response(status_code=401),
+        Response(status_code=403),
+        HTMLResponse("<title>Accept the terms of this network</title>"),
+        RedirectResponse("/login"),  # which is a 404
+    ],
+)
+def test_a_refusal_or_a_login_page_leaves_the_stored_site(page, host, refusal):
+    keep(page, host.url)
+    host.files, host.faults["site.json"] = {}, [refusal] * 2
+    assert version(page, host.url) == "one"
+    kept, warning = page.evaluate(KEEP)
+    assert not kept and "This is the stored version" in warning and "site.json" in warning
+
+
+def test_a_folder_with_an_index_opens_offline(page):
+    host = Host()
+    host.add_site("site/", more={"my help/index.html": b"<!doctype html><title>Help</title>"})
+    with hosted(host.app) as url:
+        keep(page, url + "site/")
+    page.context.new_cdp_session(page).send("Network.clearBrowserCache")
+    for link in ("my%20help/", "my%20help"):
+        page.goto(f"{url}site/{link}?topic=1")
+        assert (page.title(), page.url) == ("Help", f"{url}site/my%20help/?topic=1")
 
 
 def test_a_host_that_rewrites_files_gets_a_warning_and_a_page_that_works_online(page, host):
