@@ -31,6 +31,7 @@ class _Place(NamedTuple):
     handle: Matrix | Tensor
     first: int
     rows: range
+    scale: float | None
 
 
 async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, progress: Progress) -> None:
@@ -42,7 +43,7 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
         for name in names:
             tensor = weights.tensors[name]
             rows = blueprint.excerpts.get(handle, range(tensor.rows))
-            places[name].append(_Place(handle, first, rows))
+            places[name].append(_Place(handle, first, rows, blueprint.scales.get(handle)))
             stacked.append((tensor.format, len(rows)))
             first += len(rows) * (1 if isinstance(handle, Matrix) else tensor.cols)
         if isinstance(handle, Matrix):
@@ -81,7 +82,9 @@ def _fill(workspace: Workspace, place: _Place, piece: Slice, tensor: StoredTenso
         values = np.frombuffer(planes["values"].read(), np.float32)
         handle.array.reshape(-1)[row * tensor.cols :][: len(values)] = values
     else:
-        workspace.device.write(handle.buffer, (place.first + row * tensor.cols) * 4, planes["values"])
+        stored = planes["values"]
+        data = stored if place.scale is None else (np.frombuffer(stored.read(), np.float32) * place.scale).tobytes()
+        workspace.device.write(handle.buffer, (place.first + row * tensor.cols) * 4, data)
 
 
 def _check_tensors(blueprint: Blueprint, stored: Mapping[str, StoredTensor]) -> None:

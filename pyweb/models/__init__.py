@@ -10,7 +10,7 @@ from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config, check_supported
 from pyweb.nn.head import HEAD_ACTIVATIONS
 from pyweb.nn.layers import Decoder, Network
-from pyweb.nn.rope import longest_context
+from pyweb.nn.rope import longest_context, usual_context
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats, TensorSpec
 from pyweb.weights.pooling import Pooling
@@ -44,9 +44,8 @@ def build(
     longest = longest_context(config)
     if context is not None and context > longest:
         raise BadArgument(f"a context of {context} tokens is more than this model's {longest}; ask for that or less")
-    blueprint = Blueprint(
-        family, context or min(longest, DEFAULT_CONTEXT), embeds or bool(pooling), dash, slots, pooling
-    )
+    context = context or min(usual_context(config), DEFAULT_CONTEXT)
+    blueprint = Blueprint(family, context, embeds or bool(pooling), dash, slots, pooling)
     network = module.network(config, blueprint)
     if pooling:
         blueprint.head += _head(pooling, blueprint, network.hidden)

@@ -2,7 +2,7 @@
 
 from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config
-from pyweb.nn.layers import Attention, Block, Decoder, GatedMlp, head_shape, layer_weights, qwen_windows
+from pyweb.nn.layers import Attention, Block, Decoder, GatedMlp, head_shape, layer_weights, layer_windows, qwen_windows
 from pyweb.nn.rope import rope_settings
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "GatedMlp",
     "head_shape",
     "layer_weights",
+    "layer_windows",
     "qwen_windows",
     "rope_settings",
 ]

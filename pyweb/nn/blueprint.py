@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol
 
+import numpy as np
+
 from pyweb.errors import Unsupported
 from pyweb.nn.graph import Tensor, Workspace
 from pyweb.nn.head import Dense, HostArray
@@ -51,6 +53,8 @@ class Blueprint:
         """The checkpoint's tensors that go into each handle, one after another."""
         self.excerpts: dict[Matrix | Tensor, range] = {}
         """The handles that hold only some rows of a tensor, and which rows."""
+        self.scales: dict[Matrix | Tensor, float] = {}
+        """The vectors that are multiplied by a number as they are loaded."""
         self.head: list[Callable[[Floats], Floats]] = []
         """The layers after pooling. They see one vector a text, so they run in NumPy."""
         self.constants: dict[Hashable, tuple[Tensor, Callable[[], Floats]]] = {}
@@ -95,6 +99,14 @@ class Blueprint:
         self._stack(biases, {f"{name}.bias": TensorSpec((outputs[name],), "vector") for name in biased})
         return Linear(weight, biases)
 
+    def linear_halves(self, inputs: int, name: str, outputs: int) -> tuple[Linear, Linear]:
+        """Two products, of `outputs` each, whose weights are stored one under the other as the module `name`."""
+        halves = Matrix(outputs, inputs), Matrix(outputs, inputs)
+        specs = {f"{name}.weight": TensorSpec((2 * outputs, inputs), "matrix")}
+        self._stack(halves[0], specs, range(outputs))
+        self._stack(halves[1], specs, range(outputs, 2 * outputs))
+        return Linear(halves[0]), Linear(halves[1])
+
     def table(self, name: str, rows: int, cols: int) -> Matrix:
         table = Matrix(rows, cols)
         self._stack(table, {f"{name}.weight": TensorSpec((rows, cols), "table")})
@@ -129,6 +141,9 @@ class Blueprint:
     def constant(self, key: Hashable, shape: tuple[int, ...], compute: Callable[[], Floats]) -> Tensor:
         """A tensor that is computed, not loaded, such as RoPE's table. Layers that give the same key share it."""
         return self.constants.setdefault(key, (Tensor(shape), compute))[0]
+
+    def zeros(self, size: int) -> Tensor:
+        return self.constant(("zeros", size), (size,), lambda: np.zeros(size, np.float32))
 
     def kv_cache(self, heads: Heads) -> KvCache:
         """An encoder never reads a layer's keys again once the layer is done, so its layers share a cache."""

@@ -17,9 +17,14 @@ class Config:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = {name: value for name, value in settings.items() if value is not None}
+        self._nulls = {name: None for name, value in settings.items() if value is None}
 
     def has(self, name: str) -> bool:
         return name in self._settings
+
+    def is_null(self, name: str) -> bool:
+        """For the few settings, such as Mistral's window, where a null means "off" and not "the default"."""
+        return name in self._nulls
 
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         value = self._settings.get(name, default)
@@ -54,7 +59,9 @@ class Config:
 
     def over(self, defaults: "Config") -> "Config":
         """These settings, with the missing ones taken from `defaults`."""
-        return Config(defaults._settings | self._settings)
+        merged = Config(defaults._settings | self._settings)
+        merged._nulls = {name: None for name in defaults._nulls if not self.has(name)} | self._nulls
+        return merged
 
     def only(self, *names: str) -> "Config":
         return Config({name: self._settings.get(name) for name in names})

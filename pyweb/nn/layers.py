@@ -10,7 +10,7 @@ from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config
 from pyweb.nn.graph import Graph, Value
 from pyweb.nn.ops.activations import ACTIVATIONS
-from pyweb.nn.rope import rope_settings, rotations
+from pyweb.nn.rope import longest_context, rope_settings, rotations
 
 _WIDEST_HEAD = 256
 
@@ -26,13 +26,22 @@ def head_shape(config: Config) -> tuple[int, int, int]:
     return queries, kv, width
 
 
+def layer_windows(
+    config: Config, enabled: bool = True, slides: Callable[[int], bool] = lambda layer: True
+) -> list[int | None]:
+    """Each layer's sliding window. `slides` says which layers have one, if the config does not list their types."""
+    window = config.size("sliding_window") if enabled and config.has("sliding_window") else None
+    if window and window >= longest_context(config):  # Phi-3.5's way to say that it has none
+        window = None
+    default = ["sliding_attention" if window and slides(i) else "full_attention" for i in range(config.layers)]
+    kinds = config.layer_types(("full_attention", "sliding_attention"), default)
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
 def qwen_windows(config: Config) -> list[int | None]:
     """Each layer's sliding window, as Qwen's configs give them."""
-    sliding = config.flag("use_sliding_window") and config.has("sliding_window")
-    dense_layers = config.get("max_window_layers", int, 28) if sliding else config.layers
-    default = ["full_attention" if i < dense_layers else "sliding_attention" for i in range(config.layers)]
-    kinds = config.layer_types(("full_attention", "sliding_attention"), default)
-    return [config.size("sliding_window") if sliding and kind == "sliding_attention" else None for kind in kinds]
+    enabled = config.flag("use_sliding_window")
+    return layer_windows(config, enabled, lambda layer: layer >= config.get("max_window_layers", int, 28))
 
 
 class Layer(Protocol):
@@ -50,24 +59,30 @@ class Attention:
         rope: Config | None = None,
         qkv_bias: bool = False,
         norm_names: tuple[str, str] = ("q_norm", "k_norm"),
+        fused: str | None = None,
     ) -> None:
-        if heads.rotated % 2 or not 0 < heads.rotated <= heads.width:
+        if heads.rotated % 2 or heads.rotated > heads.width:
             raise LoadError(
                 f"config.json would rotate {heads.rotated} of a head's {heads.width} channels; "
-                f"RoPE needs an even number from 2 to {heads.width}"
+                f"RoPE needs an even number up to {heads.width}"
             )
         kv, bias = heads.kv * heads.width, config.flag("attention_bias")
         projections = {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}
+        if fused:  # the one module that has all three
+            projections = {fused: sum(projections.values())}
         self.router = _router(weights, heads)
         index = {"router.qk_proj": 2 * self.router.dash.width} if self.router else {}
         self.qkv = weights.linear(config.hidden, projections | index, bias or qkv_bias, unbiased=len(index))
         self.qk_norm = weights.vector({f"{name}.weight": heads.width for name in norm_names}) if heads.norm else None
-        self.rotations = rotations(rope or rope_settings(config), heads.rotated, weights)
+        self.rotations = rotations(rope or rope_settings(config), heads.rotated, weights) if heads.rotated else None
         self.cache = weights.kv_cache(replace(heads, spare=sum(index.values())))
         self.out = weights.linear(heads.queries * heads.width, {"o_proj": config.hidden}, bias)
 
     def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
-        qkv = ops.linear(x, self.qkv)  # [rows, (query heads + 2 * KV heads) * head width]
+        return self.attend(ops.linear(x, self.qkv), residual)
+
+    def attend(self, qkv: Value, residual: Value | None = None) -> Value:
+        """All that follows the projection `qkv`, which is `[rows, (query heads + 2 * KV heads) * head width]`."""
         reads = ops.dash_route(qkv, self.router) if self.router else None
         attended = ops.attention(qkv, self.cache, self.rotations, self.qk_norm, reads)  # [rows, query heads * width]
         return ops.linear(attended, self.out, residual=residual)  # [rows, hidden]
@@ -87,15 +102,26 @@ def _router(weights: Blueprint, heads: ops.Heads) -> ops.DashRouter | None:
 
 class GatedMlp:
     def __init__(
-        self, weights: Blueprint, config: Config, *, bias: bool = False, activation: str = "hidden_act"
+        self,
+        weights: Blueprint,
+        config: Config,
+        *,
+        bias: bool = False,
+        activation: str = "hidden_act",
+        fused: str | None = None,
+        down: str = "down_proj",
     ) -> None:
+        """`fused` names the one module that has both the gate and the up projection, if they are stored so."""
         inner = config.size("intermediate_size")
         self.activation = config.choice(activation, ACTIVATIONS, "silu")
-        self.gate = weights.linear(config.hidden, {"gate_proj": inner}, bias)
-        self.up = weights.linear(config.hidden, {"up_proj": inner}, bias)
-        self.down = weights.linear(inner, {"down_proj": config.hidden}, bias)
+        if fused:
+            self.gate, self.up = weights.linear_halves(config.hidden, fused, inner)
+        else:
+            self.gate = weights.linear(config.hidden, {"gate_proj": inner}, bias)
+            self.up = weights.linear(config.hidden, {"up_proj": inner}, bias)
+        self.down = weights.linear(inner, {down: config.hidden}, bias)
 
-    def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
+    def __call__(self, x: Value | ops.Normed, residual: Value | None = None) -> Value:
         inner = ops.gated(x, self.gate, self.up, self.activation)  # [rows, intermediate]
         return ops.linear(inner, self.down, residual=residual)  # [rows, hidden]
 
@@ -141,6 +167,7 @@ class Decoder:
         *,
         norm_offset: float = 0.0,
         table_scale: float = 1.0,
+        logit_scale: float = 1.0,
     ) -> None:
         config.refuse("use_bidirectional_attention")
         if not config.flag("is_causal", True):
@@ -149,6 +176,8 @@ class Decoder:
         self.table, self.table_scale = weights.table("model.embed_tokens", self.vocabulary, self.hidden), table_scale
         self.blocks = blocks
         self.norm = weights.rms_norm("model.norm", self.hidden, config.eps, norm_offset)
+        if logit_scale != 1 and not weights.embeds:  # The last norm's weights scale the logits at no cost.
+            weights.scales[self.norm.weight] = logit_scale
         own_head = not (config.flag("tie_word_embeddings") or weights.embeds)
         self.head = ops.Linear(weights.table("lm_head", self.vocabulary, self.hidden) if own_head else self.table)
 

@@ -34,8 +34,17 @@ def longest_context(config: Config) -> int:
     return max(longest, int(rope.number("factor") * rope.size("original_max_position_embeddings", longest)))
 
 
+def usual_context(config: Config) -> int:
+    """The longest context to give unasked. LongRoPE and Ministral 3 change their maths past the original context."""
+    rope, longest = rope_settings(config), longest_context(config)
+    if _kind(rope) == "longrope" or rope.has("llama_4_scaling_beta"):
+        return min(longest, rope.size("original_max_position_embeddings", longest))
+    return longest
+
+
 def rotations(rope: Config, channels: int, blueprint: Blueprint) -> Tensor:
     """The table of angles, `[position, pair, cos or sin]`."""
+    rope = Config({"context": blueprint.context}).over(rope)
     scaling = _SCALINGS[check_supported("rope type", _kind(rope), _SCALINGS)]
     frequencies, magnitude = scaling(_theta(rope) ** (-np.arange(0, channels, 2) / channels), rope)
 
@@ -48,7 +57,8 @@ def rotations(rope: Config, channels: int, blueprint: Blueprint) -> Tensor:
 
 
 def _kind(rope: Config) -> str:
-    return rope.get("rope_type" if rope.has("rope_type") else "type", str, "default")
+    kind = rope.get("rope_type" if rope.has("rope_type") else "type", str, "default")
+    return "longrope" if kind in ("su", "yarn") and rope.has("long_factor") else kind  # its names in early Phi-3s
 
 
 def _theta(rope: Config) -> float:
@@ -67,10 +77,27 @@ def _linear(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]
 
 def _factors(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
     """A divisor for each frequency, which is how a GGUF file stores Llama 3's scaling."""
-    factors = rope.get("factors", list)
+    return _divided(frequencies, rope, "factors"), 1.0
+
+
+def _longrope(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
+    """LongRoPE has one list of divisors for the original context and one for longer, and scales the scores up.
+
+    Transformers changes lists when a sequence outgrows the original context, and computes it all again. Here, as in
+    vLLM and llama.cpp, the context that the model is loaded with picks one list for good.
+    """
+    longest = rope.size("max_position_embeddings")
+    original = rope.size("original_max_position_embeddings", longest)
+    short, long = (_divided(frequencies, rope, name) for name in ("short_factor", "long_factor"))
+    magnitude = math.sqrt(1 + math.log(max(rope.number("factor", longest / original), 1), max(original, 2)))
+    return long if rope.size("context") > original else short, rope.number("attention_factor", magnitude)
+
+
+def _divided(frequencies: Frequencies, rope: Config, name: str) -> Frequencies:
+    factors = rope.get(name, list)
     if len(factors) != len(frequencies) or not all(map(is_positive, factors)):
-        raise LoadError(f"the rope factors in config.json must be {len(frequencies)} numbers above zero")
-    return frequencies / np.array(factors), 1.0
+        raise LoadError(f"the rope {name} in config.json must be {len(frequencies)} numbers above zero")
+    return frequencies / np.array(factors, np.float64)
 
 
 def _llama3(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
@@ -102,4 +129,11 @@ def _yarn(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
     return frequencies * (1 - slowed + slowed / factor), rope.number("attention_factor", magnitude)
 
 
-_SCALINGS = {"default": _unscaled, "linear": _linear, "llama3": _llama3, "yarn": _yarn, "factors": _factors}
+_SCALINGS = {
+    "default": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "factors": _factors,
+}

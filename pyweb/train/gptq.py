@@ -6,6 +6,7 @@ far. Each matrix is quantized when the run reaches it, so only one is in memory 
 
 import asyncio
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -70,18 +71,20 @@ class GptqCalibrator:
     def run(self, read: ReadRows, keep: Callable[[str, Planes], None], progress: Progress) -> None:
         """Reads the original weights with `read`, and gives each q4tp tensor to `keep`."""
         done, total = 0, sum(matrix.rows * matrix.cols for matrix in self._targets)
+        pieces: defaultdict[str, list[Planes]] = defaultdict(list)  # A fused tensor is quantized a half at a time.
 
         def heartbeat() -> None:
             progress("calibrate", done, total)  # The callback raises to cancel.
 
         def fetch(matrix: Matrix, x: _Pair | None, residual: _Pair | None) -> _Pair:
             nonlocal done
-            heights = {name: self._blueprint.specs[name].shape[0] for name in self._blueprint.stacks[matrix]}
+            specs, excerpt = self._blueprint.specs, self._blueprint.excerpts.get(matrix)
+            rows = {name: excerpt or range(specs[name].shape[0]) for name in self._blueprint.stacks[matrix]}
             if x is None:  # the embedding table
-                (name,) = heights
+                (name,) = rows
                 weights = np.concatenate([read(name, token) for token in self._tokens])
             else:
-                weights = np.concatenate([read(name) for name in heights])
+                weights = np.concatenate([read(name)[own.start : own.stop] for name, own in rows.items()])
             if x is None or matrix not in self._targets:
                 format = self._format(matrix)
                 return _Pair(weights, format.decode(encode(format, weights)))
@@ -89,11 +92,14 @@ class GptqCalibrator:
             if residual:
                 drift += residual.exact - residual.rounded
             if not np.isfinite(np.vdot(x.rounded, x.rounded) + np.vdot(drift, drift)):
-                raise LoadError(f"the inputs of {next(iter(heights))} are too large; check the checkpoint")
+                raise LoadError(f"the inputs of {next(iter(rows))} are too large; check the checkpoint")
             planes, first = quantize_matrix(weights, x.rounded, drift, heartbeat), 0
-            for name, height in heights.items():
-                keep(name, {plane: data[first : first + height] for plane, data in planes.items()})
-                first += height
+            for name, own in rows.items():
+                pieces[name].append({plane: data[first : first + len(own)] for plane, data in planes.items()})
+                first += len(own)
+                if own.stop == specs[name].shape[0]:
+                    whole = pieces.pop(name)
+                    keep(name, {plane: np.concatenate([each[plane] for each in whole]) for plane in planes})
             done += weights.size
             return _Pair(weights, Q4TP.decode(planes))
 

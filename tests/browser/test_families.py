@@ -19,7 +19,7 @@ from tests.support import DATA, LOGITS_TOLERANCE, TINY, altered, relative_error,
 from tests.text.tools.support import calling_model
 from tools.common.driven_python import Python
 
-DECODERS = ["gemma3", "qwen3_5"]  # the others add no kernel to these and to the page's tests
+DECODERS = ["gemma3", "qwen3_5", "olmo2", "granite4"]  # the others add nothing to these and to the page's tests
 EMBEDDERS = ["bert", "qwen3_embedding"]
 
 

@@ -14,6 +14,8 @@ from tests.support import DATA, LOGITS_TOLERANCE, SMOLLM, TINY, altered, relativ
 
 # Every tiny checkpoint that has logits, so that a new family is tested as soon as its fixture is written.
 FAMILIES = sorted(path.parent.name for path in TINY.glob("*/expected.npz") if "logits" in np.load(path))
+SAME_KERNELS = {"granite", "granite4", "ministral3", "mistral", "phi3"}
+"""These differ from other families only in numbers, and a real GPU's kernels take a software adapter long to build."""
 NEAR_TIE = 0.02
 
 
@@ -46,7 +48,7 @@ def test_a_prompt_of_one_chunk_and_one_token(device):
 
 
 @pytest.mark.parametrize("features", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted({*FAMILIES} - SAME_KERNELS))
 def test_a_real_gpus_kernels_with_and_without_features(family, features):
     tokens, expected = transformers_logits(family)
 

@@ -7,6 +7,7 @@ import pytest
 
 import pyweb
 import pyweb.sync
+from pyweb import models
 from tests.support import LOGITS_TOLERANCE, TINY, altered, relative_error, rename_tensors, transformers_logits
 
 
@@ -61,11 +62,55 @@ def test_qwen2s_output_has_no_bias_whatever_its_config_says(tmp_path):
         ("gemma3", "final_logit_softcapping", 30.0),
         ("qwen3_embedding", "is_causal", False),
         ("llama", "use_bidirectional_attention", True),
+        ("granite4", "num_local_experts", 4),
+        ("olmo2", "num_key_value_heads", 2),
     ],
 )
 def test_an_option_that_is_not_supported_is_named(tmp_path, family, option, value):
     with pytest.raises(pyweb.Unsupported, match=option):
         pyweb.sync.load(altered(family, tmp_path / "model", **{option: value}))
+
+
+@pytest.mark.parametrize("kinds", [["attention", "mamba"], ["linear_attention", "full_attention"], None])
+def test_mamba_layers_are_named(tmp_path, kinds):
+    with pytest.raises(pyweb.Unsupported, match="Mamba"):
+        pyweb.sync.load(altered("granite4", tmp_path / "model", layer_types=kinds))
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su", "yarn"])
+def test_longrope_has_transformers_factors_on_each_side_of_its_original_context(tmp_path, kind):
+    rope = json.loads((TINY / "phi3" / "config.json").read_text())["rope_parameters"]
+    published = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor")} | {"rope_parameters": None}
+    published["rope_scaling"] = {"type": kind, "short_factor": rope["short_factor"], "long_factor": rope["long_factor"]}
+    folder, expected = altered("phi3", tmp_path / "model", **published), np.load(TINY / "phi3" / "expected.npz")
+    assert error_against("phi3", folder) < LOGITS_TOLERANCE
+    with pyweb.sync.load(folder, quant="f16", device="cpu", context=1025) as model:
+        found = model.logits(np.resize(expected["token_ids"], 1025).tolist(), last=4)
+    assert relative_error(found, expected["long"]) < LOGITS_TOLERANCE
+
+
+def test_ministral_stops_where_its_queries_would_be_scaled():
+    with pyweb.sync.load(TINY / "ministral3", device="cpu") as model:
+        assert model.info.context == 1024
+    with pytest.raises(pyweb.Unsupported, match="llama_4_scaling_beta"):
+        pyweb.sync.load(TINY / "ministral3", device="cpu", context=1025)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("given", "windows"),
+    [
+        ({}, [4096, 4096]),
+        ({"sliding_window": None}, [None, None]),
+        ({"sliding_window": 8192}, [None, None]),
+        ({"sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]}, [None, 24]),
+    ],
+)
+def test_mistrals_window_is_off_when_null_and_the_default_when_missing(given, windows, nested):
+    config = json.loads((TINY / "mistral" / "config.json").read_text())
+    del config["sliding_window"]
+    _, blueprint = models.build({"model_type": "mistral3", "text_config": config | given} if nested else config | given)
+    assert [cache.heads.window for cache in blueprint.caches] == windows
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen2"])

@@ -66,6 +66,8 @@ def test_the_two_networks_match_transformers_and_the_pack(family, tmp_path, monk
         pack = calibrate(TINY / family, tmp_path / "pack")
     exact, rounded = states
     head = "lm_head.weight" if "lm_head.weight" in pack.tensors else "model.embed_tokens.weight"
+    scaling = pack.config.get("logits_scaling", 1)
+    exact, rounded = exact / scaling, rounded / scaling
     assert relative_error(exact @ decoded(save(TINY / family, tmp_path / "f16", "f16"))[head].T, expected) < (
         LOGITS_TOLERANCE
     )

@@ -110,7 +110,9 @@ def test_pooling(files):
         assert pooling.mode in ("mean", "cls", "lasttoken") if pooling else "modules.json" not in files
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3_5", "gemma3", "hunyuan", "bert"])
+@pytest.mark.parametrize(
+    "family", ["llama3", "qwen2", "qwen3_5", "gemma3", "hunyuan", "smollm3", "granite4", "phi3", "bert"]
+)
 @examples(40)
 @given(data=st.data())
 def test_a_config_that_is_accepted_gives_real_shapes_and_finite_rotations(family, data):

@@ -5,7 +5,7 @@ from pyweb.nn.ops.dash import DashRouter, dash_route
 from pyweb.nn.ops.delta_rule import DeltaHeads, DeltaState, delta_rule
 from pyweb.nn.ops.linear import Linear, gated, linear
 from pyweb.nn.ops.matrix import Matrix
-from pyweb.nn.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm
+from pyweb.nn.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm, norm_first_parts
 from pyweb.nn.ops.rows import copy_page, embed, sum_rows, take_rows
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "gated",
     "gated_head_norm",
     "linear",
+    "norm_first_parts",
     "sum_rows",
     "take_rows",
 ]

@@ -156,7 +156,7 @@ def _full_layers(blueprint: models.Blueprint) -> int:
 def _build(pack: Pack, plan: Plan) -> tuple[models.Decoder, models.Blueprint]:
     if pack.pooling is not None:
         raise Unsupported(f"{pack.name} is an embedding model; only models that generate can have routers")
-    context = min(plan.length, models.build(pack.config)[1].context)
+    context = min(plan.length, models.build(pack.config, dash=plan.dash)[1].context)
     network, blueprint = models.build(pack.config, context, embeds=True)  # the output head is never run
     if not (isinstance(network, models.Decoder) and _full_layers(blueprint)):
         raise Unsupported(f"no layer of {pack.name} attends to the whole context; use it without routers")

@@ -29,13 +29,13 @@ class AttentionLayer:
     name: str
     heads: Heads
     weight: Floats
-    rotations: Floats
+    rotations: Floats | None
 
     def affinity(self, distances: slice) -> Floats:
         """Returns `A` such that `x1 @ A @ x2` is the heads' summed score, with RoPE averaged over `distances`."""
         heads, rows = replace(self.heads, norm=None), causal_rows([0] * self.weight.shape[1], 0)
         rows["position"] = 0
-        rotation = self.rotations[distances].mean(axis=0, keepdims=True)
+        rotation = None if self.rotations is None else self.rotations[distances].mean(axis=0, keepdims=True)
         q = prologue_reference(heads, rows, self.weight.T, rotation, None)[0]
         k = prologue_reference(heads, rows, self.weight.T, None, None)[2]
         shared = q.reshape(len(rows), heads.kv, heads.group, heads.width).sum(axis=2)
@@ -80,7 +80,7 @@ class Teacher:
         for cache in blueprint.caches:
             cache.grow(workspace, 1 if cache.pool == "state" else len(pages))
         self._modules = {
-            id(handle.expanded.buffer): names[0].removesuffix(".q_proj.weight")
+            id(handle.expanded.buffer): names[0].rsplit(".", 2)[0]
             for handle, names in blueprint.stacks.items()
             if isinstance(handle, Matrix)
         }

@@ -80,6 +80,12 @@ def test_only_layers_of_full_attention_get_routers(family, kinds, tmp_path):
     assert [*fit(make_pack(TINY / family, tmp_path / "pack")).layers] == full
 
 
+@pytest.mark.parametrize("family", ["smollm3", "phi3"])
+def test_layers_that_do_not_rotate_or_are_fused_get_routers_too(family, tmp_path):
+    source = altered(family, tmp_path / "model", use_sliding_window=False)
+    assert len(fit(make_pack(source, tmp_path / "pack")).layers) == 2
+
+
 def test_the_layer_that_routes_worst_can_stay_dense(pack):
     with pytest.raises(pyweb.BadArgument, match="--dense-layers must be 0 to 1"):
         fit(pack, dense_layers=2)
@@ -154,6 +160,8 @@ def test_what_cannot_be_fitted_is_refused(pack, tmp_path, monkeypatch):
         fit(pack, "Too short.")
     with pytest.raises(pyweb.Unsupported, match="embedding model"):
         fit(make_pack(TINY / "bert", tmp_path / "bert"))
+    with pytest.raises(pyweb.Unsupported, match="DASH is not supported for OLMo 2"):
+        fit(make_pack(TINY / "olmo2", tmp_path / "olmo2"))
     with pytest.raises(pyweb.Unsupported, match="only 128 tokens"):
         fit(make_pack(altered("llama", tmp_path / "short", max_position_embeddings=128), tmp_path / "short-pack"))
     monkeypatch.chdir(pack)

@@ -1,0 +1,21 @@
+"""The Granite 4 models that have no Mamba layers and no routed experts, which leaves Granite 3 with a fused MLP."""
+
+from pyweb.errors import Unsupported
+from pyweb.models import granite
+from pyweb.nn import Blueprint, Config, Decoder, GatedMlp
+
+DEFAULTS = granite.DEFAULTS | {"num_local_experts": 8, "shared_intermediate_size": 1024}
+ATTENTION, MAMBA = ("attention", "full_attention"), ("mamba", "linear_attention")
+
+
+def network(config: Config, weights: Blueprint) -> Decoder:
+    kinds = config.layer_types(ATTENTION + MAMBA, config.get("layers_block_type", list, ["mamba"] * config.layers))
+    if any(kind in MAMBA for kind in kinds):
+        raise Unsupported("Mamba layers are not supported; use a Granite with no -h- in its name, such as 4.0-350m")
+    config.refuse("num_local_experts")
+    shared = Config({"intermediate_size": config.size("shared_intermediate_size")}).over(config)
+
+    def mlp(layer: Blueprint) -> GatedMlp:
+        return GatedMlp(layer / "shared_mlp", shared, fused="input_linear", down="output_linear")
+
+    return granite.decoder(config, weights, mlp, rotates=config.get("position_embedding_type", str, "nope") == "rope")
