@@ -22,7 +22,7 @@ export function make(tag, properties = {}, ...children) {
 }
 
 /** @param {string} name one of the SVG icons in index.html */
-function icon(name) {
+export function icon(name) {
   const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS(SVG, tag));
   use.setAttribute("href", `#icon-${name}`);
   svg.setAttribute("viewBox", "0 0 24 24");
@@ -55,8 +55,16 @@ export function copyButton(label, text, onRefusal) {
   return button;
 }
 
+/** The second click of a double click would land on the button that the first one brought up. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2) return;
+  event.preventDefault();
+  event.stopImmediatePropagation();
+}
+
 /** Shows Stop in the place of the button that starts a job. Focus never stays on the hidden one. */
 export function swapButtons(start, stop, running, next = running ? stop : start) {
+  for (const button of [start, stop]) button.addEventListener("click", ignoreSecondClick, { capture: true });
   const losesFocus = document.activeElement === (running ? start : stop);
   start.hidden = running;
   stop.hidden = !running;
@@ -97,8 +105,38 @@ export function throttled(action, milliseconds) {
   };
 }
 
+/** Whether this is a phone or a tablet, whose keyboard is on the screen. */
+export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
+
+/** @type {(event: KeyboardEvent) => boolean} Safari ends a composition before its last key, which has this code. */
+export const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 /** @param {KeyboardEvent} event */
-export const isPlainEnter = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing;
+export const isPlainEnter = (event) => event.key === "Enter" && !event.shiftKey && !isComposing(event);
+
+/** @type {(event: KeyboardEvent) => boolean} A phone has no Shift+Enter, so its Enter starts a new line. */
+export const isSendKey = (event) => isPlainEnter(event) && (event.ctrlKey || event.metaKey || !isTouchScreen());
+
+/** Makes a textarea as tall as its text, which CSS's `field-sizing` does not do in every browser. */
+export function fitToText(box) {
+  // The parent keeps its height while the box is measured, or what is around it would scroll.
+  const { style } = box.parentElement;
+  style.minHeight = `${box.parentElement.offsetHeight}px`;
+  box.style.height = "";
+  if (box.value && box.scrollHeight) box.style.height = `${box.scrollHeight + 2 * box.clientTop}px`;
+  style.minHeight = "";
+}
+
+/** Puts `elements` in `parent`, and leaves alone those already in place, so that they keep focus and selection. */
+export function arrange(parent, elements) {
+  const wanted = new Set(elements);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const element of elements) {
+    if (next === element) next = next.nextSibling;
+    else parent.insertBefore(element, next);
+  }
+}
 
 /**
  * Reads a text file. Unlike `file.text()`, this accepts the UTF-16 that Windows shells write, and refuses bad bytes.
@@ -114,9 +152,10 @@ export async function readText(file) {
   }
 }
 
-/** @type {(name: string, json: string) => void} */
-export function saveFile(name, json) {
-  const href = URL.createObjectURL(new Blob([json], { type: "application/json" }));
+/** @type {(name: string, content: Blob | string) => void} */
+export function saveFile(name, content) {
+  // With its own type, an attached page could be opened as part of this site.
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
   make("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -2,7 +2,7 @@
 
 import { download } from "../download.js";
 import { byId, followingEnd, isPlainEnter, make, swapButtons, throttled } from "./dom.js";
-import { report, setStatus } from "./notices.js";
+import { reportAction, setStatus } from "./notices.js";
 import { recall, remember } from "./preferences.js";
 import * as session from "./session.js";
 
@@ -35,7 +35,7 @@ async function showExample() {
     const source = await download(new URL(`examples/${file}`, import.meta.url).href);
     if (file === picker.value && restore.hidden) script.value = new TextDecoder().decode(source);
   } catch (error) {
-    report(error.message);
+    reportAction(error.message);
   }
 }
 

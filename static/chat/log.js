@@ -1,47 +1,58 @@
 // Shows a conversation's messages, and follows its end.
 
-import { byId, followEndOnResize, followingEnd } from "./dom.js";
+import { arrange, byId, followEndOnResize, followingEnd } from "./dom.js";
 import { Answer, Question } from "./messages.js";
 
 /** @typedef {import("./format.js").Message} Message */
+/** @typedef {{message: Message, status?: import("./messages.js").Status}} Streaming the answer that is being written */
 
 const [log, scroller] = ["log", "scroller"].map(byId);
 
 export class Log {
-  /** @type {WeakMap<Message, Question | Answer>} */
-  #views = new WeakMap();
+  /** @type {{user: WeakMap<Message, Question>, assistant: WeakMap<Message, Answer>}} */
+  #views = { user: new WeakMap(), assistant: new WeakMap() };
   #askAgain;
+  #choose;
 
-  /** @param {(message: Message, question?: string) => void} askAgain regenerates from a message, perhaps edited */
-  constructor(askAgain) {
+  /**
+   * @param {(message: Message, question?: string) => void} askAgain regenerates from a message, perhaps edited
+   * @param {(answer: Message, position: number) => void} choose shows another of a turn's answers
+   */
+  constructor(askAgain, choose) {
     this.#askAgain = askAgain;
+    this.#choose = choose;
     followEndOnResize(scroller);
   }
 
-  /** @type {(messages: Message[], canAsk: boolean, streaming?: Message) => void} */
+  /** @type {(messages: Message[], canAsk: boolean, streaming?: Streaming) => void} */
   draw(messages, canAsk, streaming) {
     followingEnd(scroller, () => {
-      let next = log.firstChild;
-      for (const message of messages) {
+      const elements = messages.map((message) => {
         const view = this.#viewOf(message);
-        view.update({ canAsk, isLast: message === messages.at(-1), streaming: message === streaming });
-        if (next === view.element) next = next.nextSibling;
-        else log.insertBefore(view.element, next);
-      }
-      while (next?.isConnected) log.lastChild.remove();
+        const isLast = message === messages.at(-1);
+        view.update({ canAsk, isLast, streaming: message === streaming?.message, status: streaming?.status });
+        return view.element;
+      });
+      arrange(log, elements);
     });
     // While the log is marked busy, a screen reader waits, and then reads the answer once.
     log.ariaBusy = String(Boolean(streaming));
   }
 
-  /** Redraws only the streaming answer, so that a long conversation does not slow it down. */
-  drawStreaming(message) {
-    followingEnd(scroller, () => this.#viewOf(message).update({ canAsk: false, isLast: true, streaming: true }));
+  /** @type {(streaming: Streaming) => void} Redraws only that answer, so that a long chat does not slow it down. */
+  drawStreaming({ message, status }) {
+    const situation = { canAsk: false, isLast: true, streaming: true, status };
+    followingEnd(scroller, () => this.#viewOf(message).update(situation));
   }
 
-  /** Has the next `draw` render every message anew. */
+  /** @returns {HTMLTextAreaElement[]} the boxes of the questions that are being edited */
+  openEdits() {
+    return [...log.querySelectorAll(".user textarea")];
+  }
+
+  /** Has the next `draw` render every answer anew. */
   forget() {
-    this.#views = new WeakMap();
+    this.#views.assistant = new WeakMap();
   }
 
   scrollToEnd() {
@@ -49,10 +60,12 @@ export class Log {
   }
 
   #viewOf(message) {
-    if (!this.#views.has(message)) {
+    const views = this.#views[message.role];
+    if (!views.has(message)) {
       const View = message.role === "user" ? Question : Answer;
-      this.#views.set(message, new View(message, (question) => this.#askAgain(message, question)));
+      const askAgain = (question) => this.#askAgain(message, question);
+      views.set(message, new View(message, askAgain, (position) => this.#choose(message, position)));
     }
-    return this.#views.get(message);
+    return views.get(message);
   }
 }

@@ -2,6 +2,7 @@
 
 import "./benchmark.js";
 import "./editor.js";
+import "./focus.js";
 import "./stored.js";
 import { startChat } from "./chat.js";
 import { load } from "./session.js";

@@ -1,23 +1,33 @@
 // The elements that show a question and an answer.
 
 import { markdownBlocks } from "../markdown.js";
-import { copyButton, iconButton, isPlainEnter, make } from "./dom.js";
-import { report } from "./notices.js";
+import { answersOf } from "./alternatives.js";
+import * as archive from "./archive.js";
+import { downloadChips } from "./attachments.js";
+import { copyButton, fitToText, iconButton, isComposing, isSendKey, make } from "./dom.js";
+import { reportAction } from "./notices.js";
+import { features } from "./session.js";
 import { counted, speed } from "./units.js";
 
 /** @typedef {import("./format.js").Message} Message */
+/** @typedef {{text: string, done: number | null, total: number | null}} Status what is happening before a piece */
+/** @typedef {{canAsk: boolean, isLast: boolean, streaming: boolean, status?: Status}} Situation */
 
 const ENDINGS = new Map([
   ["length", "Reached the token limit"],
   ["cancelled", "Stopped"],
+  ["error", "Failed"],
   [undefined, "Interrupted"],
 ]);
 
 export class Question {
   #message;
-  #content;
-  #actions;
+  #content = make("p", { className: "content plain", dir: "auto" });
+  #copied = make("p", { className: "hint copied" }, "Edited in a copy of the chat. ");
   #edit = iconButton("edit", "Edit", () => this.#openEditor());
+  #chips = make("div");
+  #attachments;
+  #body;
   #onEdit;
   #canAsk = false;
 
@@ -28,18 +38,21 @@ export class Question {
   constructor(message, onEdit) {
     this.#message = message;
     this.#onEdit = onEdit;
-    this.#content = make("p", { className: "content plain", dir: "auto" }, message.content);
-    this.#actions = make(
-      "div",
-      { className: "actions" },
-      copyButton("Copy", () => message.content, report),
-      this.#edit,
-    );
-    this.element = make("article", { className: "user", ariaLabel: "You" }, this.#content, this.#actions);
+    if (message.edited_from) this.#copied.append(make("a", { href: `#${message.edited_from}` }, "Open the original"));
+    const copy = copyButton("Copy", () => message.content, reportAction);
+    const actions = make("div", { className: "actions" }, copy, this.#edit);
+    this.#body = make("div", { className: "body" }, this.#content, this.#copied, actions);
+    this.element = make("article", { className: "user", ariaLabel: "You" }, this.#chips, this.#body);
   }
 
-  /** @param {{canAsk: boolean}} situation */
+  /** @param {Situation} situation */
   update({ canAsk }) {
+    const { content, attachments, edited_from } = this.#message;
+    if (attachments !== this.#attachments) this.#chips.replaceChildren(downloadChips(attachments ?? []));
+    this.#attachments = attachments;
+    setText(this.#content, content);
+    this.#content.hidden = !content;
+    this.#copied.hidden = !archive.find(edited_from);
     this.#canAsk = canAsk;
     for (const button of [this.#edit, ...this.element.querySelectorAll(".primary")]) button.disabled = !canAsk;
   }
@@ -47,25 +60,27 @@ export class Question {
   #openEditor() {
     const box = make("textarea", { value: this.#message.content, ariaLabel: "Your question", dir: "auto" });
     const close = () => {
-      this.element.replaceChildren(this.#content, this.#actions);
+      form.replaceWith(this.#body);
       this.#edit.focus();
     };
     const cancel = make("button", { type: "button", className: "last", onclick: close }, "Cancel");
     const buttons = make("div", { className: "row" }, cancel, make("button", { className: "primary" }, "Ask again"));
     const form = make("form", {}, box, buttons);
+    form.oninput = () => fitToText(box);
     form.onsubmit = (event) => {
       event.preventDefault();
-      if (!this.#canAsk || !box.value.trim()) return;
+      if (!this.#canAsk || !(box.value.trim() || this.#message.attachments?.length)) return;
       close();
       this.#onEdit(box.value);
     };
     form.onkeydown = (event) => {
-      if (event.key === "Escape") close();
-      if (event.target !== box || !isPlainEnter(event)) return;
+      if (event.key === "Escape" && !isComposing(event)) close();
+      if (event.target !== box || !isSendKey(event)) return;
       event.preventDefault();
       form.requestSubmit();
     };
-    this.element.replaceChildren(form);
+    this.#body.replaceWith(form);
+    fitToText(box);
     box.focus();
   }
 }
@@ -78,6 +93,13 @@ export class Answer {
   #reasoning = make("details", { className: "reasoning" }, this.#summary, this.#thoughts);
   #content = make("div", { className: "content markdown" });
   #facts = make("span", { className: "hint" });
+  #statusText = make("p");
+  #bar = make("progress", { ariaLabel: "Progress" });
+  #status = make("div", { className: "status" }, this.#statusText, this.#bar);
+  #place = make("span", { className: "place" });
+  #previous;
+  #next;
+  #pager;
   #regenerate;
   #actions;
   #drawnText;
@@ -87,18 +109,26 @@ export class Answer {
   /**
    * @param {Message} message
    * @param {() => void} onRegenerate
+   * @param {(position: number) => void} onChoose shows another of the turn's answers
    */
-  constructor(message, onRegenerate) {
+  constructor(message, onRegenerate, onChoose) {
     this.#message = message;
+    const turn = (step, opposite) => {
+      onChoose(answersOf(message).position + step);
+      if (document.activeElement.matches("body, :disabled")) opposite.focus();
+    };
+    this.#previous = iconButton("previous", "Previous answer", () => turn(-1, this.#next));
+    this.#next = iconButton("next", "Next answer", () => turn(1, this.#previous));
+    this.#pager = make("div", { className: "pager" }, this.#previous, this.#place, this.#next);
     this.#regenerate = iconButton("again", "Regenerate", () => onRegenerate());
-    const copy = copyButton("Copy", () => message.content, report);
-    this.#actions = make("div", { className: "actions" }, copy, this.#regenerate, this.#facts);
-    const parts = [this.#dropped, this.#reasoning, this.#content, this.#actions];
+    const copy = copyButton("Copy", () => message.content, reportAction);
+    this.#actions = make("div", { className: "actions" }, this.#pager, copy, this.#regenerate, this.#facts);
+    const parts = [this.#dropped, this.#reasoning, this.#content, this.#status, this.#actions];
     this.element = make("article", { className: "assistant", ariaLabel: "Assistant" }, ...parts);
   }
 
-  /** @param {{canAsk: boolean, isLast: boolean, streaming: boolean}} situation */
-  update({ canAsk, isLast, streaming }) {
+  /** @param {Situation} situation */
+  update({ canAsk, isLast, streaming, status }) {
     const { content, reasoning_content, dropped_turns, finish_reason, tokens, model } = this.#message;
     this.element.classList.toggle("streaming", streaming);
     this.#dropped.hidden = !dropped_turns;
@@ -111,13 +141,32 @@ export class Answer {
     setText(this.#summary, reasoning_content ? (streaming && !content ? "Thinking…" : "Reasoning") : "");
     setText(this.#thoughts, reasoning_content ?? "");
     if (content !== this.#drawnText) this.#drawContent(content);
+    this.#drawStatus(streaming ? status : undefined);
 
     this.#actions.hidden = streaming;
     this.#regenerate.hidden = !isLast;
     this.#regenerate.disabled = !canAsk;
-    const facts = [ENDINGS.get(finish_reason), tokens && counted(tokens, "token"), speed(this.#message)];
+    this.#drawPager();
+    const facts = [ENDINGS.get(finish_reason)];
+    if (!features.script) facts.push(tokens && counted(tokens, "token"), speed(this.#message));
     setText(this.#facts, streaming ? "" : facts.filter(Boolean).join(" · "));
     this.#facts.title = model ?? "";
+  }
+
+  /** @param {Status} [status] */
+  #drawStatus({ text = "", done, total } = {}) {
+    this.#status.hidden = !text;
+    setText(this.#statusText, text);
+    if (total > 0 && Number.isFinite(done)) this.#bar.value = done / total;
+    else this.#bar.removeAttribute("value");
+  }
+
+  #drawPager() {
+    const { count, position } = answersOf(this.#message);
+    this.#pager.hidden = count === 1;
+    setText(this.#place, count === 1 ? "" : `${position + 1} / ${count}`);
+    this.#previous.disabled = position === 0;
+    this.#next.disabled = position === count - 1;
   }
 
   /** Replaces only the blocks that changed, so that a selection or a focused button in the others survives. */
@@ -146,7 +195,7 @@ function adorned(block) {
   for (const scrolling of holder.querySelectorAll("pre, table")) scrolling.tabIndex = 0;
   for (const pre of holder.querySelectorAll("pre")) {
     const language = pre.firstChild.className.replace("language-", "");
-    const copy = copyButton("Copy code", () => pre.textContent.replace(/\n$/, ""), report);
+    const copy = copyButton("Copy code", () => pre.textContent.replace(/\n$/, ""), reportAction);
     const figure = make("figure", { dir: "ltr" }, make("figcaption", {}, make("span", {}, language), copy));
     pre.replaceWith(figure);
     figure.append(pre);

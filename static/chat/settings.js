@@ -6,6 +6,8 @@ import { recall, remember } from "./preferences.js";
 
 /** @type {(HTMLInputElement | HTMLSelectElement)[]} */
 const fields = [...byId("sampler").querySelectorAll("[name]")];
+/** Each field as it was when the dialog opened. */
+const opening = new Map();
 
 /** The keywords for `model.stream`. */
 export function samplerSettings() {
@@ -36,13 +38,22 @@ for (const field of fields) {
   if (preset && !fill(field, preset)) {
     warn(`The address sets ${field.name} to “${preset}”, which is ignored; make it ${wanted(field)}.`);
   }
-  field.oninput = () => field.validity.valid && remember(field.name, field.value);
+  // An invalid "15" is typed by way of a valid "1", which must not be what is remembered.
+  field.oninput = () => remember(field.name, field.validity.valid ? field.value : opening.get(field).remembered);
 }
 
-byId("open-settings").onclick = () => byId("settings").showModal();
+byId("open-settings").onclick = () => {
+  for (const field of fields) opening.set(field, { value: field.value, remembered: recall(field.name) });
+  byId("settings").showModal();
+};
 // Closing by Escape or a click outside would skip the validation that Done triggers.
 byId("settings").oncancel = (event) => {
-  if (!byId("settings-form").reportValidity()) event.preventDefault();
+  if (event.cancelable && !byId("settings-form").reportValidity()) return event.preventDefault();
+  // A browser lets a page refuse only the first Escape.
+  for (const field of fields.filter(({ validity }) => !validity.valid)) {
+    field.value = opening.get(field).value;
+    warn(`${field.labels[0].textContent.trim()} was not changed; make it ${wanted(field)}.`);
+  }
 };
 byId("reset-sampler").onclick = () => {
   for (const field of fields) {

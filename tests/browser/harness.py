@@ -26,6 +26,15 @@ window.Worker = class extends Worker {
 };
 """
 
+# Waits until the page has nothing left to write, or has failed to, and reads one of the database's stores.
+READ_DATABASE = """async (store) => {
+  const { entries } = await import(new URL("chat/archive.js", location).href);
+  while (entries().some(({ changes, failed }) => changes && !failed)) await new Promise(requestAnimationFrame);
+  const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
+  const database = await result(indexedDB.open("pyweb-conversations"));
+  return result(database.transaction(store).objectStore(store).getAll()).finally(() => database.close());
+}"""
+
 
 def deploying_example(marker, page="deploying.md"):
     """The one block of a page of the docs that has `marker` in it."""
@@ -100,9 +109,13 @@ class ChatPage:
         """The questions and answers as they are shown, Markdown rendered."""
         return [text.strip() for text in self.log.locator(".content").all_inner_texts()]
 
+    def records(self):
+        """The text of each conversation in the database, by its id."""
+        return {record["id"]: record["text"] for record in self.page.evaluate(READ_DATABASE, "records")}
+
     def saved(self):
         """The open conversation's messages as they are stored."""
-        stored = self.page.evaluate("localStorage['pyweb.conversation.' + location.hash.slice(1)]")
+        stored = self.records()[self.page.evaluate("location.hash.slice(1)")]
         return json.loads(stored)["conversations"][0]["messages"]
 
     def button(self, name):

@@ -11,6 +11,9 @@ from pyweb.server.http import create_app
 from tests.browser.harness import ChatPage, finish
 from tests.support import TINY
 
+# Playwright's five seconds are too few for a write to the disk on a busy machine.
+expect.set_options(timeout=30_000)
+
 INFO = {"name": "llama", "quantization": "q8", "context": 8192, "adapter": "Test GPU"}
 USAGE = {"completion_tokens": 21, "prefill_seconds": 0.25, "decode_seconds": 0.5}
 
@@ -31,6 +34,22 @@ window.Worker = class extends EventTarget {
   }
 };
 ServiceWorkerContainer.prototype.getRegistration = () => new Promise(() => {});
+"""
+BECOME_SCRIPT = """async (features) => {
+  Object.assign((await import("./chat/session.js")).features, features);
+  document.body.dataset.mode = "script";
+}"""
+# Until `window.full` is cleared, every write ends as it does in a browser whose quota is used up.
+FILL_STORAGE = """
+window.full = true;
+{
+  const { put } = IDBObjectStore.prototype;
+  IDBObjectStore.prototype.put = function (value) {
+    const request = put.call(this, value);
+    if (window.full) request.addEventListener("success", () => this.transaction.abort());
+    return request;
+  };
+}
 """
 
 
@@ -57,6 +76,12 @@ class ScriptedPage(ChatPage):
         self.loading().emit("ready", info=INFO | info)
         return self.wait_until_ready()
 
+    def ready_as_script(self, **features):
+        """Does to the page what session.js does when a script's function is to answer."""
+        features = {"title": "Ask my files", "about": "", "script": True, "attachments": True} | features
+        self.loading().page.evaluate(BECOME_SCRIPT, features)
+        return self.ready(name=features["title"])
+
     def write(self, text, kind="text", tokens=1):
         self.emit("piece", kind=kind, text=text, tokens=tokens)
 
@@ -74,6 +99,37 @@ class ScriptedPage(ChatPage):
     def reload(self):
         self.page.reload()
         return self.ready()
+
+    def another_tab(self):
+        return ScriptedPage(self.page.context.new_page(), self.page.url).ready()
+
+    def link(self, title):
+        return self.page.get_by_role("navigation").get_by_role("link", name=title, exact=True)
+
+    def expect_titles(self, *titles):
+        expect(self.page.locator("#chats a")).to_have_text(list(titles))
+
+    def expect_turns(self, *turns):
+        expect(self.log.locator(".content")).to_have_text(list(turns))
+
+    def delete(self, title):
+        row = self.page.get_by_role("listitem").filter(has=self.page.get_by_role("link", name=title, exact=True))
+        self.page.once("dialog", lambda dialog: dialog.accept())
+        row.get_by_role("button", name="Delete").press("Enter")
+
+    def download(self, button):
+        with self.page.expect_download() as download:
+            button.press("Enter")
+        return download.value
+
+    def exported(self, button=None):
+        return self.download(button or self.button("Export all")).path().read_text("utf-8")
+
+    def import_file(self, content):
+        with self.page.expect_file_chooser() as chooser:
+            self.button("Import").click()
+        data = content.encode() if isinstance(content, str) else content
+        chooser.value.set_files({"name": "chats.json", "mimeType": "application/json", "buffer": data})
 
 
 def pretend_packs_are_large(page, size, times=None):

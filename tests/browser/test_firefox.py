@@ -17,7 +17,7 @@ from pyweb.loader import open_pack
 from pyweb.results import no_progress
 from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
-from tests.browser.harness import PATIENCE_MS, finish
+from tests.browser.harness import PATIENCE_MS, READ_DATABASE, finish
 from tests.support import TINY
 
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
@@ -40,13 +40,14 @@ try {
   element("box").value = QUESTION;
   element("send").click();
   await until(() => element("log").ariaBusy === "false" && element("problem").hidden);
-  const { conversations } = JSON.parse(localStorage[`pyweb.conversation.${location.hash.slice(1)}`]);
+  const [{ text }] = await (READ_DATABASE)("records");
+  const { conversations } = JSON.parse(text);
   const rendered = element("log").querySelectorAll(".content > div > :not(.plain)").length;
   post({ saved: conversations[0].messages[1].content, rendered });
 } catch (error) {
   post({ error: error.message });
 }
-""".replace("QUESTION", json.dumps(QUESTION))
+""".replace("QUESTION", json.dumps(QUESTION)).replace("READ_DATABASE", READ_DATABASE)
 
 
 @pytest.mark.skipif(FIREFOX is None, reason="Firefox is not installed")

@@ -88,7 +88,8 @@ def test_an_answer_leaves_the_earlier_turns_alone_and_a_long_chat_opens_at_its_e
     messages = [{"role": ("user", "assistant")[index % 2], "content": f"Number {index}."} for index in range(60)]
     conversation = {"id": "long", "title": "Long", "updated": "2026-12-01", "system": "", "messages": messages}
     stored = json.dumps({"format": "pyweb-conversations", "version": 1, "conversations": [conversation]})
-    chat.page.evaluate("text => { localStorage['pyweb.conversation.long'] = text; location.hash = 'long' }", stored)
+    chat.import_file(stored)
+    chat.link("Long").click()
     expect(chat.log.get_by_text("Number 59.")).to_be_in_viewport()
     chat.submit("More")
     chat.log.locator(".assistant").first.evaluate("""(first) => {
@@ -141,7 +142,7 @@ def test_reasoning_is_folded_and_goes_back_to_the_model(chat):
     assert chat.commands("answer")[-1]["messages"][1] == expected
 
 
-def test_regenerate_replaces_the_answer_unless_it_fails(chat):
+def test_regenerate_keeps_the_earlier_answers_whether_it_ends_fails_or_is_stopped(chat):
     chat.exchange("one", "1")
     chat.button("Regenerate").click()
     assert chat.prompt() == ["one"]
@@ -151,20 +152,129 @@ def test_regenerate_replaces_the_answer_unless_it_fails(chat):
     chat.write("ein")
     chat.emit("error", name="BadArgument", text="no good")
     assert chat.turns() == [message["content"] for message in chat.saved()] == ["one", "uno"]
+    chat.button("Regenerate").click()
+    chat.end("cancelled")
+    assert chat.turns() == ["one", "uno"]
+    chat.button("Regenerate").click()
+    chat.write("yk")
+    chat.end("cancelled")
+    chat.button("Edit").click()
+    chat.page.get_by_label("Your question").fill("one!")
+    chat.button("Ask again").click()
+    chat.end("cancelled")
 
-
-def test_editing_an_earlier_question_keeps_the_original_chat(chat):
-    chat.exchange("first draft", "1")
+    expect(chat.reload().log).to_contain_text("4 / 4")
+    for turns in [["one", "yk"], ["one", "uno"], ["one", "1"]]:
+        chat.button("Previous answer").press("Enter")
+        assert chat.turns() == turns
+    expect(chat.button("Next answer")).to_be_focused()
+    chat.button("Next answer").click()
     chat.exchange("two", "2")
-    chat.button("Edit").first.click()
-    chat.page.get_by_label("Your question").fill("second draft")
+    assert chat.prompt() == ["one", "uno", "two"]
+
+
+def test_editing_an_earlier_question_goes_on_in_a_copy_that_says_so(chat):
+    for question in ["Fruit", "apples?", "ripe?"]:
+        chat.exchange(question, "Yes.")
+    chat.button("Edit").nth(1).click()
+    chat.page.get_by_label("Your question").fill("pears?")
     chat.page.keyboard.press("Enter")
-    assert chat.prompt() == ["second draft"]
-    chat.write("I")
+    assert chat.prompt() == ["Fruit", "Yes.", "pears?"]
+    chat.write("No.")
     chat.end()
-    assert chat.turns() == ["second draft", "I"]
-    chat.page.get_by_role("link", name="first draft").click()
-    assert chat.turns() == ["first draft", "1", "two", "2"]
+    expect(chat.link("Fruit (2)")).to_have_attribute("aria-current", "page")
+    chat.log.get_by_role("link", name="Open the original").click()
+    chat.expect_turns("Fruit", "Yes.", "apples?", "Yes.", "ripe?", "Yes.")
+    expect(chat.link("Fruit")).to_have_attribute("aria-current", "page")
+
+
+def test_each_chat_keeps_its_own_draft_and_error_and_back_returns_to_the_one_before(chat):
+    chat.exchange("Alpha", "a")
+    chat.submit("too long")
+    chat.emit("error", name="BadArgument", text="No good")
+    chat.new_chat()
+    expect(chat.box).to_have_value("")
+    expect(chat.alert).to_be_hidden()
+    chat.exchange("Beta", "b")
+    chat.box.fill("for beta")
+    chat.page.go_back()
+    chat.expect_turns("Alpha", "a")
+    expect(chat.box).to_have_value("too long")
+    expect(chat.alert).to_have_text("No good")
+    chat.page.go_forward()
+    expect(chat.box).to_have_value("for beta")
+    expect(chat.alert).to_be_hidden()
+
+
+def test_a_double_click_on_send_or_stop_is_one_action(chat):
+    chat.page.evaluate("commands.length = 0")
+    chat.box.fill("one")
+    chat.send.dblclick()
+    assert (len(chat.commands("answer")), chat.commands("stop")) == (1, [])
+    chat.box.fill("a draft")
+    chat.stop.hover()
+    for count in (1, 2):
+        chat.page.mouse.down(click_count=count)
+        chat.page.mouse.up(click_count=count)
+        if count == 1:
+            chat.end("cancelled")
+    assert (len(chat.commands("answer")), len(chat.commands("stop"))) == (1, 1)
+    expect(chat.box).to_have_value("a draft")
+
+
+def test_an_invalid_setting_is_reverted_if_the_dialog_is_forced_shut(chat):
+    chat.button("Settings").click()
+    chat.page.get_by_label("Top-p").press_sequentially("15")
+    for _ in range(2):
+        chat.page.keyboard.press("Escape")
+    expect(chat.page.get_by_text("Top-p was not changed; make it a number from 0 to 1")).to_be_visible()
+    for _ in range(2):
+        chat.exchange("one", "1")
+        assert chat.commands("answer")[-1]["settings"] == {}
+        chat.reload()
+
+
+def test_the_focus_never_falls_to_the_body(page, url):
+    chat = ScriptedPage(page, url).ready()
+    chat.exchange("First", "1")
+    chat.new_chat()
+    chat.submit("Second")
+    chat.link("First").focus()
+    chat.end()
+    expect(chat.link("First")).to_be_focused()
+    chat.submit("More")
+    chat.stop.focus()
+    chat.end()
+    expect(chat.box).to_be_focused()
+    chat.submit("Code")
+    chat.write("```\na")
+    chat.button("Copy code").focus()
+    chat.write("b")
+    chat.end()
+    expect(chat.box).to_be_focused()
+
+    chat.delete("Second")
+    expect(chat.link("First")).to_be_focused()
+    chat.delete("First")
+    expect(chat.box).to_be_focused()
+    page.reload()
+    chat.loading().emit("error", name="LoadError", text="No shard")
+    chat.button("Try again").press("Enter")
+    expect(chat.box).to_be_focused()
+
+
+def test_the_enter_that_confirms_japanese_input_sends_nothing_and_the_box_grows(chat):
+    chat.box.fill("雨")
+    one_line = chat.box.bounding_box()["height"]
+    # Safari has already ended the composition when it sends this key.
+    chat.box.dispatch_event("keydown", {"key": "Enter", "keyCode": 229, "isComposing": False})
+    assert chat.turns() == []
+    chat.box.evaluate("box => box.style.fieldSizing = 'fixed'")
+    chat.box.fill("1\n2\n3\n4")
+    assert chat.box.bounding_box()["height"] > 2 * one_line
+    chat.box.press("Enter")
+    chat.end()
+    assert chat.box.bounding_box()["height"] == one_line
 
 
 def test_the_keyboard_sends_stops_and_moves_between_tabs(chat):
@@ -249,3 +359,21 @@ def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(browser, url):
         chat.page.get_by_role("link", name="www").click()
         expect(chat.page.get_by_role("navigation")).to_be_hidden()
         assert chat.turns()[0] == "w" * 200
+
+
+def test_on_a_phone_enter_starts_a_line_and_a_tap_beside_the_drawer_only_closes_it(browser, url):
+    with browser.new_context(viewport={"width": 390, "height": 700}, is_mobile=True, has_touch=True) as context:
+        chat = ScriptedPage(context.new_page(), url).ready()
+        for key in ["a", "Enter", "b"]:
+            chat.box.press(key)
+        expect(chat.box).to_have_value("a\nb")
+        place = chat.button("Settings").bounding_box()
+        chat.button("Menu").tap()
+        expect(chat.page.get_by_role("navigation")).to_be_visible()
+        chat.page.touchscreen.tap(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+        expect(chat.page.get_by_role("navigation")).to_be_hidden()
+        expect(chat.page.get_by_role("dialog")).to_be_hidden()
+        chat.send.tap()
+        expect(chat.stop).to_be_visible()
+        chat.end()
+        expect(chat.send).to_be_focused()
