@@ -18,7 +18,7 @@ _IN_THE_BROWSER = {"pyweb", "numpy", "jinja2", "markupsafe", "js", "pyodide", "p
 _STDLIB = {*sys.stdlib_module_names, "annotationlib", "compression"}
 _ONLY_NATIVE = "pyweb.sync"
 _METADATA_START = re.compile(r"^# /// script[ \t]*$", re.MULTILINE)
-_METADATA = re.compile(rf"{_METADATA_START.pattern}\n((?:#(?: .*)?\n)*?)# ///[ \t]*$", re.MULTILINE)
+_METADATA = re.compile(rf"{_METADATA_START.pattern}\n((?:#(?: .*)?\n)*)# ///[ \t]*$", re.MULTILINE)
 
 
 class Script:

@@ -55,7 +55,7 @@ def side_module(name, body, imports=b"", needs=b""):
     return b"\0asm\1\0\0\0" + b"".join(bytes([kind]) + sized(data) for kind, data in sections.items())
 
 
-def test_offline_an_export_runs_pydantic_and_a_build_that_links_to_a_library(page, tmp_path, monkeypatch):
+def test_offline_an_export_runs_pydantic_and_a_build_that_links_to_a_library(page, tmp_path):
     mirror = tmp_path / "mirror"
     return_42, call_the_import = b"\x41\x2a", b"\x10\0"
     archive(mirror / "libanswer-1.zip", {"libanswer.so": side_module(b"answer", return_42)})
@@ -65,9 +65,12 @@ def test_offline_an_export_runs_pydantic_and_a_build_that_links_to_a_library(pag
     files = {"mine-1.data/purelib/moved.py": "", "mine.pth": "more", "more/on_the_path.py": ""}
     mine = wheel(tmp_path, "mine-1", "packaging", files=files)
     write(tmp_path, {"app.py": SCRIPT, "page.html": PAGE})
-    monkeypatch.setenv("PYWEB_PYODIDE_MIRROR", str(mirror))
-    flags = ["--script", tmp_path / "app.py", "--page", tmp_path / "page.html", "--package", mine]
-    exported = pyweb("export", tmp_path / "public/app", *flags)
+    flags = ["--script", tmp_path / "app.py", "--page", tmp_path / "page.html"]
+    with static_host(tmp_path) as url:
+        flags += ["--package", f"mine @ {url}{mine.name}"]
+        exported = pyweb(
+            "export", tmp_path / "public/app", *flags, environment={"PYWEB_PYODIDE_MIRROR": url + "mirror"}
+        )
     assert exported.returncode == 0, exported.stderr
 
     page.set_default_timeout(PATIENCE_MS)
