@@ -123,7 +123,11 @@ def check_in(page: "Page", app: ASGIApp, site: Site) -> Iterator[str]:
     def visit(url: str) -> str:
         start = time.monotonic()
         page.goto(url + _SETTINGS)
-        ready = _start_script(page) if site.application else _wait_for_chat(page)
+        if site.application and not site.application.is_chat:
+            ready = _start_script(page)
+        else:
+            _wait_for_chat(page)
+            ready = f"the {'chat' if site.application else 'model'} was ready"
         if thrown:
             raise LoadError(f"the page's JavaScript failed: {thrown[0]}; open it, and look at the browser's console")
         return f"{ready} in {time.monotonic() - start:.1f} s."
@@ -145,13 +149,13 @@ def _start_script(page: "Page") -> str:
     return f"the script exposed {', '.join(function['name'] for function in outcome['functions'])}"
 
 
-def _wait_for_chat(page: "Page") -> str:
+def _wait_for_chat(page: "Page") -> None:
     while True:
         page.wait_for_selector("body:is([data-state=ready], [data-state=asking], [data-state=failed])")
         if page.get_by_role("alert").count():
             raise _page_error(page.get_by_role("alert").first.inner_text())
         if page.get_attribute("body", "data-state") != "asking":
-            return "the model was ready"
+            return
         page.click("#agree")
 
 

@@ -7,14 +7,12 @@ const LIBRARIES = "/usr/lib";
 
 // What installing a wheel takes besides unpacking it: the files in its .data folder, and its .pth files.
 const FINISH = `
-import os, pathlib, shutil, site, sys
+import pathlib, shutil, site, sys
 
 for scheme, target in ("purelib", packages), ("platlib", packages), ("data", sys.prefix):
     for folder in pathlib.Path(packages).glob(f"*.data/{scheme}"):
         shutil.copytree(folder, target, dirs_exist_ok=True)
 site.addsitedir(packages)
-# Matplotlib's default in Pyodide draws on the document, which a worker lacks.
-os.environ["MPLBACKEND"] = "agg"
 `;
 
 /**
