@@ -19,7 +19,7 @@ FETCH = "async (path) => [...new Uint8Array(await (await fetch(path)).arrayBuffe
 
 def test_an_open_page_follows_each_edit_and_outlives_a_broken_one(page, tmp_path):
     model = shutil.copytree(TINY / "llama", tmp_path / "model")
-    write(tmp_path, {"app.py": SCRIPT, "page.html": "<h1>First</h1>", "data/a.txt": "a"})
+    write(tmp_path, {"app.py": SCRIPT, "page.html": "<h1>First</h1>", "data/index.html": "<h1>Data</h1>"})
     metadata = f'# /// script\n# dependencies = ["reader @ {wheel(tmp_path, "reader-1").as_uri()}"]\n# ///\n'
     files = ["--script", tmp_path / "app.py", "--page", tmp_path / "page.html", "--include", tmp_path / "data"]
     serve = command("serve", "--port", "0", "--reload", "--model", model, *files)
@@ -39,7 +39,7 @@ def test_an_open_page_follows_each_edit_and_outlives_a_broken_one(page, tmp_path
 
     with subprocess.Popen(serve, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            page.goto(process.stdout.readline())
+            page.goto(url := process.stdout.readline().strip())
             assert page.evaluate("import('./storage.js').then((storage) => storage.workOffline())")
             shutil.rmtree(model)  # So it cannot be converted again.
 
@@ -59,3 +59,6 @@ def test_an_open_page_follows_each_edit_and_outlives_a_broken_one(page, tmp_path
             assert (len(site["packs"]), [*site["application"]["packages"]]) == (1, ["app/reader-1-py3-none-any.whl"])
         finally:
             process.terminate()
+
+    page.goto(url + "data")  # With the server gone, the stored site still has a folder's index.
+    assert (page.url, page.get_by_role("heading").text_content()) == (url + "data/", "Data")
