@@ -1,9 +1,9 @@
 """Language models on WebGPU, natively and in a browser tab. The names here and in `pyweb.sync` are the public API."""
 
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, LoadError, Unsupported
-from pyweb.loader import load
+from pyweb.loader import load, shared
 from pyweb.model import Model
-from pyweb.page.expose import expose
+from pyweb.page.api import File, Markdown, chat, expose, progress, storage
 from pyweb.results import Event, Info, Reply, TokenLogprob, ToolCall, Usage
 from pyweb.stream import Stream
 from pyweb.version import __version__
@@ -14,8 +14,10 @@ __all__ = [
     "DeviceError",
     "Error",
     "Event",
+    "File",
     "Info",
     "LoadError",
+    "Markdown",
     "Model",
     "Reply",
     "Stream",
@@ -24,6 +26,10 @@ __all__ = [
     "Unsupported",
     "Usage",
     "__version__",
+    "chat",
     "expose",
     "load",
+    "progress",
+    "shared",
+    "storage",
 ]

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyweb import host, models
 from pyweb.engine.engine import Engine
@@ -27,6 +29,11 @@ HUB = "https://huggingface.co"
 _LOG = logging.getLogger("pyweb")
 
 Source = str | os.PathLike[str]
+
+listeners: list[Callable[[str, str, int, int], object]] = []
+"""Each is told the source and the progress of every load, and last the stage "done". A script's page listens."""
+_shared_models: dict[object, Model] = {}
+_shared_locks: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 class _Parts(NamedTuple):
@@ -63,10 +70,18 @@ async def load(
     """
     context = check_options(context, attention, device)
     budget = 0 if kv_cache_tokens is None else whole_number("kv_cache_tokens", kv_cache_tokens, least=1)
-    progress = checked_progress(progress)
+    own_progress = checked_progress(progress)
+
+    def tell_listeners(stage: str, done: int, total: int) -> None:
+        for listener in listeners:
+            listener(str(source), stage, done, total)
+
+    def report(stage: str, done: int, total: int) -> None:
+        tell_listeners(stage, done, total)
+        own_progress(stage, done, total)
 
     async def read() -> _Parts:
-        return await _parts(await open_pack(source, quant, progress), context, attention, budget)
+        return await _parts(await open_pack(source, quant, report), context, attention, budget)
 
     # The driver starts while the files are read. If there is no GPU, that error cancels the download.
     opening, reading = asyncio.ensure_future(host.open_device(device)), asyncio.ensure_future(read())
@@ -75,13 +90,28 @@ async def load(
         opened, parts = await opening, await reading
         if device == "auto" and opened.capabilities.kind == "cpu":
             _LOG.warning("No GPU found, so the model runs on the CPU; for speed, %s.", host.DRIVER_ADVICE)
-        return await _start(parts, opened, progress)
+        return await _start(parts, opened, report)
     except BaseException:
         reading.cancel()
         outcome, _ = await asyncio.gather(opening, reading, return_exceptions=True)
         if not isinstance(outcome, BaseException):
             outcome.close()
         raise
+    finally:
+        tell_listeners("done", 1, 1)
+
+
+async def shared(source: Source, *, progress: Progress | None = None, **options: Any) -> Model:
+    """`load`, once for all callers: those who give the same source and options get the same model. Do not close it.
+
+    A load that fails or is cancelled is tried again by the next caller, and so is a model that was closed.
+    """
+    # A model runs on one event loop at a time, so each thread and each forked process has its own.
+    key = os.getpid(), threading.get_ident(), str(source), repr(sorted(options.items()))
+    async with _shared_locks.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
+        if key not in _shared_models or _shared_models[key].closed:
+            _shared_models[key] = await load(source, progress=progress, **options)
+        return _shared_models[key]
 
 
 async def load_pack(
@@ -132,7 +162,11 @@ async def _parts(pack: Pack, context: int | None, attention: str, kv_cache_token
 
 async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:
     pack, network, blueprint, tokenizer = parts
-    engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
+    try:
+        engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
+    except BaseException:
+        await host.stop_downloads(pack.folder)
+        raise
     return Model(pack, blueprint, tokenizer, engine)
 
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from pyweb import host, loader
 from pyweb.engine.request import Prompt
@@ -24,7 +24,7 @@ from pyweb.weights.formats import Floats
 if TYPE_CHECKING:
     from pyweb.host.native.loop import Caller, LoopThread
 
-__all__ = ["Model", "Stream", "load"]
+__all__ = ["Model", "Stream", "load", "shared"]
 
 T = TypeVar("T")
 
@@ -67,7 +67,11 @@ def load(
     return Model(_wait(start))
 
 
-load.__doc__ = loader.load.__doc__
+def shared(source: loader.Source, *, progress: Progress | None = None, **options: Any) -> "Model":
+    return _blocking(_wait(lambda: loader.shared(source, progress=progress, **options)))
+
+
+load.__doc__, shared.__doc__ = loader.load.__doc__, loader.shared.__doc__
 
 
 @_documented_by(AsyncModel)
@@ -193,6 +197,12 @@ class Stream:
     def _next(self, items: AsyncIterator[T]) -> T | None:
         self._model._check_process()
         return _wait(lambda: anext(items, None))
+
+
+@cache
+def _blocking(model: AsyncModel) -> Model:
+    """The one blocking form of a shared model."""
+    return Model(model)
 
 
 def _read_texts(texts: Iterable[str]) -> Iterable[str]:

@@ -13,7 +13,7 @@ export const number = (value, digits = 0) =>
 export function bytes(count) {
   if (count >= 1e9) return `${number(count / 1e9, 2)} GB`;
   if (count >= 1e6) return `${number(count / 1e6, count < 1e7 ? 1 : 0)} MB`;
-  return `${number(count / 1e3)} kB`;
+  return count > 0 && count < 1e3 ? `${number(count)} B` : `${number(count / 1e3)} kB`;
 }
 
 /** @param {number} seconds */

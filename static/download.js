@@ -15,6 +15,7 @@ export class Refusal extends Error {}
  * @property {number} [mostBytes] the size limit for a file of unknown size
  * @property {RequestCache} [cache]
  * @property {number} [silenceMs] how long the server may send nothing
+ * @property {AbortSignal} [signal] ends the download, which then rejects with the signal's reason
  * @property {(bytes: number) => void} [onBytes] called with the number of bytes received so far
  */
 
@@ -41,6 +42,7 @@ export async function download(url, wanted = {}) {
 
 /** The error for a failed download. Python raises its message as a `pyweb.LoadError`. */
 export function failure(url, cause) {
+  if (cause.name === "AbortError") return cause;
   const reason = cause.message.replace(/\.$/, "");
   return new Error(`cannot load ${url}: ${reason}; check the address and the server, then try again`, { cause });
 }
@@ -71,6 +73,7 @@ export async function* chunksOf(url, wanted) {
       onBytes?.(arrived);
       return;
     } catch (error) {
+      wanted.signal?.throwIfAborted();
       if (error instanceof Refusal || !sha256 || failures === RETRY_AFTER_MS.length) throw error;
       await new Promise((resolve) => setTimeout(resolve, RETRY_AFTER_MS[failures]));
     }
@@ -78,16 +81,17 @@ export async function* chunksOf(url, wanted) {
 }
 
 /** Yields the file's bytes from offset `start`, in a single request. */
-async function* chunksFrom(start, url, { cache, silenceMs = SILENCE_MS }) {
+async function* chunksFrom(start, url, { cache, signal: stopping, silenceMs = SILENCE_MS }) {
   const request = new AbortController();
   const unlessSilent = (promise) => {
     const timer = setTimeout(() => request.abort(new Error("the server stopped answering")), silenceMs);
     return promise.finally(() => clearTimeout(timer));
   };
   const headers = start ? { Range: `bytes=${start}-` } : {};
+  const signal = stopping ? AbortSignal.any([request.signal, stopping]) : request.signal;
   let ended = false;
   try {
-    const response = await unlessSilent(fetch(url, { cache, headers, signal: request.signal }));
+    const response = await unlessSilent(fetch(url, { cache, headers, signal }));
     if (!response.ok) {
       const isTransient = response.status >= 500 || response.status === 408 || response.status === 429;
       throw new (isTransient ? Error : Refusal)(`the server answered ${response.status}`);

@@ -40,6 +40,7 @@ export class Pack {
   #storing = new Map();
   #ahead = new Map();
   #onProgress;
+  #downloads = new AbortController();
 
   /** `manifest` is the text that is stored, and the last argument is that text parsed. */
   constructor(url, manifest, { name, files, shards }) {
@@ -69,21 +70,31 @@ export class Pack {
   /** Resolves once every file is stored, or once it is clear that they cannot be. */
   fill() {
     const waiting = this.files.values();
+    const { signal } = this.#downloads;
     const lane = async () => {
-      for (const file of waiting) await this.#store(file);
+      for (const file of waiting) await this.#store(file, signal);
     };
     const lanes = () => Promise.all(Array.from({ length: DOWNLOADS_AT_ONCE }, lane));
     this.#filling ??= lanes().finally(() => (this.#filling = null));
     return this.#filling;
   }
 
+  /** Aborts the downloads under way, and those that `fill` has yet to start. */
+  stop() {
+    this.#downloads.abort();
+    this.#downloads = new AbortController();
+    this.#ahead.clear();
+    this.files.forEach((file) => (file.arrived = 0));
+  }
+
   /** If the pack cannot be stored, prefetches the next shards into memory, from index `first`. */
-  async readAhead(first) {
+  async #readAhead(first) {
     if (!this.#cannotStore) return;
+    const { signal } = this.#downloads;
     for (const file of this.#shards.slice(first, first + SHARDS_AHEAD)) {
       if (this.#storing.has(file) || (await stored(this.url, file.key)) || this.#ahead.has(file)) continue;
       // A failure is ignored here, since `read` downloads the shard again and reports it.
-      this.#ahead.set(file, this.#download(file).catch(() => null));
+      this.#ahead.set(file, this.#download(file, signal).catch(() => null));
     }
   }
 
@@ -94,13 +105,15 @@ export class Pack {
     // Each file's own `read` reports its failure.
     if (index === 0) this.fill().catch(() => {});
     file.onBytes = onBytes;
+    const { signal } = this.#downloads;
     try {
-      await this.#store(file);
+      await this.#store(file, signal);
       const early = this.#ahead.get(file);
       this.#ahead.delete(file);
       const bytes = (await early) ?? (await this.#fromCache(file));
-      const coming = bytes ?? this.#download(file);
-      const [whole] = await Promise.all([coming, index >= 0 && this.readAhead(index + 1)]);
+      signal.throwIfAborted();
+      const coming = bytes ?? this.#download(file, signal);
+      const [whole] = await Promise.all([coming, index >= 0 && this.#readAhead(index + 1)]);
       if (!bytes) await this.#put(file.key, whole, file.size);
       this.#report(file, file.size);
       return whole;
@@ -122,26 +135,32 @@ export class Pack {
     return null;
   }
 
-  #download(file) {
-    return download(file.url, this.#wanted(file));
+  #download(file, signal) {
+    return download(file.url, this.#wanted(file, signal));
   }
 
-  #wanted(file) {
+  #wanted(file, signal) {
+    const onBytes = (bytes) => this.#report(file, bytes);
     // The HTTP cache would hold a second copy, which no button deletes.
-    return { sha256: file.sha256, size: file.size, cache: "no-store", onBytes: (bytes) => this.#report(file, bytes) };
+    return { sha256: file.sha256, size: file.size, cache: "no-store", signal, onBytes };
   }
 
-  #store(file) {
-    if (!this.#storing.has(file)) this.#storing.set(file, this.#stream(file).finally(() => this.#storing.delete(file)));
+  /** A lock makes the page, its worker and other tabs wait for one download of a file, in place of repeating it. */
+  #store(file, signal) {
+    const store = async () => {
+      await this.#prepare();
+      const stream = () => this.#stream(file, signal);
+      await (this.#cannotStore ? stream() : navigator.locks.request(file.key, { signal }, stream));
+    };
+    if (!this.#storing.has(file)) this.#storing.set(file, store().finally(() => this.#storing.delete(file)));
     return this.#storing.get(file);
   }
 
   /** Streams a file into the cache without holding it in memory. Its hash is checked when it is read. */
-  async #stream(file) {
-    await this.#prepare();
+  async #stream(file, signal) {
     if (await stored(this.url, file.key)) return this.#report(file, file.size);
     if (this.#cannotStore) return;
-    const chunks = chunksOf(file.url, this.#wanted(file));
+    const chunks = chunksOf(file.url, this.#wanted(file, signal));
     let cause;
     const body = new ReadableStream({
       async pull(controller) {

@@ -21,7 +21,21 @@ export async function readFile(folder, name, sha256, onBytes) {
   if (name === MANIFEST) return (await readManifest(url)).bytes;
   const pack = packs.get(url);
   const file = pack?.files.find((file) => file.name === name && file.sha256 === sha256);
-  return file ? pack.read(file, onBytes) : download(fileUrl(url, name), { sha256, onBytes, cache: "no-cache" });
+  if (!file) return download(fileUrl(url, name), { sha256, onBytes, cache: "no-cache" });
+  return pack.read(file, onBytes).catch((error) => Promise.reject(explainOffline(url, error)));
+}
+
+/** Ends this thread's downloads from a pack. The files that are whole stay stored, so a later load resumes. */
+export function stopDownloads(folder) {
+  packs.get(folderUrl(folder))?.stop();
+}
+
+/** `fetch` throws a TypeError when no server answers, but also when another origin does not allow the request. */
+function explainOffline(folder, error) {
+  const isOffline = error.cause instanceof TypeError && (folder.startsWith(root) || !navigator.onLine);
+  if (!isOffline) return error;
+  const text = `the model at ${folder} is not stored in this browser yet, so it needs a connection`;
+  return new Error(`${text}; go online, then try again`, { cause: error.cause });
 }
 
 /** @returns {Promise<Pack>} */
@@ -46,7 +60,7 @@ async function fetchManifest(folder) {
       const wanted = { cache: "no-cache", mostBytes: LARGEST_MANIFEST, silenceMs: copy && STORED_TIMEOUT_MS };
       return await download(fileUrl(folder, MANIFEST), wanted);
     } catch (error) {
-      if (!copy || error.cause instanceof Refusal) throw error;
+      if (!copy || error.cause instanceof Refusal) throw explainOffline(folder, error);
       unreachable.set(folder, Date.now());
     }
   }

@@ -1,6 +1,6 @@
 // Calls the functions that a site's script exposes. A developer's own page imports this, so its exports are public.
 
-import { onWarning, supportProblem, workOffline } from "./storage.js";
+import * as client from "./app/client.js";
 
 /**
  * @typedef {object} Progress
@@ -10,15 +10,11 @@ import { onWarning, supportProblem, workOffline } from "./storage.js";
  * @property {number} total
  */
 
-const listeners = new Set();
-/** The message handler of each request in flight, by id. */
-const requests = new Map();
-let worker;
-let starting;
-let lastId = 0;
-
-const tell = (name, value) => listeners.forEach((listener) => listener[name]?.(value));
-onWarning(warn);
+/**
+ * @typedef {object} Options
+ * @property {AbortSignal} [signal]
+ * @property {(progress: Progress) => void} [onProgress] called with what the function gives to `pyweb.progress`
+ */
 
 /**
  * Starts Python and runs the script, once. `call` and `stream` do so themselves.
@@ -27,20 +23,14 @@ onWarning(warn);
  * @returns {Promise<{name: string, doc: string, functions: object[]}>} what the script exposes
  */
 export function start(listener) {
-  if (listener) listeners.add(listener);
-  starting ??= boot().catch((error) => {
-    // Forget the failed start, so that the next call tries again.
-    worker?.terminate();
-    starting = undefined;
-    throw error;
-  });
-  return starting;
+  if (listener) client.listen(listener);
+  return client.start();
 }
 
 /**
  * @param {string} name
- * @param {object} [values] by parameter name
- * @param {{signal?: AbortSignal}} [options]
+ * @param {object} [values] by parameter name. Files, blobs, buffers and typed arrays go as bytes.
+ * @param {Options} [options]
  * @returns {Promise<any>} what the function returns. Yielded values are joined if all are text, or else an array.
  */
 export async function call(name, values, options) {
@@ -57,59 +47,12 @@ export async function* stream(name, values, options) {
   for await (const message of invoke(name, values, options)) if (!message.streamed) yield message.value;
 }
 
-async function* invoke(name, values = {}, { signal } = {}) {
+async function* invoke(name, values = {}, { signal, onProgress } = {}) {
   if (typeof name !== "string" || values?.constructor !== Object) {
     throw new TypeError('Give a name and an object of arguments, as in call("summarize", { text }).');
   }
-  await start();
-  yield* request({ type: "call", name, values }, signal);
-}
-
-async function boot() {
-  const problem = await supportProblem();
-  if (problem) throw new Error(problem);
-  worker = new Worker(new URL("app/worker.js", import.meta.url), { type: "module" });
-  worker.onmessage = ({ data: { type, ...fields } }) => {
-    if (type === "progress") tell("onProgress", fields);
-    else if (type === "warning") warn(fields.text);
-    else requests.get(fields.id)?.({ type, ...fields });
-  };
-  worker.onerror = ({ message = "app/worker.js did not load" }) => {
-    const text = `Python stopped: ${message}; reload the page.`;
-    requests.forEach((receive) => receive({ type: "error", name: "Error", text }));
-  };
-  for await (const { value } of request({ type: "start" })) {
-    workOffline();
-    return value;
+  for await (const message of client.request({ type: "call", name, values }, signal)) {
+    if (message.type !== "status") yield message;
+    else onProgress?.({ stage: message.stage, done: message.done, total: message.total });
   }
-}
-
-/** Yields the request's pieces and then its result, or throws its error. */
-async function* request(message, signal) {
-  signal?.throwIfAborted();
-  const id = ++lastId;
-  const waiting = [];
-  let wake;
-  const rouse = () => wake?.();
-  requests.set(id, (answer) => (waiting.push(answer), rouse()));
-  signal?.addEventListener("abort", rouse);
-  try {
-    worker.postMessage(JSON.stringify({ id, ...message }));
-    for (let answer; answer?.type !== "result"; ) {
-      if (!waiting.length && !signal?.aborted) await new Promise((resolve) => (wake = resolve));
-      signal?.throwIfAborted();
-      answer = waiting.shift();
-      if (answer.type === "error") throw Object.assign(new Error(answer.text), { name: answer.name });
-      yield answer;
-    }
-  } finally {
-    requests.delete(id);
-    signal?.removeEventListener("abort", rouse);
-    worker.postMessage(JSON.stringify({ type: "cancel", id }));
-  }
-}
-
-function warn(text) {
-  console.warn(text);
-  tell("onWarning", text);
 }

@@ -1,5 +1,6 @@
 // Lets a page check for WebGPU, and manage the stored packs and site. Errors are one line, fit to be shown.
 
+import { ASK_ABOVE_BYTES } from "./amounts.js";
 import { CACHE_PREFIX, root, storedManifest } from "./pack-files.js";
 import { folderUrl, openPack } from "./packs.js";
 import { onWarning, warn } from "./warnings.js";
@@ -28,16 +29,31 @@ export async function packStatus(url) {
 }
 
 /**
- * Starts the downloads that `pyweb.load`, in this thread, would make later. Where the pack cannot be stored, the
- * promise resolves early and `onProgress` goes on while Python reads.
+ * @param {{url: string, size: number}[]} packs those of a script, which may load any of them
+ * @returns {Promise<number>} the bytes that are not stored yet, or 0 if the visitor need not be asked about so few
+ */
+export async function bytesToAskFor(packs) {
+  const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+  if (sum(packs.map(({ size }) => size)) <= ASK_ABOVE_BYTES) return 0;
+  // A pack whose manifest cannot be fetched cannot be downloaded either, and the function that loads it will say why.
+  const missingFrom = ({ url }) => packStatus(url).then(({ size, cached }) => size - cached, () => 0);
+  const missing = sum(await Promise.all(packs.map(missingFrom)));
+  return missing > ASK_ABOVE_BYTES ? missing : 0;
+}
+
+/**
+ * Stores the files that `pyweb.load` will read. Call it on the page's thread: a worker's downloads stall while Python
+ * starts in it. Where the pack cannot be stored, this resolves early.
  * @param {string} url
  * @param {(done: number, total: number) => void} [onProgress] in bytes, stored ones included
+ * @param {AbortSignal} [signal] ends the downloads
  */
-export async function prefetchPack(url, onProgress) {
+export async function prefetchPack(url, onProgress, signal) {
   const pack = await openPack(url);
   await pack.watch(onProgress);
+  signal?.throwIfAborted();
+  signal?.addEventListener("abort", () => pack.stop());
   await pack.fill();
-  await pack.readAhead(0);
 }
 
 /** @returns {Promise<{name: string, url: string, bytes: number}[]>} this site's stored packs, even partial ones */

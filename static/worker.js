@@ -1,15 +1,13 @@
 // Runs pyweb/page/chat.py off the main thread, and carries its messages to and from chat/backend.js.
 
 import { startFailure, startPython } from "./python.js";
-import { onWarning, prefetchPack } from "./storage.js";
+import { onWarning } from "./storage.js";
 
 const progress = (stage, done, total) => postMessage({ type: "progress", stage, done, total });
 
 /** @param {{site: import("./python.js").Site, url: string}} command */
 async function start({ site, url }) {
   onWarning((text) => postMessage({ type: "warning", text }));
-  // A failure is only logged here, since Python meets it again when it reads the file, and reports it.
-  prefetchPack(url, (done, total) => progress("download", done, total)).catch(console.warn);
   // A global, so that the browser's console can reach Python.
   self.pyodide = await startPython(site, progress);
   const page = self.pyodide.pyimport("pyweb.page.chat").Page((json) => postMessage(JSON.parse(json)));

@@ -56,9 +56,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """The tests neither trust nor touch the user's cache."""
+    """The tests neither trust nor touch the user's cache and data."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYWEB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYWEB_STORAGE", str(tmp_path_factory.mktemp("storage")))
         yield
 
 

@@ -1,5 +1,6 @@
 """The keyword arguments of `generate` and `stream`: their defaults and their checks."""
 
+import contextvars
 import math
 import numbers
 import secrets
@@ -60,7 +61,11 @@ def check_before_loading(settings: Settings) -> None:
 def checked_progress(progress: Progress | None) -> Progress:
     if progress is not None and not callable(progress):
         raise BadArgument(f"progress must be a function of stage, done and total, not {progress!r:.60}")
-    return default_progress() if progress is None else progress
+    if progress is None:
+        return default_progress()
+    # A batch reports from a task that its callers share, and `pyweb.progress` finds its page's call by the context.
+    context = contextvars.copy_context()
+    return lambda *report: context.copy().run(progress, *report)
 
 
 def whole_number(name: str, value: object, least: float = -math.inf) -> int:

@@ -1,6 +1,7 @@
 """Devices, files and tokenizers, each behind one interface with a native and a browser implementation."""
 
 import sys
+from pathlib import Path
 
 from pyweb.host.protocols import Blob, Device, Folder, TokenizerBinding
 
@@ -32,6 +33,25 @@ def open_folder(location: str) -> Folder:
     from pyweb.host.native.files import native_folder
 
     return native_folder(location)
+
+
+async def stop_downloads(folder: Folder) -> None:
+    """Ends a browser's downloads from a pack, which run ahead of the reads. Natively nothing runs ahead."""
+    if IN_BROWSER:
+        from pyweb.host.browser.fetch import stop_downloads
+
+        await stop_downloads(folder.location)
+
+
+def storage_folder() -> Path:
+    """The folder whose files outlast this run of the script."""
+    if IN_BROWSER:
+        from pyweb.host.browser.scripts import site_storage
+
+        return site_storage()
+    from pyweb.host.native.files import script_storage
+
+    return script_storage()
 
 
 async def open_tokenizer(definition: Blob, pack_location: str = "") -> TokenizerBinding:

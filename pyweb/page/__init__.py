@@ -1,1 +1,1 @@
-"""The Python that runs in a browser tab. `import pyweb` imports `expose` from here, so this file imports nothing."""
+"""The Python that runs in a browser tab. `import pyweb` imports `api` from here, so this file imports nothing."""

@@ -1,66 +1,103 @@
-"""Runs a developer's script in the browser's worker, and answers the calls of static/pyweb.js."""
+"""Runs a developer's script in the browser's worker, and answers the requests of static/app/client.js."""
 
 import ast
 import asyncio
-import dataclasses
-import enum
-import functools
 import inspect
-import json
 import os
 import sys
+import time
 import traceback
 import types
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 import pyweb
-from pyweb.page.expose import exposed_in
-from pyweb.page.signature import Signature
+from pyweb import loader
+from pyweb.page import wire
+from pyweb.page.api import call_progress, marked_in
+from pyweb.page.display import plain, views
+from pyweb.page.signature import Signature, declared_parameters
+
+Fields = dict[str, object]
+
+_PROGRESS_EVERY_SECONDS = 0.05  # A tight loop would otherwise flood the page with messages.
+
+
+class _Message(dict[str, Any]):
+    """A message of a chat. Its attachments are an attribute and not a key, so that a model takes it as it is."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.files: list[pyweb.File] = fields.pop("attachments", [])
+        super().__init__(fields)
 
 
 class Calls:
-    """Serves a page's calls. Messages are JSON objects; a request has an `id`, and ends in one `result` or `error`."""
+    """Serves a page's requests. Each has an `id`, may give `piece`s, and ends in one `result` or `error`."""
 
-    def __init__(self, script: str, post: Callable[[str], object]) -> None:
+    def __init__(self, script: str, post: Callable[[str, list[bytes]], object]) -> None:
         self._script = Path(script)
         self._post = post
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._chat: Callable[..., Any] | None = None
+        self._tasks: dict[int, asyncio.Task[Fields]] = {}
 
-    def obey(self, message: str) -> None:
-        match json.loads(message):
+    def obey(self, text: str, blobs: Sequence[bytes]) -> None:
+        match wire.decode(text, blobs):
             case {"type": "start", "id": id}:
-                self._begin(id, self._start)
-            case {"type": "call", "id": id, "name": name, "values": values}:
-                self._begin(id, functools.partial(self._call, id, name, values))
+                self._begin(id, self._start())
+            case {"type": "call" | "show" as kind, "id": id, "name": name, "values": values}:
+                self._begin(id, self._call(id, name, values, plain if kind == "call" else views))
+            case {"type": "answer", "id": id, "messages": messages}:
+                self._begin(id, self._answer(id, messages))
             case {"type": "cancel", "id": id}:
                 if task := self._tasks.get(id):
                     task.cancel()
             case _:
-                raise ValueError(f"unknown request {message}")
+                raise ValueError(f"unknown request {text:.200}")
 
-    def _begin(self, id: int, work: Callable[[], Coroutine[Any, Any, dict[str, object]]]) -> None:
-        async def answer() -> None:
+    def _begin(self, id: int, work: Coroutine[Any, Any, Fields]) -> None:
+        async def outcome() -> Fields:
+            call_progress.set(self._reporter(id))
             try:
-                self._send("result", id=id, **await work())
-            except asyncio.CancelledError:
-                self._send("error", id=id, name="AbortError", text="the call was cancelled")
-            except (Exception, SystemExit) as error:
+                return {"type": "result", **await work}
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
                 traceback.print_exc()
-                self._send("error", id=id, name=type(error).__name__, text=self._explain(error))
+                return {"type": "error", "name": type(error).__name__, "text": self._explain(error)}
 
-        self._tasks[id] = asyncio.ensure_future(answer())
-        self._tasks[id].add_done_callback(lambda _: self._tasks.pop(id))
+        def finish(task: asyncio.Task[Fields]) -> None:
+            del self._tasks[id]
+            work.close()  # A call that is cancelled at once has never started.
+            cancelled = {"type": "error", "name": "AbortError", "text": "the call was cancelled"}
+            self._send(id=id, **cancelled if task.cancelled() else task.result())
 
-    async def _start(self) -> dict[str, object]:
-        self._report_loading()
+        self._tasks[id] = asyncio.ensure_future(outcome())
+        self._tasks[id].add_done_callback(finish)
+
+    def _reporter(self, id: int) -> Callable[[str, float, float], None]:
+        last_stage, last_time = None, 0.0
+
+        def report(stage: str, done: float, total: float) -> None:
+            nonlocal last_stage, last_time
+            if stage != last_stage or 0 < total <= done or time.monotonic() - last_time > _PROGRESS_EVERY_SECONDS:
+                last_stage, last_time = stage, time.monotonic()
+                self._send(type="status", id=id, stage=str(stage), done=float(done), total=float(total))
+
+        return report
+
+    async def _start(self) -> Fields:
+        def report_loading(model: str, stage: str, done: int, total: int) -> None:
+            self._send(type="progress", model=model, stage=stage, done=done, total=total)
+
+        loader.listeners.append(report_loading)
         module = await _import(self._script)
-        self._functions = exposed_in(vars(module))
-        if not self._functions:
-            raise pyweb.BadArgument(f"{self._script.name} exposes nothing; put @pyweb.expose on a top-level function")
+        self._functions = marked_in(vars(module), "expose")
+        self._chat = next(iter(marked_in(vars(module), "chat").values()), None)
+        if not (self._functions or self._chat):
+            raise pyweb.BadArgument(
+                f"{self._script.name} exposes nothing; put @pyweb.expose or @pyweb.chat on a top-level function"
+            )
         functions = [
             {
                 "name": name,
@@ -69,56 +106,61 @@ class Calls:
             }
             for name, function in self._functions.items()
         ]
-        return {"value": {"name": self._script.stem, "doc": inspect.getdoc(module) or "", "functions": functions}}
+        script: Fields = {"name": self._script.stem, "doc": inspect.getdoc(module) or "", "functions": functions}
+        return {"value": plain(script | ({"attachments": _takes_files(self._chat)} if self._chat else {}))}
 
-    def _report_loading(self) -> None:
-        """Wraps `pyweb.load`, so that the page shows every load's progress with no help from the script."""
-        load = pyweb.load
-
-        @functools.wraps(load)
-        async def reporting(source: Any, *, progress: Any = None, **options: Any) -> pyweb.Model:
-            def report(stage: str, done: int, total: int, /) -> None:
-                self._send("progress", model=str(source), stage=stage, done=done, total=total)
-                if progress is not None:
-                    progress(stage, done, total)
-
-            try:
-                return await load(source, progress=report, **options)
-            finally:
-                self._send("progress", model=str(source), stage="done", done=1, total=1)
-
-        pyweb.load = reporting
-
-    async def _call(self, id: int, name: str, values: Mapping[str, object]) -> dict[str, object]:
+    async def _call(self, id: int, name: str, values: Mapping[str, object], convert: Callable[[Any], object]) -> Fields:
         if name not in self._functions:
             raise pyweb.BadArgument(f"{self._script.name} exposes no {name!r:.60}; call {', '.join(self._functions)}")
         function = self._functions[name]
         positional, keywords = Signature(name, function).bind(values)
-        result = function(*positional, **keywords)
+        return await self._deliver(id, function(*positional, **keywords), convert)
+
+    async def _answer(self, id: int, messages: list[dict[str, Any]]) -> Fields:
+        if self._chat is None:
+            raise pyweb.BadArgument(f"{self._script.name} has no chat; put @pyweb.chat on a top-level function")
+        history = [_Message(fields) for fields in messages]
+        files = [history[-1].files] if _takes_files(self._chat) else []
+        return await self._deliver(id, self._chat(history, *files), _chat_piece)
+
+    async def _deliver(self, id: int, result: object, convert: Callable[[Any], object]) -> Fields:
+        """Waits for what a function has returned, or sends its pieces as they come."""
         if inspect.isawaitable(result):
             result = await result
         if not isinstance(result, AsyncIterable | Iterator):
-            return {"value": result}
+            return {"value": convert(result)}
         async with aclosing(_pieces(result)) as pieces:
             async for piece in pieces:
-                self._send("piece", id=id, value=piece)
+                self._send(type="piece", id=id, value=convert(piece))
                 await asyncio.sleep(0)  # lets a `cancel` in, even if the function never awaits
         return {"streamed": True}
 
-    def _send(self, event: str, **fields: object) -> None:
-        try:
-            message = json.dumps({"type": event, **fields}, default=_as_json, allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise pyweb.BadArgument(f"a page can be sent only what JSON holds ({error}); convert it first") from None
-        self._post(message)
+    def _send(self, **fields: object) -> None:
+        self._post(*wire.encode(fields))
 
     def _explain(self, error: BaseException) -> str:
-        """The error on one line, with the innermost line of the traceback that is in the developer's own files."""
-        text = str(error) if isinstance(error, pyweb.Error) else f"{type(error).__name__}: {error}"
+        """The error, with the innermost line of the traceback that is in the developer's own files."""
+        name = type(error).__name__
+        text = str(error) if isinstance(error, pyweb.Error) else f"{name}: {error}" if str(error) else name
         for frame in reversed(traceback.extract_tb(error.__traceback__)):
             if (file := Path(frame.filename)).is_relative_to(self._script.parent):
                 return f"{text} ({file.relative_to(self._script.parent)}, line {frame.lineno})"
         return text
+
+
+def _takes_files(respond: Callable[..., Any]) -> bool:
+    return len(declared_parameters(respond)) > 1
+
+
+def _chat_piece(piece: object) -> Fields:
+    match piece:
+        case str() | None:
+            return {"kind": "text", "text": piece or ""}
+        case pyweb.Event(kind="text" | "reasoning" as kind, text=text):
+            return {"kind": kind, "text": text}
+        case pyweb.Reply(text=text):
+            return {"kind": "text", "text": text}
+    raise pyweb.BadArgument(f"a chat function gave {piece!r:.60}; return or yield strings, which are shown as Markdown")
 
 
 async def _import(script: Path) -> types.ModuleType:
@@ -150,13 +192,3 @@ async def _pieces(source: AsyncIterable[object] | Iterator[object]) -> AsyncGene
             source.close()
         elif isinstance(source, pyweb.Stream):
             source.cancel()
-
-
-def _as_json(value: Any) -> object:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    if isinstance(value, enum.Enum):
-        return value.value
-    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
-        return value.tolist()
-    raise TypeError(f"it was given a {type(value).__name__}")

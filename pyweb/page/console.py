@@ -14,7 +14,7 @@ MAX_CHARACTERS = 200_000  # of output; an endless loop of prints would otherwise
 
 
 async def run_script(source: str, names: dict[str, Any], write: Callable[[str], object]) -> None:
-    """Runs `source` with the globals `names`. If it has no top-level `await`, any `async def main()` is awaited."""
+    """Runs `source` with the globals `names`. Without a top-level `await`, an unused `async def main()` is run."""
     linecache.cache[_FILENAME] = (len(source), None, source.splitlines(keepends=True), _FILENAME)
     code = compile(source, _FILENAME, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     # The name is not "__main__", so that a script's block for running natively is skipped.
@@ -23,8 +23,20 @@ async def run_script(source: str, names: dict[str, Any], write: Callable[[str], 
     with redirect_stdout(output), redirect_stderr(output):
         if awaiting := eval(code, namespace):
             await awaiting
-        elif inspect.iscoroutinefunction(main := namespace.get("main")):
+        elif inspect.iscoroutinefunction(main := namespace.get("main")) and not _uses_main(ast.parse(source)):
             await main()
+
+
+def _uses_main(node: ast.AST) -> bool:
+    """Whether the script runs `main` itself, as by `asyncio.run(main())`, outside its block for native runs."""
+    match node:
+        case ast.Name(id="main", ctx=ast.Load()):
+            return True
+        case ast.AsyncFunctionDef(name="main"):
+            return False
+        case ast.If(test=test, orelse=otherwise) if "'__main__'" in ast.unparse(test):
+            return any(map(_uses_main, otherwise))
+    return any(map(_uses_main, ast.iter_child_nodes(node)))
 
 
 def script_traceback(error: BaseException) -> str:

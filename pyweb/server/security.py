@@ -87,6 +87,7 @@ def content_security_policy(page: bytes = b"") -> str:
         ["script-src", "'self'", "'wasm-unsafe-eval'", *inline.hashes["script"]],
         ["style-src", "'self'", *inline.hashes["style"]],
         ["img-src", "'self'", "data:"],
+        ["media-src", "'self'", "blob:"],  # A script may return a sound.
         ["connect-src", "'self'", "https:"],  # Python may load a pack from the Hub, or from any URL.
         ["object-src", "'none'"],
         ["base-uri", "'none'"],

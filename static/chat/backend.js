@@ -1,5 +1,7 @@
 // The client of the worker that runs Python. A request streams events, and ends in a result or an error.
 
+import { prefetchPack } from "../storage.js";
+
 /** The events that end a request. pyweb/page/chat.py sends them. */
 const ENDINGS = ["ready", "reply", "ran", "measured"];
 
@@ -7,6 +9,7 @@ export class Backend {
   #worker = new Worker(new URL("../worker.js", import.meta.url), { type: "module" });
   /** @type {{resolve: Function, reject: Function, onEvent: Function} | undefined} */
   #request;
+  #downloads = new AbortController();
 
   /** @param {(text: string) => void} onWarning */
   constructor(onWarning) {
@@ -27,6 +30,11 @@ export class Backend {
    * @param {(event: any) => void} onEvent
    */
   request(command, onEvent) {
+    if (command.type === "start") {
+      const report = (done, total) => onEvent({ type: "progress", stage: "download", done, total });
+      // A failure is only logged here, since Python meets it again when it reads the file, and reports it.
+      prefetchPack(command.url, report, this.#downloads.signal).catch(console.warn);
+    }
     return new Promise((resolve, reject) => {
       this.#request = { resolve, reject, onEvent };
       this.#worker.postMessage(command);
@@ -41,6 +49,7 @@ export class Backend {
   /** Ends Python, whatever it is doing, and with it the downloads and the model's memory. */
   terminate() {
     this.#worker.terminate();
+    this.#downloads.abort();
     this.#fail("AbortError", "Python was stopped.");
   }
 

@@ -3,7 +3,7 @@
 import { ASK_ABOVE_BYTES, bytes, number } from "../amounts.js";
 import { loadMarkdown } from "../markdown.js";
 import { readSite } from "../python.js";
-import { onWarning, packStatus, supportProblem, workOffline } from "../storage.js";
+import { bytesToAskFor, onWarning, packStatus, supportProblem, workOffline } from "../storage.js";
 import { Backend } from "./backend.js";
 import { byId, make } from "./dom.js";
 import { report, setStatus, warn } from "./notices.js";
@@ -57,25 +57,26 @@ export async function load(agreed = false) {
     const problem = await supportProblem();
     if (problem) throw new Error(problem);
     if (!site) offerModels(await readSite());
-    const pack = site.packs.find(({ url }) => url === picker.value);
-    const url = new URL(`../${pack.url}`, import.meta.url).href;
-    const stored = await packStatus(url);
+    const { Kind, name, url, stored, consent } = await (site.application ? planScript() : planModel());
     if (thisLoad !== loads) return;
-    if (!agreed && stored.size - stored.cached > ASK_ABOVE_BYTES) return askToDownload(pack.name, stored);
+    if (!agreed && consent) return askToDownload(consent);
 
-    const onProgress = showStages(withoutOwner(pack.name), stored);
+    const onProgress = showStages(name, stored);
     enter("loading", "Loading…");
-    backend = new Backend(warn);
+    backend = new Kind(warn);
     const [ready] = await Promise.all([backend.request({ type: "start", site, url }, onProgress), loadMarkdown(site)]);
     if (thisLoad !== loads) return;
     info = ready.info;
-    byId("adapter").textContent = `${info.adapter} · ${info.quantization} · ${number(info.context)}-token context`;
+    Object.assign(features, ready.features);
+    if (!features.script) {
+      byId("adapter").textContent = `${info.adapter} · ${info.quantization} · ${number(info.context)}-token context`;
+    }
     enter("ready", "Ready");
     workOffline();
   } catch (error) {
     if (thisLoad !== loads) return;
     backend?.terminate();
-    enter("failed", "The model is not loaded");
+    enter("failed", features.script ? "The app did not start" : "The model is not loaded");
     report(error.message);
   }
 }
@@ -92,12 +93,29 @@ function offerModels(listing) {
   if (packs.some(({ url }) => url === recall("model"))) picker.value = recall("model");
 }
 
-function askToDownload(name, { size, cached }) {
-  const already = cached ? `, of which ${bytes(cached)} is already here` : "";
-  byId("consent-text").textContent =
-    `${name} is ${bytes(size)}${already}. It runs on this device, and is kept in this browser for your next visit.`;
-  byId("agree").textContent = `Download ${bytes(size - cached)}`;
-  enter("asking", `Waiting for your consent to download ${bytes(size - cached)}`);
+async function planModel() {
+  const pack = site.packs.find(({ url }) => url === picker.value);
+  const url = new URL(`../${pack.url}`, import.meta.url).href;
+  const stored = await packStatus(url);
+  const missing = stored.size - stored.cached;
+  const already = stored.cached ? `, of which ${bytes(stored.cached)} is already here` : "";
+  const text = `${pack.name} is ${bytes(stored.size)}${already}. It runs on this device, and is kept`;
+  const consent = missing > ASK_ABOVE_BYTES && { text, amount: bytes(missing) };
+  return { Kind: Backend, name: withoutOwner(pack.name), url, stored, consent };
+}
+
+async function planScript() {
+  document.body.dataset.mode = "script";
+  features.script = true;
+  const [{ ScriptBackend }, missing] = await Promise.all([import("./script.js"), bytesToAskFor(site.packs)]);
+  const text = "This app downloads each of its models when it first needs it. They run on this device, and are kept";
+  return { Kind: ScriptBackend, name: "the app", consent: missing && { text, amount: `up to ${bytes(missing)}` } };
+}
+
+function askToDownload({ text, amount }) {
+  byId("consent-text").textContent = `${text} in this browser for your next visit.`;
+  byId("agree").textContent = `Download ${amount}`;
+  enter("asking", `Waiting for your consent to download ${amount}`);
 }
 
 /**

@@ -12,21 +12,25 @@ const STAGES = {
 };
 
 /**
- * @param {string} name the model's name
- * @param {{size: number, cached: number}} stored
+ * @param {string} name what is loading
+ * @param {{size: number, cached: number}} [stored] the model's bytes. A script has none, and only Python's stages.
  * @returns {(progress: {stage: string, done: number, total: number}) => void}
  */
-export function showStages(name, { size, cached }) {
-  const rows = new Map(Object.entries(STAGES).map(([stage, each]) => [stage, new Row(each)]));
+export function showStages(name, stored) {
+  const stages = stored ? Object.keys(STAGES) : ["runtime", "python"];
+  const rows = new Map(stages.map((stage) => [stage, new Row(STAGES[stage])]));
   byId("loading-title").textContent = `Loading ${name}`;
   byId("stages").replaceChildren(...[...rows.values()].map((row) => row.element));
-  const download = rows.get("download");
-  download.update(cached, size, false);
-  if (cached >= size) download.finish(`${bytes(size)}, already in this browser`);
+  if (stored) {
+    rows.get("download").update(stored.cached, stored.size, false);
+    if (stored.cached >= stored.size) rows.get("download").finish(`${bytes(stored.size)}, already in this browser`);
+  }
 
   return ({ stage, done, total }) => {
     // Stored bytes arrive at once, so they must not count towards the download's speed.
-    if (stage !== "download" || done > cached) rows.get(stage)?.update(done, total);
+    if (stage !== "download" || done > stored.cached) rows.get(stage)?.update(done, total);
+    // A model that cannot be stored is downloaded as it is copied.
+    if (stage === "weights" && done >= total) rows.get("download").update(stored.size, stored.size);
   };
 }
 

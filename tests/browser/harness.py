@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import subprocess
 import sys
@@ -43,10 +44,22 @@ def deploying_example(marker, page="deploying.md"):
     return found
 
 
-def finish(coroutine):
-    """`asyncio.run` on another thread, since Playwright keeps a loop running on this one."""
+def in_thread(work):
+    """Calls `work` where it may use `asyncio.run`, since Playwright keeps a loop running on this thread."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, coroutine).result()
+        return pool.submit(work).result()
+
+
+def finish(coroutine):
+    return in_thread(lambda: asyncio.run(coroutine))
+
+
+def python(folder, *arguments):
+    """Runs Python in a folder, and gives what it prints."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode()
 
 
 @contextmanager

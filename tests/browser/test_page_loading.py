@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from pyweb.weights.manifest import VERSION
-from tests.browser.harness import ChatPage
+from tests.browser.harness import PATIENCE_MS, ChatPage
 from tests.browser.scripted import ScriptedPage, pretend_packs_are_large, tiny_site
 
 
@@ -18,6 +18,7 @@ def url():
 
 def test_a_large_download_waits_for_consent_and_shows_its_pace(page, url):
     pretend_packs_are_large(page, 600e6)
+    page.route(re.compile(r"/packs/.*(?<!manifest\.json)$"), lambda route: None)  # Only the test reports progress.
     page.clock.install(time=0)
     page.clock.pause_at(1)
     chat = ScriptedPage(page, url)
@@ -55,6 +56,14 @@ def test_a_browser_that_cannot_run_a_model_says_so_before_any_download(page, url
     expect(chat.send).to_be_disabled()
     assert page.workers == []
     assert not [request for request in chat.requests if "/runtime/" in request.url or "/packs/" in request.url]
+
+
+def test_the_weights_download_while_python_s_worker_is_busy(page, url):
+    page.add_init_script("window.Worker = class extends EventTarget { postMessage() {} }")
+    ChatPage(page, url)
+    expect(page.get_by_role("progressbar", name="Download the model")).to_have_js_property(
+        "value", 1, timeout=PATIENCE_MS
+    )
 
 
 def test_a_newer_pack_is_an_error_that_says_to_upgrade(page, url):

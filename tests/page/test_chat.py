@@ -84,7 +84,16 @@ def test_a_models_own_fault_reaches_the_page_by_name(tmp_path):
     assert (event["type"], event["name"]) == ("error", "Unsupported") and re.search("mamba.*qwen3", event["text"])
 
 
-@pytest.mark.parametrize("ending", ["", "await main()", "if __name__ == '__main__': print('native')"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "",
+        "await main()",
+        "if __name__ == '__main__': asyncio.run(main())",
+        # Unlike CPython, Pyodide lets `asyncio.run` finish a coroutine inside the running loop, as this does.
+        "def run(coroutine): [*coroutine.__await__()]\nrun(main())",
+    ],
+)
 def test_main_runs_once(ending):
     output, event = run_in_page(f"async def main():\n    print(model.info.context)\n{ending}")
     assert (output, event["outcome"]) == (f"{CONTEXT}\n", "finished")

@@ -46,7 +46,14 @@ class UrlFolder:
     ) -> ArrayBlob:
         (await import_script("warnings.js")).setLastListener(_warn)
         script = await import_script("packs.js")
-        try:
-            return ArrayBlob(await script.readFile(self.location, name, sha256, on_bytes))
-        except JsException as error:
-            raise LoadError(error.message) from None
+        while True:
+            try:
+                return ArrayBlob(await script.readFile(self.location, name, sha256, on_bytes))
+            except JsException as error:
+                # An abort comes from another load of this pack that was cancelled, and this one goes on.
+                if error.name != "AbortError":
+                    raise LoadError(error.message) from None
+
+
+async def stop_downloads(location: str) -> None:
+    (await import_script("packs.js")).stopDownloads(location)

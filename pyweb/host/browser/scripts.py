@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin
 
@@ -11,7 +12,7 @@ import js
 from pyodide.code import run_js
 from pyodide.ffi import JsException, to_js
 
-from pyweb.errors import Unsupported
+from pyweb.errors import LoadError, Unsupported
 from pyweb.host.resources import STATIC
 
 _SIBLING_IMPORT = re.compile(r'(?<=from ")\./([\w.-]+\.js)(?=";)')
@@ -32,6 +33,15 @@ def site() -> SiteUrls:
         raise Unsupported("this Pyodide is not in a browser; run it in one, or use pyweb from CPython")
     # In a worker made from a blob URL, only the page's origin can be the base of relative URLs.
     return SiteUrls(urljoin(js.location.href.removeprefix("blob:"), "."), None)
+
+
+def site_storage() -> Path:
+    """The folder that static/app/saved-files.js keeps in the browser's storage."""
+    if not hasattr(js, "pywebStorage"):
+        raise Unsupported("only a script's own page keeps files; run this with `pyweb serve --script`")
+    if problem := js.pywebStorage.problem:
+        raise LoadError(problem)
+    return Path(js.pywebStorage.path)
 
 
 async def import_script(name: str) -> Any:

@@ -1,9 +1,10 @@
-"""Files on disk: pyweb's cache folder, hashes and mapped reads, and the errors of a failed download."""
+"""Files on disk: pyweb's own folders, hashes and mapped reads, and the errors of a failed download."""
 
 import hashlib
 import mmap
 import os
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,18 @@ def cache_root() -> Path:
     """pyweb's cache folder, which holds `packs/` and `runtime/`. It may not exist yet."""
     moved = os.environ.get("PYWEB_CACHE")
     return Path(moved).expanduser().absolute() if moved else platformdirs.user_cache_path("pyweb", appauthor=False)
+
+
+def script_storage() -> Path:
+    """A folder of the user's data for the running script, or for the working directory where there is no script."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", ".")).resolve()
+    own = platformdirs.user_data_path("pyweb", appauthor=False) / f"{script.stem}-{sha256_hex(bytes(script))[:12]}"
+    folder = Path(os.environ.get("PYWEB_STORAGE") or own).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LoadError(f"cannot make {folder} ({error.strerror}); set PYWEB_STORAGE to another folder") from error
+    return folder
 
 
 def sha256_hex(content: bytes | bytearray | Path) -> str:

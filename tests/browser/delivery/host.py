@@ -15,7 +15,7 @@ from pyweb.server.static_files import MEDIA_TYPES
 
 SCRIPTS = {
     f"{name}.js": (STATIC / f"{name}.js").read_bytes()
-    for name in ("download", "python", "packs", "pack-files", "warnings", "storage", "service-worker")
+    for name in ("amounts", "download", "python", "packs", "pack-files", "warnings", "storage", "service-worker")
 }
 SHARD_BYTES = 300_000
 

@@ -154,7 +154,7 @@ def test_without_a_cache_only_two_shards_wait_in_memory(page, host):
     page.add_init_script("Object.defineProperty(window, 'caches', { value: undefined })")
     visit(page, host.url)
     page.evaluate("(pack) => storage.prefetchPack(pack)", PACK)
-    wait_for_shard_requests(page, host, 2)
+    assert host.asked() == []
     page.evaluate("(pack) => read(pack, 3)", PACK)  # the config and two shards
     wait_for_shard_requests(page, host, 4)
     assert sorted(path for path, _ in host.asked()) == sorted(shards[:4])
@@ -221,3 +221,37 @@ def test_deleting_touches_one_pack_or_one_site(page, host):
     assert page.evaluate(names) == ["model 0"]
     visit(page, host.url + "other/")
     assert page.evaluate(names) == ["model 2"]
+
+
+def test_a_stopped_download_starts_no_more_shards_and_resumes_without_the_stored_ones(page, host):
+    shards = host.add_pack(shards=8)
+    visit(page, host.url)
+    host.holding = True
+    page.evaluate(
+        """(pack) => {
+            window.stopping = new AbortController();
+            window.ended = storage.prefetchPack(pack, undefined, stopping.signal).catch(({ name }) => name);
+        }""",
+        PACK,
+    )
+    wait_for_shard_requests(page, host, 4)
+    assert page.evaluate("stopping.abort(), ended") == "AbortError"
+    host.holding = False
+    wait_for_shard_requests(page, host, 4)
+    read_whole(page, host)
+    assert len(host.asked()) == 4 + len(shards) and len(host.asked("config.json")) == 1
+    assert page.evaluate("warnings") == []
+
+
+def test_two_tabs_download_each_shard_once(page, host):
+    shards = host.add_pack()
+    tabs = [page, page.context.new_page()]
+    host.holding = True
+    for tab in tabs:
+        visit(tab, host.url)
+        tab.evaluate("(pack) => { window.stored = storage.prefetchPack(pack) }", PACK)
+        wait_for_shard_requests(tab, host, 4)
+    host.holding = False
+    for tab in tabs:
+        tab.evaluate("stored")
+    assert len(host.asked()) == len(shards)

@@ -1,0 +1,134 @@
+"""What a script's site keeps in the browser, from a static export: the script's files, and its models."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from pyweb.cli.site_options import build_site
+from pyweb.server.chromium import hosted
+from pyweb.server.runtime import ensure_runtime
+from pyweb.server.site import read_file, site_files
+from tests.browser.delivery.host import Host
+from tests.browser.harness import PATIENCE_MS, in_thread
+from tests.support import TINY
+
+QUOTA = 10_000_000
+SCRIPT = f"""
+import os, shutil
+import pyweb
+
+MODEL = {str(TINY / "llama")!r}
+
+@pyweb.expose
+def run(source: str):
+    exec(source, {{"here": pyweb.storage(), "os": os, "shutil": shutil}})
+    paths = sorted(pyweb.storage().rglob("*"))
+    return {{path.name: path.read_bytes()[:9].decode("latin-1") for path in paths if path.is_file()}}
+
+@pyweb.expose
+async def load():
+    return (await pyweb.shared(MODEL)).info.family
+"""
+
+
+def deploy(host, folder, script):
+    site = in_thread(lambda: build_site([str(TINY / "llama")], script=script))
+    host.files |= {folder + name: read_file(file) for name, file in site_files(site, ensure_runtime()).items()}
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    path = tmp_path_factory.mktemp("app") / "app.py"
+    path.write_text(SCRIPT)
+    return path
+
+
+@pytest.fixture(scope="module")
+def host(script):
+    host = Host()
+    for folder in "one/", "two/":
+        deploy(host, folder, script)
+    with hosted(host.app) as host.url:
+        yield host
+        host.holding = False
+
+
+@pytest.fixture(scope="module")
+def tab(browser, host):
+    # On a busy machine, the service worker would not wait for a new deployment.
+    with browser.new_context(service_workers="block") as context:
+        context.set_default_timeout(PATIENCE_MS)
+        page = context.new_page()
+        quota = {"origin": host.url.rstrip("/"), "quotaSize": QUOTA}
+        context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
+        page.goto(host.url + "one/")
+        yield page
+
+
+def call(page, name, **values):
+    script = "([name, values]) => import('./pyweb.js').then(({ call }) => call(name, values)).catch(String)"
+    return page.evaluate(script, [name, values])
+
+
+def run(page, source=""):
+    return call(page, "run", source=source)
+
+
+def test_files_outlast_a_new_deployment_and_two_tabs_keep_each_other_s(tab, host, script):
+    run(tab, "(here / 'a/b').mkdir(parents=True); (here / 'a/b/雨').write_text('one'); (here / 'x').write_text('x')")
+    script.write_text(SCRIPT.replace("[:9]", "[:10]"))
+    deploy(host, "one/", script)
+    with tab.context.new_page() as other:
+        other.goto(host.url + "one/")
+        assert run(other, "(here / 'y').write_text('0123456789')") == {"雨": "one", "x": "x", "y": "0123456789"}
+        assert run(tab, "(here / 'x').replace(here / 'a/b/雨')") == {"雨": "x", "y": "012345678"}
+        assert run(other, "(here / 'y').unlink()") == {"雨": "x"}
+        assert run(tab, "shutil.rmtree(here / 'a'); (here / 'a').write_text('a file')") == {"a": "a file"}
+        assert run(other) == {"a": "a file"}
+
+        other.goto(host.url + "two/")
+        assert run(other) == {}
+
+
+def test_a_full_quota_is_an_error_and_the_earlier_files_stay_whole(tab):
+    before = run(tab, "(here / 'kept').write_text('whole')")
+    error = run(tab, f"(here / 'kept').write_bytes(os.urandom({2 * QUOTA})); (here / 'new').write_text('new')")
+    assert re.match("OSError: no change was saved .*storage is full", str(error))
+    assert run(tab) == before
+
+
+def test_the_form_shows_every_line_of_an_error(tab):
+    form = tab.get_by_role("form", name="Run")
+    form.get_by_label("Source").fill(r"raise ValueError('one\ntwo')")
+    form.get_by_label("Source").press("Enter")
+    assert form.get_by_role("alert").inner_text().startswith("ValueError: one\ntwo")
+
+
+def test_offline_a_model_that_was_never_fetched_says_that_it_needs_a_connection(tab):
+    tab.context.route("**/packs/**", lambda route: route.abort())
+    assert "is not stored in this browser yet, so it needs a connection" in call(tab, "load")
+    tab.context.unroute_all()
+
+
+def test_stop_ends_a_model_s_download_and_it_can_start_again(tab, host):
+    form = tab.get_by_role("form", name="Load")
+    host.holding = True
+    with tab.context.expect_event("request", lambda request: request.url.endswith(".safetensors")):
+        form.get_by_role("button", name="Run").click()
+    expect(tab.get_by_role("status")).to_contain_text("Loading")
+    with tab.context.expect_event("requestfailed", lambda request: request.url.endswith(".safetensors")):
+        form.get_by_role("button", name="Stop").click()
+    expect(tab.get_by_role("status")).to_be_empty(timeout=PATIENCE_MS)
+    host.holding = False
+    assert call(tab, "load") == "llama"
+
+
+def test_the_visitor_sees_the_size_and_clears_it(tab):
+    run(tab, "shutil.rmtree(here); here.mkdir(); (here / 'a').write_bytes(bytes(12_000))")
+    notice = tab.get_by_text("This app has saved 1 file (12 kB).")
+    expect(notice).to_be_visible()
+    tab.once("dialog", lambda dialog: dialog.accept())
+    tab.get_by_role("button", name="Clear saved files").click()
+    expect(notice).to_be_hidden()
+    assert run(tab) == {}
