@@ -136,7 +136,7 @@ class Reader:
     def python(self, code):
         if "micropip" in code:  # It needs Pyodide, so tests/browser runs it.
             return
-        if "@pyweb.expose" in code:
+        if re.search("@pyweb.(expose|chat)", code):
             Path("app.py").write_text(code)
         if self.url:  # The stand-ins are folders, which the API names without an owner.
             code = re.sub(r'model="[\w-]+/', 'model="', code.replace("http://127.0.0.1:8000/", self.url))
@@ -161,6 +161,7 @@ def reader(tmp_path, monkeypatch):
     # With many end tokens, a random model's answers end soon.
     (qwen / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(270, 300)]}))
     shutil.copytree(TINY / "bert", "sentence-transformers/all-MiniLM-L6-v2")
+    shutil.copytree(TINY / "bert_reranker", "cross-encoder/ms-marco-MiniLM-L6-v2")
     shutil.copy(DATA / "gguf" / "mixed.gguf", "model-Q4_K_M.gguf")
     for name in "examples", "static":
         shutil.copytree(ROOT / name, name)

@@ -18,6 +18,7 @@ import pypdf
 import pyweb
 
 SEARCHER = "sentence-transformers/all-MiniLM-L6-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -63,8 +64,9 @@ async def respond(messages, files: list[pyweb.File]):
         return
     index = {column: np.concatenate([each[column] for each in documents]) for column in documents[0]}
     (query,) = await (await pyweb.shared(SEARCHER)).embed([question], kind="query", truncate=True)
-    scores = index["vectors"] @ query
-    best = [row for row in np.argsort(-scores)[:3] if scores[row] >= scores.max() - 0.1]
+    near = np.argsort(-(index["vectors"] @ query))[:10]
+    scores = await (await pyweb.shared(RANKER)).rerank(question, index["texts"][near].tolist())
+    best = [near[place] for place in np.argsort(-scores)[:3] if scores[place] > scores.max() - 3]
     prompt = "\n\n".join([*index["texts"][best], f"Answer briefly, from the text above: {question}"])
     async for piece in (await pyweb.shared(WRITER)).stream(prompt, max_tokens=200, temperature=0):
         yield piece

@@ -37,7 +37,7 @@ READ_DATABASE = """async (store) => {
 }"""
 
 
-def deploying_example(marker, page="deploying.md"):
+def manual_example(marker, page="apps.md"):
     """The one block of a page of the docs that has `marker` in it."""
     blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs" / page).read_text("utf-8"), re.S | re.M)
     (found,) = [block for block in blocks if marker in block]

@@ -16,7 +16,7 @@ import pytest
 from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE, PYODIDE_PYTHON, TOKENIZERS
 from pyweb.server.runtime import fetch_runtime
 from pyweb.server.wheels import build_wheel, own_wheel
-from tests.browser.harness import deploying_example, serving
+from tests.browser.harness import manual_example, serving
 from tests.browser.static_host import static_host
 from tests.cli.support import MODEL, result_of
 from tests.support import SMOLLM, altered
@@ -91,7 +91,7 @@ def notebook(browser, tmp_path_factory):
         def run(code):
             return page.evaluate(RUN, code)
 
-        example = deploying_example("import micropip", "notebooks.md").replace("https://example.org/site/", ours)
+        example = manual_example("import micropip", "notebooks.md").replace("https://example.org/site/", ours)
         setup = f"import micropip\nmicropip.set_index_urls({url + 'simple'!r})\n{example}"
         said = run(setup + "'installed'")
         assert said == "installed", said

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.browser.harness import PATIENCE_MS, ChatPage, deploying_example, python
+from tests.browser.harness import PATIENCE_MS, ChatPage, manual_example, python
 from tests.browser.static_host import static_host
 from tests.cli.support import MODEL, pyweb, result_of
 from tests.support import SMOLLM, altered
@@ -19,9 +19,9 @@ def test_the_exported_chat_answers_as_run_does(page, tmp_path):
 def test_the_manuals_script_and_page_as_windows_saves_them_under_an_accented_path(page, tmp_path):
     folder = tmp_path / "mes données"
     model = altered("llama", folder / SMOLLM, file="generation_config.json", do_sample=False)
-    script = deploying_example("@pyweb.expose").replace("= 100", "= 4")  # A software adapter is slow.
+    script = manual_example("@pyweb.expose").replace("= 100", "= 4")  # A software adapter is slow.
     (folder / "résumé app.py").write_text(script, "utf-8-sig", newline="\r\n")
-    (folder / "ma page.html").write_text(deploying_example("<!doctype html>"), "utf-16", newline="\r\n")
+    (folder / "ma page.html").write_text(manual_example("<!doctype html>"), "utf-16", newline="\r\n")
     site = ["--script", "résumé app.py", "--page", "ma page.html", "--model", SMOLLM, "--quant", "f16"]
     python(folder, "-m", "pyweb", "export", "le site é", *site)
     native = result_of("run", "--model", model, "--quant=f16", "--device=cpu", "--max-tokens=4", "Summarize:\n\n...")
@@ -39,7 +39,7 @@ def test_the_form_page_asks_before_a_large_download_and_shows_why_it_cannot_star
             file["size"] = 600_000_000
         route.fulfill(response=response, json=listing)
 
-    (tmp_path / "app.py").write_text(deploying_example("@pyweb.expose"))
+    (tmp_path / "app.py").write_text(manual_example("@pyweb.expose"))
     assert pyweb("export", tmp_path / "site", "--script", tmp_path / "app.py", *MODEL).returncode == 0
     (tmp_path / "site" / "app" / "script.zip").unlink()
     page.route("**/{site,manifest}.json", inflate)
