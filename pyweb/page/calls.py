@@ -62,7 +62,9 @@ class Calls:
             call_progress.set(self._reporter(id))
             try:
                 return {"type": "result", **await work}
-            except (Exception, KeyboardInterrupt, SystemExit) as error:
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:  # Even a KeyboardInterrupt must end its call, and not Python.
                 traceback.print_exc()
                 return {"type": "error", "name": type(error).__name__, "text": self._explain(error)}
 

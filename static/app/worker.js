@@ -92,6 +92,6 @@ self.onmessage = ({ data }) => {
   if (running.has(data.cancels)) return void obey(data); // It must not wait for a long save.
   const refuse = (fields) => postMessage({ ...fields, id: data.id });
   // A file that was changed or deleted since the visitor picked it cannot be read.
-  const unread = ({ name, message }) => refuse({ type: "error", name, text: message });
+  const unread = ({ name, message }) => (running.delete(data.id), refuse({ type: "error", name, text: message }));
   enqueue(() => booted.then(() => obey(data).catch(unread), (error) => refuse(startFailure(error))));
 };
