@@ -2,7 +2,7 @@
 // keeps them in step with other tabs. One that cannot be written stays in memory, and is tried again.
 
 import { root } from "../pack-files.js";
-import { EVERY_SITE, filesOf, newId, resultOf, transact } from "./database.js";
+import { abortUnfinished, EVERY_SITE, filesOf, newId, resultOf, transact } from "./database.js";
 import { decode, encode, overwrite } from "./format.js";
 import { migrate, removeWaiting, waitingIds } from "./migration.js";
 
@@ -59,11 +59,11 @@ export function entries() {
 /** @type {(id: string) => Entry | undefined} */
 export const find = (id) => known.get(id);
 
-/** A title that no conversation has yet, for a copy of the one with this title. */
+/** A title that no conversation has yet, for a copy. Its number leads, since the list cuts long titles short. */
 export function titleOfCopy(title) {
   const titles = new Set(entries().map(({ conversation }) => conversation?.title));
   for (let count = 2; ; count++) {
-    const numbered = `${title.replace(/ \(\d\d?\)$/, "")} (${count})`;
+    const numbered = `(${count}) ${title.replace(/^\(\d+\) /, "")}`;
     if (!titles.has(numbered)) return numbered;
   }
 }
@@ -289,13 +289,14 @@ addEventListener("focus", migrateAgain);
 addEventListener("beforeunload", (event) => {
   if (entries().some(({ failed }) => failed)) event.preventDefault();
 });
-// A page that is closing gets no reply from the database, so these writes cannot check the revision first.
+// A page that is closing gets no reply from the database. So these writes can neither check the revision first, nor
+// wait behind a transaction that does.
 addEventListener("pagehide", () => {
-  for (const entry of known.values()) {
-    if (entry.failed || !(entry.changes || entry.ownLock)) continue;
-    transact("readwrite", (stores) => {
-      Object.assign(entry, put(entry, stores));
-      stores.records.transaction.commit();
-    });
-  }
+  const changed = entries().filter(({ failed, changes, ownLock }) => !failed && (changes || ownLock));
+  if (!changed.length) return;
+  abortUnfinished();
+  transact("readwrite", (stores) => {
+    for (const entry of changed) Object.assign(entry, put(entry, stores));
+    stores.records.transaction.commit();
+  });
 });

@@ -18,6 +18,8 @@ export const EVERY_SITE = "";
 
 /** @type {IDBDatabase | undefined} */
 let connection;
+/** @type {Set<IDBTransaction>} */
+const unfinished = new Set();
 
 // `crypto.randomUUID` is missing on plain http.
 export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
@@ -55,6 +57,8 @@ export async function transact(mode, work) {
   connection ??= await connect();
   const transaction = connection.transaction(["records", "files"], mode, { durability: "strict" });
   const ended = new Promise((resolve) => (transaction.oncomplete = transaction.onabort = resolve));
+  unfinished.add(transaction);
+  ended.then(() => unfinished.delete(transaction));
   const stores = { records: transaction.objectStore("records"), files: transaction.objectStore("files") };
   let result;
   try {
@@ -65,4 +69,15 @@ export async function transact(mode, work) {
   }
   if ((await ended).type === "abort") throw transaction.error ?? new Error("the browser gave up writing");
   return result;
+}
+
+/** Aborts this page's transactions, except those that are being committed. */
+export function abortUnfinished() {
+  for (const transaction of unfinished) {
+    try {
+      transaction.abort();
+    } catch {
+      // It is too late for that, which does no harm.
+    }
+  }
 }

@@ -9,8 +9,7 @@ import { counted } from "./units.js";
 /** @typedef {import("./format.js").Conversation} Conversation */
 
 const NOT_SAVED =
-  "This chat cannot be saved: the browser's storage is full or blocked. Export it, or delete older chats, " +
-  "and it is saved once there is room. Until then it lasts only while this tab is open.";
+  "This chat cannot be saved: the browser's storage is full or blocked. Export it, or delete older chats to make room.";
 
 const drawer = byId("sidebar");
 const titleOf = ({ conversation }) => (conversation ? conversation.title || "Untitled" : "Unreadable chat");

@@ -27,10 +27,9 @@ window.Worker = class extends Worker {
 };
 """
 
-# Waits until the page has nothing left to write, or has failed to, and reads one of the database's stores.
+# Reads one of the database's stores. Adding nothing waits its turn behind the writes that the page has begun.
 READ_DATABASE = """async (store) => {
-  const { entries } = await import(new URL("chat/archive.js", location).href);
-  while (entries().some(({ changes, failed }) => changes && !failed)) await new Promise(requestAnimationFrame);
+  await (await import(new URL("chat/archive.js", location).href)).add([]);
   const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
   const database = await result(indexedDB.open("pyweb-conversations"));
   return result(database.transaction(store).objectStore(store).getAll()).finally(() => database.close());

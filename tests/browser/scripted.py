@@ -101,6 +101,7 @@ class ScriptedPage(ChatPage):
         return self.ready()
 
     def another_tab(self):
+        self.records()
         return ScriptedPage(self.page.context.new_page(), self.page.url).ready()
 
     def link(self, title):

@@ -1,6 +1,7 @@
 """Conversations are kept, in formats that every later release must read, whatever other tabs and the quota do."""
 
 import json
+import random
 
 import pytest
 from playwright.sync_api import expect
@@ -232,30 +233,34 @@ def test_a_tab_that_missed_anothers_changes_overwrites_none_and_revives_nothing(
     chat.exchange("two", "2")
     assert contents(chat) == ["one", "1", "two", "2"]
     other.exchange("three", "3")
-    other.expect_titles("one (2)", "one")
+    other.expect_titles("(2) one", "one")
     assert (contents(chat), contents(other)) == (["one", "1", "two", "2"], ["one", "1", "three", "3"])
 
-    chat.delete("one (2)")
+    chat.delete("(2) one")
     assert len(chat.records()) == 1
     other.exchange("four", "4")
     other.expect_titles("one")
     assert len(other.records()) == 1
 
 
-def test_what_full_storage_refuses_outlasts_a_switch_and_is_saved_once_there_is_room(chat):
-    chat.exchange("old", "0")
-    chat.new_chat()
-    chat.exchange("one", "1")
-    assert contents(chat) == ["one", "1"]
-    chat.page.evaluate(FILL_STORAGE + ";0")
-    chat.exchange("two", "2")
-    expect(warning := chat.page.get_by_text("This chat cannot be saved")).to_be_visible()
+def test_what_a_full_quota_refuses_outlasts_a_switch_and_is_saved_once_there_is_room(page, url):
+    quota = {"origin": url.rstrip("/"), "quotaSize": 5_000_000}
+    page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
+    chat = ScriptedPage(page, url).ready_as_script()
+    for title in ["old", "one"]:
+        chat.new_chat()
+        chat.exchange(title, "1")
+        file = {"name": "noise", "mimeType": "", "buffer": random.Random(title).randbytes(3_000_000)}
+        page.locator("#attach-files").set_input_files(file)
+        expect(chat.button("Remove noise")).to_be_visible()
+        assert contents(chat) == [title, "1"]
+        chat.exchange("two", "2")
+    expect(warning := page.get_by_text("This chat cannot be saved")).to_be_visible()
     chat.link("old").click()
     assert len(conversations(chat.exported())[0]["messages"]) == 4
-    assert not chat.page.evaluate("dispatchEvent(new Event('beforeunload', { cancelable: true }))")
+    assert not page.evaluate("dispatchEvent(new Event('beforeunload', { cancelable: true }))")
 
-    chat.page.evaluate("full = false")
     chat.delete("old")
     expect(warning).to_be_hidden()
-    chat.reload().link("one").click()
-    assert chat.turns() == ["one", "1", "two", "2"]
+    chat.link("one").click()
+    assert contents(chat) == ["one", "1", "two", "2"]

@@ -130,6 +130,7 @@ def test_attachments_are_written_once_and_outlast_reload_edit_regenerate_export_
     page.locator("#attach-files").set_input_files(
         [{"name": name, "mimeType": "text/html", "buffer": data} for name, data in FILES.items()]
     )
+    expect(in_tray(chat)).to_have_count(2)
     chat.submit("Read")
     answer(chat, "1")
     chat.submit("More")

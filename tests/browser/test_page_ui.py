@@ -163,6 +163,7 @@ def test_regenerate_keeps_the_earlier_answers_whether_it_ends_fails_or_is_stoppe
     chat.button("Ask again").click()
     chat.end("cancelled")
 
+    assert len(chat.saved()[1]["alternatives"]) == 3
     expect(chat.reload().log).to_contain_text("4 / 4")
     for turns in [["one", "yk"], ["one", "uno"], ["one", "1"]]:
         chat.button("Previous answer").press("Enter")
@@ -182,7 +183,7 @@ def test_editing_an_earlier_question_goes_on_in_a_copy_that_says_so(chat):
     assert chat.prompt() == ["Fruit", "Yes.", "pears?"]
     chat.write("No.")
     chat.end()
-    expect(chat.link("Fruit (2)")).to_have_attribute("aria-current", "page")
+    expect(chat.link("(2) Fruit")).to_have_attribute("aria-current", "page")
     chat.log.get_by_role("link", name="Open the original").click()
     chat.expect_turns("Fruit", "Yes.", "apples?", "Yes.", "ripe?", "Yes.")
     expect(chat.link("Fruit")).to_have_attribute("aria-current", "page")
