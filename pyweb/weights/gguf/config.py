@@ -1,61 +1,98 @@
 """Translates a GGUF file's metadata to Transformers' `config.json`, with llama.cpp's defaults for missing keys."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from pyweb.weights.gguf.reader import Metadata
+from pyweb.weights.gguf.reader import Metadata, TensorInfo
 
-_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3": "gemma3_text"}
-"""Transformers' `model_type` for each GGUF architecture."""
+Json = dict[str, Any]
+Factors = Mapping[str, Sequence[float]]
+"""The values of a file's `ROPE_TENSORS`, by name."""
+
+ROPE_TENSORS = _FREQUENCIES, _SHORT, _LONG = (
+    "rope_freqs.weight",
+    "rope_factors_short.weight",
+    "rope_factors_long.weight",
+)
+"""RoPE's divisors, which GGUF stores as tensors and so not in the header."""
 _MAX_LAYERS = 1024
 _GEMMA3_27B_LAYERS = 62
+_GEMMA3_SCALED_CONTEXT = 131_072
 _NEUTRAL = {
     "attention.scale": 0.0,
     "attention.clamp_kqv": 0.0,
     "attention.max_alibi_bias": 0.0,
+    "attention.temperature_scale": 0.0,
     "rope.scaling.attn_factor": 1.0,
+    "rope.scaling.yarn_log_multiplier": 0.0,
 }
-_YARN_EXTRAS = ("yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor")
+_YARN_EXTRAS = ("yarn_ext_factor", "yarn_attn_factor")
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    """Transformers' name for it."""
+    settings: Callable[[Metadata, Json, Factors], Json] = lambda model, config, factors: {}
+    """Its own part of the config, given the part that all have."""
+    reads: tuple[str, ...] = ()
+    """The keys and RoPE tensors that it reads, and that most others may not have."""
+    interleaved: bool = False
+    """Whether llama.cpp permutes its query and key rows, so that RoPE pairs neighbours instead of halves."""
 
 
 def architecture(metadata: Metadata) -> str:
     if (kind := metadata.text("general.type", "model")) in ("adapter", "mmproj", "imatrix"):
         raise metadata.unsupported("general.type", kind, "whole language models only")
-    return metadata.choice("general.architecture", _FAMILIES)
+    return metadata.choice("general.architecture", ARCHITECTURES)
 
 
-def model_config(metadata: Metadata, tensors: Collection[str], rope_factors: Sequence[float] = ()) -> dict[str, Any]:
+def model_config(metadata: Metadata, tensors: Mapping[str, TensorInfo], factors: Factors) -> Json:
     name = architecture(metadata)
-    model = metadata.under(name)
+    model, own = metadata.under(name), ARCHITECTURES[name]
     hidden, heads = model.size("embedding_length"), model.size("attention.head_count")
     width = model.size("attention.key_length", hidden // heads)
-    _refuse_variants(model, width)
-    config: dict[str, Any] = {
-        "model_type": _FAMILIES[name],
-        "vocab_size": metadata.length("tokenizer.ggml.tokens"),
+    _refuse_variants(model, width, own.reads)
+    rows, eps = metadata.length("tokenizer.ggml.tokens"), None
+    if name == "gemma3":  # Ollama's files have no epsilon, and may list an image token that has no row.
+        table = tensors.get("token_embd.weight")
+        rows, eps = table.shape[0] if table and table.shape[0] == rows - 1 else rows, 1e-6
+    config: Json = {
+        "model_type": own.model_type,
+        "vocab_size": rows,
         "hidden_size": hidden,
         "intermediate_size": model.size("feed_forward_length"),
         "num_hidden_layers": model.size("block_count", most=_MAX_LAYERS),
         "num_attention_heads": heads,
-        "num_key_value_heads": model.size("attention.head_count_kv", heads),
+        "num_key_value_heads": _kv_heads(model, heads),
         "head_dim": width,
         "max_position_embeddings": model.size("context_length"),
-        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", eps),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
-        "rope_parameters": {"rope_theta": model.number("rope.freq_base", 10_000.0), **_scaling(model, rope_factors)},
+        "rope_parameters": {"rope_theta": model.number("rope.freq_base", 10_000.0), **_scaling(model, factors)},
     }
-    return config | _gemma3(model, config) if name == "gemma3" else config
+    return config | own.settings(model, config, factors)
 
 
-def _refuse_variants(model: Metadata, width: int) -> None:
+def _kv_heads(model: Metadata, heads: int) -> int:
+    """Granite 4's files have a count for each layer."""
+    key = "attention.head_count_kv"
+    if not model.is_list(key):
+        return model.size(key, heads)
+    first, *others = counts = model.numbers(key, model.size("block_count"))
+    if type(first) is not int or first <= 0 or any(count != first for count in others):
+        raise model.unsupported(key, counts, "only models with the same number in every layer")
+    return first
+
+
+def _refuse_variants(model: Metadata, width: int, reads: tuple[str, ...]) -> None:
     """Refuses models that borrow a supported architecture's name but compute something else, such as Mixtral."""
     for key, usual in {"expert_count": 0, "attention.value_length": width, "rope.dimension_count": width}.items():
-        if (value := model.whole(key, usual)) != usual:
+        if key not in reads and (value := model.whole(key, usual)) != usual:
             raise model.unsupported(key, value, f"only {usual}")
     for key, neutral in _NEUTRAL.items():
-        if (number := model.number(key, neutral)) != neutral:
+        if key not in reads and (number := model.number(key, neutral)) != neutral:
             raise model.unsupported(key, number, "only models without it")
     if pooling := model.whole("pooling_type", 0):  # The file lacks the prompts that such a model needs.
         raise model.unsupported("pooling_type", pooling, "embedding models only as sentence-transformers checkpoints")
@@ -63,8 +100,8 @@ def _refuse_variants(model: Metadata, width: int) -> None:
         raise model.unsupported("attention.causal", False, "only causal models from GGUF files")
 
 
-def _scaling(model: Metadata, rope_factors: Sequence[float]) -> dict[str, Any]:
-    scaling = model.under("rope.scaling")
+def _scaling(model: Metadata, factors: Factors) -> Json:
+    scaling, rope_factors = model.under("rope.scaling"), factors.get(_FREQUENCIES)
     kind = scaling.choice("type", ("none", "linear", "yarn"), "linear")
     factor = 1.0 if kind == "none" else scaling.number("factor", model.number("rope.scale_linear", 0.0)) or 1.0
     if kind == "yarn":
@@ -85,7 +122,7 @@ def _scaling(model: Metadata, rope_factors: Sequence[float]) -> dict[str, Any]:
     return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
-def _gemma3(model: Metadata, config: dict[str, Any]) -> dict[str, Any]:
+def _gemma3(model: Metadata, config: Json, factors: Factors) -> Json:
     layers, window = config["num_hidden_layers"], model.whole("attention.sliding_window", 0)
     pattern = "attention.sliding_window_pattern"
     if model.is_list(pattern):
@@ -95,6 +132,14 @@ def _gemma3(model: Metadata, config: dict[str, Any]) -> dict[str, Any]:
         sliding = [(layer + 1) % period != 0 for layer in range(layers)]
     # GGUF does not store the query scale. Only the 27B model's differs, and llama.cpp tells it by its layer count.
     hidden_per_head = config["hidden_size"] // config["num_attention_heads"]
+    # Ollama's files name the bases otherwise or not at all, and then leave out the scaling of the models from 4B up.
+    full = config["rope_parameters"]
+    if "rope.freq_base" not in model:
+        full = full | {"rope_theta": model.number("rope.global.freq_base", 1e6)}
+        large = config["max_position_embeddings"] >= _GEMMA3_SCALED_CONTEXT or "mm.tokens_per_image" in model
+        if large and "rope.scaling.factor" not in model:
+            full |= {"rope_type": "linear", "factor": 8.0}
+    local_base = model.number("rope.freq_base_swa", model.number("rope.local.freq_base", 10_000.0))
     return {
         "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": hidden_per_head if layers == _GEMMA3_27B_LAYERS else config["head_dim"],
@@ -102,7 +147,60 @@ def _gemma3(model: Metadata, config: dict[str, Any]) -> dict[str, Any]:
         "sliding_window": window or None,
         "layer_types": ["sliding_attention" if slides and window else "full_attention" for slides in sliding],
         "rope_parameters": {
-            "full_attention": config["rope_parameters"],
-            "sliding_attention": {"rope_type": "default", "rope_theta": model.number("rope.freq_base_swa", 10_000.0)},
+            "full_attention": full,
+            "sliding_attention": {"rope_type": "default", "rope_theta": local_base},
         },
     }
+
+
+def _granite(model: Metadata, config: Json, factors: Factors) -> Json:
+    """A Granite 4 with no Mamba layers or experts is stored as a Granite 3. A multiplier of zero means none."""
+    if not model.flag("rope.scaling.finetuned", True):  # Granite's switch for RoPE
+        raise model.unsupported("rope.scaling.finetuned", False, "only Granite models with RoPE from GGUF files")
+    return {
+        "attention_multiplier": model.number("attention.scale", 0.0) or config["head_dim"] ** -0.5,
+        "embedding_multiplier": model.number("embedding_scale", 0.0) or 1.0,
+        "residual_multiplier": model.number("residual_scale", 0.0) or 1.0,
+        "logits_scaling": model.number("logit_scale"),
+    }
+
+
+def _olmo2(model: Metadata, config: Json, factors: Factors) -> Json:
+    if window := model.whole("attention.sliding_window", 0):
+        raise model.unsupported("attention.sliding_window", window, "OLMo 2, which has none, but not OLMo 3")
+    return {}
+
+
+def _mistral3(model: Metadata, config: Json, factors: Factors) -> Json:
+    scales = {"mscale": 1.0, "mscale_all_dim": model.number("rope.scaling.yarn_log_multiplier", 0.0)}
+    if beta := model.number("attention.temperature_scale", 0.0):
+        original = model.size("rope.scaling.original_context_length", config["max_position_embeddings"])
+        scales |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": original}
+    return {"rope_parameters": config["rope_parameters"] | scales}
+
+
+def _phi3(model: Metadata, config: Json, factors: Factors) -> Json:
+    rotated = model.size("rope.dimension_count", config["head_dim"])
+    # With half a channel more, the family's rounding down cannot lose one.
+    rope = config["rope_parameters"] | {"partial_rotary_factor": min((rotated + 0.5) / config["head_dim"], 1.0)}
+    if factors:
+        rope |= {"rope_type": "longrope", "short_factor": factors.get(_SHORT), "long_factor": factors.get(_LONG)}
+        rope["attention_factor"] = model.number("rope.scaling.attn_factor", 1.0)
+    original = model.size("rope.scaling.original_context_length", config["max_position_embeddings"])
+    window = model.whole("attention.sliding_window", 0) or None
+    return {"rope_parameters": rope, "original_max_position_embeddings": original, "sliding_window": window}
+
+
+ARCHITECTURES = {
+    "llama": Architecture("llama", reads=(_FREQUENCIES,), interleaved=True),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3"),
+    "gemma3": Architecture("gemma3_text", _gemma3),
+    "smollm3": Architecture("smollm3", interleaved=True),
+    "granite": Architecture("granite", _granite, ("attention.scale",), interleaved=True),
+    "olmo2": Architecture("olmo2", _olmo2),
+    "mistral3": Architecture(
+        "ministral3", _mistral3, ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"), interleaved=True
+    ),
+    "phi3": Architecture("phi3", _phi3, ("rope.dimension_count", "rope.scaling.attn_factor", _SHORT, _LONG)),
+}

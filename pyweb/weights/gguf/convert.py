@@ -21,18 +21,19 @@ from pyweb.weights.convert import WantedTensors
 from pyweb.weights.formats import F32, FORMATS, Floats, Planes
 from pyweb.weights.gguf import CONVERTER
 from pyweb.weights.gguf.blocks import Bytes, repack
-from pyweb.weights.gguf.config import architecture, model_config
+from pyweb.weights.gguf.config import ARCHITECTURES, ROPE_TENSORS, architecture, model_config
 from pyweb.weights.gguf.reader import Header, TensorInfo, read_header
 from pyweb.weights.gguf.vocabulary import GgufVocabulary, pre_tokenizer
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.pack import TOKENIZER
-from pyweb.weights.parsing import damaged
+from pyweb.weights.parsing import damaged, is_positive
 from pyweb.weights.repository import Repository, gguf_listing, gguf_parts
 from pyweb.weights.writer import PackWriter
 
 BLOCK_BYTES = 1 << 20
 """How many bytes are repacked at a time: few enough to stay in a core's cache."""
-_ROPE_FACTORS = "rope_freqs.weight"
+_VISION = ("v.", "mm.")
+"""Ollama keeps Gemma 3's image encoder in the same file, under these prefixes."""
 _LABELS = {kind.value: kind.name.partition("_")[2].lower().replace("q8_0", "q8") for kind in LlamaFileType}
 
 
@@ -50,7 +51,10 @@ class GgufConversion:
         self._metadata = next(iter(self._headers.values())).metadata
         self._architecture = architecture(self._metadata)
         self._entries = self._joined_entries()
-        self._config = model_config(self._metadata, self._entries)
+        self._config = model_config(self._metadata, self._entries, {})
+        own = ARCHITECTURES[self._architecture]
+        self._interleaved = own.interleaved
+        self._rope_tensors = [name for name in ROPE_TENSORS if name in own.reads and name in self._entries]
         self._specs = wanted_tensors(self._config)
         self._stored_names = self._match_tensors()
         pre_tokenizer(self._metadata)  # Refuses an unsupported tokenizer.
@@ -60,7 +64,7 @@ class GgufConversion:
     def write(self, folder: Path, progress: Progress) -> None:
         keep_only(folder, ())
         writer = PackWriter(folder)
-        vocabulary = GgufVocabulary(self._metadata)
+        vocabulary = GgufVocabulary(self._metadata, self._config["vocab_size"])
         _add_json(writer, TOKENIZER, vocabulary.tokenizer())
         _add_json(writer, "tokenizer_config.json", vocabulary.tokenizer_config())
         _add_json(writer, "generation_config.json", vocabulary.generation_config())
@@ -71,7 +75,7 @@ class GgufConversion:
         done, total = 0, sum(self._entries[stored].size for stored in self._stored_names.values())
         for name, stored in self._stored_names.items():
             progress("convert", done, total)
-            interleaved = self._architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
+            interleaved = self._interleaved and name.split(".")[-2] in ("q_proj", "k_proj")
             source = _GgufTensor(
                 paths[stored], self._entries[stored], self._config["head_dim"] if interleaved else None
             )
@@ -91,13 +95,12 @@ class GgufConversion:
         writer.add_tensor(name, StoredTensor(values.shape, F32), lambda *rows: {"values": values[None].view(np.uint8)})
 
     def _whole_config(self, paths: Mapping[str, Path]) -> dict[str, Any]:
-        """The config with Llama 3's RoPE factors, which GGUF stores as a tensor and so not in the header."""
-        if _ROPE_FACTORS not in paths:
-            return self._config
-        factors = _GgufTensor(paths[_ROPE_FACTORS], self._entries[_ROPE_FACTORS]).vector()
-        if not (np.isfinite(factors) & (factors > 0)).all():
-            raise damaged(self._metadata.where, f"its {_ROPE_FACTORS} are not all above zero")
-        return model_config(self._metadata, self._entries, factors.tolist())
+        """The config with its RoPE factors, which are not in the header."""
+        factors = {name: _GgufTensor(paths[name], self._entries[name]).vector().tolist() for name in self._rope_tensors}
+        for name, values in factors.items():
+            if not all(map(is_positive, values)):
+                raise damaged(self._metadata.where, f"its {name} are not all above zero")
+        return model_config(self._metadata, self._entries, factors)
 
     def _joined_entries(self) -> dict[str, TensorInfo]:
         if (count := self._metadata.whole("split.count", 0) or 1) != len(self._headers):
@@ -116,14 +119,15 @@ class GgufConversion:
         names = get_tensor_name_map(MODEL_ARCH[self._architecture.upper()], self._config["num_hidden_layers"])
         stored_names = {name: names.get_name(name, (".weight", ".bias")) or name for name in self._specs}
         shapes = {stored: self._specs[name].shape for name, stored in stored_names.items()}
-        if self._architecture == "llama" and _ROPE_FACTORS in self._entries:
-            shapes[_ROPE_FACTORS] = (self._config["head_dim"] // 2,)
+        rotated = self._metadata.under(self._architecture).size("rope.dimension_count", self._config["head_dim"])
+        shapes |= dict.fromkeys(self._rope_tensors, (rotated // 2,))
         for stored, shape in shapes.items():
             if stored not in self._entries:
                 raise damaged(where, f"it lacks the tensor {stored}")
             if (found := self._entries[stored].shape) != shape:
                 raise damaged(where, f"its {stored} has the shape {list(found)}, and its settings imply {list(shape)}")
-        if extra := [stored for stored in self._entries if stored not in shapes]:
+        unused = _VISION if self._architecture == "gemma3" else ()
+        if extra := [stored for stored in self._entries if stored not in shapes and not stored.startswith(unused)]:
             cause = f"{where} has the tensor {extra[0]!r:.60}, which pyweb's {self._architecture} models lack"
             raise Unsupported(f"{cause}; use the plain model")
         return stored_names

@@ -16,12 +16,33 @@ Json = dict[str, Any]
 _SPACE = "▁"
 _LONGEST_PIECE = 256
 """A limit on token length, since finding a token's merges is quadratic in it. SentencePiece's default is 16."""
-_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_TOKENS = (
+    *(
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end_of_text|>",
+        "<|im_end|>",
+        "<|endoftext|>",
+        "<|end|>",
+        "<end_of_turn>",
+        "<eos>",
+    ),
+    *("<EOT>", "_<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
+    # Fill-in-the-middle models end an infill with padding, or by beginning another repository or file.
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+)
 """A file often names only one of the tokens that end a reply, so llama.cpp knows these by their spelling."""
 
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _GPT2 = _BYTES | {"use_regex": True}
+_CONTRACTION, _BEFORE_WORD, _SPACES = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+    r"[^\r\n\p{L}\p{N}]?",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 
 
 @dataclass(frozen=True)
@@ -35,20 +56,28 @@ class PreTokenizer:
 
 
 def _words(digits: str) -> tuple[Json, ...]:
-    pattern = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        + digits
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+    return _split(rf"{_CONTRACTION}|{_BEFORE_WORD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}")
+
+
+def _cased_words(digits: str, ending: str = "") -> tuple[Json, ...]:
+    """Words that also end before a capital. Like llama.cpp, this knows the case of only the letters A to Z."""
+    upper, lower = r"(?:(?![a-z])\p{L})", r"(?:(?![A-Z])\p{L})"
+    words = f"{_BEFORE_WORD}{upper}*{lower}+{ending}|{_BEFORE_WORD}{upper}+{lower}*{ending}"
+    return _split(rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}")
+
+
+def _split(pattern: str) -> tuple[Json, ...]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}, _BYTES
 
 
 _LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
 PRE_TOKENIZERS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    "smaug-bpe": PreTokenizer(_LLAMA3.steps),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), PreTokenizer(_LLAMA3.steps)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_words(r"\p{N}"))),
-    "smollm": PreTokenizer(({"type": "Digits", "individual_digits": True}, _GPT2)),
+    **dict.fromkeys(("smollm", "refact"), PreTokenizer(({"type": "Digits", "individual_digits": True}, _GPT2))),
+    "tekken": PreTokenizer(_cased_words(r"\p{N}"), ignore_merges=True, adds_bos=True),
+    "gpt-4o": PreTokenizer(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     "gpt-2": PreTokenizer((_GPT2,)),
 }
 
@@ -64,12 +93,13 @@ def pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
 
 
 class GgufVocabulary:
-    def __init__(self, metadata: Metadata) -> None:
+    def __init__(self, metadata: Metadata, rows: int) -> None:
+        """Tokens past the token table's `rows` are left out."""
         self._metadata, self._settings = metadata, metadata.under("tokenizer.ggml")
         self._pre = pre_tokenizer(metadata)
         tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self._settings.texts("tokens"))]
-        self._rows = len(tokens)
-        self._kinds = self._settings.numbers("token_type", self._rows)
+        self._listed, tokens = len(tokens), tokens[:rows]
+        self._kinds = self._settings.numbers("token_type", self._listed)
         # Padding tokens only fill the token table's spare rows, and must never be generated.
         while tokens and re.fullmatch(r"\[PAD\d+\]", tokens[-1]):
             tokens.pop()
@@ -79,18 +109,27 @@ class GgufVocabulary:
             twice = next(token for index, token in enumerate(tokens) if self._ids[token] != index)
             raise damaged(metadata.where, f"its vocabulary has {twice!r:.60} twice")
         defaults = {} if self._pre else {"unknown": 0, "bos": 1, "eos": 2}
-        named = {role: self._named(role, defaults.get(role)) for role in ("unknown", "bos", "eos", "eot", "eom")}
+        named = {role: self._named(role, defaults.get(role)) for role in ("unknown", "bos", *_END_ROLES)}
         self._roles = {role: token for role, token in named.items() if token is not None}
 
     def tokenizer(self) -> Json:
         added: dict[float, bool] = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
         special = {index: added[kind] for index, kind in enumerate(self._kinds[: len(self._tokens)]) if kind in added}
         special |= dict.fromkeys(self._end_ids(), True)
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        # Phi-3's tokenizer drops the white space after most of its tags. Only the model's name tells llama.cpp so.
+        is_phi3 = re.search("phi-?3", self._metadata.text("general.name", ""), re.IGNORECASE) is not None
+        stripping = {index for index in special if is_phi3 and self._tokens[index] not in _PHI3_UNSTRIPPED}
         return {
             "version": "1.0",
             "added_tokens": [
-                {"id": index, "content": self._tokens[index], "special": special[index], **flags}
+                {
+                    "id": index,
+                    "content": self._tokens[index],
+                    "special": special[index],
+                    **flags,
+                    "rstrip": index in stripping,
+                }
                 for index in sorted(special)
             ],
             "post_processor": self._post_processor(),
@@ -125,7 +164,9 @@ class GgufVocabulary:
         return self._tokens[index]
 
     def _end_ids(self) -> list[int]:
-        tokens = (*(self._roles.get(role) for role in ("eos", "eot", "eom")), *_END_TOKENS)
+        tokens = [*(self._roles.get(role) for role in _END_ROLES), *_END_TOKENS]
+        if "</s>" in self._ids and self._kinds[self._ids["</s>"]] == TokenType.CONTROL:  # Gemma's is HTML's tag.
+            tokens.append("</s>")
         return sorted({self._ids[token] for token in tokens if token in self._ids})
 
     def _post_processor(self) -> Json | None:
@@ -190,7 +231,7 @@ class GgufVocabulary:
         SentencePiece joins the two neighbours that make the best-scoring token, and on a tie the leftmost pair. BPE
         ranks cannot tie, so the merge with the longer left side goes first, which is right for Llama 2's space runs.
         """
-        ids, scores = self._ids, self._settings.numbers("scores", self._rows)
+        ids, scores = self._ids, self._settings.numbers("scores", self._listed)
         if any(len(token) > _LONGEST_PIECE for token in ids):
             raise damaged(self._metadata.where, f"one of its tokens has over {_LONGEST_PIECE} characters")
         splits = (

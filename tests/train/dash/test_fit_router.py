@@ -83,7 +83,8 @@ def test_only_layers_of_full_attention_get_routers(family, kinds, tmp_path):
 @pytest.mark.parametrize("family", ["smollm3", "phi3"])
 def test_layers_that_do_not_rotate_or_are_fused_get_routers_too(family, tmp_path):
     source = altered(family, tmp_path / "model", use_sliding_window=False)
-    assert len(fit(make_pack(source, tmp_path / "pack")).layers) == 2
+    layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
+    assert [*fit(make_pack(source, tmp_path / "pack")).layers] == [f"model.layers.{i}.self_attn" for i in range(layers)]
 
 
 def test_the_layer_that_routes_worst_can_stay_dense(pack):

@@ -14,7 +14,7 @@ RECORDED = DATA / "gguf"
 MIXED = RECORDED / "mixed.gguf"
 LLAMA_CPP_ROUNDING = 0.03
 """llama.cpp rounds the inputs of quantized products to 8 bits, and we do not."""
-FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "gemma3")
+FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "gemma3", "smollm3", "granite", "olmo2", "ministral3", "phi3")
 
 TEXTS = [
     "Hello there, the theatre's open: we'll see THEY'RE in, and I'd've gone.",
@@ -27,6 +27,7 @@ TEXTS = [
     "<s>user\nthe end</s> the<think>start</think></s><s>",
     "aaaaaaa ababab zebra",
     " ٣ ² １ \u00a0\u3000x",
+    "camelCase HTTPServer ÉcoleÉté and/or a:/\n/b</s> \n<think>  x<s> y",
 ]
 
 
@@ -70,12 +71,20 @@ def sentence_piece(added=(), **others):
 
 
 PRE_TOKENIZERS = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "qwen2", "deepseek-r1-qwen", "smollm", "gpt-2")
+PRE_TOKENIZERS += ("dbrx", "refact", "tekken", "gpt-4o")
 VOCABULARIES = {
     **{pre: lambda pre=pre: byte_level(pre) for pre in PRE_TOKENIZERS},
     "llama2": sentence_piece,
     "with-eos": lambda: sentence_piece(add_eos_token=True),
+    "phi3": lambda: sentence_piece(["<|endoftext|>"]) | {"general.name": "Phi 3 Mini, or Phi3"},
     "gemma": lambda: sentence_piece(["\n", "\n\n", *(" " * n for n in range(2, 32))], add_space_prefix=False),
 }
+
+
+def with_end_tokens():
+    """A vocabulary with tokens that end a reply by their spelling or by the file's word, and some that do not."""
+    ends = ["<end_of_turn>", "<eos>", "<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
+    return sentence_piece([*ends, "<|fim_prefix|>", "<|fim_middle|>", "<pad>", "<|im_start|>"], eot_token_id=4)
 
 
 def with_vocabulary(vocabulary):

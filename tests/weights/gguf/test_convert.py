@@ -26,6 +26,7 @@ from tests.weights.gguf.samples import (
     recorded_ids,
     sentence_piece,
     wide,
+    with_end_tokens,
     with_vocabulary,
 )
 from tests.weights.gguf.writer import from_checkpoint, write_gguf
@@ -48,8 +49,9 @@ def prompt_logits(model, name):
 @pytest.mark.parametrize(("family", "device"), [*((family, "cpu") for family in FAMILIES), ("qwen3", "gpu")])
 def test_a_family_gives_the_logits_of_llama_cpp_and_transformers(family, device, path):
     ids, expected = transformers_logits(family)
-    # Like llama.cpp, a Qwen2 file knows nothing of the checkpoint's window.
-    length = json.loads((TINY / family / "config.json").read_text())["sliding_window"] if family == "qwen2" else None
+    # Like llama.cpp, a Qwen2 or SmolLM3 file knows nothing of the checkpoint's window.
+    config = json.loads((TINY / family / "config.json").read_text())
+    length = config["sliding_window"] if family in ("qwen2", "smollm3") else None
     with pyweb.sync.load(write_gguf(path, *from_checkpoint(TINY / family)), device=device, context=128) as model:
         assert relative_error(model.logits(ids[:length]), expected[:length]) < LOGITS_TOLERANCE
         assert relative_error(prompt_logits(model, family), LLAMA_CPP_LOGITS[family]) < LOGITS_TOLERANCE
@@ -109,12 +111,42 @@ def test_a_chat_goes_as_with_the_checkpoint(path):
 
 
 def test_end_tokens_and_sampler_settings(path):
-    metadata, tensors = with_vocabulary(sentence_piece(["<end_of_turn>"], eot_token_id=4))
+    metadata, tensors = with_vocabulary(with_end_tokens())
     metadata |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
     pack = load(write_gguf(path, metadata, tensors))
-    ends = [2, 4, pack.config["vocab_size"] - 1]
+    ends = LLAMA_CPP_IDS["end tokens"]
     assert pack.generation_config == {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "eos_token_id": ends}
     assert pack.chat_template == metadata["tokenizer.chat_template"]
+
+
+def test_an_html_tag_does_not_end_a_reply(path):
+    vocabulary = sentence_piece(["<eos>"], eos_token_id=0)
+    vocabulary["tokenizer.ggml.token_type"][2] = int(gguf.TokenType.USER_DEFINED)  # "</s>", as Gemma has it
+    pack = load(write_gguf(path, *with_vocabulary(vocabulary)))
+    assert pack.generation_config["eos_token_id"] == [0, pack.config["vocab_size"] - 1]
+
+
+def test_a_phi_file_has_the_long_factors_too(path):
+    expected = np.load(TINY / "phi3" / "expected.npz")
+    with pyweb.sync.load(write_gguf(path, *from_checkpoint(TINY / "phi3")), device="cpu", context=1025) as model:
+        found = model.logits(np.resize(expected["token_ids"], 1025).tolist(), last=4)
+    assert relative_error(found, expected["long"]) < LOGITS_TOLERANCE
+
+
+def test_gemma_as_ollama_writes_it(path):
+    metadata, tensors = from_checkpoint(TINY / "gemma3")
+    for usual, ollamas in {"rope.freq_base": "global", "rope.freq_base_swa": "local"}.items():
+        metadata[f"gemma3.rope.{ollamas}.freq_base"] = metadata.pop(f"gemma3.{usual}")
+    metadata |= {"gemma3.attention.layer_norm_rms_epsilon": None, "tokenizer.chat_template": None}
+    metadata["tokenizer.ggml.tokens"].append("<image_soft_token>")
+    metadata["tokenizer.ggml.token_type"].append(int(gguf.TokenType.CONTROL))
+    tensors |= dict.fromkeys(["v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"], np.ones((2, 2), np.float16))
+    ids, expected = transformers_logits("gemma3")
+    with pyweb.sync.load(write_gguf(path, metadata, tensors), device="cpu") as model:
+        assert relative_error(model.logits(ids), expected) < LOGITS_TOLERANCE
+        assert model.generate("<image_soft_token>", raw=True, max_tokens=1).usage.prompt_tokens > 2
+        with pytest.raises(pyweb.Unsupported, match="no chat template"):
+            model.generate("Hello")
 
 
 @pytest.mark.parametrize(("layers", "scalar"), [(26, 128), (62, 168)])
@@ -125,7 +157,8 @@ def test_gemma_has_the_settings_that_its_files_leave_out(layers, scalar):
     values = {f"gemma3.{key}": value for key, value in sizes.items()}
     values |= {f"gemma3.attention.{key}": value for key, value in attention.items()}
     values |= {"general.architecture": b"gemma3", "tokenizer.ggml.tokens": Array(None, 0, b"")}
-    config = model_config(Metadata(values, "gemma.gguf"), ())
+    config = model_config(Metadata(values, "gemma.gguf"), {}, {})
     assert config["query_pre_attn_scalar"] == scalar
     assert [i for i, kind in enumerate(config["layer_types"]) if kind == "full_attention"] == [*range(5, layers, 6)]
+    assert config["rope_parameters"]["full_attention"] == {"rope_type": "linear", "factor": 8, "rope_theta": 1e6}
     assert config["rope_parameters"]["sliding_attention"] == {"rope_type": "default", "rope_theta": 10_000}

@@ -98,11 +98,13 @@ def test_a_bad_download_is_fetched_again_or_named(path, hub):
 
 Q2_K = (np.zeros((2, 84), np.uint8), gguf.GGMLQuantizationType.Q2_K)
 UNSUPPORTED = [
-    ({"general.architecture": "phi3"}, {}, "'phi3'; pyweb supports llama, qwen2, qwen3, gemma3"),
+    ({"general.architecture": "granitehybrid"}, {}, "'granitehybrid'; pyweb supports llama, qwen2, qwen3, gemma3"),
     ({"general.type": "adapter"}, {}, "'adapter'"),
     ({"general.quantization_version": 1}, {}, "quantization_version 1; pyweb supports only 2"),
     ({"llama.attention.clamp_kqv": 8.0}, {}, "clamp_kqv 8.0"),
     ({"llama.attention.max_alibi_bias": 8.0}, {}, "max_alibi_bias 8.0"),
+    ({"llama.attention.head_count_kv": [2, 0]}, {}, "the same number in every layer"),
+    ({"llama.attention.scale": 0.5}, {}, "attention.scale 0.5"),
     ({"llama.expert_count": 8}, {}, "expert_count 8"),
     ({"llama.pooling_type": 3}, {}, "embedding models only as sentence-transformers"),
     ({"llama.rope.dimension_count": 8}, {}, "dimension_count 8; pyweb supports only 16"),
@@ -122,6 +124,16 @@ def test_what_is_unsupported_is_named_before_the_download(settings, more, messag
     with refused(message, Unsupported):
         load("owner/repo:model.gguf")
     assert not list((tmp_path / "hub").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [("olmo2", "attention.sliding_window", 16), ("granite", "rope.scaling.finetuned", False)],
+)
+def test_a_relative_that_borrows_an_architectures_name_is_refused(family, key, value, path):
+    metadata, tensors = from_checkpoint(TINY / family)
+    with refused(key, Unsupported):
+        load(write_gguf(path, metadata | {f"{family}.{key}": value}, tensors))
 
 
 DAMAGED = [

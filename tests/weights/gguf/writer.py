@@ -1,12 +1,21 @@
 """Writes a checkpoint as a GGUF file, by llama.cpp's conventions. The fixtures hold llama.cpp's results for them."""
 
 import json
+import math
 
 import gguf
 import numpy as np
 import safetensors
 
 ARCHITECTURES = {"llama": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3", "gemma3_text": "GEMMA3"}
+ARCHITECTURES |= {
+    "smollm3": "SMOLLM3",
+    "granite": "GRANITE",
+    "olmo2": "OLMO2",
+    "ministral3": "MISTRAL3",
+    "phi3": "PHI3",
+}
+PERMUTED = ("llama", "smollm3", "granite", "mistral3")
 CONTROL, USER_DEFINED, NORMAL, UNUSED = (
     gguf.TokenType[name] for name in ("CONTROL", "USER_DEFINED", "NORMAL", "UNUSED")
 )
@@ -34,6 +43,7 @@ def write_gguf(path, metadata, tensors, **options):
 def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
     """A checkpoint's GGUF metadata and tensors, with matrices in `dtype`."""
     config = json.loads((folder / "config.json").read_text())
+    config = config.get("text_config", config)
     architecture = gguf.MODEL_ARCH[ARCHITECTURES[config["model_type"]]]
     name = gguf.MODEL_ARCH_NAMES[architecture]
     metadata = {"general.architecture": name} | {f"{name}.{key}": value for key, value in _settings(config).items()}
@@ -43,7 +53,10 @@ def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     tensors = {}
     for original, values in _tensors(folder):
-        if name == "llama" and (count := heads.get(original.split(".")[-2])):
+        if original.startswith(("vision_tower.", "multi_modal_projector.")):
+            continue
+        original = original.removeprefix("language_model.")
+        if name in PERMUTED and (count := heads.get(original.split(".")[-2])):
             values = values.reshape(count, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
         if name == "gemma3" and original.endswith("norm.weight"):
             values = values + 1
@@ -52,6 +65,8 @@ def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
         tensors[names.get_name(original, [".weight", ".bias"])] = values.astype(dtype) if values.ndim > 1 else values
     if (rope := _rope(config)).get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_factors(rope, _head_width(config))
+    if rope.get("rope_type") == "longrope":
+        tensors |= {f"rope_factors_{kind}.weight": np.float32(rope[f"{kind}_factor"]) for kind in ("short", "long")}
     return metadata, tensors
 
 
@@ -93,6 +108,19 @@ def _settings(config):
         settings["attention.sliding_window"] = config["sliding_window"]
         settings["attention.sliding_window_pattern"] = config["layer_types"].index("full_attention") + 1
         settings["rope.freq_base_swa"] = float(_rope(config, "sliding_attention")["rope_theta"])
+    if config["model_type"] == "granite":
+        keys = {"attention.scale": "attention_multiplier", "embedding_scale": "embedding_multiplier"}
+        keys |= {"residual_scale": "residual_multiplier", "logit_scale": "logits_scaling"}
+        settings |= {key: config[name] for key, name in keys.items()}
+        settings["attention.head_count_kv"] = [config["num_key_value_heads"]] * config["num_hidden_layers"]
+    if config["model_type"] == "ministral3":
+        settings["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+        settings["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+    if config["model_type"] == "phi3":
+        original = settings["rope.scaling.original_context_length"] = config["original_max_position_embeddings"]
+        settings["rope.scaling.attn_factor"] = math.log(config["max_position_embeddings"], original) ** 0.5
+        settings["rope.dimension_count"] = int(_head_width(config) * rope["partial_rotary_factor"])
+        settings["attention.sliding_window"] = 0
     return settings
 
 
