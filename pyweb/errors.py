@@ -8,7 +8,7 @@ class Error(Exception):
     """The base class of pyweb's errors. The message is one line that gives the cause, then the way out."""
 
     # Set by `about`: the argument that is wrong, such as "top_p", or else the part of the model that
-    # cannot serve the request ("context", "chat_template" or "tool_format").
+    # cannot serve the request ("context" or "chat_template").
     _subject: str | None = None
 
 

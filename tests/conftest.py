@@ -24,6 +24,7 @@ SLOW = [
     "engine/test_soak.py",
     "host/test_device_faults.py",
     "models/test_logits.py*gpu",
+    "models/test_logits.py::test_granite",
     "models/test_logits.py::test_quantized",
     "models/test_logits.py::test_smollm2",
     "nn/*naga-software",  # The two hardware profiles remain.

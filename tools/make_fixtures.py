@@ -13,7 +13,7 @@ from pathlib import Path
 from fixtures.chats import write_chats
 from fixtures.embedders import write_embedders
 from fixtures.families import FAMILIES
-from fixtures.real import write_greedy_replies
+from fixtures.real import write_greedy_replies, write_tool_loop
 from fixtures.rerankers import write_rerankers
 from fixtures.templates import write_trl_hashes
 from fixtures.tiny import write_tiny_checkpoint
@@ -27,6 +27,7 @@ WRITERS = {
     "embedders": partial(write_embedders, DATA),
     "rerankers": partial(write_rerankers, DATA),
     "smollm2_135m": partial(write_greedy_replies, "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2_135m.json"),
+    "granite_350m": partial(write_tool_loop, "ibm-granite/granite-4.0-350m", DATA / "granite_350m.json"),
 }
 
 

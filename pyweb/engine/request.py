@@ -2,7 +2,7 @@
 
 from collections import abc
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -29,9 +29,9 @@ from pyweb.text.output_parser import OutputParser
 from pyweb.text.stops import end_token_ids, message_ends
 from pyweb.text.tokenizer import Tokenizer, added_tokens, encode_with_one_bos
 from pyweb.text.tools.definitions import ToolSet
-from pyweb.text.tools.formats import CallFormat, detect_format
 from pyweb.text.tools.grammar import reply_rule
 from pyweb.text.tools.parser import ToolCallParser
+from pyweb.text.tools.prompting import Calling, detect_calling
 from pyweb.weights.pack import Pack
 
 Prompt = str | abc.Sequence[abc.Mapping[str, Any]]
@@ -61,6 +61,7 @@ class RequestBuilder:
         self._embeds = pack.pooling is not None
         self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config)
         self._reasons = reasoning.can_reason(self._template, tokenizer)
+        self._tags_answers = self._template.mentions(reasoning.ANSWER_OPEN)
         self._sampling = default_sampling(pack.generation_config)
         self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
 
@@ -76,13 +77,15 @@ class RequestBuilder:
                 )
             tokens = self._tokenizer.encode(prompt) if self._embeds else encode_with_one_bos(self._tokenizer, prompt)
             return Encoded(prompt, tokens)
-        definitions = None
-        if tools:
-            _ = self._format  # This raises if the template has no place for tools, and so would silently ignore them.
-            definitions = [tool.definition for tool in tools.tools.values()]
         with about("prompt"):
             messages = [self._control_tokens.escape(message) for message in as_messages(prompt)]
         continued = self._continued(messages[-1], tools) if continues else None
+        definitions = None
+        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            with about("prompt", BadArgument):
+                messages, definitions = self._calling.prepare(messages, tools)
+            if tools and self._calling.described_in:  # The model was not trained to write these calls.
+                tools = replace(tools, strict=True)
         render = self._template.render_unfinished if continues else self._template.render
         with about("chat_template", Unsupported):
             rendered = render(messages, thinking=settings.get("thinking"), tools=definitions)
@@ -100,17 +103,24 @@ class RequestBuilder:
                 raise BadArgument(f"logit_bias names the token {biased}; this model's ids are 0 to {size - 1}")
         stops = stop_strings(settings)
         reasons = self._reasons and not settings.get("raw")
-        reasoning_parser = reasoning.ReasoningParser(text, reasons, continued or "")
+        parser = (
+            reasoning.TaggedAnswerParser
+            if self._tags_answers and not settings.get("raw")
+            else reasoning.ReasoningParser
+        )
+        reasoning_parser = parser(text, reasons, continued or "")
         schema = schema_rule(settings)
         with about("tools"):
-            rule = reply_rule(reasoning_parser.part, schema, (self._format, tools) if tools else None)
+            rule = reply_rule(reasoning_parser.part, schema, (self._calling.format, tools) if tools else None)
         with about("tools" if schema is None else "schema"):
             matcher = None if rule is None else self._grammars.matcher(rule, tokens)
 
         shown = self._tags if rule is not None or tools else reasoning.TAGS if reasons else ()
         tool_parser = None
         if tools:
-            tool_parser = ToolCallParser(self._format, tools, constrained=rule is not None, among_text=schema is None)
+            tool_parser = ToolCallParser(
+                self._calling.format, tools, constrained=rule is not None, among_text=schema is None
+            )
         named = stops.tokens_within(self._special_tokens) if settings.get("stop") else {}
         stop_tokens = {token_id: token for token_id, token in named.items() if token in stops or token not in shown}
         mid_text = bool(text if settings.get("raw") else continued)
@@ -144,7 +154,7 @@ class RequestBuilder:
                 f"continue_message goes on from the assistant's message, but the last one is the {message['role']}'s; "
                 "end the messages with the start of the answer"
             )
-        if message.get("tool_calls") or (tools and self._format.tags[0] in content):
+        if message.get("tool_calls") or (tools and self._calling.format.tags[0] in content):
             raise BadArgument("continue_message cannot go on from a tool call; use tool_choice to ask for a call")
         return content
 
@@ -157,16 +167,16 @@ class RequestBuilder:
         return {token_id: token for token_id, token, special in added_tokens(self._tokenizer) if special}
 
     @cached_property
-    @about("tool_format")
-    def _format(self) -> CallFormat:
-        return detect_format(self._template)
+    @about("chat_template")
+    def _calling(self) -> Calling:
+        return detect_calling(self._template)
 
     @cached_property
     def _tags(self) -> tuple[str, ...]:
         """The special tokens, such as <think>, that the grammar and the detokenizer must both read as plain text."""
         tags: tuple[str, ...] = reasoning.TAGS if self._reasons else ()
-        with suppress(Unsupported):  # A model that cannot call tools can still follow a schema.
-            tags += self._format.tags
+        with suppress(Unsupported):  # A model with no chat template can still follow a schema.
+            tags += self._calling.format.tags
         return tags
 
     @cached_property

@@ -6,6 +6,7 @@ from pyweb.text.chat import ChatTemplate
 from pyweb.text.tokenizer import Tokenizer
 
 OPEN, CLOSE = TAGS = "<think>", "</think>"
+ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
 
 Part = Literal["undecided", "reasoning", "answer"]
 
@@ -76,3 +77,32 @@ class ReasoningParser:
         if self._after_tag:
             self._held = self._held.lstrip()
             self._after_tag = not self._held
+
+
+class TaggedAnswerParser(ReasoningParser):
+    """Also drops the `<answer>` and `</answer>` around HunYuan's answers. Inside an answer they are plain text."""
+
+    def __init__(self, prompt_text: str, enabled: bool, continued: str = "") -> None:
+        super().__init__(prompt_text, enabled, continued)
+        self._begun = self.part == "answer" and bool(continued.rpartition(CLOSE)[2].strip())
+        self._answer = ""
+
+    def push(self, text: str) -> tuple[str, str]:
+        reasoning, answer = super().push(text)
+        self._answer += answer
+        if not self._begun:
+            start = self._answer.lstrip()
+            if ANSWER_OPEN.startswith(start.rstrip()):
+                return reasoning, ""
+            self._begun = True
+            if start.startswith(ANSWER_OPEN):
+                self._answer = start.removeprefix(ANSWER_OPEN).lstrip()
+        before, bracket, after = self._answer.rpartition("<")
+        safe = (before if bracket and ANSWER_CLOSE.startswith(bracket + after.rstrip()) else self._answer).rstrip()
+        self._answer = self._answer[len(safe) :]
+        return reasoning, safe
+
+    def flush(self) -> tuple[str, str]:
+        reasoning, answer = super().flush()
+        held, self._answer = self._answer + answer, ""
+        return reasoning, "" if held.strip() in (ANSWER_OPEN, ANSWER_CLOSE) else held

@@ -3,6 +3,7 @@
 import pytest
 
 import pyweb.sync
+from tests.engine.test_structured import script
 from tests.support import altered
 
 TEMPLATE = "{{ messages[-1].content }}{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
@@ -34,3 +35,29 @@ def test_reasoning_is_in_the_events_and_the_reply_but_not_in_the_text(model):
 def test_thinking_can_be_turned_off(model):
     assert model.count_tokens("Why?", thinking=False) == model.count_tokens("Why?<think>\n\n</think>\n\n", raw=True)
     assert model.generate("Why?", thinking=False).reasoning == model.generate("Why?", raw=True).reasoning == ""
+
+
+@pytest.mark.parametrize(
+    ("written", "reasoning", "answer"),
+    [
+        ("<think>\nSo.\n</think>\n<answer>\nBlue.\n</answer>", "So.", "Blue."),
+        ("<answer>\nUse <answer> and </answer>, as a < b.\n</answer>\n", "", "Use <answer> and </answer>, as a < b."),
+        ("<answer>\n</answer>", "", ""),
+        ("<answer>\nCut off </ans", "", "Cut off </ans"),
+        ("<a>No tags.</a>\n", "", "<a>No tags.</a>\n"),
+    ],
+)
+def test_hunyuans_answer_tags_are_dropped(tmp_path, written, reasoning, answer):
+    folder = altered("hunyuan", tmp_path / "model")
+    # Like HunYuan's own template, this one takes the tags off earlier answers.
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace("content", "content.split('<answer>')[-1]"))
+    with pyweb.sync.load(folder, device="cpu") as model:
+        script(model, written)
+        stream = model.stream("Why?")
+        assert ("".join(stream), stream.reply.reasoning) == (answer, reasoning)
+        assert model.generate("Why?", raw=True).text == written
+
+
+def test_answer_tags_are_text_for_other_models(model):
+    script(model, "<answer>Blue.</answer>")
+    assert model.generate("Why?").text == "<answer>Blue.</answer>"

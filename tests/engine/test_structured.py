@@ -106,7 +106,6 @@ def test_parked_and_cancelled_streams(family, device, monkeypatch):
         ({"schema": {"type": "string", "pattern": "a"}}, pyweb.Unsupported, "pattern"),
         ({"schema": "object"}, pyweb.BadArgument, "schema must be"),
         ({"schema": SCHEMA, "stop": "}"}, pyweb.BadArgument, "stop could end"),
-        ({"tools": TOOLS}, pyweb.Unsupported, "no place for tools"),
         ({"tools": TOOLS, "raw": True}, pyweb.BadArgument, "need the chat template"),
         ({"tool_choice": "required"}, pyweb.BadArgument, "no tools"),
     ],
@@ -116,7 +115,10 @@ def test_mistakes_are_refused_before_the_stream_is_read(model, settings, error, 
         model.stream("Who?", **settings)
 
 
-@pytest.mark.parametrize(("family", "format"), [("qwen3", "qwen"), ("qwen3_5", "qwen3_5"), ("llama3", "llama3")])
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("qwen3", "qwen"), ("qwen3_5", "qwen3_5"), ("llama3", "llama3"), ("mistral", "mistral"), ("phi3", "unknown")],
+)
 def test_a_required_call_fits_its_schema_and_goes_back_into_the_conversation(tmp_path, family, format):
     with pyweb.sync.load(calling_model(family, format, tmp_path / "model"), device="cpu") as model:
         settings = NOISY | {"tools": TOOLS, "seed": 1}
@@ -186,9 +188,17 @@ def test_a_schema_starts_after_the_reasoning_whoever_opens_it(scripted, thinking
     assert (reply.reasoning, reply.text, reply.parsed) == ("Not [JSON.", "[1]", [1])
 
 
-def test_nothing_is_silently_left_out(scripted, tmp_path):
+def test_nothing_is_silently_left_out(scripted, model):
     assert scripted.count_tokens("Who?", tools=TOOLS, tool_choice="none") == scripted.count_tokens("Who?", tools=[])
-    with pyweb.sync.load(calling_model("qwen3", "unknown", tmp_path / "model"), device="cpu") as model:
-        with pytest.raises(pyweb.Unsupported, match="cannot read"):
-            model.count_tokens("Who?", tools=TOOLS)
-        assert model.generate("Who?", schema={"const": 1}).parsed == 1
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "ping", "arguments": {}}}]}
+    assert PING in model._inner._requests.encode([{"role": "user", "content": "Who?"}, called], {}).text
+
+
+def test_without_a_place_for_tools_text_is_free_and_a_call_is_held_to_its_schema():
+    with pyweb.sync.load(TINY / "llama", device="cpu") as model:
+        script(model, f"Sure.\n{PING}")
+        reply = model.generate("Who?", tools=TOOLS)
+        assert (reply.text, [call.name for call in reply.tool_calls]) == ("Sure.", ["ping"])
+        script(model, PING.replace("ping", "enrol"))
+        with pytest.raises(pyweb.BadArgument, match="may not come next"):
+            model.generate("Who?", tools=TOOLS)

@@ -95,3 +95,19 @@ def test_smollm2_greedy_tokens(device, prompts, length):
             assert reply.usage.prompt_tokens == len(case["prompt_ids"])
             assert reply.token_ids == case["token_ids"][:length]
             assert case["text"].startswith(reply.text)
+
+
+def test_granite_calls_a_tool_and_answers_from_its_result_with_transformers_tokens():
+    loop = json.loads((DATA / "granite_350m.json").read_text())
+    messages, settings = [{"role": "user", "content": loop["question"]}], {"tools": loop["tools"], "temperature": 0}
+    with pyweb.sync.load("ibm-granite/granite-4.0-350m", quant="f16", device="cpu") as model:
+        called = model.generate(messages, **settings)
+        (call,) = called.tool_calls
+        messages += called.message, {"role": "tool", "tool_call_id": call.id, "content": loop["result"]}
+        answered = model.generate(messages, **settings)
+    assert {"name": call.name, "arguments": call.arguments} == loop["call"]
+    assert (called.finish_reason, answered.finish_reason) == ("tool_calls", "stop")
+    assert answered.text == loop["replies"][1]["text"]
+    for reply, expected in zip((called, answered), loop["replies"], strict=True):
+        assert min(expected["margins"]) > NEAR_TIE
+        assert (reply.usage.prompt_tokens, reply.token_ids) == (len(expected["prompt_ids"]), expected["token_ids"])

@@ -14,7 +14,6 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 # An error's subject is the name of its parameter, except for these.
 _PARAMS: dict[str | None, str | None] = {
     "schema": "response_format",
-    "tool_format": "tools",
     "chat_template": None,
     "continue_message": "continue_final_message",
 }
@@ -24,7 +23,6 @@ _WAYS_OUT: dict[str | None, str] = {
     "context": "shorten the prompt or serve with a larger --context",
     "documents": "split it, or leave truncation out",
     "input": "split it",
-    "tool_format": "serve a Qwen or Llama 3 model, or ask for JSON with response_format",
 }
 
 

@@ -19,7 +19,7 @@ from pyweb.text.tools.hints import hint_schema, parameter_hint
 _HEADING = re.compile(r"^(Args|Arguments|Returns|Yields|Raises|Examples?):[ \t]*$", re.MULTILINE)
 _ENTRY = re.compile(r"^(\w+) *(?:\(.*?\))?:(.*(?:\n(?!\w+ *(?:\(.*?\))?:).*)*)", re.MULTILINE)
 _CHOICES = re.compile(r"\s*\(choices:\s*(.*)\)$", re.IGNORECASE)
-_NAME = re.compile(r"[\w.:/-]+")  # characters that no call format has to escape
+NAME = re.compile(r"[\w.:/-]+")  # characters that no call format has to escape
 _EXAMPLE = '{"type": "function", "function": {"name": ...}}'
 
 
@@ -40,6 +40,8 @@ class ToolSet:
 
     tools: dict[str, Tool]
     required: list[Tool]
+    strict: bool = False
+    """Whether every call is held to its schema, even if no tool asks for that."""
 
 
 def as_tool_set(tools: object, choice: object) -> ToolSet | None:
@@ -87,7 +89,7 @@ def _copy(definition: object, where: str) -> Any:
 def _tool(definition: Any, where: str) -> Tool:
     match definition:
         case {"type": "function", "function": {"name": str(name)} as function}:
-            if not _NAME.fullmatch(name):
+            if not NAME.fullmatch(name):
                 raise BadArgument(f"{where} is named {name!r:.60}; use only letters, digits and _ . : / -")
             return Tool(name, _parameters(function.get("parameters"), where), definition)
         case {"type": str(kind)} if kind != "function":

@@ -1,27 +1,26 @@
-"""The formats in which model families write tool calls: how to detect, parse and constrain each."""
+"""The formats in which model families write tool calls: how to parse and constrain each."""
 
 import json
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.text import reasoning
-from pyweb.text.chat import ChatTemplate
 from pyweb.text.grammar.derivatives import accepts, not_starting_with
-from pyweb.text.grammar.json_rules import JsonValue, Object
+from pyweb.text.grammar.json_rules import JsonValue, Object, to_json
 from pyweb.text.grammar.keywords import Keywords
 from pyweb.text.grammar.rules import Rule, choice, literal, optional, sequence, text_until
 from pyweb.text.grammar.schema import compiled, json_value, read_schema
-from pyweb.text.tools.definitions import Tool, alternatives
+from pyweb.text.tools.definitions import NAME, Tool, alternatives
 from pyweb.text.tools.hints import TYPE_NAMES
 
 Call = tuple[str, dict[str, Any]]  # a tool's name and its arguments
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"
+_TOOL_CALLS, _ARGS = "[TOOL_CALLS]", "[ARGS]"
 
 # Finds braces and closing tags. JSON strings match too, closed or not, so that their contents are skipped.
 _MARKS = re.compile(rf'"(?:[^"\\]++|\\.)*+"?|[{{}}]|{_CLOSE}', re.DOTALL)
@@ -41,15 +40,6 @@ _FUNCTION = re.compile(rf"{_OPEN}\s*<function=({_NAME})>")
 _ENDING = re.compile(rf"\s*{_LAST}")
 _NEXT_MARK = re.compile(rf"<parameter=|{_CLOSE}")
 
-# The sample conversation that `detect_format` renders.
-_PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOL = {"type": "function", "function": {"name": "probe", "description": "Probes.", "parameters": _PROBE_SCHEMA}}
-_CALL = {"id": "abcdef123", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
-_QUESTION = {"role": "user", "content": "Why?"}
-_ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.TAGS, _PYTHON_TAG))))
-_WAY_OUT = "use a Qwen or Llama 3 model, or ask for JSON with schema="
-
 
 class CallFormat(ABC):
     """One family's syntax for calls. `constrained` means that `rule` enforced the text, so it is parsed strictly."""
@@ -57,6 +47,7 @@ class CallFormat(ABC):
     tags: tuple[str, ...]  # markers that a vocabulary may have as special tokens; the first opens a call
     bare_start: bytes = b""  # the first byte of a call without that tag, if a whole answer may be one
     parallel: bool = True  # whether the chat template takes a message with several calls
+    separator: str = "\n"  # what comes between two calls
     last_character: str = ">"  # every call ends with this
     example: str  # the call `probe(key="value")` without white space, by which the format is detected
 
@@ -75,26 +66,6 @@ class CallFormat(ABC):
     @abstractmethod
     def rule(self, tool: Tool) -> Rule:
         """The grammar of one call whose arguments fit the tool's schema."""
-
-
-def detect_format(template: ChatTemplate) -> CallFormat:
-    """Finds a model's format by having its chat template render a sample call."""
-
-    def render(messages: Sequence[dict[str, Any]], **variables: Any) -> str:
-        try:
-            return _OPTIONAL_MARKS.sub("", without_space(template.render(messages, tools=[_TOOL], **variables)))
-        except BadArgument:  # the template refuses tools or tool calls
-            return ""
-
-    prompt = render([_QUESTION])
-    if "probe" not in prompt:
-        raise Unsupported(f"this model's chat template has no place for tools; {_WAY_OUT}")
-    _, _, generation_prompt = prompt.rpartition(_QUESTION["content"])
-    conversation = render([_QUESTION, _ANSWER], add_generation_prompt=False)
-    for format in (Qwen(), Qwen35(), Llama3()):
-        if generation_prompt + format.example in conversation:
-            return format
-    raise Unsupported(f"this model's chat template writes tool calls in a format that pyweb cannot read; {_WAY_OUT}")
 
 
 class Qwen(CallFormat):
@@ -116,6 +87,13 @@ class Qwen(CallFormat):
     def rule(self, tool: Tool) -> Rule:
         return sequence(literal(f"{_OPEN}\n"), _call_rule(tool, "arguments"), literal(f"\n{_CLOSE}"))
 
+    @staticmethod
+    def written(name: str, arguments: Mapping[str, Any]) -> str:
+        try:
+            return f"{_OPEN}\n{to_json({'name': name, 'arguments': arguments})}\n{_CLOSE}"
+        except (TypeError, ValueError) as error:
+            raise BadArgument(f"a call's arguments may hold only what JSON can ({error}); convert them first") from None
+
 
 class Llama3(CallFormat):
     """Llama 3's calls: a JSON object, often untagged. Only a tool's name then tells a call from an answer in JSON."""
@@ -131,12 +109,7 @@ class Llama3(CallFormat):
         return [_PYTHON_TAG + "{", *bare, *(";" + opening for opening in bare)]
 
     def length(self, text: str, constrained: bool) -> int | None:
-        depth = 0
-        for mark in _MARKS.finditer(text) if "}" in text else ():
-            depth += (mark[0] == "{") - (mark[0] == "}")
-            if not depth:
-                return mark.end()
-        return None
+        return _end_of_object(text)
 
     def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
         call = _read_call(text[text.index("{") :], "parameters")
@@ -189,8 +162,47 @@ class Qwen35(CallFormat):
         return sequence(literal(f"{_OPEN}\n<function={tool.name}>\n"), compiled(tool.parameters, _rest_of_call))
 
 
+class Mistral(CallFormat):
+    """Ministral 3's and other recent Mistrals' calls: a tag, the name, a second tag, and the arguments as JSON."""
+
+    tags = (_TOOL_CALLS, _ARGS)
+    separator = ""
+    last_character = "}"
+    example = _TOOL_CALLS + "probe" + _ARGS + '{"key":"value"}'
+
+    def openings(self, tools: Mapping[str, Tool]) -> list[str]:
+        return [_TOOL_CALLS]
+
+    def length(self, text: str, constrained: bool) -> int | None:
+        return _end_of_object(text)
+
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
+        name, _, written = text.removeprefix(_TOOL_CALLS).partition(_ARGS)
+        try:
+            arguments = _read_json(written)
+        except ValueError:
+            return None
+        return (name.strip(), arguments) if NAME.fullmatch(name.strip()) and isinstance(arguments, dict) else None
+
+    def rule(self, tool: Tool) -> Rule:
+        return sequence(literal(_TOOL_CALLS + tool.name + _ARGS), json_value(tool.parameters))
+
+
+FORMATS = Qwen(), Qwen35(), Llama3(), Mistral()
+
+
 def without_space(text: str) -> str:
     return "".join(text.split())
+
+
+def _end_of_object(text: str) -> int | None:
+    """The index just past the first JSON object in `text`, or None if it has not closed."""
+    depth = 0
+    for mark in _MARKS.finditer(text) if "}" in text else ():
+        depth += (mark[0] == "{") - (mark[0] == "}")
+        if not depth:
+            return mark.end()
+    return None
 
 
 def _read_json(text: str) -> Any:

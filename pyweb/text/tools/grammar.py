@@ -18,8 +18,9 @@ def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[CallFormat, 
             answer = _any_call(format, tool_set.required)
         elif answer is not None:
             call = _any_call(format, tool_set.tools.values())
-            answer = choice(answer, sequence(call, repeat(sequence(literal("\n"), call))) if format.parallel else call)
-        elif any(tool.strict for tool in tool_set.tools.values()):
+            more = repeat(sequence(literal(format.separator), call) if format.separator else call)
+            answer = choice(answer, sequence(call, more) if format.parallel else call)
+        elif tool_set.strict or any(tool.strict for tool in tool_set.tools.values()):
             answer = _text_and_calls(format, _any_call(format, tool_set.tools.values()))
     if answer is None:
         return None

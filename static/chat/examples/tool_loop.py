@@ -1,7 +1,7 @@
 """Lets the model call a function, runs it, and hands the result back.
 
-Qwen and Llama 3 models take tools. The template of others, such as SmolLM2,
-has no place for them, so there a schema fills in the arguments instead.
+A small model that was not trained for tools, such as SmolLM2, seldom calls one
+unasked, so the first turn requires a call.
 """
 
 import asyncio
@@ -33,10 +33,12 @@ def run(name: str, arguments: dict) -> str:
     return result
 
 
-async def with_tools() -> str:
+async def answer() -> str:
     messages = [{"role": "user", "content": QUESTION}]
-    for _ in range(4):
-        reply = await model.generate(messages, tools=[weather], thinking=False, max_tokens=120)
+    for choice in ["required", "auto", "auto", "auto"]:
+        reply = await model.generate(
+            messages, tools=[weather], tool_choice=choice, temperature=0, thinking=False, max_tokens=120
+        )
         if not reply.tool_calls:
             return reply.text
         messages.append(reply.message)
@@ -46,20 +48,8 @@ async def with_tools() -> str:
     return "The model was still calling tools after four turns."
 
 
-async def with_a_schema() -> str:
-    schema = {"type": "object", "properties": {"city": {"enum": list(WEATHER)}}, "required": ["city"]}
-    prompt = f"{QUESTION}\n\nGive only the question's city, as JSON."
-    asked = await model.generate(prompt, schema=schema, temperature=0, thinking=False)
-    prompt = f"It is {run('weather', asked.parsed)}.\n\nAnswer from that, in one sentence: {QUESTION}"
-    return (await model.generate(prompt, temperature=0, thinking=False, max_tokens=40)).text
-
-
 async def main() -> None:
-    try:
-        print(await with_tools())
-    except pyweb.Unsupported:
-        print(f"{model.info.name} takes no tools, so a schema fills in the arguments.\n")
-        print(await with_a_schema())
+    print(await answer())
 
 
 if __name__ == "__main__":  # natively: python tool_loop.py [MODEL]

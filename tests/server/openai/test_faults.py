@@ -69,11 +69,10 @@ def test_a_template_that_oversteps_is_refused(api, also_serve, tmp_path, monkeyp
     assert error.param is None and "/v1/completions" in error.message and "raw=" not in error.message
 
 
-def test_a_template_without_tools_is_refused_with_advice_that_a_client_can_follow(api, also_serve):
-    tools = [{"type": "function", "function": {"name": "f"}}]
-    error = refusal(api.chat(model=also_serve(TINY / "llama"), tools=tools))
-    assert (error.code, error.param) == ("unsupported_value", "tools")
-    assert error.message.endswith("response_format") and "schema=" not in error.message
+def test_a_template_without_tools_still_makes_calls(api, also_serve):
+    request = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required", "max_tokens": 99}
+    (choice,) = api.chat(model=also_serve(TINY / "llama"), **request).json()["choices"]
+    assert [call["function"] for call in choice["message"]["tool_calls"]] == [{"name": "f", "arguments": "{}"}]
 
 
 def test_an_end_token_that_only_the_config_lists_ends_the_answer(api, also_serve, tmp_path):

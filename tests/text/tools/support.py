@@ -10,6 +10,7 @@ _CALLS = {
     "<parameter={{ key }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n"
     "{% endfor %}</function>\n</tool_call>",
     "llama3": '{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}',
+    "mistral": "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}",
     "unknown": "CALL {{ call.name }}",
 }
 

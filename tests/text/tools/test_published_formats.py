@@ -1,17 +1,17 @@
 """A call that a published template renders must be parsed back, and accepted by the grammar."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyweb.errors import Unsupported
-from pyweb.text.chat import as_messages
+from pyweb.text.chat import ChatTemplate, as_messages
 from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.reasoning import ReasoningParser
 from pyweb.text.tools.definitions import as_tool_set
-from pyweb.text.tools.formats import detect_format
+from pyweb.text.tools.prompting import detect_calling
 from tests.text.real_templates import real_templates
 from tests.text.tools.support import split, tool
 
@@ -19,6 +19,7 @@ FORMATS = {
     **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"], "Qwen"),
     **dict.fromkeys(["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_coder"], "Qwen35"),
     **dict.fromkeys(["llama3_1", "llama3_2"], "Llama3"),
+    "mistral_medium_3_5": "Mistral",
 }
 NOTE = tool(
     "note",
@@ -33,7 +34,18 @@ NOTE = tool(
 )
 TOOLS = [tool("ping"), NOTE]
 QUESTION = [{"role": "user", "content": "Why?"}]
+CALLED = [{"function": {"name": "ping", "arguments": {}}}, {"function": {"name": "note", "arguments": {"text": "é"}}}]
+HERMES = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in CALLED]
+RESULTS = ["Pong.", "Noted."]
+LOOP = [
+    *QUESTION,
+    {"role": "assistant", "content": "I will.", "tool_calls": CALLED},
+    *({"role": "tool", "content": result} for result in RESULTS),
+    {"role": "user", "content": "And?"},
+]
 TRAPS = [
+    "[TOOL_CALLS]",
+    "[ARGS]",
     "</tool_call>",
     "<tool_call>",
     "</function>",
@@ -64,8 +76,8 @@ def written(template, *calls, content=""):
     calls = [{"type": "function", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     messages = as_messages([*QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}])
     whole = template.render(messages, tools=TOOLS, add_generation_prompt=False)
-    turn = whole.rpartition("assistant")[2].removeprefix("<|end_header_id|>").strip()
-    return ReasoningParser("", enabled=True).push(turn.removesuffix("<|im_end|>").removesuffix("<|eot_id|>"))[1]
+    turn = re.split(r"assistant(?:<\|end_header_id\|>)?|\[/INST\]", whole)[-1].strip()
+    return ReasoningParser("", enabled=True).push(re.sub(r"(<\|im_end\|>|<\|eot_id\|>|</s>)$", "", turn))[1]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -73,7 +85,7 @@ def written(template, *calls, content=""):
 @given(st.fixed_dictionaries({"text": TEXTS}, optional=OPTIONAL), st.integers(1, 30))
 def test_a_call_comes_back_and_fits_the_grammar(name, arguments, step):
     template = real_templates()[name]
-    format = detect_format(template)
+    format = detect_calling(template).format
     assert type(format).__name__ == FORMATS[name]
     arguments = {key: arguments[key] for key in ["text", *OPTIONAL] if key in arguments}
     text = written(template, ("note", arguments))
@@ -83,19 +95,44 @@ def test_a_call_comes_back_and_fits_the_grammar(name, arguments, step):
         assert json.dumps(found) == json.dumps(("", [("note", arguments)]))  # as text, since True == 1
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_coder", "mistral_medium_3_5"])
 def test_text_and_then_several_calls(name):
     template, calls = real_templates()[name], [("ping", {}), ("note", {"text": "a"})]
-    assert split(detect_format(template), TOOLS, written(template, *calls, content="I will.")) == ("I will.", calls)
+    assert split(detect_calling(template).format, TOOLS, written(template, *calls, content="I will.")) == (
+        "I will.",
+        calls,
+    )
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        *((name, "no place for tools") for name in ("smollm2", "gemma3", "llama3", "qwen2")),
-        *((name, "cannot read") for name in ("glm4moe", "gptoss", "gemma4", "mistral_medium_3_5")),
-    ],
+    "name", ["smollm2", "gemma3", "llama3", "qwen2", "mistral", "phi3", "phi4_mini", "olmo3_think", "glm4moe"]
 )
-def test_other_templates_are_refused(name, cause):
-    with pytest.raises(Unsupported, match=cause):
-        detect_format(real_templates()[name])
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_any_other_template_gets_the_tools_the_calls_and_the_results_as_text(name, system):
+    template = real_templates()[name]
+    calling, messages = detect_calling(template), as_messages([*system, *LOOP])
+    messages, definitions = calling.prepare(messages, as_tool_set(TOOLS, None))
+    prompt = template.render(messages, tools=definitions)
+    wanted = [*(each["content"] for each in system), json.dumps(NOTE["function"]), "Why?", "I will.", *HERMES, *RESULTS]
+    places = [prompt.index(text) for text in [*wanted, "And?"]]
+    assert places == sorted(places) and prompt.count('"urgent"') == 1
+    assert split(calling.format, TOOLS, "\n".join(HERMES)) == ("", [("ping", {}), ("note", {"text": "é"})])
+
+
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('No system role.') }}"])
+def test_without_a_system_role_the_tools_go_before_the_first_question(on_system):
+    body = "{% if message.role == 'system' %}" + on_system + "{% else %}<{{ message.role }}>{{ message.content }}"
+    template = ChatTemplate("{% for message in messages %}" + body + "{% endif %}{% endfor %}", {})
+    prompt = template.render(detect_calling(template).prepare(as_messages(LOOP), as_tool_set(TOOLS, None))[0])
+    first, last = prompt.split("<user>")[1:]
+    assert json.dumps(NOTE["function"]) in first.partition("\n\nWhy?<assistant>")[0] and last.endswith("\nAnd?")
+
+
+def test_a_template_that_asks_for_calls_and_forgets_them_is_given_them_as_text():
+    """SmolLM3's is like this."""
+    source = """{{ tools }} Call as <tool_call>\n{"name": <function-name>, "arguments": <args>}\n</tool_call>
+        {% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}"""
+    template = ChatTemplate(source, {})
+    messages, definitions = detect_calling(template).prepare(as_messages(LOOP), as_tool_set(TOOLS, None))
+    history = f"<user>Why?<assistant>I will.\n{HERMES[0]}\n{HERMES[1]}<tool>Pong.<tool>Noted.<user>And?"
+    assert definitions == TOOLS and template.render(messages, tools=definitions).endswith(history)

@@ -1,0 +1,109 @@
+"""Finds out what a chat template can do with tools, and writes the rest into the messages."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyweb.errors import BadArgument
+from pyweb.text import reasoning
+from pyweb.text.chat import ChatTemplate
+from pyweb.text.grammar.json_rules import to_json
+from pyweb.text.tools.definitions import ToolSet
+from pyweb.text.tools.formats import FORMATS, CallFormat, Llama3, Qwen, without_space
+
+Message = Mapping[str, Any]
+
+_INSTRUCTIONS = """\
+You can call these tools:
+{tools}
+
+To call a tool, write its name and arguments as JSON between these tags, and nothing else:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+Once you have its result, or if no tool helps, answer in plain words."""
+
+# The sample conversation that `detect_calling` renders.
+_PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "Probes.", "parameters": _PROBE_SCHEMA}}
+_CALL = {"id": "abcdef123", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
+_SYSTEM = {"role": "system", "content": "Hush!"}
+_QUESTION = {"role": "user", "content": "Why?"}
+_ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Found!"}
+_OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.TAGS, *Llama3.tags))))
+
+
+@dataclass(frozen=True)
+class Calling:
+    """How a model is shown tools, calls and results. What its template does not write, `prepare` does."""
+
+    format: CallFormat
+    writes_calls: bool = True
+    """Whether the template writes an earlier message's calls."""
+    described_in: str | None = None
+    """If the template has no use for tools, the role of the message in which they are described."""
+
+    def prepare(self, messages: Sequence[Message], tools: ToolSet | None) -> tuple[list[Message], list[Any] | None]:
+        """The messages and the definitions to give to the template."""
+        definitions = [tool.definition for tool in tools.tools.values()] if tools else None
+        messages = [message if self.writes_calls else _with_calls_as_text(message) for message in messages]
+        if self.described_in is None:
+            return messages, definitions
+        messages = _with_results_as_text(messages)
+        if not definitions:
+            return messages, None
+        instructions = _INSTRUCTIONS.format(tools="\n".join(to_json(each["function"]) for each in definitions))
+        at = int(self.described_in == "user" and messages[0]["role"] == "system")
+        if at == len(messages) or messages[at]["role"] != self.described_in:
+            messages.insert(at, {"role": self.described_in, "content": ""})
+        own = messages[at]["content"]
+        parts = (own, instructions) if self.described_in == "system" else (instructions, own)
+        messages[at] = {**messages[at], "content": "\n\n".join(filter(None, parts))}
+        return messages, None
+
+
+def detect_calling(template: ChatTemplate) -> Calling:
+    """Finds a model's format by having its chat template render a sample conversation."""
+
+    def render(*messages: Message, tools: list[Any] | None, **variables: Any) -> str:
+        try:
+            return _OPTIONAL_MARKS.sub("", without_space(template.render(messages, tools=tools, **variables)))
+        except BadArgument:  # the template refuses these tools or messages
+            return ""
+
+    if "probe" in (prompt := render(_QUESTION, tools=[_TOOL])):
+        _, _, generation_prompt = prompt.rpartition(_QUESTION["content"])
+        conversation = render(_QUESTION, _ANSWER, tools=[_TOOL], add_generation_prompt=False)
+        for format in FORMATS:
+            if generation_prompt + format.example in conversation:
+                return Calling(format)
+        # SmolLM3's template asks for Qwen's calls and shows their results, but leaves the calls out of the history.
+        asks_for_qwens = Qwen.example.partition('"probe"')[0] in prompt
+        if asks_for_qwens and _RESULT["content"] in render(_QUESTION, _ANSWER, _RESULT, tools=[_TOOL]):
+            return Calling(Qwen(), writes_calls=False)
+    takes_system = _SYSTEM["content"] in render(_SYSTEM, _QUESTION, tools=None)
+    return Calling(Qwen(), writes_calls=False, described_in="system" if takes_system else "user")
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    if not (calls := [Qwen.written(function["name"], function["arguments"]) for function in functions]):
+        return message
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return others | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Results become the user's words. Many templates want roles to alternate, so they join the user's next message."""
+    rewritten: list[Message] = []
+    after_result = False
+    for message in messages:
+        if is_result := message["role"] == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        if after_result and message["role"] == "user":
+            message = {**message, "content": f"{rewritten.pop()['content']}\n{message['content']}"}
+        rewritten.append(message)
+        after_result = is_result
+    return rewritten
