@@ -4,12 +4,12 @@
     python -m tools.peers.tool_calls HUB_ID
 
 Both decode greedily, pyweb at f16 and Transformers at f32. The right calls are model-labelled. A reply is right if it
-is one call with exactly those arguments, in any letter case. Transformers' reply is never constrained, and is read as Hermes-style calls.
+is one call with exactly those arguments, in any letter case.
+Transformers' reply is never constrained, and is read as Hermes-style calls.
 """
 
 import argparse
 import json
-import os
 import re
 from typing import Literal
 
@@ -95,7 +95,8 @@ def hermes_calls(text: str) -> list[list[object]]:
 def transformers_replies(hub_id: str, prompts: list[list[int]]) -> list[list[int]]:
     """Runs the prompts' shared start once, and then all the rest as a batch, with the padding between the two."""
     model = AutoModelForCausalLM.from_pretrained(hub_id, dtype=torch.float32)
-    end, shared, longest = model.config.eos_token_id, len(os.path.commonprefix(prompts)), max(map(len, prompts))
+    end, longest = model.config.eos_token_id, max(map(len, prompts))
+    shared = next(i for i, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
     ids = torch.tensor([each[:shared] + [-1] * (longest - len(each)) + each[shared:] for each in prompts])
     cache = DynamicCache()
     with torch.no_grad():

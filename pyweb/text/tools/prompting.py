@@ -31,7 +31,7 @@ _CALL = {"id": "abcdef123", "type": "function", "function": {"name": "probe", "a
 _SYSTEM = {"role": "system", "content": "Hush!"}
 _QUESTION = {"role": "user", "content": "Why?"}
 _ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Found!"}
+_RESULT: Message = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Found!"}
 _OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.TAGS, *Llama3.tags))))
 
 
