@@ -16,6 +16,8 @@ const ALLOWED = {
 };
 /** An ordinary answer takes milliseconds, but thousands of unmatched delimiters could take minutes. */
 const PATIENCE_MS = 1000;
+/** Until the tokenizers have been given this many characters in all, a delay is the machine's and not the text's. */
+const LITTLE_WORK = 1_000_000;
 
 /** @type {((text: string) => DocumentFragment) | undefined} */
 let render;
@@ -31,15 +33,16 @@ export async function loadMarkdown({ runtime }) {
     [runtime.marked, runtime.dompurify].map((path) => import(new URL(path, import.meta.url))),
   );
   if (render) return;
-  let deadline;
+  let deadline, work;
   // marked tries an extension's tokenizer before each token, so this one can end a parse that takes too long.
-  const tokenizer = () => {
-    if (performance.now() > deadline) throw new Error("it takes too long to render");
+  const tokenizer = (rest) => {
+    work += rest.length;
+    if (work > LITTLE_WORK && performance.now() > deadline) throw new Error("it takes too long to render");
   };
   const watchdogs = ["block", "inline"].map((level) => ({ name: "watchdog", level, tokenizer }));
   const marked = new Marked(syntax(Tokenizer.prototype), { extensions: watchdogs });
   render = (text) => {
-    deadline = performance.now() + PATIENCE_MS;
+    [deadline, work] = [performance.now() + PATIENCE_MS, 0];
     return purifier.sanitize(marked.parse(text), ALLOWED);
   };
   defineTypesetting(runtime, purifier);

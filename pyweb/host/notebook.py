@@ -9,7 +9,7 @@ from typing import Any
 from pyweb.results import Progress, no_progress, stage_label
 
 _REDRAW_SECONDS = 0.1
-_COUNTED = ("generate", "embed")
+_COUNTED = ("generate", "embed", "rerank")
 _ROW = (
     '<label style="display: flex; align-items: center; gap: 0.75em"><span style="width: 7em">{label}</span>'
     '<progress value="{done}" max="{total}" style="flex: 0 1 20em; min-width: 0"{hidden}></progress>'

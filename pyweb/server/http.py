@@ -45,7 +45,7 @@ def create_app(
     `app.state.replace_site(site)` serves another site from then on, and may be called from any thread.
     """
     runtime = runtime or ensure_runtime()
-    named_by_hash = re.compile(rf"runtime/{re.escape(runtime.name)}/.*|packs/.*/[0-9a-f]{{64}}\.safetensors")
+    named_by_hash = re.compile(r"runtime/.*|packs/.*/[0-9a-f]{64}\.safetensors")
     table = FileTable(
         _served_files(site if isinstance(site, Site) else Site(site), runtime, api), immutable=named_by_hash
     )

@@ -1,7 +1,7 @@
 // Finds TeX formulas in text, and tells them from prices and a shell's variables.
 
-/** A formula holds no backtick and no blank line. Its length is limited, so that an unclosed one is soon given up. */
-const BODY = String.raw`(?:[^\\$\x60\n]|\\[^]|\n(?![ \t]*\n)){1,4000}?`;
+/** A formula holds no backtick, blank line or closing delimiter. An unclosed one is given up after 4,000 characters. */
+const BODY = String.raw`(?:[^\\$\x60\n]|\\[^\])]|\n(?![ \t]*\n)){1,4000}?`;
 const DISPLAYED = String.raw`\$\$(?:${BODY})\$\$|\\\[${BODY}\\\]`;
 const ON_OWN_LINES = new RegExp(String.raw`^ {0,3}(?:${DISPLAYED})[ \t]*(?=\n|$)`);
 const IN_A_LINE = new RegExp(String.raw`^(?:${DISPLAYED}|\\\(${BODY}\\\)|\$${BODY}\$)`);
@@ -35,7 +35,7 @@ function isMaths(formula, before, after) {
   if (formula.startsWith("\\[")) return !/^[\p{L}\d][\p{L}\d ,.]*$/u.test(tex);
   // What lies between two prices is the end of a clause, as in "($$) or ($$)", or words, as in "$5 or 6$".
   if (/^[),;]/.test(tex)) return false;
-  if (!SIGN_OF_MATHS.test(tex) && /\s[a-z]{2,}\s|[^\P{L}\p{sc=Latin}\p{sc=Greek}]/u.test(tex)) return false;
+  if (!SIGN_OF_MATHS.test(tex) && /\s\(?[a-z]{2,}\s|[^\P{L}\p{sc=Latin}\p{sc=Greek}]/u.test(tex)) return false;
   if (display) return true;
   // US$5, $5-$10, $HOME/$USER and ${a}/${b} are not formulas, but "$n$th" is.
   if (tex.includes("\n") || /[A-Za-z\d]/.test(before) || /^(?!th\b)[A-Za-z\d({$]/.test(after)) return false;

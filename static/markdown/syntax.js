@@ -103,7 +103,7 @@ function guarded(tokenize, isMarkup) {
 
 function isEmphasis({ type, raw, text }, before, after) {
   // Paths and patterns: src/*/a/*.js, C:\_a\_, _config_.yml
-  if (/[/\\]/.test(before) || /^(\.\w|[/\\]\S|[{}^])/.test(after)) return false;
+  if (!raw.startsWith("**") && (/[/\\]/.test(before) || /^(\.\w|[/\\]\S|[{}^])/.test(after))) return false;
   // Names: __init__, __FILE__, self._a_
   if (raw.startsWith("_") && (before === "." || /^__([a-z\d_]+|[A-Z\d_]+)__$/.test(raw))) return false;
   const next = after.charAt(0);

@@ -1,22 +1,26 @@
-"""Our wheel in somebody else's Pyodide: a page on another origin, with micropip and none of our page's files.
+"""Our wheel in somebody else's Pyodide: a bare page on another origin, and JupyterLite.
 
 It is installed, and the model loaded, by the example in docs/notebooks.md.
 """
 
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
+from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import pytest
+from packaging.utils import canonicalize_name
+from playwright.sync_api import expect
 
 from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE, PYODIDE_PYTHON, TOKENIZERS
 from pyweb.server.runtime import fetch_runtime
 from pyweb.server.wheels import build_wheel, own_wheel
-from tests.browser.harness import manual_example, serving
+from tests.browser.harness import PATIENCE_MS, manual_example, serving
 from tests.browser.static_host import static_host
 from tests.cli.support import MODEL, result_of
 from tests.support import SMOLLM, altered
@@ -36,25 +40,42 @@ PACK = "packs/smollm2-135m-instruct/"
 FROM_THE_CDN = f"https://cdn.jsdelivr.net/npm/{TOKENIZERS.name}@{TOKENIZERS.version}/dist/tokenizers.min.mjs"
 
 
+def download(folder, *requirements):
+    target = ["--no-deps", "--only-binary=:all:", f"--python-version={PYODIDE_PYTHON}", f"--dest={folder}"]
+    subprocess.run([sys.executable, "-m", "pip", "download", *target, *requirements], check=True, capture_output=True)
+
+
 def write_distribution(folder, runtime):
-    """Pyodide, with micropip and MarkupSafe in its lock file, as the full distribution has them."""
+    """Pyodide, with micropip, MarkupSafe and what JupyterLite needs in its lock file, as the full distribution has."""
     folder.mkdir()
     for name in PYODIDE.files:
         shutil.copy(runtime / name, folder)
     lock = json.loads((folder / "pyodide-lock.json").read_text())
-    micropip = f"micropip=={lock['packages']['micropip']['version']}"
-    target = ["--no-deps", "--only-binary=:all:", f"--python-version={PYODIDE_PYTHON}", f"--dest={folder}"]
-    subprocess.run([sys.executable, "-m", "pip", "download", *target, micropip], check=True, capture_output=True)
+    packages = lock["packages"]
+    names = ["micropip", "ipython", "jedi"]
+    for name in names:
+        names += [each for each in map(canonicalize_name, packages[name]["depends"]) if each not in names]
+    download(folder, *(f"{name}=={packages[name]['version']}" for name in names))
     markupsafe = build_wheel(MARKUPSAFE.name, MARKUPSAFE.version, {name: runtime / name for name in MARKUPSAFE.files})
     (folder / markupsafe.filename).write_bytes(markupsafe.content)
 
-    wheels = {wheel.name.split("-")[0]: wheel for wheel in folder.glob("*.whl")}
+    wheels = {canonicalize_name(wheel.name.split("-")[0]): wheel for wheel in folder.glob("*.whl")}
     lock["packages"] = {
-        name: lock["packages"][name]
-        | {"file_name": wheel.name, "sha256": hashlib.sha256(wheel.read_bytes()).hexdigest()}
+        name: packages[name] | {"file_name": wheel.name, "sha256": hashlib.sha256(wheel.read_bytes()).hexdigest()}
         for name, wheel in wheels.items()
     }
     (folder / "pyodide-lock.json").write_text(json.dumps(lock))
+
+
+def write_jupyterlite(folder):
+    """JupyterLite's console, in `folder`/lite, on the Pyodide in `folder`/pyodide."""
+    project = folder / "project"
+    download(project / "pypi", "comm==0.2.3")  # Its kernel needs this one package more.
+    kernel = {"pyodideUrl": "/pyodide/pyodide.mjs", "disablePyPIFallback": True}
+    settings = {"litePluginSettings": {"@jupyterlite/pyodide-kernel-extension:kernel": kernel}}
+    (project / "jupyter-lite.json").write_text(json.dumps({"jupyter-config-data": settings}))
+    options = ["--apps=repl", "--no-sourcemaps", f"--output-dir={folder / 'lite'}"]
+    subprocess.run([sys.executable, "-m", "jupyterlite_core", "build", *options], cwd=project, check=True)
 
 
 def write_index(folder, runtime):
@@ -98,6 +119,9 @@ def notebook(browser, tmp_path_factory):
         yield SimpleNamespace(
             run=run,
             run_on_main_thread=lambda code: page.evaluate(RUN_HERE, setup + code),
+            setup=setup,
+            folder=folder,
+            url=url,
             context=context,
             requests=requests,
             ours=ours,
@@ -109,9 +133,13 @@ def test_micropip_resolves_the_wheel_to_numpy_and_jinja_alone(notebook):
     assert notebook.run("' '.join(sorted(micropip.list()))") == "jinja2 markupsafe micropip numpy pyweb"
 
 
+@pytest.fixture(scope="module")
+def native():
+    return result_of("run", *MODEL, "--device", "cpu", "--temperature", "0", "--max-tokens", "8", "Hello")
+
+
 @pytest.mark.parametrize("run", ["run", "run_on_main_thread"])
-def test_a_pack_on_another_origin_answers_as_it_does_natively(notebook, run):
-    native = result_of("run", *MODEL, "--device", "cpu", "--temperature", "0", "--max-tokens", "8", "Hello")
+def test_a_pack_on_another_origin_answers_as_it_does_natively(notebook, native, run):
     ids = getattr(notebook, run)("""
 async with model:  # the example's
     reply = await model.generate("Hello", temperature=0, max_tokens=8)
@@ -147,3 +175,20 @@ text"""
     assert notebook.run(load) == "Hello"
     assert notebook.run("import js; hasattr(js, 'altered')") is False
     notebook.context.unroute(on_site)
+
+
+def test_jupyterlite_shows_the_bars_and_the_answer(notebook, native):
+    write_jupyterlite(notebook.folder)
+    ask = 'reply = await model.generate("Hello", temperature=0, max_tokens=8)\nprint(reply.token_ids)\nmodel, reply'
+    page = notebook.context.new_page()
+    page.goto(f"{notebook.url}lite/repl/index.html?" + urlencode({"kernel": "python", "code": notebook.setup + ask}))
+    outcome = page.locator(".jp-OutputArea-executeResult, [data-mime-type$='stderr']:has-text('Traceback')")
+    expect(outcome).to_be_visible(timeout=PATIENCE_MS)
+
+    expect(outcome).to_contain_text(re.compile(r"<Model '.*': llama, .* parameters, f16, context 8,192, on gpu"))
+    assert f"<Reply text={native['text']!r}, finish_reason='length'" in outcome.text_content()
+    expect(page.locator(".jp-OutputArea").first).to_contain_text(str(native["token_ids"]))
+    bar = page.get_by_role("progressbar", name="Loading")
+    expect(bar).to_be_visible()
+    assert bar.evaluate("bar => bar.value === bar.max && bar.max > 100_000")
+    page.close()

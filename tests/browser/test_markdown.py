@@ -1,5 +1,7 @@
 """static/markdown.js, in the chat page and under the server's content security policy."""
 
+import time
+
 import pytest
 from playwright.sync_api import expect
 
@@ -36,7 +38,7 @@ SELECT COUNT(*), SUM(*) and f(*args, **kwargs)
 >= 3
 [1]: https://example.org/a
 [note]: remember
-It costs $5 and $10, or $5-$10, $5/$6, US$5 or US$6, $5 or 6$, $ 5 + $ 6
+It costs $5 and $10, or $5-$10, $5/$6, US$5 or US$6, $5 or 6$, $5 (or €4$), $ 5 + $ 6
 价格$5，折扣后是3$。
 cheap ($$) or dear ($$), $$ to $$$
 $HOME/$USER, ${a}/${b}, $(CC) $(FLAGS), $a,$b
@@ -51,6 +53,8 @@ MARKUP = {
     "**2*3*4** or **.gitignore**": "<strong>2*3*4</strong> or <strong>.gitignore</strong>",
     r"**C:\tmp\_a** and *so*": r"<strong>C:\tmp\_a</strong> and <em>so</em>",
     r"\*a\* snake\_case \$5 \[1\]": "*a* snake_case $5 [1]",
+    "**yes**/**no**": "<strong>yes</strong>/<strong>no</strong>",
+    r"\[ a \] or \[ b \]": r"<pyweb-math>\[ a \]</pyweb-math> or <pyweb-math>",
     "> a": "<blockquote>",
     "a\n===": "<h1>a</h1>",
     "[docs][d]\n\n[d]: https://example.org/": '<a href="https://example.org/">docs</a>',
@@ -205,7 +209,9 @@ def test_a_library_is_fetched_only_when_needed_and_then_works_offline(browser):
     }"""
 
     def wait_until_stored(ending):
+        deadline = time.monotonic() + PATIENCE_MS / 1000
         while not page.evaluate(stored, ending):
+            assert time.monotonic() < deadline, f"{ending} was never stored"
             page.wait_for_timeout(50)
 
     with browser.new_context() as context:
