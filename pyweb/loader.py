@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote
 
 from pyweb import host, models
 from pyweb.engine.engine import Engine
@@ -19,8 +20,8 @@ from pyweb.results import Progress, no_progress
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.manifest import MANIFEST, is_manifest
 from pyweb.weights.pack import Pack
-from pyweb.weights.parsing import json_object
-from pyweb.weights.source import QUANTS, check_quant, is_hub_id, is_url
+from pyweb.weights.parsing import is_inner_path, json_object
+from pyweb.weights.source import QUANTS, Origin, check_quant, is_hub_id, is_url
 
 if TYPE_CHECKING:
     from pyweb.weights.convert import Calibrate
@@ -46,8 +47,10 @@ class _Parts(NamedTuple):
 
 
 async def load(
-    source: Source,
+    source: Source | None = None,
     *,
+    adapter: Source | None = None,
+    revision: str | None = None,
     quant: str = "auto",
     device: str = "auto",
     context: int | None = None,
@@ -59,6 +62,8 @@ async def load(
 
     Args:
         source: A Hub id, a checkpoint's folder, a GGUF file, or a pack's folder or URL. A browser loads only packs.
+        adapter: The folder or Hub id of a LoRA adapter to merge into the checkpoint. Alone, it finds its own base.
+        revision: The commit, tag or branch of a source on the Hub.
         quant: The weight format that a checkpoint is converted to: "q4tp", "q8", "f16", or "auto" to go by its size.
         device: "gpu" for any WebGPU adapter, "cpu" for NumPy (natively only), or "auto" for a hardware GPU if there
             is one and otherwise the CPU.
@@ -74,14 +79,14 @@ async def load(
 
     def tell_listeners(stage: str, done: int, total: int) -> None:
         for listener in listeners:
-            listener(str(source), stage, done, total)
+            listener(str(source or adapter), stage, done, total)
 
     def report(stage: str, done: int, total: int) -> None:
         tell_listeners(stage, done, total)
         own_progress(stage, done, total)
 
     async def read() -> _Parts:
-        return await _parts(await open_pack(source, quant, report), context, attention, budget)
+        return await _parts(await open_pack(source, quant, report, adapter, revision), context, attention, budget)
 
     # The driver starts while the files are read. If there is no GPU, that error cancels the download.
     opening, reading = asyncio.ensure_future(host.open_device(device)), asyncio.ensure_future(read())
@@ -101,7 +106,7 @@ async def load(
         tell_listeners("done", 1, 1)
 
 
-async def shared(source: Source, *, progress: Progress | None = None, **options: Any) -> Model:
+async def shared(source: Source | None = None, *, progress: Progress | None = None, **options: Any) -> Model:
     """`load`, once for all callers: those who give the same source and options get the same model. Do not close it.
 
     A load that fails or is cancelled is tried again by the next caller, and so is a model that was closed.
@@ -170,18 +175,24 @@ async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:
     return Model(pack, blueprint, tokenizer, engine)
 
 
-async def open_pack(source: Source, quant: str = "auto", progress: Progress = no_progress) -> Pack:
+async def open_pack(
+    source: Source | None,
+    quant: str = "auto",
+    progress: Progress = no_progress,
+    adapter: Source | None = None,
+    revision: str | None = None,
+) -> Pack:
     """The pack for a source. Natively it is first converted or downloaded into the cache, if it is not there yet."""
-    named = _checked(source, quant)
+    origin = _checked(source, quant, adapter, revision)
     if host.IN_BROWSER:
-        pack = await Pack.open(await _find_from_browser(str(named)))
-        check_quant(quant, pack.quant, str(named))
+        pack = await Pack.open(await _find_from_browser(origin))
+        check_quant(quant, pack.quant, str(origin))
         return pack
 
     def work(report: Progress) -> Path:
         from pyweb.weights.resolve import cached_pack  # Native only, and slow to import.
 
-        return cached_pack(named, quant, models.wanted_tensors, report)
+        return cached_pack(origin, quant, models.wanted_tensors, report)
 
     return await _open_written(work, progress)
 
@@ -192,15 +203,17 @@ async def save_pack(
     quant: str = "auto",
     progress: Progress = no_progress,
     calibrate: "Calibrate | None" = None,
+    adapter: Source | None = None,
+    revision: str | None = None,
 ) -> Pack:
     """Writes a pack to `out`, which must be new, empty or an older pack. Natively only."""
     from pyweb.weights.resolve import write_pack
 
-    named = _checked(source, quant)
+    origin = _checked(source, quant, adapter, revision)
     if calibrate and quant not in ("auto", "q4tp"):
         raise BadArgument(f"calibration makes q4tp, not {quant}; leave out --quant or --calibrate")
     return await _open_written(
-        lambda report: write_pack(named, out, quant, models.wanted_tensors, report, calibrate), progress
+        lambda report: write_pack(origin, out, quant, models.wanted_tensors, report, calibrate), progress
     )
 
 
@@ -210,20 +223,33 @@ async def _open_written(write: Callable[[Progress], Path], progress: Progress) -
     return await Pack.open(host.open_folder(str(await run_in_thread(write, progress))))
 
 
-def _checked(source: object, quant: str) -> str | Path:
+def _checked(source: object, quant: str, adapter: object, revision: object) -> Origin:
     _check_choice("quant", quant, *QUANTS)
+    if not (revision is None or (isinstance(revision, str) and is_inner_path(revision))):
+        raise BadArgument(f"revision must name a commit, tag or branch, not {revision!r:.60}")
+    adapted = None if adapter is None else _checked_name(adapter, "an adapter")
+    return Origin(_checked_name(adapted if source is None else source, "a model"), adapted, revision)
+
+
+def _checked_name(source: object, kind: str) -> str | Path:
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str) or not text.strip() or any(character < " " for character in text):
-        raise BadArgument(f"a model is named by a Hub id, a folder or a URL, not by {source!r}")
+        raise BadArgument(f"{kind} is named by a Hub id, a folder or a URL, not by {source!r}")
     return text if isinstance(source, str) else Path(text)
 
 
-async def _find_from_browser(source: str) -> Folder:
+async def _find_from_browser(origin: Origin) -> Folder:
+    source, adapter, revision = str(origin.source), origin.adapter, origin.revision
     site = {} if is_url(source) else await _site_packs()
-    if source in site:
-        return host.open_folder(site[source])
-    # `owner/model` could be a relative URL too.
-    for location in [source, f"{HUB}/{source}/resolve/main/"] if is_hub_id(source) else [source]:
+    if str(origin) in site:
+        return host.open_folder(site[str(origin)])
+    if adapter not in (None, origin.source) or (revision and not is_hub_id(source)):
+        cause = f"this site has no pack of {origin}, and a browser loads only packs"
+        raise LoadError(f"{cause}; give `serve` or `export` the same --model, --adapter and --revision")
+    locations = [] if revision else [source]  # `owner/model` could be a relative URL too.
+    if is_hub_id(source):
+        locations.append(f"{HUB}/{source}/resolve/{quote(revision or 'main', safe='')}/")
+    for location in locations:
         folder = host.open_folder(location)
         try:
             if is_manifest((await folder.fetch(MANIFEST)).read()):

@@ -44,8 +44,10 @@ def _documented_by(counterpart: type) -> Callable[[type[T]], type[T]]:
 
 
 def load(
-    source: loader.Source,
+    source: loader.Source | None = None,
     *,
+    adapter: loader.Source | None = None,
+    revision: str | None = None,
     quant: str = "auto",
     device: str = "auto",
     context: int | None = None,
@@ -56,6 +58,8 @@ def load(
     def start() -> Awaitable[AsyncModel]:
         return loader.load(
             source,
+            adapter=adapter,
+            revision=revision,
             quant=quant,
             device=device,
             context=context,
@@ -67,7 +71,7 @@ def load(
     return Model(_wait(start))
 
 
-def shared(source: loader.Source, *, progress: Progress | None = None, **options: Any) -> "Model":
+def shared(source: loader.Source | None = None, *, progress: Progress | None = None, **options: Any) -> "Model":
     return _blocking(_wait(lambda: loader.shared(source, progress=progress, **options)))
 
 

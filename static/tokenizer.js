@@ -27,6 +27,7 @@ export function openTokenizer(library, bytes) {
   const tokenizer = new library.Tokenizer(definition, { clean_up_tokenization_spaces: false });
   for (const step of steps(tokenizer.normalizer)) {
     if (step instanceof library.BertNormalizer) step.normalize = (text) => normalizeForBert(text, step.config);
+    if (step.charsmap) step.normalize = precompiledNormalizer(step.charsmap);
   }
   const settings = steps(definition.pre_tokenizer);
   steps(tokenizer.pre_tokenizer).forEach((step, index) => patchPreTokenizer(step, settings[index], library));
@@ -46,7 +47,9 @@ export function openTokenizer(library, bytes) {
     encode: (text, addSpecial) => tokenizer.encode(text, { add_special_tokens: addSpecial }).ids,
     encodePair(first, second) {
       const { ids, token_type_ids } = tokenizer.encode(first, { text_pair: second, return_token_type_ids: true });
-      return [ids, token_type_ids ?? ids.map(() => 0)];
+      // With no template, the native library still gives the second text the type 1.
+      const boundary = tokenizer.encode(first).ids.length;
+      return [ids, token_type_ids ?? ids.map((_, index) => Number(index >= boundary))];
     },
     escapingEncoder(tokens, mark) {
       const variant = escapingVariant(tokenizer, new Set(tokens), mark, spellings);
@@ -143,6 +146,37 @@ function normalizeForBert(text, { clean_text, handle_chinese_chars, strip_accent
   return lowercase ? text.replaceAll("Σ", "σ").toLowerCase() : text;
 }
 
+/** SentencePiece's normalizer, for which the library only guesses NFKC. `charsmap` has a trie, then the replacements. */
+function precompiledNormalizer(charsmap) {
+  const bytes = Uint8Array.from(atob(charsmap), (byte) => byte.charCodeAt(0));
+  const [trieBytes] = new Uint32Array(bytes.buffer, 0, 1);
+  const trie = new Uint32Array(bytes.buffer, 4, trieBytes / 4); // a double array, as the Darts library lays it out
+  const replacements = bytes.subarray(4 + trieBytes);
+  const children = (node) => node ^ ((trie[node] >>> 10) << ((trie[node] & 0x200) >>> 6));
+  const [encoder, decoder] = [new TextEncoder(), new TextDecoder("utf-8", { ignoreBOM: true })];
+
+  /** What replaces the shortest beginning of `text` that the trie has. */
+  function replacement(text) {
+    let node = children(0);
+    for (const byte of encoder.encode(text)) {
+      const unit = trie[node ^ byte];
+      if (byte === 0 || (unit & 0x800000ff) !== byte) return undefined;
+      node = children(node ^ byte);
+      if (unit & 0x100) {
+        const start = trie[node] & 0x7fffffff;
+        return decoder.decode(replacements.subarray(start, replacements.indexOf(0, start)));
+      }
+    }
+  }
+
+  // The native library replaces a grapheme of under six bytes as a whole, and any other character by character.
+  const byCharacter = (grapheme) => Array.from(grapheme, (each) => replacement(each) ?? each).join("");
+  const normalize = ({ segment }) =>
+    (encoder.encode(segment).length < 6 ? replacement(segment) : undefined) ?? byCharacter(segment);
+  const graphemes = new Intl.Segmenter();
+  return (text) => Array.from(graphemes.segment(text), normalize).join("");
+}
+
 function patchPreTokenizer(step, settings, library) {
   const rewrite = (change) => (step.pattern = new RegExp(change(step.pattern.source), step.pattern.flags));
   if (step instanceof library.DigitsPreTokenizer) {
@@ -151,6 +185,8 @@ function patchPreTokenizer(step, settings, library) {
     rewrite((source) => source.replaceAll("\\s", "\\p{White_Space}").replaceAll("\\S", "\\P{White_Space}"));
   } else if (step instanceof library.BertPreTokenizer) {
     step.pre_tokenize_text = (text) => text.replace(BERT_PUNCTUATION, " $& ").split(SPACES).filter(Boolean);
+  } else if (settings.type === "WhitespaceSplit") {
+    step.pre_tokenize_text = (text) => text.split(SPACES).filter(Boolean);
   } else if (step instanceof library.SplitPreTokenizer) {
     rewrite((source) => source.replaceAll("'[sS]", "'[sSſ]")); // Natively, (?i:'s) also matches the long s.
     step.pre_tokenize_text = (text) => split(text, step.pattern, settings);

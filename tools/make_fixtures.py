@@ -10,13 +10,15 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from fixtures.adapters import write_adapters
 from fixtures.chats import write_chats
-from fixtures.embedders import write_embedders
+from fixtures.embedders import write_embedders, write_encoders
 from fixtures.families import FAMILIES
 from fixtures.real import write_greedy_replies, write_tool_loop
 from fixtures.rerankers import write_rerankers
 from fixtures.templates import write_trl_hashes
 from fixtures.tiny import write_tiny_checkpoint
+from fixtures.tokenizer_files import write_tokenizer_ids
 
 DATA = Path(__file__).resolve().parent.parent / "tests" / "data"
 
@@ -25,6 +27,9 @@ WRITERS = {
     "chats": partial(write_chats, DATA / "chats.json"),
     "trl": partial(write_trl_hashes, DATA / "trl.json"),
     "embedders": partial(write_embedders, DATA),
+    "encoders": partial(write_encoders, DATA),
+    "adapters": partial(write_adapters, DATA),
+    "tokenizer_files": partial(write_tokenizer_ids, DATA / "tokenizer_files.json"),
     "rerankers": partial(write_rerankers, DATA),
     "smollm2_135m": partial(write_greedy_replies, "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2_135m.json"),
     "granite_350m": partial(write_tool_loop, "ibm-granite/granite-4.0-350m", DATA / "granite_350m.json"),

@@ -11,6 +11,7 @@ from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.models import DEFAULT_CONTEXT
 from pyweb.nn.step import MAX_SEQUENCES
+from pyweb.weights.source import Origin
 
 if TYPE_CHECKING:
     from playwright.sync_api import Locator, Page
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 def bench(
     model: options.ModelOption = options.DEFAULT_MODEL,
+    adapter: options.AdapterOption = None,
+    revision: options.RevisionOption = None,
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
@@ -41,6 +44,8 @@ def bench(
         with progress_bars() as progress:
             loaded = await pyweb.load(
                 model,
+                adapter=adapter,
+                revision=revision,
                 quant=quant,
                 device=device,
                 context=context,
@@ -53,7 +58,11 @@ def bench(
 
     if browser and device not in ("auto", "gpu"):
         raise pyweb.BadArgument("the page runs on the GPU; leave out --device")
-    result = _in_browser(trial, model, quant, context, attention) if browser else asyncio.run(natively())
+    result = (
+        _in_browser(trial, Origin(model, adapter, revision), quant, context, attention)
+        if browser
+        else asyncio.run(natively())
+    )
     if as_json:
         print_json(result)
         return
@@ -71,7 +80,7 @@ def bench(
             print(f"{row['kernel']:<36}{row['dispatches']:>10}{timing}")
 
 
-def _in_browser(trial: Trial, model: str, quant: str, context: int | None, attention: str) -> dict[str, Any]:
+def _in_browser(trial: Trial, origin: Origin, quant: str, context: int | None, attention: str) -> dict[str, Any]:
     from pyweb.cli.site_options import build_site
     from pyweb.server.chromium import find_chromium, open_in_chromium
     from pyweb.server.http import create_app
@@ -79,7 +88,10 @@ def _in_browser(trial: Trial, model: str, quant: str, context: int | None, atten
 
     find_chromium()
     with progress_bars() as progress:
-        site = build_site([model], quant, context, progress=progress, attention=attention)
+        model, adapter, revision = origin
+        site = build_site(
+            [model], quant, context, progress=progress, attention=attention, adapter=adapter, revision=revision
+        )
         app = create_app(site, ensure_runtime(progress))
     with open_in_chromium(app) as page:
         return measure_in_page(page, trial)

@@ -17,6 +17,8 @@ _DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 def embed(
     file: Annotated[Path | None, typer.Argument(help="A text on each line. Without it, piped input.")] = None,
     model: options.ModelOption = _DEFAULT_MODEL,
+    adapter: options.AdapterOption = None,
+    revision: options.RevisionOption = None,
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
@@ -29,7 +31,15 @@ def embed(
     """Print a vector for each line of text that is not blank."""
     prefix = prefix and as_typed(prefix, "--prefix")
     lines = read_lines(file)
-    load = partial(pyweb.sync.load, quant=quant, device=device, context=context, attention=attention)
+    load = partial(
+        pyweb.sync.load,
+        adapter=adapter,
+        revision=revision,
+        quant=quant,
+        device=device,
+        context=context,
+        attention=attention,
+    )
     with progress_bars() as progress, load(model, progress=progress) as loaded:
         progress("embed", 0, len(lines))  # The bar shows while the lines are checked, too.
         with naming_lines(lines):

@@ -10,6 +10,8 @@ from pyweb.cli.terminal import notice, progress_bars
 def export(
     out: Annotated[Path, typer.Argument(help="A new or empty folder, or an earlier export.")],
     model: options.ModelsOption = None,
+    adapter: options.FirstAdapterOption = None,
+    revision: options.RevisionOption = None,
     quant: options.QuantOption = "auto",
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
@@ -26,7 +28,19 @@ def export(
 
     check_replaceable(out)  # A bad folder should fail before any download.
     with progress_bars() as progress:
-        site = build_site(model, quant, context, script, page, include, package, progress, attention)
+        site = build_site(
+            model,
+            quant,
+            context,
+            script,
+            page,
+            include,
+            package,
+            progress,
+            attention,
+            adapter=adapter,
+            revision=revision,
+        )
         size = write_site(site_files(site, ensure_runtime(progress)), out, progress)
     models = ", ".join(pack.name for pack in site.packs) or "no model"
     notice(f"Wrote {size / 1e6:,.1f} MB, with {models}. Put it on any https host, or try python -m http.server.")

@@ -7,8 +7,19 @@ import typer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SOURCES = "A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL."
+_ADAPTER = "A LoRA adapter's folder or Hub id."
+
+
+def _as_default_model(context: typer.Context, adapter: str | None) -> str | None:
+    """With no --model, the adapter is the source, and finds its own base."""
+    if adapter is not None:
+        context.default_map = {"model": adapter}
+    return adapter
+
 
 ModelOption = Annotated[str, typer.Option(help=_SOURCES)]
+AdapterOption = Annotated[str | None, typer.Option(help=_ADAPTER, callback=_as_default_model, is_eager=True)]
+RevisionOption = Annotated[str | None, typer.Option(help="The Hub model's commit, tag or branch.")]
 QuantOption = Annotated[str, typer.Option(help="auto, q4tp, q8 or f16.")]
 DeviceOption = Annotated[str, typer.Option(help="auto, gpu or cpu.")]
 ContextOption = Annotated[
@@ -21,6 +32,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 ModelsOption = Annotated[
     list[str] | None, typer.Option("--model", help=f"{_SOURCES} May repeat.", show_default=DEFAULT_MODEL)
 ]
+FirstAdapterOption = Annotated[str | None, typer.Option(help=f"{_ADAPTER} It goes with the first --model.")]
 ScriptOption = Annotated[Path | None, typer.Option(help="A script whose @pyweb.expose functions replace the chat.")]
 PageOption = Annotated[Path | None, typer.Option(help="An HTML file that calls the script, in place of the form.")]
 IncludeOption = Annotated[

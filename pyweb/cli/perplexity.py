@@ -22,6 +22,8 @@ def perplexity(
     against: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to compare with. A checkpoint is loaded at f16.")
     ] = None,
+    adapter: options.AdapterOption = None,
+    revision: options.RevisionOption = None,
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     context: Annotated[int | None, typer.Option(help="Tokens in each window.", show_default=str(_WINDOW))] = None,
@@ -36,7 +38,10 @@ def perplexity(
         async with AsyncExitStack() as stack:
             progress = stack.enter_context(progress_bars())
             load = partial(pyweb.load, context=context, progress=progress)
-            tested = await stack.enter_async_context(await load(model, quant=quant, device=device, attention=attention))
+            tested = await load(
+                model, adapter=adapter, revision=revision, quant=quant, device=device, attention=attention
+            )
+            await stack.enter_async_context(tested)
             window, reference = min(context or _WINDOW, tested.info.context), None
             if against is not None:
                 try:

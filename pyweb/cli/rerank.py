@@ -16,6 +16,8 @@ def rerank(
     query: Annotated[str, typer.Argument(help="What to look for.")],
     file: Annotated[Path | None, typer.Argument(help="A document on each line. Without it, piped input.")] = None,
     model: options.ModelOption = DEFAULT_RERANKER,
+    adapter: options.AdapterOption = None,
+    revision: options.RevisionOption = None,
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
@@ -25,7 +27,7 @@ def rerank(
 ) -> None:
     """Print the lines of a text with their scores for a query, the best first."""
     query, lines = as_typed(query, "the query"), read_lines(file)
-    load = partial(pyweb.sync.load, quant=quant, device=device, context=context)
+    load = partial(pyweb.sync.load, adapter=adapter, revision=revision, quant=quant, device=device, context=context)
     with progress_bars() as progress, load(model, progress=progress) as loaded, naming_lines(lines):
         progress("rerank", 0, len(lines))  # The bar shows while the lines are checked, too.
         scores = loaded.rerank(query, lines.values(), progress, truncate=truncate)

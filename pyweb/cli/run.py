@@ -25,6 +25,8 @@ _sampler_option = partial(typer.Option, rich_help_panel="Sampling (defaults come
 def run(
     prompt: Annotated[str | None, typer.Argument(help="Piped input is added to it. With neither, chat.")] = None,
     model: options.ModelOption = options.DEFAULT_MODEL,
+    adapter: options.AdapterOption = None,
+    revision: options.RevisionOption = None,
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
@@ -76,7 +78,14 @@ def run(
     check_before_loading(settings)
     with terminal.progress_bars() as progress:
         loaded = pyweb.sync.load(
-            model, quant=quant, device=device, context=context, attention=attention, progress=progress
+            model,
+            adapter=adapter,
+            revision=revision,
+            quant=quant,
+            device=device,
+            context=context,
+            attention=attention,
+            progress=progress,
         )
     with loaded:
         if text is None:

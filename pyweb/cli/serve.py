@@ -15,12 +15,15 @@ from pyweb.errors import BadArgument
 from pyweb.loader import check_options
 from pyweb.results import Progress
 from pyweb.weights.pack import Pack
+from pyweb.weights.source import Origin
 
 _KEY_VARIABLE = "PYWEB_API_KEY"
 
 
 def serve(
     models: options.ModelsOption = None,
+    adapter: options.FirstAdapterOption = None,
+    revision: options.RevisionOption = None,
     quant: options.QuantOption = "auto",
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
@@ -81,10 +84,24 @@ def serve(
         whole_number("--kv-cache-tokens", kv_cache_tokens, least=context or 1)
     if check:
         find_chromium()
-    opened: dict[str, Pack] = {}
+    opened: dict[Origin, Pack] = {}
 
     def build(progress: Progress) -> Site:
-        site = build_site(models, quant, context, script, page, includes, packages, progress, attention, api, opened)
+        site = build_site(
+            models,
+            quant,
+            context,
+            script,
+            page,
+            includes,
+            packages,
+            progress,
+            attention,
+            api,
+            opened,
+            adapter,
+            revision,
+        )
         return dataclasses.replace(site, reloads=reload)
 
     def rebuild() -> None:

@@ -12,11 +12,11 @@ from pyweb.results import Progress, no_progress
 from pyweb.server.bundle import read_application
 from pyweb.server.site import Site
 from pyweb.weights.pack import Pack
-from pyweb.weights.source import is_url
+from pyweb.weights.source import Origin, is_url
 
 
 def build_site(
-    sources: Sequence[str] | None,
+    sources: Sequence[str | Path] | None,
     quant: str = "auto",
     context: int | None = None,
     script: Path | None = None,
@@ -26,19 +26,28 @@ def build_site(
     progress: Progress = no_progress,
     attention: str = "dense",
     api: bool = False,
-    opened: dict[str, Pack] | None = None,
+    opened: dict[Origin, Pack] | None = None,
+    adapter: str | Path | None = None,
+    revision: str | None = None,
 ) -> Site:
     """Checks the flags and the developer's files before any download. With `api`, the models also run natively.
 
     `opened` keeps the packs by source, so that the next call with it does not look for them again.
+    `adapter` and `revision` go with the first source.
     """
     opened = {} if opened is None else opened
     context = check_options(context, attention)
+
+    def open_packs(default: list[str]) -> dict[Origin, Pack]:
+        named = sources or ([adapter] if adapter else default)
+        origins = [Origin(source) if i else Origin(source, adapter, revision) for i, source in enumerate(named)]
+        return _open_packs(origins, quant, context, attention, progress, opened)
+
     if script is None:
         for flag, value in ("--page", page), ("--include", includes), ("--package", packages):
             if value:
                 raise BadArgument(f"{flag} belongs to a script; name one with --script")
-        served = list(_open_packs(sources or [DEFAULT_MODEL], quant, context, attention, progress, opened).values())
+        served = list(open_packs([DEFAULT_MODEL]).values())
         if not api and all(pack.pooling for pack in served):  # Not an error: other sites may load these packs.
             notice("An embedding model or a reranker cannot chat; add a --model that can, or call it from a --script.")
         return Site(served, context, attention=attention)
@@ -49,11 +58,11 @@ def build_site(
     if application.packages:
         notice(f"Packages: {', '.join(f'{each.name} {each.version}' for each in application.packages)}.")
     mentioned = application.script.mentions
-    sources = sources or ([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else [])
-    packs = _open_packs(sources, quant, context, attention, progress, opened)
+    packs = open_packs([DEFAULT_MODEL] if mentioned(DEFAULT_MODEL) else [])
     # A source may be a private path, so the site lists it as an alias only if the script, which is public, has it too.
-    aliases = {source: pack for source, pack in packs.items() if source != pack.name and mentioned(source)}
-    names = [*aliases, *(pack.name for pack in packs.values())]
+    public = [origin for origin in packs if all(mentioned(str(part)) for part in origin if part)]
+    aliases = {str(origin): packs[origin] for origin in public if str(origin) != packs[origin].name}
+    names = [*(origin.source for origin in public), *(pack.name for pack in packs.values())]
     for name in application.script.loaded_models():
         if name not in names and not is_url(name):
             notice(f"{script.name} loads {name}, which is not on this site; add --model {name} unless it is hosted.")
@@ -66,12 +75,17 @@ def load_options(pack: Pack, packs: Iterable[Pack], context: int | None, attenti
 
 
 def _open_packs(
-    sources: Sequence[str], quant: str, context: int | None, attention: str, progress: Progress, opened: dict[str, Pack]
-) -> dict[str, Pack]:
-    for source in sources:
-        if source not in opened:
-            opened[source] = asyncio.run(open_pack(source, quant, progress))
-    packs = {source: opened[source] for source in sources}
+    origins: Sequence[Origin],
+    quant: str,
+    context: int | None,
+    attention: str,
+    progress: Progress,
+    opened: dict[Origin, Pack],
+) -> dict[Origin, Pack]:
+    for origin in origins:
+        if origin not in opened:
+            opened[origin] = asyncio.run(open_pack(origin.source, quant, progress, origin.adapter, origin.revision))
+    packs = {origin: opened[origin] for origin in origins}
     for pack in packs.values():
         # Building the network raises now for a context or config that would otherwise fail in the visitor's tab.
         build_network(pack, *load_options(pack, packs.values(), context, attention))

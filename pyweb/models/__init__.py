@@ -17,7 +17,7 @@ from pyweb.weights.pooling import Pooling
 
 __all__ = ["DEFAULT_CONTEXT", "Blueprint", "Decoder", "Network", "build", "wanted_tensors"]
 
-FAMILIES = sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
+FAMILIES = sorted(module.name.replace("xlm_", "xlm-") for module in pkgutil.iter_modules(__path__))
 DEFAULT_CONTEXT = 8192
 
 
@@ -39,7 +39,7 @@ def build(
     if config.has("quantization_config"):
         method = config.section("quantization_config").get("quant_method", str, "an unnamed method")
         raise Unsupported(f"this checkpoint is quantized with {method}; use one in f32, f16 or bf16, or a GGUF file")
-    module = importlib.import_module(f"{__name__}.{family}")
+    module = importlib.import_module(f"{__name__}.{family.replace('-', '_')}")
     config = config.over(Config(getattr(module, "DEFAULTS", {})))
     longest = longest_context(config)
     if context is not None and context > longest:

@@ -1,4 +1,7 @@
-"""Gemma 3: a norm on both sides of each layer, `1 + weight` in every norm, and mostly sliding windows."""
+"""Gemma 3: a norm on both sides of each layer, `1 + weight` in every norm, and mostly sliding windows.
+
+EmbeddingGemma is the same network as an encoder, whose window is shared between the two sides of a token.
+"""
 
 from pyweb.nn import Attention, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
 from pyweb.nn.graph import Value
@@ -30,6 +33,8 @@ class Block:
         queries, kv, width = head_shape(config)
         scale = config.number("query_pre_attn_scalar") ** -0.5
         window = config.size("sliding_window") if kind == SLIDING else None
+        if window and not weights.causal:
+            window = window // 2 + 1
         heads = Heads(queries, kv, width, scale, rotated=width, norm=HeadNorm(config.eps, offset=1.0), window=window)
         self.attention = Attention(weights / "self_attn", config, heads, rope=_rope(config, kind))
         self.mlp = GatedMlp(weights / "mlp", config, activation="hidden_activation")
@@ -45,6 +50,8 @@ class Block:
 
 def network(config: Config, weights: Blueprint) -> Decoder:
     config.refuse("attn_logit_softcapping", "final_logit_softcapping")
+    if config.flag("use_bidirectional_attention") and weights.embeds:
+        weights.attend_both_ways()
     period = config.size("sliding_window_pattern")
     kinds = config.layer_types((FULL, SLIDING), [SLIDING if (i + 1) % period else FULL for i in range(config.layers)])
     blocks = [Block(layer, config, kind) for layer, kind in zip(layer_weights(weights, config), kinds, strict=True)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyweb.nn.graph import Tensor
 from pyweb.nn.ops.activations import ACTIVATIONS, sigmoid
+from pyweb.nn.ops.norm import norm_reference
 from pyweb.weights.formats import Floats
 
 HEAD_ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = ACTIVATIONS | {
@@ -30,3 +31,12 @@ class Dense:
     def __call__(self, x: Floats) -> Floats:
         y = x @ self.weight.array.T
         return HEAD_ACTIVATIONS[self.activation](y + self.bias.array if self.bias else y)
+
+
+@dataclass(frozen=True)
+class HostLayerNorm:
+    weight: HostArray
+    eps: float
+
+    def __call__(self, x: Floats) -> Floats:
+        return norm_reference(x - x.mean(axis=1, keepdims=True), self.weight.array, self.eps, offset=0.0)

@@ -169,9 +169,10 @@ class Decoder:
         table_scale: float = 1.0,
         logit_scale: float = 1.0,
     ) -> None:
-        config.refuse("use_bidirectional_attention")
-        if not config.flag("is_causal", True):
-            raise Unsupported("is_causal in config.json is false; pyweb attends in both directions only in BERT models")
+        if weights.causal:
+            config.refuse("use_bidirectional_attention")
+        if weights.causal and not config.flag("is_causal", True):
+            raise Unsupported("is_causal in config.json is false; pyweb attends in both directions only in encoders")
         self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
         self.table, self.table_scale = weights.table("model.embed_tokens", self.vocabulary, self.hidden), table_scale
         self.blocks = blocks

@@ -1,20 +1,22 @@
 """Reads a Hugging Face checkpoint's tensors, a few rows at a time."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyweb.errors import LoadError, Unsupported
 from pyweb.host.native.files import map_file, unreadable
+from pyweb.host.protocols import MemoryBlob
 from pyweb.results import Progress
 from pyweb.weights.formats import Floats
-from pyweb.weights.parsing import damaged, is_inner_path, json_object
-from pyweb.weights.repository import Repository, read_text
+from pyweb.weights.parsing import MAX_BYTES, damaged, is_inner_path, json_object
+from pyweb.weights.repository import DENSE_WEIGHTS, Repository, read_text
 from pyweb.weights.safetensors import ITEM_BYTES, HeaderEntry, read_header
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -25,10 +27,22 @@ _NESTINGS = ("model.language_model.", "language_model.model.", "")
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 _COMPARED_AT_ONCE = 1 << 22
+_USUAL_HEADER_BYTES = 1 << 16
 
 
-class _MissingTensor(LoadError):
-    pass
+class MissingTensor(LoadError):
+    tensor: str
+
+
+class Readable(Protocol):
+    """A tensor of a checkpoint, perhaps with an adapter merged into it."""
+
+    def read(self, start: int, count: int) -> Floats:
+        """Reads `count` consecutive weights as f32."""
+
+    @property
+    def size(self) -> int:
+        """Its bytes as they are stored."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,6 @@ class CheckpointTensor:
     entry: HeaderEntry
 
     def read(self, start: int, count: int) -> Floats:
-        """Reads `count` consecutive weights as f32."""
         dtype = self.entry.dtype
         values = read_array(self.path, _STORAGE[dtype], count, self.entry.start + start * ITEM_BYTES[dtype])
         if dtype == "BF16":  # A bf16 is the upper half of an f32.
@@ -60,8 +73,19 @@ def read_array(path: Path, dtype: str, count: int, offset: int) -> NDArray[Any]:
     return values
 
 
+def has_weights(repository: Repository) -> bool:
+    return _SINGLE in repository.files or _INDEX in repository.files
+
+
 def weight_files(repository: Repository, tensors: Collection[str]) -> list[str]:
     """The files that hold these tensors, found without downloading any weights."""
+    dense = [file for folder, file in DENSE_WEIGHTS.items() if any(name.startswith(f"{folder}/") for name in tensors)]
+    if missing := [file for file in dense if file not in repository.files]:
+        raise LoadError(f"{repository.name} lacks {missing[0]}; save the model again with sentence-transformers")
+    return _network_files(repository, [name for name in tensors if "/" not in name]) + dense
+
+
+def _network_files(repository: Repository, tensors: Collection[str]) -> list[str]:
     if _SINGLE in repository.files:
         return [_SINGLE]
     if _INDEX not in repository.files:
@@ -82,52 +106,94 @@ def weight_files(repository: Repository, tensors: Collection[str]) -> list[str]:
     return sorted({homes[tensor] for tensor in tensors})
 
 
+def peek_header(repository: Repository, file: str) -> dict[str, HeaderEntry]:
+    """Lists the tensors of a safetensors file, and downloads only its header."""
+
+    def beginning(stop: int) -> tuple[int, bytes]:
+        with repository.stream(file, stop) as (size, chunks):
+            return size, bytes(islice(chain.from_iterable(chunks), stop))
+
+    size, data = beginning(_USUAL_HEADER_BYTES)
+    if len(data) < (stop := 8 + int.from_bytes(data[:8], "little")) <= min(size, 8 + MAX_BYTES):
+        size, data = beginning(stop)
+    return read_header(MemoryBlob(memoryview(data)), f"{repository.name}/{file}", size)
+
+
+def open_file(path: Path) -> dict[str, CheckpointTensor]:
+    return {name: CheckpointTensor(path, entry) for name, entry in read_header(map_file(path), str(path)).items()}
+
+
+def check_tensors(repository: Repository, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuses a checkpoint that does not have tensors of these shapes, before its weights are downloaded."""
+    files = weight_files(repository, shapes)
+    found = {_prefix(file) + name: entry for file in files for name, entry in peek_header(repository, file).items()}
+    _checked_names(repository, shapes, found)
+
+
 def open_tensors(
-    repository: Repository, files: Sequence[str], shapes: dict[str, tuple[int, ...]], progress: Progress
+    repository: Repository, shapes: Mapping[str, tuple[int, ...]], progress: Progress
 ) -> dict[str, CheckpointTensor]:
-    """Fetches `files`, and finds each tensor of `shapes` in them, with its type and shape checked."""
-    folder = repository.fetch(files, progress)
-    found = {
-        name: CheckpointTensor(path, entry)
-        for path in (folder / file for file in files)
-        for name, entry in read_header(map_file(path), str(path)).items()
-    }
-    found = {name: found[stored] for name, stored in _stored_names(repository, shapes, found).items()}
+    """Fetches the files that hold the tensors of `shapes`, and finds each, with its type and shape checked."""
+    folder = repository.fetch(files := weight_files(repository, shapes), progress)
+    found = {_prefix(file) + name: tensor for file in files for name, tensor in open_file(folder / file).items()}
+    names = _checked_names(repository, shapes, {name: tensor.entry for name, tensor in found.items()})
+    return {name: found[stored] for name, stored in names.items()}
+
+
+def check_type(repository: Repository, name: str, entry: HeaderEntry) -> None:
+    if entry.dtype not in _STORAGE:
+        raise Unsupported(f"{repository.name} stores {name} as {entry.dtype!r}; pyweb reads {', '.join(_STORAGE)}")
+
+
+def _prefix(file: str) -> str:
+    """Every Dense module calls its tensors the same, so pyweb puts the module's folder before their names."""
+    return file.removesuffix(_SINGLE) if file in DENSE_WEIGHTS.values() else ""
+
+
+def _checked_names(
+    repository: Repository, shapes: Mapping[str, tuple[int, ...]], entries: Mapping[str, HeaderEntry]
+) -> dict[str, str]:
+    names = _stored_names(repository, shapes, entries)
     for name, shape in shapes.items():
-        entry = found[name].entry
-        if entry.dtype not in _STORAGE:
-            raise Unsupported(f"{repository.name} stores {name} as {entry.dtype!r}; pyweb reads {', '.join(_STORAGE)}")
+        check_type(repository, name, entry := entries[names[name]])
         if entry.shape != shape:
             cause = f"{repository.name} stores {name} with shape {list(entry.shape)}, but its config.json implies"
             raise LoadError(f"{cause} {list(shape)}; check that the two belong together")
-    return found
+    return names
 
 
 def stores_own_head(repository: Repository, shape: tuple[int, ...], progress: Progress) -> bool:
     """Whether the checkpoint stores an output head that differs from its token table."""
     shapes = dict.fromkeys((TABLE, HEAD), shape)
     try:
-        table, head = open_tensors(repository, weight_files(repository, shapes), shapes, progress).values()
-    except _MissingTensor:
+        table, head = open_tensors(repository, shapes, progress).values()
+    except MissingTensor:
         return False
     total = math.prod(shape)
     blocks = ((start, min(_COMPARED_AT_ONCE, total - start)) for start in range(0, total, _COMPARED_AT_ONCE))
     return not all(np.array_equal(table.read(*block), head.read(*block)) for block in blocks)
 
 
+def spellings(tensor: str) -> list[str]:
+    """The names that a checkpoint or an adapter may have for one of our tensors, the likeliest first."""
+    found = []
+    for name in tensor, *(tensor.replace(new, old) for new, old in _OLD_NAMES.items() if tensor.endswith(new)):
+        nested = [nesting + name.removeprefix("model.") for nesting in _NESTINGS]
+        found += [name, *nested, *(f"{wrapper}.{name}" for wrapper in ("language_model", "bert", "roberta"))]
+    return found
+
+
 def _stored_names(repository: Repository, tensors: Collection[str], stored: Collection[str]) -> dict[str, str]:
     """Maps our name for each tensor to the one that this checkpoint uses."""
 
     def find(tensor: str) -> str:
-        names = [tensor, *(tensor.replace(new, old) for new, old in _OLD_NAMES.items() if tensor.endswith(new))]
-        if tensor == TABLE and HEAD not in tensors:  # Of two tied tensors, either may be the one that was saved.
-            names.append(HEAD)
-        for name in names:
-            nested = [nesting + name.removeprefix("model.") for nesting in _NESTINGS]
-            for spelling in name, *nested, f"language_model.{name}", f"bert.{name}":
-                if spelling in stored:
-                    return spelling
+        # Of two tied tensors, either may be the one that was saved.
+        for spelling in spellings(tensor) + (spellings(HEAD) if tensor == TABLE and HEAD not in tensors else []):
+            if spelling in stored:
+                return spelling
         cause = f"{repository.name} lacks the tensor {tensor}, which its config.json calls for"
-        raise _MissingTensor(f"{cause}; check that the two belong together")
+        error = MissingTensor(f"{cause}; check that the two belong together")
+        error.tensor = tensor
+        raise error
 
     return {tensor: find(tensor) for tensor in tensors}

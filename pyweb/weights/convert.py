@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -16,14 +17,25 @@ from pyweb.host.native.files import map_file, sha256_hex
 from pyweb.host.protocols import MemoryBlob
 from pyweb.results import Progress
 from pyweb.weights.atomic import keep_only
-from pyweb.weights.checkpoint import HEAD, TABLE, CheckpointTensor, open_tensors, stores_own_head, weight_files
+from pyweb.weights.checkpoint import (
+    HEAD,
+    TABLE,
+    MissingTensor,
+    Readable,
+    check_tensors,
+    open_tensors,
+    stores_own_head,
+    weight_files,
+)
 from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Q4TP, Q8, Floats, Format, Planes, TensorSpec
+from pyweb.weights.lora import Adapter
 from pyweb.weights.manifest import MANIFEST, File, Manifest, StoredTensor, parse_manifest
-from pyweb.weights.pack import SETTINGS, TOKENIZER, max_bytes
+from pyweb.weights.pack import SETTINGS, TOKENIZER
 from pyweb.weights.parsing import damaged, json_object, read_limited
-from pyweb.weights.pooling import POOLING_FILES, Pooling, read_pooling
+from pyweb.weights.pooling import POOLING_FILES, Pooling, architecture, read_pooling
 from pyweb.weights.quantize import check_weights, encode
 from pyweb.weights.repository import Repository, read_text
+from pyweb.weights.tokenizer_files import ADDED_TOKENS, reconciled_tokenizer
 from pyweb.weights.writer import PackWriter, write_file
 
 CONVERTER_VERSION = 2
@@ -31,6 +43,9 @@ CONVERTER_VERSION = 2
 BLOCK_WEIGHTS = 1 << 18
 """How many weights are quantized at a time: few enough to stay in a core's cache."""
 MAX_THREADS = 8
+_OTHER_TASK = re.compile("For(SequenceClassification|TokenClassification|QuestionAnswering)$")
+_WITH_TOKENIZER_CONFIG = ("special_tokens_map.json", ADDED_TOKENS, "chat_template.jinja", "chat_template.json")
+"""The files that would overrule a `tokenizer_config.json` that they were not saved with."""
 
 
 class WantedTensors(Protocol):
@@ -69,37 +84,54 @@ def choose_format(spec: TensorSpec, quant: str) -> Format:
 class Conversion:
     """Converts a checkpoint. The constructor refuses what it can before any weights are downloaded."""
 
-    def __init__(self, repository: Repository, quant: str, wanted_tensors: WantedTensors) -> None:
-        self._repository = repository
+    def __init__(
+        self, repository: Repository, quant: str, wanted_tensors: WantedTensors, adapter: Repository | None = None
+    ) -> None:
+        self._repository, self._name = repository, (adapter or repository).name
         self._calibrator: Calibrator | None = None
         if "config.json" not in repository.files:
             raise LoadError(f"{repository.name} has no config.json or pack manifest; name a checkpoint or a pack")
-        self._config = json_object(self._read("config.json"), f"{repository.name}/config.json")
-        settings = {name: self._read(name) for name in SETTINGS if name in repository.files}
-        self._wanted = partial(wanted_tensors, pooling=read_pooling(settings, repository.name))
-        self._specs = self._wanted(self._config)
-        self._weight_files = weight_files(repository, self._specs)
-        if TOKENIZER not in repository.files:
+        self._adapter = Adapter(adapter) if adapter else None
+        self._files = _read_settings(repository, adapter)
+        self._config = json_object(self._files["config.json"], f"{repository.name}/config.json")
+        pooling = read_pooling(self._files, self._name)
+        self._wanted = partial(wanted_tensors, pooling=pooling)
+        specs = self._wanted(self._config)
+        if not pooling and _OTHER_TASK.search(task := architecture(self._config)):
+            raise Unsupported(f"{repository.name} is a {task!r:.80}, whose head pyweb does not run; use another model")
+        weight_files(repository, specs)
+        if TOKENIZER not in self._files:
             raise Unsupported(f"{repository.name} has no {TOKENIZER}; write one with Transformers' `save_pretrained`")
-        parameters = sum(math.prod(spec.shape) for spec in self._specs.values())
+        parameters = sum(math.prod(spec.shape) for spec in specs.values())
         self.quant = automatic_quant(parameters) if quant == "auto" else quant
         self.revision = repository.revision
         self.converter = f"v{CONVERTER_VERSION}"
+        if self._adapter:
+            self._adapter.check(_shapes_of(specs), _shapes_of(self._wanted(self._adapted())))
+            self.revision += self._adapter.repository.revision
+        if tokenizer := reconciled_tokenizer(self._files, self._config.get("model_type"), self._name):
+            self._files[TOKENIZER] = tokenizer
+            self.revision += sha256_hex(tokenizer)
 
     def calibrated(self, calibrate: Calibrate) -> Self:
         self.quant = Q4TP.name
-        self._calibrator = calibrate(self._config, self._read(TOKENIZER))
+        self._calibrator = calibrate(self._adapted(), self._files[TOKENIZER])
         return self
 
     def write(self, folder: Path, progress: Progress) -> None:
+        self._check()
         keep_only(folder, ())
-        writer = PackWriter(folder)
-        self._add_settings(writer, progress)
-        shapes = {name: spec.shape for name, spec in self._specs.items()}
-        sources = open_tensors(self._repository, self._weight_files, shapes, progress)
-        tensors = {
-            name: StoredTensor(spec.shape, choose_format(spec, self.quant)) for name, spec in self._specs.items()
-        }
+        writer, published = PackWriter(folder), self._config
+        self._untie(progress)
+        sources: Mapping[str, Readable] = open_tensors(self._repository, self._shapes(), progress)
+        specs = self._wanted(config := self._adapted())
+        if self._adapter:
+            sources = self._adapter.merge(sources, _shapes_of(specs), progress)
+        files = self._files | ({} if config == published else {"config.json": json.dumps(config, indent=2).encode()})
+        for name in *SETTINGS, TOKENIZER:
+            if name in files:
+                writer.add_file(name, files[name])
+        tensors = {name: StoredTensor(spec.shape, choose_format(spec, self.quant)) for name, spec in specs.items()}
 
         def read(name: str, row: int | None = None) -> Floats:
             cols, count = tensors[name].cols, tensors[name].rows if row is None else 1
@@ -127,45 +159,69 @@ class Conversion:
             for name, source in unwritten.items():
                 with self._naming_in_errors(name):
                     writer.add_tensor(name, tensors[name], partial(_encode_rows, pool, source, tensors[name], advance))
-        writer.finish(self._repository.name, self.quant)
+        writer.finish(self._name, self.quant)
 
-    def _add_settings(self, writer: PackWriter, progress: Progress) -> None:
-        files = {name: self._read(name) for name in (*SETTINGS, TOKENIZER) if name in self._repository.files}
-        for name, data in files.items():
-            if name.endswith(".json") and name not in POOLING_FILES:
-                json_object(data, f"{self._repository.name}/{name}", max_bytes(name))
-        if self._untie(progress):
-            files["config.json"] = json.dumps(self._config, indent=2).encode()
-        for name, data in files.items():
-            writer.add_file(name, data)
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors to read from the checkpoint."""
+        return _shapes_of(self._wanted(self._config))
 
-    def _read(self, name: str) -> bytes:
-        """A text file re-encoded as UTF-8 with no byte-order mark, since the tokenizer reads nothing else."""
-        return read_text(self._repository, name).encode()
+    def _adapted(self) -> dict[str, Any]:
+        return self._adapter.adapt(self._config) if self._adapter else self._config
 
-    def _untie(self, progress: Progress) -> bool:
+    def _check(self) -> None:
+        """The checks that are too slow to repeat for a cached pack. None needs more than the weights' headers."""
+        from pyweb.host.native.tokenizer import NativeTokenizer
+
+        for name, data in self._files.items():
+            if name.endswith(".json") and name not in (*POOLING_FILES, TOKENIZER):
+                json_object(data, f"{self._name}/{name}")
+        NativeTokenizer(MemoryBlob(memoryview(self._files[TOKENIZER])))
+        try:
+            check_tensors(self._repository, self._shapes())
+        except MissingTensor as error:
+            if "text_config" not in self._config or error.tensor != next(iter(self._shapes())):
+                raise
+            cause = f"{self._repository.name} is a multimodal model of the type {self._config.get('model_type')!r:.60}"
+            raise Unsupported(f"{cause}, whose language model pyweb cannot find; use a text model") from None
+
+    def _untie(self, progress: Progress) -> None:
         """As in Transformers, a stored head that differs from the token table overrules a config that ties them."""
         untied = self._config | {"tie_word_embeddings": False}
         specs = self._wanted(untied)
-        if HEAD in self._specs or HEAD not in specs:
-            return False
-        if not stores_own_head(self._repository, specs[TABLE].shape, progress):
-            return False
-        self._config, self._specs, self._weight_files = untied, specs, weight_files(self._repository, specs)
-        return True
+        is_tied = HEAD in specs and HEAD not in self._shapes()
+        if is_tied and stores_own_head(self._repository, specs[TABLE].shape, progress):
+            self._config = untied
 
     @contextmanager
     def _naming_in_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except BadArgument as error:
-            cause = f"cannot convert {name} of {self._repository.name}: {error}"
+            cause = f"cannot convert {name} of {self._name}: {error}"
             raise LoadError(f"{cause}; check the checkpoint") from error
+
+
+def _shapes_of(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[int, ...]]:
+    return {name: spec.shape for name, spec in specs.items()}
+
+
+def _read_settings(repository: Repository, adapter: Repository | None) -> dict[str, bytes]:
+    """The checkpoint's text files, as UTF-8 with no byte-order mark, since the tokenizer reads nothing else.
+
+    Fine-tuning tools save the tokenizer and the chat template with an adapter, and those replace the base's.
+    """
+    names = (*SETTINGS, TOKENIZER, ADDED_TOKENS)
+    homes = {name: repository for name in names if name in repository.files}
+    if adapter:
+        if "tokenizer_config.json" in adapter.files:
+            homes = {name: home for name, home in homes.items() if name not in _WITH_TOKENIZER_CONFIG}
+        homes |= {name: adapter for name in names if name in adapter.files and name != "config.json"}
+    return {name: read_text(home, name).encode() for name, home in homes.items()}
 
 
 def _encode_rows(
     pool: Executor,
-    source: CheckpointTensor,
+    source: Readable,
     tensor: StoredTensor,
     advance: Callable[[int], None],
     start: int,

@@ -34,14 +34,15 @@ _USER_SETTINGS = {name: getattr(constants, name) for name in _DOWNLOAD_SETTINGS}
 
 
 class HubRepository:
-    """A repository at its newest commit, which is looked up once so that all files come from the same one."""
+    """A repository at one commit, by default the newest. It is looked up once, so all files come from the same."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
+        request = partial(hub.HfApi().model_info, name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         with _translated_errors(name):
             # The client never retries this request. Our waits are short, since an earlier download may do instead.
-            info = _retried(partial(hub.HfApi().model_info, name, timeout=constants.HF_HUB_ETAG_TIMEOUT), BUSY_STATUSES)
-        self.revision = info.sha or "main"
+            info = _retried(request, BUSY_STATUSES)
+        self.revision = info.sha or revision or "main"
         self.files: Collection[str] = {sibling.rfilename for sibling in info.siblings or ()}
 
     def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:
@@ -61,9 +62,9 @@ class HubRepository:
         return path.parents[name.count("/")]
 
     @contextmanager
-    def stream(self, name: str) -> Iterator[tuple[int, Iterator[bytes]]]:
+    def stream(self, name: str, stop: int | None = None) -> Iterator[tuple[int, Iterator[bytes]]]:
         url, size = self._url(name), self._metadata(name).size or 0
-        with _translated_errors(self.name, url), closing(_resuming_read(url, size)) as chunks:
+        with _translated_errors(self.name, url), closing(_resuming_read(url, size, stop)) as chunks:
             yield size, chunks
 
     def _url(self, name: str) -> str:
@@ -98,11 +99,12 @@ class Snapshot(LocalRepository):
         return self.folder
 
 
-def newest_snapshot(name: str, gguf: str | None) -> Snapshot | None:
-    """The latest download of a repository that has this GGUF file or, given none, a checkpoint."""
-    patterns = [glob.escape(gguf)] if gguf else ["tokenizer.json", "*.safetensors"]
+def newest_snapshot(name: str, gguf: str | None, revision: str | None) -> Snapshot | None:
+    """The latest download of a repository, or of one commit, that has this GGUF file or, given none, other weights."""
+    patterns = [glob.escape(gguf)] if gguf else ["*config.json", "*.safetensors"]
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots").glob("*")
-    complete = [folder for folder in snapshots if all(any(folder.glob(pattern)) for pattern in patterns)]
+    wanted = (folder for folder in snapshots if revision in (None, folder.name))
+    complete = [folder for folder in wanted if all(any(folder.glob(pattern)) for pattern in patterns)]
     newest = max(complete, key=lambda folder: folder.stat().st_mtime, default=None)
     return Snapshot(newest, name, newest.name, gguf) if newest else None
 
@@ -154,13 +156,13 @@ def _download_settings() -> Iterator[None]:
         vars(constants).update(_USER_SETTINGS)
 
 
-def _resuming_read(url: str, size: int) -> Generator[bytes, None, None]:
+def _resuming_read(url: str, size: int, stop: int | None) -> Generator[bytes, None, None]:
     """Streams a file, which the client cannot. After a cut it asks for the rest, as long as each try brings bytes."""
     start, position = -1, 0
-    while start < position < size:
+    while start < position < min(size, stop or size):
         start = position
         try:
-            for chunk in _ranged_read(url, start):
+            for chunk in _ranged_read(url, start, stop):
                 position += len(chunk)
                 yield chunk
         except Exception:  # Which exceptions mean a cut depends on the client's HTTP library.
@@ -168,9 +170,11 @@ def _resuming_read(url: str, size: int) -> Generator[bytes, None, None]:
                 raise
 
 
-def _ranged_read(url: str, start: int) -> Iterator[bytes]:
+def _ranged_read(url: str, start: int, stop: int | None) -> Iterator[bytes]:
     """One request for the bytes from `start` on, with the client's login and its waits for a busy server."""
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    if start or stop:
+        headers["Range"] = f"bytes={start}-{stop - 1 if stop else ''}"
     options: dict[str, Any] = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
     with http_stream_backoff("GET", url, headers=headers, retry_on_exceptions=(), **options) as response:
         hub.hf_raise_for_status(response)
@@ -203,6 +207,8 @@ def _translate(error: BaseException, repository: str, url: str | None) -> Error:
     match error:
         case errors.GatedRepoError():
             return LoadError(f"{repository} is gated; accept its terms at {page} and {login}")
+        case errors.RevisionNotFoundError():
+            return LoadError(f"{repository} has no such revision; name a commit, tag or branch that {page} lists")
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             # The Hub answers alike for a private and a missing model, so as not to reveal private names.
             missing = f"{repository} is neither a folder here nor a model on the Hub"

@@ -17,7 +17,7 @@ _MODULES, _POOLING, _TRANSFORMER, _PROMPTS = (
 POOLING_FILES = (_MODULES, _POOLING, _TRANSFORMER, _PROMPTS, *(f"{folder}/config.json" for folder in DENSE_FOLDERS))
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 """The supported pooling modes, keyed by the `pooling_mode_*` flag that older files use for each."""
-_CROSS_ENCODERS = [f"{family}ForSequenceClassification" for family in ("Bert",)]
+_CROSS_ENCODERS = [f"{family}ForSequenceClassification" for family in ("Bert", "Roberta", "XLMRoberta", "ModernBert")]
 
 _Read = Callable[[str], dict[str, Any]]
 """Parses one of the model's JSON files. One that is missing is empty."""
@@ -69,7 +69,12 @@ def read_pooling(files: Mapping[str, bytes], model: str) -> Pooling | None:
     prompts = _prompts(settings, f"{model}/{_PROMPTS}")
     reranker, dense = None, []
     if architecture(config) in _CROSS_ENCODERS and modules in (None, ["Transformer"]):
-        reranker, pooling = _reranker(read, prompts["default"], model), {"pooling_mode": "cls"}
+        reranker, pooling = (
+            _reranker(read, prompts["default"], model),
+            {"pooling_mode": config.get("classifier_pooling", "cls")},
+        )
+    elif modules is None and architecture(config).endswith("ForMaskedLM"):
+        pooling = {"pooling_mode": "mean"}  # as sentence-transformers pools an encoder that was only pretrained
     elif modules is None:
         return None
     else:
@@ -120,7 +125,7 @@ def _dense_folders(modules: list[str], kind: object, model: str) -> Sequence[str
     if modules not in (runnable, [*runnable, "Normalize"]) or kind == "CrossEncoder":
         raise Unsupported(
             f"{model} is made of the modules {', '.join(modules)!r:.100}; pyweb embeds with Transformer, Pooling, "
-            f"Dense and Normalize, and reranks with {' or '.join(_CROSS_ENCODERS)}"
+            f"Dense and Normalize, and reranks with an encoder's own classifier"
         )
     return folders
 

@@ -10,8 +10,11 @@ from pyweb.host.native.files import map_file, sha256_hex
 from pyweb.results import Progress, no_progress
 from pyweb.weights.pack import SETTINGS, TOKENIZER, max_bytes
 from pyweb.weights.parsing import plain_text, read_limited
+from pyweb.weights.pooling import DENSE_FOLDERS
 
 GGUF_MAGIC = b"GGUF"
+ADAPTER_CONFIG = "adapter_config.json"
+DENSE_WEIGHTS = {folder: f"{folder}/model.safetensors" for folder in DENSE_FOLDERS}
 _MAX_LISTED = 30
 
 
@@ -24,8 +27,11 @@ class Repository(Protocol):
     def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:
         """Returns a folder that holds at least these files, after downloading them if need be."""
 
-    def stream(self, name: str) -> AbstractContextManager[tuple[int, Iterator[bytes]]]:
-        """Gives a file's size and its bytes in chunks, so that a header can be read without fetching the rest."""
+    def stream(self, name: str, stop: int | None = None) -> AbstractContextManager[tuple[int, Iterator[bytes]]]:
+        """Gives a file's size and its bytes in chunks, so that a header can be read without fetching the rest.
+
+        `stop` says that no more bytes than that will be read.
+        """
 
 
 class LocalRepository:
@@ -33,7 +39,11 @@ class LocalRepository:
 
     def __init__(self, folder: Path, name: str, revision: str | None = None, gguf: str | None = None) -> None:
         self.folder, self.name = folder, name
-        names = gguf_parts(gguf) if gguf else sorted({*(path.name for path in folder.iterdir()), *SETTINGS})
+        names = (
+            gguf_parts(gguf)
+            if gguf
+            else sorted({*(path.name for path in folder.iterdir()), *SETTINGS, *DENSE_WEIGHTS.values()})
+        )
         self.files: Collection[str] = [name for name in names if (folder / name).is_file()]
         self.revision = revision or (repr([*map(self._stamp, self.files)]) if gguf else self._fingerprint())
 
@@ -41,7 +51,7 @@ class LocalRepository:
         return self.folder
 
     @contextmanager
-    def stream(self, name: str) -> Iterator[tuple[int, Iterator[bytes]]]:
+    def stream(self, name: str, stop: int | None = None) -> Iterator[tuple[int, Iterator[bytes]]]:
         with (self.folder / name).open("rb") as file:
             yield (self.folder / name).stat().st_size, iter(lambda: file.read(1 << 20), b"")
 
@@ -53,7 +63,7 @@ class LocalRepository:
     def _fingerprint(self) -> str:
         summary = b""
         for name in self.files:
-            if name in (*SETTINGS, TOKENIZER):
+            if name in (*SETTINGS, TOKENIZER, ADAPTER_CONFIG):
                 data = read_limited(map_file(self.folder / name), str(self.folder / name), max_bytes(name))
                 summary += name.encode() + bytes.fromhex(sha256_hex(data))
             elif ".safetensors" in name:

@@ -1,36 +1,40 @@
 """Resolves a source (a folder, GGUF file, URL or Hub id) to a pack on disk. Native only, and blocking."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from pyweb.errors import BadArgument, Error, LoadError
 from pyweb.host.native.files import Unreachable, WebPage, map_file, unreadable
 from pyweb.results import Progress
 from pyweb.weights import cache
 from pyweb.weights.atomic import file_names, locked, recover, replace
+from pyweb.weights.checkpoint import has_weights
 from pyweb.weights.convert import Calibrate, Conversion, PackCopy, WantedTensors, check_files, read_manifest
+from pyweb.weights.lora import base_of
 from pyweb.weights.manifest import MANIFEST, is_manifest
 from pyweb.weights.parsing import MAX_BYTES
-from pyweb.weights.repository import LocalRepository, Repository, gguf_listing, is_gguf
-from pyweb.weights.source import check_quant, hub_gguf, is_hub_id, is_url
+from pyweb.weights.repository import ADAPTER_CONFIG, LocalRepository, Repository, gguf_listing, is_gguf
+from pyweb.weights.source import Origin, check_quant, hub_gguf, is_hub_id, is_url
 
 if TYPE_CHECKING:
     from pyweb.weights.gguf.convert import GgufConversion
 
+T = TypeVar("T")
 Recipe: TypeAlias = "Conversion | PackCopy | GgufConversion"
 """A source that has been checked, and whose `write` makes a pack of it."""
 
 
-def cached_pack(source: str | Path, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
-    """Returns the folder of an intact pack of `source`, which is converted or downloaded into the cache if need be."""
+def cached_pack(origin: Origin, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
+    """Returns the folder of an intact pack of `origin`, which is converted or downloaded into the cache if need be."""
     with _reading():
-        source = _identify(source)
-        found = _find(source, quant, wanted_tensors)
+        origin = _normalize(origin)
+        key = _cache_key(origin)
+        found = _find(origin, quant, wanted_tensors)
     if isinstance(found, Path):
         return found
-    path = cache.pack_path(str(source), found.revision, found.quant, found.converter)
+    path = cache.pack_path(key, found.revision, found.quant, found.converter)
     if not cache.is_intact(path):
         with locked(path, lambda: progress("wait", 0, 1)):
             if not cache.is_intact(path):  # Whoever held the lock may have made it.
@@ -41,20 +45,20 @@ def cached_pack(source: str | Path, quant: str, wanted_tensors: WantedTensors, p
 
 
 def write_pack(
-    source: str | Path,
+    origin: Origin,
     out: Path,
     quant: str,
     wanted_tensors: WantedTensors,
     progress: Progress,
     calibrate: Calibrate | None = None,
 ) -> Path:
-    """Makes `out` a pack of `source`, and adds no pack to the cache."""
+    """Makes `out` a pack of `origin`, and adds no pack to the cache."""
     with _reading():
         out = out.expanduser().resolve()
         _check_replaceable(out)
-        source = _identify(source)
+        origin = _normalize(origin)
         found = (
-            _find_calibrated(source, wanted_tensors, calibrate) if calibrate else _find(source, quant, wanted_tensors)
+            _find_calibrated(origin, wanted_tensors, calibrate) if calibrate else _find(origin, quant, wanted_tensors)
         )
     recipe = PackCopy.from_folder(found) if isinstance(found, Path) else found
 
@@ -65,6 +69,37 @@ def write_pack(
     with locked(out, lambda: progress("wait", 0, 1)):
         replace(out, write)
     return out
+
+
+def _normalize(origin: Origin) -> Origin:
+    """Identifies the source and the adapter. If the source is an adapter's folder, its base takes its place."""
+    source, adapter, revision = _identify(origin.source), origin.adapter and _identify(origin.adapter), origin.revision
+    if revision and (isinstance(source, Path) or is_url(source)):
+        raise BadArgument(f"a revision picks a commit on the Hub, and {source} is not there; leave it out")
+    if adapter and not (adapter.is_dir() if isinstance(adapter, Path) else is_hub_id(adapter)):
+        raise BadArgument(f"{adapter} is no adapter; name the folder that PEFT saved, or its Hub id")
+    if isinstance(source, Path) and (source / ADAPTER_CONFIG).is_file():
+        _check_one_adapter(source, adapter)
+        if has_weights(folder := LocalRepository(source, source.name)):
+            return Origin(source, source)
+        base, revision = base_of(folder)
+        if not (is_hub_id(base) or Path(base).is_dir()):
+            cause = f"{source.name} adapts {base}, which is not here"
+            raise LoadError(f"{cause}; name that model where it is now, and {source.name} as its adapter")
+        return Origin(found := _identify(base), source, None if isinstance(found, Path) else revision)
+    return Origin(source, adapter or None, revision)
+
+
+def _check_one_adapter(source: str | Path, adapter: str | Path | None) -> None:
+    if adapter not in (None, source):
+        raise BadArgument(f"{source} has an adapter of its own, and pyweb merges one; name a model that has none")
+
+
+def _cache_key(origin: Origin) -> str:
+    """A Hub model's pack is looked up by this alone, so it must change whenever an adapter's folder does."""
+    if isinstance(origin.adapter, Path) and isinstance(origin.source, str):
+        return f"{origin}@{_open_adapter(origin.adapter).revision}"
+    return str(origin)
 
 
 def _identify(source: str | Path) -> str | Path:
@@ -91,36 +126,42 @@ def _identify(source: str | Path) -> str | Path:
     raise LoadError(f"there is no folder {source}; name a checkpoint's or pack's folder, or a Hub id like owner/model")
 
 
-def _find(source: str | Path, quant: str, wanted_tensors: WantedTensors) -> "Path | Recipe":
-    """Returns the folder of an intact pack of `source` if there is one, or else a recipe for it."""
+def _find(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> "Path | Recipe":
+    """Returns the folder of an intact pack of `origin` if there is one, or else a recipe for it."""
     found: Path | Recipe
+    source = origin.source
     if isinstance(source, Path) and source.is_file():
+        _check_no_adapter(origin)
         repository = LocalRepository(source.parent, str(source.parent), gguf=source.name)
         found = _gguf_conversion(repository, source.name, source.name, wanted_tensors)
     elif isinstance(source, Path):
-        found = _in_folder(source, quant, wanted_tensors)
+        found = _in_folder(source, origin, quant, wanted_tensors)
     elif is_url(source):
+        _check_no_adapter(origin)
         found = _at_url(source, quant)
     else:
-        found = cache.newest_pack(source, quant) or _on_hub(source, quant, wanted_tensors)
+        found = cache.newest_pack(_cache_key(origin), quant) or _on_hub(origin, quant, wanted_tensors)
     check_quant(quant, read_manifest(found).quant if isinstance(found, Path) else found.quant, str(source))
     return found
 
 
-def _find_calibrated(source: str | Path, wanted_tensors: WantedTensors, calibrate: Calibrate) -> Conversion:
+def _find_calibrated(origin: Origin, wanted_tensors: WantedTensors, calibrate: Calibrate) -> Conversion:
     """Skips cached packs, since calibration needs the original weights."""
-    on_hub = isinstance(source, str) and is_hub_id(source)
-    found = _on_hub(str(source), "auto", wanted_tensors) if on_hub else _find(source, "auto", wanted_tensors)
+    source = origin.source
+    found = (_on_hub if isinstance(source, str) and is_hub_id(source) else _find)(origin, "auto", wanted_tensors)
     if not isinstance(found, Conversion):
         raise BadArgument(f"{source} is converted already; calibrate the safetensors checkpoint that it was made from")
     return found.calibrated(calibrate)
 
 
-def _in_folder(folder: Path, quant: str, wanted_tensors: WantedTensors) -> Path | Conversion:
+def _in_folder(folder: Path, origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Path | Conversion:
     repository = LocalRepository(folder, folder.name)
     if not _holds_pack(repository):
         _check_not_gguf(repository, str(folder / "FILE"))
-        return Conversion(repository, quant, wanted_tensors)
+        if ADAPTER_CONFIG in repository.files:
+            _check_one_adapter(folder, origin.adapter)
+        return Conversion(repository, quant, wanted_tensors, _open_adapter(origin.adapter) if origin.adapter else None)
+    _check_no_adapter(origin)
     check_files(folder, read_manifest(folder))
     return folder
 
@@ -134,26 +175,57 @@ def _at_url(url: str, quant: str) -> Path | PackCopy:
         raise
 
 
-def _on_hub(name: str, quant: str, wanted_tensors: WantedTensors) -> Recipe:
-    from pyweb.weights import hub  # Importing the Hub's client takes longer than opening a cached pack.
-
+def _on_hub(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Recipe:
+    name = str(origin.source)
     repository_id, file = hub_gguf(name) or (name, None)
 
     def recipe(repository: Repository) -> Recipe:
-        if file:
-            return _gguf_conversion(repository, file, name, wanted_tensors)
-        if _holds_pack(repository):
-            return PackCopy.from_repository(repository)
-        _check_not_gguf(repository, f"{name}:FILE")
-        return Conversion(repository, quant, wanted_tensors)
+        if file or _holds_pack(repository):
+            _check_no_adapter(origin)
+            return (
+                _gguf_conversion(repository, file, name, wanted_tensors)
+                if file
+                else PackCopy.from_repository(repository)
+            )
+        if ADAPTER_CONFIG not in repository.files:
+            _check_not_gguf(repository, f"{name}:FILE")
+            adapter = _open_adapter(origin.adapter) if origin.adapter else None
+            return Conversion(repository, quant, wanted_tensors, adapter)
+        # As in Transformers, any weights beside the adapter are left alone. On the Hub they are often merged already.
+        _check_one_adapter(name, origin.adapter)
+        base, revision = base_of(repository)
+        if not is_hub_id(base):
+            raise LoadError(
+                f"{name} adapts {base}, which is not on the Hub; name that model, and {name} as its adapter"
+            )
+        return _with_hub(base, revision, None, lambda found: Conversion(found, quant, wanted_tensors, repository))
+
+    return _with_hub(repository_id, origin.revision, file, recipe)
+
+
+def _with_hub(name: str, revision: str | None, gguf: str | None, use: Callable[[Repository], T]) -> T:
+    """Calls `use` with a repository on the Hub or, without a network, with an earlier download of it."""
+    from pyweb.weights import hub  # Importing the Hub's client takes longer than opening a cached pack.
 
     try:
-        return recipe(hub.HubRepository(repository_id))
+        return use(hub.HubRepository(name, revision))
     except Unreachable:
         with suppress(LoadError):  # If the earlier download is incomplete, the network's error is the one to report.
-            if snapshot := hub.newest_snapshot(repository_id, file):
-                return recipe(snapshot)
+            if snapshot := hub.newest_snapshot(name, gguf, revision):
+                return use(snapshot)
         raise
+
+
+def _open_adapter(adapter: str | Path) -> Repository:
+    if isinstance(adapter, Path):
+        return LocalRepository(adapter, adapter.name)
+    return _with_hub(adapter, None, None, lambda repository: repository)
+
+
+def _check_no_adapter(origin: Origin) -> None:
+    if origin.adapter:
+        cause = f"{origin.source} is a GGUF file or pack, which an adapter cannot be merged into"
+        raise BadArgument(f"{cause}; name the safetensors checkpoint that it was made from")
 
 
 def _gguf_conversion(repository: Repository, file: str, name: str, wanted_tensors: WantedTensors) -> Recipe:
@@ -171,7 +243,7 @@ def _holds_pack(repository: Repository) -> bool:
     if MANIFEST not in repository.files:
         return False
     # A checkpoint may have another tool's manifest.json. With no checkpoint here, a bad manifest means a broken pack.
-    if not any(name.startswith("model.safetensors") for name in repository.files):
+    if not has_weights(repository):
         return True
     file = map_file(repository.fetch([MANIFEST]) / MANIFEST)
     return file.size <= MAX_BYTES and is_manifest(file.read())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pyweb.host.protocols import Blob
-from pyweb.weights.parsing import check_not_pointer, damaged, is_count, is_shape, json_object, read_limited
+from pyweb.weights.parsing import check_not_pointer, check_size, damaged, is_count, is_shape, json_object
 
 ITEM_BYTES = {"U8": 1, "F16": 2, "BF16": 2, "F32": 4}
 """The size of each type that pyweb reads. A file may hold tensors of other types, if the model needs none of them."""
@@ -20,15 +20,20 @@ class HeaderEntry:
     stop: int
 
 
-def read_header(file: Blob, where: str) -> dict[str, HeaderEntry]:
-    """Lists a file's tensors, and checks that they cover its data with no gap or overlap."""
+def read_header(file: Blob, where: str, size: int | None = None) -> dict[str, HeaderEntry]:
+    """Lists a file's tensors, and checks that they cover its data with no gap or overlap.
+
+    Given the whole file's `size`, `file` may be only its beginning.
+    """
+    size = file.size if size is None else size
     position = 8 + int.from_bytes(file.slice(0, min(8, file.size)).read(), "little")
-    if position > file.size:
+    if position > size:
         check_not_pointer(file.slice(0, min(32, file.size)).read(), where)
         raise damaged(where, "it does not begin with a safetensors header")
     part = f"the header of {where}"
+    check_size(position - 8, part)
     try:
-        text = read_limited(file.slice(8, position), part).decode()
+        text = file.slice(8, position).read().decode()
     except UnicodeDecodeError:
         raise damaged(part, "it is not UTF-8") from None
     header = json_object(text, part, object_pairs_hook=partial(_unique, part))
@@ -38,8 +43,8 @@ def read_header(file: Blob, where: str) -> dict[str, HeaderEntry]:
         if entry.start != position:
             raise damaged(where, f"tensor {name!r} does not begin where the one before it ends")
         position = entry.stop
-    if position != file.size:
-        raise damaged(where, f"it has {file.size:,} bytes, but its header describes {position:,}")
+    if position != size:
+        raise damaged(where, f"it has {size:,} bytes, but its header describes {position:,}")
     return entries
 
 

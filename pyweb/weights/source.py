@@ -1,10 +1,25 @@
-"""The syntax of `load`'s `source` and `quant` arguments. A browser needs this too, so it touches no file."""
+"""The syntax of `load`'s arguments that name a model. A browser needs this too, so it touches no file."""
 
 import re
+from pathlib import Path
+from typing import NamedTuple
 
 from pyweb.errors import BadArgument
 
 QUANTS = ("auto", "q4tp", "q8", "f16")
+
+
+class Origin(NamedTuple):
+    """What a pack is made from."""
+
+    source: str | Path
+    adapter: str | Path | None = None
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        """`source@revision+adapter`, by which the cache and a site find the pack."""
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{self.source}{revision}" + (f"+{self.adapter}" if self.adapter not in (None, self.source) else "")
 
 
 def is_url(source: str) -> bool:

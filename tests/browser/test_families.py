@@ -14,6 +14,7 @@ from tests.browser.harness import finish
 from tests.engine.test_batching import alone
 from tests.engine.test_rerank import BERT, CLOSE, DOCUMENTS, QUERIES
 from tests.engine.test_sampling import PENALIZED, REPEATING
+from tests.models.test_encoders import ENCODED, ENCODED_TEXTS, VECTOR_TOLERANCE
 from tests.routers import TOKENS, write_routed_pack
 from tests.support import DATA, LOGITS_TOLERANCE, TINY, altered, relative_error, transformers_logits
 from tests.text.tools.support import calling_model
@@ -46,7 +47,12 @@ def ending(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def python(browser, routed, calling, ending):
-    sources = [routed, calling, ending[0], *(TINY / name for name in [*DECODERS, *EMBEDDERS, "bert_reranker"])]
+    sources = [
+        routed,
+        calling,
+        ending[0],
+        *(TINY / name for name in [*DECODERS, *EMBEDDERS, "bert_reranker", "modernbert"]),
+    ]
     with hosted(create_app([finish(open_pack(source, "f16")) for source in sources])) as url:
         yield Python(browser.new_page(), url)
 
@@ -89,6 +95,27 @@ result = scores.tolist(), {pack["name"]: pack["embeds"] for pack in packs}
     scores, cannot_chat = python.run(code, query=QUERIES[0], documents=DOCUMENTS[:2])
     np.testing.assert_allclose(scores, BERT[:2], **CLOSE)
     assert (cannot_chat["bert_reranker"], cannot_chat["gemma3"]) == (True, False)
+
+
+def test_a_text_of_several_steps_with_windows_that_reach_both_ways(python):
+    code = """
+import pyweb
+async with await pyweb.load("modernbert") as model:
+    result = (await model.embed([text])).tolist()
+"""
+    found = np.array(python.run(code, text=ENCODED_TEXTS[3]), np.float32)
+    np.testing.assert_allclose(found, ENCODED["modernbert"][3:4], atol=VECTOR_TOLERANCE)
+
+
+def test_an_adapter_is_not_left_out_silently(python):
+    code = """
+import pyweb
+try:
+    await pyweb.load("gemma3", adapter="./lora")
+except pyweb.LoadError as error:
+    result = str(error)
+"""
+    assert "this site has no pack of gemma3+./lora" in python.run(code)
 
 
 def test_a_schema_and_a_required_call_give_the_native_replies(python, calling):

@@ -45,6 +45,8 @@ TEXTS = [
     "a\x85b \x85 c  \x85\x85",
     "\ufeffa \ufeff b  \ufeff",
     "a\x04b \x04 !\x04! \x00\x1c\x1f",
+    unicodedata.normalize("NFD", "Tiếng Việt ở Hà Nội, 한국어 텍스트"),
+    "ｶﾞｲﾄﾞﾌﾞｯｸ ﾊﾟﾝ ～ ﬁ ½",
     *PIECES,
 ]
 
@@ -76,6 +78,7 @@ def observe(tokenizer, texts, id_lists):
         "token ids": [tokenizer.token_id(text) for text in texts],
         "ids": [tokenizer.encode(text, add_special=False) for text in texts],
         "ids with special": [tokenizer.encode(text, add_special=True) for text in texts[:20]],
+        "pair": [list(map(list, tokenizer.encode_pair("a", "the")))],
         "text": [tokenizer.decode(ids, skip_special=False) for ids in id_lists],
         "text without special": [tokenizer.decode(ids, skip_special=True) for ids in id_lists],
     }
@@ -90,6 +93,15 @@ def assert_same(found, expected):
 
 def published(repository):
     return json.loads(Path(hf_hub_download(repository, "tokenizer.json")).read_bytes())
+
+
+def multilingual():
+    """XLM-RoBERTa's Unigram tokenizer, without the long words of its vocabulary, which only make it slow to load."""
+    definition = published("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
+    pieces = definition["model"]["vocab"]
+    definition["model"]["vocab"] = pieces[:2000] + [each for each in pieces[2000:] if len(each[0]) == 1]
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if token["id"] < 2000]
+    return definition
 
 
 def assemble(tokens, merges, added, model, **parts):
@@ -201,6 +213,7 @@ STRUCTURES = {
     "smollm2": partial(published, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "minilm": partial(published, "sentence-transformers/all-MiniLM-L6-v2"),
     "e5": partial(published, "intfloat/e5-small-v2"),
+    "multilingual": multilingual,
 }
 
 

@@ -33,11 +33,13 @@ class Server(ThreadingHTTPServer):
         self.files |= {prefix + name: data for name, data in contents(folder).items()}
         return self.url + prefix
 
-    def publish(self, name, folder):
+    def publish(self, name, folder, tag=None):
+        """Makes the folder the newest commit, and returns the path of its files."""
         files = contents(folder)
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         info = {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
-        self.files[f"/api/models/{name}"] = json.dumps(info).encode()
+        for revision in "", f"/revision/{commit}", f"/revision/{tag or 'main'}":
+            self.files[f"/api/models/{name}{revision}"] = json.dumps(info).encode()
         prefix = f"/{name}/resolve/{commit}/"
         self.host(folder, prefix)
         for file, data in files.items():
@@ -53,9 +55,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(self.path.partition("?")[0])
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
-        server.requests.append((self.command, path, start))
+        stop = self.headers.get("Range", "").partition("-")[2]
+        method = "PEEK" if stop else self.command  # Only a header is read by a closed range.
+        server.requests.append((method, path, start))
         server.logins.add(self.headers["Authorization"])
-        mishap = server.mishaps[path].pop(0) if self.command == "GET" and server.mishaps.get(path) else None
+        mishap = server.mishaps[path].pop(0) if method == "GET" and server.mishaps.get(path) else None
         if server.gone or mishap == "drop":
             return
         if isinstance(mishap, tuple):
@@ -74,7 +78,9 @@ class Handler(BaseHTTPRequestHandler):
         if mishap == "padded":
             data += bytes(1000)
         headers, cut = server.headers.get(path, {}), mishap in ("cut", "reset")
-        if start and server.ranges:
+        if stop and server.ranges:
+            self.answer(206, headers, data[start : int(stop) + 1])
+        elif start and server.ranges:
             headers = headers | {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
             self.answer(206, headers, data[start:], cut)
         else:

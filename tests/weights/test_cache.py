@@ -101,9 +101,9 @@ def test_cancelling_stops_a_conversion_that_waits_for_another(qwen3, packs):
 def test_a_killed_conversion_leaves_nothing_that_is_used(qwen3, packs):
     code = (
         "import os, signal, sys; from pyweb.models import wanted_tensors\n"
-        "from pyweb.weights.resolve import cached_pack\n"
+        "from pyweb.weights.resolve import Origin, cached_pack\n"
         "def progress(stage, done, total): done > total / 2 and os.kill(os.getpid(), signal.SIGKILL)\n"
-        "cached_pack(sys.argv[1], 'q8', wanted_tensors, progress)"
+        "cached_pack(Origin(sys.argv[1]), 'q8', wanted_tensors, progress)"
     )
     assert subprocess.run([sys.executable, "-c", code, qwen3], cwd=ROOT).returncode == -signal.SIGKILL
     assert [entry.kind for entry in cache.entries()] == ["unfinished"]

@@ -12,6 +12,7 @@ from pyweb.weights import convert as conversion
 from pyweb.weights import writer
 from pyweb.weights.formats import TensorSpec
 from pyweb.weights.resolve import write_pack
+from pyweb.weights.source import Origin
 from tests.support import TINY
 from tests.weights.support import (
     checkpoint_tensors,
@@ -150,7 +151,9 @@ def test_memory_does_not_grow_with_a_tensor(qwen3, tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "MAX_THREADS", 1)
     tracemalloc.start()
     try:
-        write_pack(qwen3, tmp_path / "out", "q8", lambda *_, **__: {"big": TensorSpec(shape, "matrix")}, no_progress)
+        write_pack(
+            Origin(qwen3), tmp_path / "out", "q8", lambda *_, **__: {"big": TensorSpec(shape, "matrix")}, no_progress
+        )
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

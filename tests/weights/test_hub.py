@@ -1,6 +1,8 @@
 """Models on a mock Hub."""
 
+import asyncio
 import errno
+import json
 import os
 from pathlib import Path
 
@@ -8,9 +10,11 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils._runtime import is_xet_available
 
-from pyweb.errors import BadArgument, Unsupported
+from pyweb.errors import BadArgument, Error, Unsupported
+from pyweb.loader import open_pack
 from pyweb.weights import cache
 from pyweb.weights.hub import _DOWNLOAD_SETTINGS, _USER_SETTINGS, HubRepository
+from tests.support import rename_tensors
 from tests.weights.server import HTML, Server
 from tests.weights.support import contents, editing, flip_last_byte, load, refused
 
@@ -103,6 +107,61 @@ def test_an_unsupported_family_is_refused_before_its_weights_are_fetched(hub, qw
         load(NAME)
     assert hub.fetched("config.json")
     assert not hub.fetched(".safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"intermediate_size": 32}, "with shape"),
+        ({"attention_bias": True}, "lacks the tensor"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "whose head pyweb does not run"),
+    ],
+)
+def test_weights_that_cannot_run_are_refused_by_their_header(hub, qwen3, changes, cause):
+    with editing(qwen3 / "config.json") as config:
+        config |= changes
+    hub.publish(NAME, qwen3)
+    with refused(cause, Error):
+        load(NAME)
+    assert not hub.fetched(".safetensors")
+
+
+def test_a_multimodal_model_of_an_unknown_layout_is_named_before_its_weights_are_fetched(hub, llama):
+    """As SmolVLM is laid out."""
+    config = {"model_type": "idefics3", "text_config": json.loads((llama / "config.json").read_text())}
+    (llama / "config.json").write_text(json.dumps(config))
+    rename_tensors(llama / "model.safetensors", lambda name: name.replace("model.", "model.text_model."))
+    hub.publish(NAME, llama)
+    with refused("multimodal model of the type 'idefics3'", Unsupported):
+        load(NAME)
+    assert not hub.fetched(".safetensors")
+
+
+def test_a_tokenizer_that_cannot_be_loaded_is_refused_before_the_weights_are_fetched(hub, qwen3):
+    with editing(qwen3 / "tokenizer.json") as tokenizer:
+        tokenizer["decoder"] = {"type": "Unheard of"}
+    hub.publish(NAME, qwen3)
+    with refused("cannot read tokenizer.json"):
+        load(NAME)
+    assert not hub.fetched(".safetensors")
+
+
+def test_a_revision_pins_a_commit_and_leaves_the_newest_to_other_loads(hub, qwen3, llama):
+    def family(revision, source=NAME, quant="auto"):
+        return asyncio.run(open_pack(source, quant, revision=revision)).config["model_type"]
+
+    first = hub.publish(NAME, qwen3, tag="refs/pr/1").split("/")[-2]
+    hub.publish(NAME, llama)
+    hub.refusals[f"/api/models/{NAME}/revision/v9"] = (404, "RevisionNotFound")
+    with refused("has no such revision"):
+        family("v9")
+    for _ in "online", "from the cache":
+        assert [family(first), family("refs/pr/1"), family(None)] == ["qwen3", "qwen3", "llama"]
+        hub.gone = True
+    assert family(first, quant="f16") == "qwen3"
+    for revision, source in ("../x", NAME), (1, NAME), ("", NAME), (first, qwen3):
+        with refused("revision", BadArgument):
+            family(revision, source)
 
 
 def test_a_misspelt_or_private_id(hub):
