@@ -18,7 +18,7 @@ from tests.weights.gguf.writer import write_gguf
 from tests.weights.support import save
 from tools.common.driven_python import Python
 
-NAMES = ("llama-bpe", "qwen2", "smollm", "llama2", "gemma")
+NAMES = ("llama-bpe", "qwen2", "smollm", "gpt-4o", "llama2", "phi3", "gemma")
 
 
 @pytest.fixture(scope="module")

@@ -117,7 +117,15 @@ def test_mistakes_are_refused_before_the_stream_is_read(model, settings, error, 
 
 @pytest.mark.parametrize(
     ("family", "format"),
-    [("qwen3", "qwen"), ("qwen3_5", "qwen3_5"), ("llama3", "llama3"), ("mistral", "mistral"), ("phi3", "unknown")],
+    [
+        ("qwen3", "qwen"),
+        ("qwen3_5", "qwen3_5"),
+        ("llama3", "llama3"),
+        ("mistral", "mistral"),
+        ("granite", "gemma4"),
+        ("smollm3", "lfm"),
+        ("phi3", "unknown"),
+    ],
 )
 def test_a_required_call_fits_its_schema_and_goes_back_into_the_conversation(tmp_path, family, format):
     with pyweb.sync.load(calling_model(family, format, tmp_path / "model"), device="cpu") as model:

@@ -36,11 +36,30 @@ _SCALE: int = 10**_MAX_DIGITS
 _EXPONENT = sequence(byte_class(b"eE"), optional(byte_class(b"+-")), repeat(byte_class(b"0123456789"), 1, 2))
 
 
-class _Layout(NamedTuple):
-    """The white space inside `level` open arrays and objects: `indent` spaces a level, or one line if that is 0."""
+@dataclass(frozen=True)
+class Layout:
+    """The spelling inside `level` open arrays and objects: `indent` spaces a level, or one line if that is 0.
+
+    Some models' tool calls spell keys and scalars in their own way, and subclass this.
+    """
 
     level: int
     indent: int
+
+    def inside(self) -> "set[Layout]":
+        """The layouts that an array or object may have here."""
+        return {type(self)(self.level + 1, indent) for indent in (0, self.indent)}
+
+    def scalars(self, value: "JsonValue") -> Rule:
+        return value.scalars
+
+    def key(self, name: str) -> str:
+        return to_json(name) + ": "
+
+    def other_key(self, listed: list[str]) -> Rule:
+        """The key of an additional property."""
+        names = frozenset(to_json(name)[1:].encode() for name in listed)
+        return sequence(literal('"'), _name_except(names, START), literal(": "))
 
     def line(self, level: int) -> str:
         return "\n" + " " * (self.indent * level) if self.indent else ""
@@ -83,18 +102,21 @@ class JsonValue:
         nested = (1 + max((part.depth for part in each.required_parts()), default=0) for each in self.containers)
         return min([*nested, *(each.depth for each in self.alternatives)], default=math.inf)
 
-    def rule(self, layout: _Layout) -> Rule:
+    def rule(self, layout: Layout) -> Rule:
         return Lazy(self._build, (layout,)) if layout.level + self.depth <= MAX_DEPTH else NOTHING
 
     def as_json(self) -> Rule:
         """The value as a whole document, in any of the layouts."""
-        return choice(*(self.rule(_Layout(0, indent)) for indent in _INDENTS))
+        return choice(*(self.rule(Layout(0, indent)) for indent in _INDENTS))
 
-    def _build(self, layout: _Layout) -> Rule:
-        inner = {_Layout(layout.level + 1, indent) for indent in (0, layout.indent) if layout.level < MAX_DEPTH}
+    def _build(self, layout: Layout) -> Rule:
+        inner = layout.inside() if layout.level < MAX_DEPTH else set()
         options = []
         for value in self.leaves():
-            options += [value.scalars, *(container.rule(each) for container in value.containers for each in inner)]
+            options += [
+                layout.scalars(value),
+                *(container.rule(each) for container in value.containers for each in inner),
+            ]
         return choice(*options)
 
     def leaves(self) -> list["JsonValue"]:
@@ -123,7 +145,7 @@ class Array:
     def required_parts(self) -> list[JsonValue]:
         return [*self.prefix, self.items][: self.least]
 
-    def rule(self, layout: _Layout) -> Rule:
+    def rule(self, layout: Layout) -> Rule:
         first, *others = self.prefix[: self.most] or [self.items]
         count = 1 + len(others)
         item = sequence(layout.separator(), self.items.rule(layout))
@@ -145,28 +167,29 @@ class Object:
     def required_parts(self) -> list[JsonValue]:
         return [value for name, value in self.properties if name in self.required]
 
-    def rule(self, layout: _Layout) -> Rule:
+    def rule(self, layout: Layout) -> Rule:
         if any(value.rule(layout) is NOTHING for value in self.required_parts()):
             return NOTHING
         return layout.enclose("{}", self._members(0, layout), not self.required)
 
-    def _members(self, start: int, layout: _Layout) -> Rule:
+    def _members(self, start: int, layout: Layout) -> Rule:
         """One or more members, from the property at index `start` on."""
         options = []
         for index in range(start, len(self.properties)):
             name, value = self.properties[index]
-            key = literal(to_json(name) + ": ")
+            key = literal(layout.key(name))
             options.append(sequence(key, value.rule(layout), self._later_members(index + 1, layout)))
             if name in self.required:
                 return choice(*options)
-        names = frozenset(to_json(name)[1:].encode() for name, _ in self.properties)
-        other = sequence(literal('"'), _name_except(names, START), literal(": "), self.additional.rule(layout))
+        other = sequence(layout.other_key([*self.by_name]), self.additional.rule(layout))
         return choice(*options, sequence(other, repeat(sequence(layout.separator(), other))))
 
-    def _later_members(self, start: int, layout: _Layout) -> Rule:
+    def _later_members(self, start: int, layout: Layout) -> Rule:
         more = sequence(layout.separator(), Lazy(self._members, (start, layout)))
         if start <= self._last_required:
             return more
+        if start == len(self.properties) and layout.other_key([*self.by_name]) is NOTHING:
+            return EMPTY
         return optional(more) if MAX_DEPTH - layout.level >= self._least_depths[start] else EMPTY
 
     @cached_property

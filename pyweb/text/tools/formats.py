@@ -25,7 +25,7 @@ _TOOL_CALLS, _ARGS = "[TOOL_CALLS]", "[ARGS]"
 # Finds braces and closing tags. JSON strings match too, closed or not, so that their contents are skipped.
 _MARKS = re.compile(rf'"(?:[^"\\]++|\\.)*+"?|[{{}}]|{_CLOSE}', re.DOTALL)
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 _NAME = r"[^>\n]+"
 _LAST = rf"</function>\s*(?:{_CLOSE}|\Z)"
@@ -60,8 +60,8 @@ class CallFormat(ABC):
         """The length of the call at the start of `text`, well formed or not, or None if it has not closed."""
 
     @abstractmethod
-    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
-        """Parses one call. Returns None if it is malformed."""
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> list[Call]:
+        """Parses one call, or in some formats a list of them. Returns none if it is malformed."""
 
     @abstractmethod
     def rule(self, tool: Tool) -> Rule:
@@ -81,8 +81,9 @@ class Qwen(CallFormat):
         marks = _MARKS.finditer(text) if _CLOSE in text else ()
         return next((mark.end() for mark in marks if mark[0] == _CLOSE), None)
 
-    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
-        return _read_call(text.removeprefix(_OPEN).removesuffix(_CLOSE), "arguments")
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> list[Call]:
+        call = _read_call(text.removeprefix(_OPEN).removesuffix(_CLOSE), "arguments")
+        return [call] if call else []
 
     def rule(self, tool: Tool) -> Rule:
         return sequence(literal(f"{_OPEN}\n"), _call_rule(tool, "arguments"), literal(f"\n{_CLOSE}"))
@@ -111,12 +112,12 @@ class Llama3(CallFormat):
     def length(self, text: str, constrained: bool) -> int | None:
         return _end_of_object(text)
 
-    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> list[Call]:
         call = _read_call(text[text.index("{") :], "parameters")
         if call and call[0] in tools:
             # An answer under `schema=` may look like a call, though the tool's grammar never checked its arguments.
-            return None if constrained and not accepts(self.rule(tools[call[0]]), text) else call
-        return call if text.startswith(_PYTHON_TAG) else None
+            return [] if constrained and not accepts(self.rule(tools[call[0]]), text) else [call]
+        return [call] if call and text.startswith(_PYTHON_TAG) else []
 
     def rule(self, tool: Tool) -> Rule:
         return sequence(optional(literal(_PYTHON_TAG)), _call_rule(tool, "parameters"))
@@ -141,22 +142,22 @@ class Qwen35(CallFormat):
             position = parameter.end()
         return None
 
-    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> list[Call]:
         if not (function := _FUNCTION.match(text)):
-            return None
+            return []
         name, position, written = function[1], function.end(), {}
         while (parameter := _PARAMETER[constrained].match(text, position)) and parameter[1] not in written:
             written[parameter[1]] = "".join(parameter.groups("")[1:])
             position = parameter.end()
         if not _ENDING.fullmatch(text, position):
-            return None
+            return []
         root = tools[name].parameters if name in tools else {}
         if not constrained:
-            return name, {key: _read_unconstrained(text, _schemas_of(key, root)) for key, text in written.items()}
-        values = _only_object(read_schema(root)).by_name
+            return [(name, {key: _read_unconstrained(text, _schemas_of(key, root)) for key, text in written.items()})]
+        values = only_object(read_schema(root)).by_name
         if not written.keys() <= values.keys():
-            return None
-        return name, {key: _read_constrained(text, values[key]) for key, text in written.items()}
+            return []
+        return [(name, {key: _read_constrained(text, values[key]) for key, text in written.items()})]
 
     def rule(self, tool: Tool) -> Rule:
         return sequence(literal(f"{_OPEN}\n<function={tool.name}>\n"), compiled(tool.parameters, _rest_of_call))
@@ -176,19 +177,16 @@ class Mistral(CallFormat):
     def length(self, text: str, constrained: bool) -> int | None:
         return _end_of_object(text)
 
-    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> Call | None:
+    def read(self, text: str, tools: Mapping[str, Tool], constrained: bool) -> list[Call]:
         name, _, written = text.removeprefix(_TOOL_CALLS).partition(_ARGS)
         try:
-            arguments = _read_json(written)
+            arguments = read_json(written)
         except ValueError:
-            return None
-        return (name.strip(), arguments) if NAME.fullmatch(name.strip()) and isinstance(arguments, dict) else None
+            return []
+        return [(name.strip(), arguments)] if NAME.fullmatch(name.strip()) and isinstance(arguments, dict) else []
 
     def rule(self, tool: Tool) -> Rule:
         return sequence(literal(_TOOL_CALLS + tool.name + _ARGS), json_value(tool.parameters))
-
-
-FORMATS = Qwen(), Qwen35(), Llama3(), Mistral()
 
 
 def without_space(text: str) -> str:
@@ -205,7 +203,7 @@ def _end_of_object(text: str) -> int | None:
     return None
 
 
-def _read_json(text: str) -> Any:
+def read_json(text: str) -> Any:
     """Parses a model's JSON, or raises ValueError. A raw line break in a string is allowed, as it is unambiguous."""
 
     def finite(number: str) -> float:
@@ -224,12 +222,12 @@ def _read_json(text: str) -> Any:
 def _read_call(text: str, key: str) -> Call | None:
     """Parses a call's JSON object. One with extra keys counts as malformed, since they would be lost."""
     try:
-        call = _read_json(text)
+        call = read_json(text)
         if call.get("type") == "function":
             del call["type"]
         name, arguments = call.pop("name", None), call.pop(key, {})
         if isinstance(arguments, str):  # as OpenAI's messages have them
-            arguments = _read_json(arguments)
+            arguments = read_json(arguments)
     except ValueError:
         return None
     return (name, arguments) if isinstance(name, str) and isinstance(arguments, dict) and not call else None
@@ -239,11 +237,15 @@ def _call_rule(tool: Tool, key: str) -> Rule:
     return sequence(literal(f'{{"name": "{tool.name}", "{key}": '), json_value(tool.parameters), literal("}"))
 
 
+def python_words(rule: Rule) -> Rule:
+    """Those of True, False and None whose JSON the rule allows."""
+    return choice(*(literal(word) for word, meaning in PYTHON_WORDS.items() if accepts(rule, meaning)))
+
+
 def _unquoted_rule(value: JsonValue, end: str) -> Rule:
     """A value in Qwen3.5's form, then `end`: a string unquoted, anything else as JSON or as True, False or None."""
     unquoted = not_starting_with(value.as_json(), b'"')
-    literals = [literal(word) for word, meaning in _PYTHON_WORDS.items() if accepts(unquoted, meaning)]
-    rules = [sequence(choice(unquoted, *literals), literal(end))]
+    rules = [sequence(choice(unquoted, python_words(unquoted)), literal(end))]
     for leaf in value.leaves():
         rules += [literal(text + end) for text in leaf.constants if isinstance(text, str)]
         if string := leaf.string:
@@ -254,15 +256,15 @@ def _unquoted_rule(value: JsonValue, end: str) -> Rule:
 
 def _read_constrained(text: str, value: JsonValue) -> Any:
     """Parses text that `_unquoted_rule` allowed: as JSON if the schema allows that, and otherwise as a string."""
-    written = _PYTHON_WORDS.get(text, text)
+    written = PYTHON_WORDS.get(text, text)
     is_string = text.startswith('"') or any(text in leaf.constants for leaf in value.leaves())
-    return text if is_string or not accepts(value.as_json(), written) else _read_json(written)
+    return text if is_string or not accepts(value.as_json(), written) else read_json(written)
 
 
 def _read_unconstrained(text: str, options: list[Keywords]) -> Any:
     """Parses an unconstrained value: it stays a string unless it is other JSON that suits one of these schemas."""
     try:
-        value = _read_json(_PYTHON_WORDS.get(text.strip(), text))
+        value = read_json(PYTHON_WORDS.get(text.strip(), text))
     except ValueError:
         return text
     if isinstance(value, str) or any(text in _constants(option) for option in options):
@@ -290,7 +292,7 @@ def _types(option: Keywords) -> list[str]:
 
 
 def _rest_of_call(arguments: JsonValue) -> Rule:
-    schema, parts = _only_object(arguments), []
+    schema, parts = only_object(arguments), []
     for key, value in schema.properties:
         if not re.fullmatch(_NAME, key):
             raise Unsupported(f"this model cannot write the name of the parameter {key!r:.60}; rename it")
@@ -299,7 +301,7 @@ def _rest_of_call(arguments: JsonValue) -> Rule:
     return sequence(*parts, literal(f"</function>\n{_CLOSE}"))
 
 
-def _only_object(arguments: JsonValue) -> Object:
+def only_object(arguments: JsonValue) -> Object:
     if len(objects := arguments.objects()) != 1:
         raise Unsupported(
             "this model's calls can be constrained only to one object's properties; rewrite the parameters so"

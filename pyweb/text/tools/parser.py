@@ -49,9 +49,9 @@ class ToolCallParser:
             if length is None and not ended:
                 return
             written, self._in_call = rest[:length], False
-            if call := self._format.read(written, self._tools, self._constrained):
+            if calls := self._format.read(written, self._tools, self._constrained):
                 self._held, self._after_call = rest[len(written) :], True
-                yield ToolCall(f"call_{secrets.token_hex(12)}", *call)
+                yield from (ToolCall(f"call_{secrets.token_hex(12)}", *call) for call in calls)
             else:
                 yield self._take_text(len(self._held) - len(rest) + len(written))
 

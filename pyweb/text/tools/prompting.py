@@ -10,7 +10,8 @@ from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.grammar.json_rules import to_json
 from pyweb.text.tools.definitions import ToolSet
-from pyweb.text.tools.formats import FORMATS, CallFormat, Llama3, Qwen, without_space
+from pyweb.text.tools.dialects import Gemma4, Lfm
+from pyweb.text.tools.formats import CallFormat, Llama3, Mistral, Qwen, Qwen35, without_space
 
 Message = Mapping[str, Any]
 
@@ -32,7 +33,8 @@ _SYSTEM = {"role": "system", "content": "Hush!"}
 _QUESTION = {"role": "user", "content": "Why?"}
 _ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT: Message = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Found!"}
-_OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.TAGS, *Llama3.tags))))
+_NO_THOUGHT = "<|channel>thought<channel|>"  # how Gemma 4 ends a prompt when reasoning is off
+_OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.TAGS, *Llama3.tags, _NO_THOUGHT))))
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def detect_calling(template: ChatTemplate) -> Calling:
     if "probe" in (prompt := render(_QUESTION, tools=[_TOOL])):
         _, _, generation_prompt = prompt.rpartition(_QUESTION["content"])
         conversation = render(_QUESTION, _ANSWER, tools=[_TOOL], add_generation_prompt=False)
-        for format in FORMATS:
+        for format in Qwen(), Qwen35(), Llama3(), Mistral(), Gemma4(), Lfm():
             if generation_prompt + format.example in conversation:
                 return Calling(format)
         # SmolLM3's template asks for Qwen's calls and shows their results, but leaves the calls out of the history.

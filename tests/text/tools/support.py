@@ -11,6 +11,10 @@ _CALLS = {
     "{% endfor %}</function>\n</tool_call>",
     "llama3": '{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}',
     "mistral": "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}",
+    "gemma4": "<|tool_call>call:{{ call.name }}{ {{- '' }}{% for key, value in call.arguments.items() %}"
+    '{{ key }}:<|"|>{{ value }}<|"|>{% endfor %}}<tool_call|>',
+    "lfm": "<|tool_call_start|>[{{ call.name }}({% for key, value in call.arguments.items() %}"
+    "{{ key }}='{{ value }}'{% endfor %})]<|tool_call_end|>",
     "unknown": "CALL {{ call.name }}",
 }
 

@@ -1,0 +1,83 @@
+"""Gemma 4's and LFM's calls, as their published templates write them and as their grammars allow them."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from pyweb.errors import Unsupported
+from pyweb.text.chat import as_messages
+from pyweb.text.grammar.derivatives import accepts
+from pyweb.text.tools.definitions import as_tool_set
+from pyweb.text.tools.dialects import Gemma4, Lfm
+from pyweb.text.tools.prompting import detect_calling
+from tests.text.grammar.support import walk
+from tests.text.real_templates import real_templates
+from tests.text.tools.support import split, tool
+from tests.text.tools.test_published_formats import NOTE, QUESTION, TOOLS
+
+AWKWARD = "a'b\"c\\ \n) f(x=None, {k:1}] <tool_call|><|tool_call_end|> é你"
+ARGUMENTS = {"text": AWKWARD, "count": -3, "urgent": True, "weight": None, "code": "7", "tags": ["", AWKWARD]}
+ARGUMENTS["extra"] = {"None": [1.5, False], "k": {}}
+
+
+def rule(format, definition):
+    return format.rule(as_tool_set([definition], "required").required[0])
+
+
+@pytest.mark.parametrize(("name", "format"), [("gemma4", Gemma4), ("gemma4_v10", Gemma4), ("lfm2_2_5_v4", Lfm)])
+@pytest.mark.parametrize("step", [1, 7, 1000])
+def test_a_templates_calls_come_back(name, format, step):
+    template, calls = real_templates()[name], [("note", ARGUMENTS), ("ping", {})]
+    assert type(detect_calling(template).format) is format
+    listed = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    messages = as_messages([*QUESTION, {"role": "assistant", "tool_calls": listed}])
+    whole = template.render(messages, tools=TOOLS, add_generation_prompt=False)
+    text = "So. " + whole[whole.index(format.tags[0]) : whole.rindex(format.tags[1]) + len(format.tags[1])]
+    found = split(format(), TOOLS, [text[i : i + step] for i in range(0, len(text), step)])
+    assert json.dumps(found, sort_keys=True) == json.dumps(("So.", calls), sort_keys=True)  # as text, since True == 1
+    if name == "gemma4_v10":
+        assert accepts(rule(format(), NOTE), text[4 : text.rindex(format.tags[0])])
+
+
+def test_lfms_grammar_takes_double_quotes_and_pythons_words():
+    call = '<|tool_call_start|>[note(text="a", urgent=True, weight=None, tags=["b"])]<|tool_call_end|>'
+    assert accepts(rule(Lfm(), NOTE), call)
+    assert not accepts(rule(Lfm(), NOTE), call.replace('text="a", ', ""))
+    with pytest.raises(Unsupported, match="'a b'"):
+        rule(Lfm(), tool("f", **{"a b": {}}))
+
+
+@pytest.mark.parametrize("format", [Gemma4(), Lfm()])
+def test_whatever_the_grammar_allows_is_read_as_a_valid_call(format):
+    inner = {"type": "object", "properties": {"a b": {"type": "boolean"}}, "required": ["a b"]}
+    definition = tool(
+        "my.f",
+        ["z", "inner"],
+        z={"type": "string", "maxLength": 3},
+        inner=inner,
+        fixed={"enum": ["x", None, [1, "y"], {"k": "v"}]},
+        days={"type": "array", "items": {"type": "string", "format": "date"}, "maxItems": 2},
+    )
+    for seed in range(25):
+        text = walk(rule(format, definition), random.Random(seed))
+        said, ((name, arguments),) = split(format, [definition], [text], constrained=True)
+        assert (said, name) == ("", "my.f")
+        jsonschema.validate(arguments, definition["function"]["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        (Gemma4(), "<|tool_call>call:note{text:bare}<tool_call|>"),
+        (Gemma4(), "<|tool_call>call:note<tool_call|>"),
+        (Gemma4(), '<|tool_call>call:note{text:<|"|>open}<tool_call|>'),
+        (Lfm(), "<|tool_call_start|>[note('positional')]<|tool_call_end|>"),
+        (Lfm(), "<|tool_call_start|>[ping(), 3]<|tool_call_end|>"),
+        (Lfm(), "<|tool_call_start|>[note(text=ping())]<|tool_call_end|>"),
+        (Lfm(), "<|tool_call_start|>[]<|tool_call_end|>"),
+    ],
+)
+def test_a_malformed_call_is_text(format, text):
+    assert split(format, TOOLS, text) == (text, [])
