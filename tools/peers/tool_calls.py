@@ -13,9 +13,6 @@ import json
 import re
 from typing import Literal
 
-import torch
-from transformers import AutoModelForCausalLM, DynamicCache
-
 import pyweb.sync
 
 MAX_TOKENS = 64
@@ -94,6 +91,9 @@ def hermes_calls(text: str) -> list[list[object]]:
 
 def transformers_replies(hub_id: str, prompts: list[list[int]]) -> list[list[int]]:
     """Runs the prompts' shared start once, and then all the rest as a batch, with the padding between the two."""
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
     model = AutoModelForCausalLM.from_pretrained(hub_id, dtype=torch.float32)
     end, longest = model.config.eos_token_id, max(map(len, prompts))
     shared = next(i for i, tokens in enumerate(zip(*prompts, strict=False)) if len(set(tokens)) > 1)
