@@ -18,7 +18,10 @@ from tests.browser.static_host import static_host
 from tests.support import ROOT, TINY
 
 EXAMPLES = ROOT / "examples"
-SEARCH_MODELS = ["sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+SEARCH_MODELS = {
+    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "bert_reranker",
+}
 ODD_NAME = "<img src=x> `a` *b* [c](d).txt"
 
 
@@ -52,6 +55,10 @@ def answer(chat, question, *files):
     return chat.wait_until_ready().turns()[-1]
 
 
+def cited(text):
+    return set(text.rpartition("Sources: ")[2].split("; "))
+
+
 def test_the_documents_app_cites_file_and_page_and_keeps_its_index(page, folder, monkeypatch):
     monkeypatch.setenv("PYWEB_STORAGE", str(folder / "storage"))
     files = [folder / "handbook.pdf", folder / ODD_NAME, folder / "photo.jpg"]
@@ -61,16 +68,20 @@ def test_the_documents_app_cites_file_and_page_and_keeps_its_index(page, folder,
     script = EXAMPLES / "documents" / "app.py"
     assert python(folder, script, "How wide is the mirror?", *files).endswith("` handbook.pdf `, page 2\n")
 
+    # The real search models take minutes on a software adapter. Those that stand in find every passage equally good.
+    for name, family in SEARCH_MODELS.items():
+        shutil.copytree(TINY / family, folder / name)
+    sources = {"handbook.pdf, page 1", "handbook.pdf, page 2", f"{ODD_NAME}, page 1"}
     with export(folder, script, *SEARCH_MODELS, DEFAULT_MODEL) as url:
         chat = ChatPage(page, url + "app/").wait_until_ready()
         expect(page).to_have_title("Chat with your documents")
         first = answer(chat, "How wide is the mirror?", *files)
         assert f"Added {ODD_NAME}." in first and "photo.jpg has no text" in first
-        assert first.endswith("Sources: handbook.pdf, page 2")
+        assert cited(first) == sources
         page.reload()
         chat.wait_until_ready().new_chat()
         expect(chat.log).to_be_empty()
-        assert answer(chat, "When does the bus leave?").endswith(f"Sources: {ODD_NAME}, page 1")
+        assert cited(answer(chat, "When does the bus leave?")) == sources
         page.get_by_role("button", name="Storage").click()
         expect(page.get_by_text("This app has saved 2 files")).to_be_visible()
 
