@@ -1,7 +1,9 @@
-// Sizes and speeds of downloads, as the chat and a script's form show them.
+// Sizes and speeds of transfers, and their limits, as the chat and a script's form show them.
 
 /** A larger download waits for the visitor's consent. */
 export const ASK_ABOVE_BYTES = 500e6;
+/** The limit on what a visitor hands to a script, which Python holds in memory. */
+export const MAX_UPLOAD_BYTES = 250e6;
 const SPEED_WINDOW_MS = 5000;
 const LEAST_TIMED_MS = 500;
 
@@ -14,6 +16,17 @@ export function bytes(count) {
   if (count >= 1e9) return `${number(count / 1e9, 2)} GB`;
   if (count >= 1e6) return `${number(count / 1e6, count < 1e7 ? 1 : 0)} MB`;
   return count > 0 && count < 1e3 ? `${number(count)} B` : `${number(count / 1e3)} kB`;
+}
+
+/**
+ * Throws if the files together are over the limit. It reads none of them.
+ * @param {Iterable<{size: number}>} files
+ */
+export function checkUpload(files) {
+  const size = [...files].reduce((sum, file) => sum + file.size, 0);
+  if (size <= MAX_UPLOAD_BYTES) return;
+  const limit = bytes(MAX_UPLOAD_BYTES);
+  throw new RangeError(`The files have ${bytes(size)} in all, and the limit is ${limit}; give fewer or smaller ones.`);
 }
 
 /** @param {number} seconds */

@@ -24,6 +24,8 @@ Files = dict[str, Path | bytes]
 _PATH_SETTING = re.compile(r"name_or_path$|_file$|^cache_dir$")
 _ABSOLUTE_PATH = re.compile(r"[/~]|\\\\|[A-Za-z]:[\\/]")
 _CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat/")
+# What pyweb.js needs under app/. A developer's own page may replace the rest, and the renderer of Markdown.
+_CLIENT = ("app/client.js", "app/wire.js", "app/worker.js", "app/packages.js", "app/saved-files.js")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ def read_file(file: Path | bytes) -> bytes:
 
 
 def _add_application(files: Files, application: Application) -> dict[str, object]:
+    for name in application.page_files:
+        if name.startswith(("app/", "markdown")) and name not in (*_CLIENT, "app/index.html"):
+            files.pop(name, None)
     packages = {f"app/{package.filename}": package.content for package in application.packages}
     form = files.pop("app/index.html")
     files.update(packages)

@@ -1,7 +1,6 @@
 // A form's field for each kind of parameter that pyweb/page/signature.py describes.
 
-import { bytes } from "../amounts.js";
-import { checkUpload, MAX_UPLOAD_BYTES } from "../uploads.js";
+import { bytes, checkUpload, MAX_UPLOAD_BYTES } from "../amounts.js";
 import { element, newId } from "./dom.js";
 import { labelFor } from "./labels.js";
 import { rawJson } from "./wire.js";

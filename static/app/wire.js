@@ -1,6 +1,6 @@
 // The messages between a page and its script: JSON, with bytes sent beside it. pyweb/page/wire.py is the other end.
 
-import { checkUpload } from "../uploads.js";
+import { checkUpload } from "../amounts.js";
 
 const TAG = "\0";
 

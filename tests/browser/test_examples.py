@@ -15,7 +15,8 @@ from playwright.sync_api import expect
 from pyweb.cli.options import DEFAULT_MODEL
 from tests.browser.harness import PATIENCE_MS, ChatPage, manual_example, python
 from tests.browser.static_host import static_host
-from tests.support import ROOT, TINY
+from tests.cli.support import result_of
+from tests.support import ROOT, TINY, altered
 
 EXAMPLES = ROOT / "examples"
 SEARCH_MODELS = {
@@ -27,9 +28,8 @@ ODD_NAME = "<img src=x> `a` *b* [c](d).txt"
 
 @pytest.fixture
 def folder(tmp_path):
-    """A folder in which a tiny model, whose answers end soon, stands in for the default one."""
-    model = shutil.copytree(TINY / "llama", tmp_path / DEFAULT_MODEL)
-    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(200, 300)]}))
+    """A folder in which a tiny model stands in for the default one."""
+    altered("llama", tmp_path / DEFAULT_MODEL, max_position_embeddings=1024)
     return tmp_path
 
 
@@ -61,6 +61,8 @@ def cited(text):
 
 def test_the_documents_app_cites_file_and_page_and_keeps_its_index(page, folder, monkeypatch):
     monkeypatch.setenv("PYWEB_STORAGE", str(folder / "storage"))
+    # With many end tokens, a random model's answers end soon.
+    (folder / DEFAULT_MODEL / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(200, 300)]}))
     files = [folder / "handbook.pdf", folder / ODD_NAME, folder / "photo.jpg"]
     write_pdf(files[0], "The cafe opens at nine.", "The mirror is two metres wide.")
     files[1].write_text("The bus leaves at noon.\r\n", "utf-16")
@@ -86,11 +88,13 @@ def test_the_documents_app_cites_file_and_page_and_keeps_its_index(page, folder,
         expect(page.get_by_text("This app has saved 2 files")).to_be_visible()
 
 
-def test_the_extraction_app_gives_the_same_table_and_csv_as_it_does_natively(page, folder):
+def test_the_extraction_app_gives_a_table_and_a_csv_file(page, folder):
     files = [folder / "=1+1.txt", folder / "<b>.txt"]
     for file, text in zip(files, ["Ann wants 3 lamps.", "Bo: 1 desk"], strict=True):
         file.write_text(text, "utf-8-sig")
-    script = EXAMPLES / "extract" / "app.py"
+    script = folder / "app.py"
+    # A random model fills each field to its limit, and a software adapter is slow.
+    script.write_text((EXAMPLES / "extract" / "app.py").read_text("utf-8").replace("length=60", "length=2"), "utf-8")
     native = list(csv.reader(io.StringIO(python(folder, script, *files))))
 
     form = page.get_by_role("form", name="Extract")
@@ -142,12 +146,17 @@ async def respond(messages, files: list[pyweb.File]):
 
 def test_the_readme_s_app_has_the_chat_s_history_stop_and_regenerate(page, folder):
     app = manual_example("@pyweb.chat", "../README.md").replace("@pyweb.chat", "")
-    (folder / "app.py").write_text(app + MORE)
+    (folder / "app.py").write_text(app.replace("*messages]", "*messages], max_tokens=4, temperature=0") + MORE)
+    system = ["--system", "Answer from these notes:\nBlue."]
+    native = result_of(
+        "run", "--model", folder / DEFAULT_MODEL, *system, "--max-tokens=4", "--temperature=0", "Colour?"
+    )
     note = {"name": "note.txt", "mimeType": "text/plain", "buffer": b"Blue."}
     with export(folder, "app.py") as url:
         chat = ChatPage(page, url + "app/").wait_until_ready()
-        assert answer(chat, "Colour?", note)
+        answer(chat, "Colour?", note)
         assert answer(chat, "history") == "user:1 assistant:0 user:0"
+        assert chat.saved()[1]["content"] == native["text"] != ""
         chat.button("Regenerate").last.click()
         assert chat.wait_until_ready().turns()[-1] == "user:1 assistant:0 user:0"
 

@@ -106,7 +106,7 @@ def test_files_are_picked_dropped_pasted_and_removed_and_stay_with_their_draft(c
 
     # The file is exactly at the limit by itself.
     with (large := tmp_path / "large.bin").open("wb") as file:
-        file.truncate(chat.page.evaluate("import('./uploads.js').then((uploads) => uploads.MAX_UPLOAD_BYTES)"))
+        file.truncate(chat.page.evaluate("import('./amounts.js').then((amounts) => amounts.MAX_UPLOAD_BYTES)"))
     chat.page.locator("#attach-files").set_input_files(large)
     expect(chat.alert).to_contain_text("the limit is")
     chat.send.click()
