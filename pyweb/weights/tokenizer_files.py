@@ -45,9 +45,10 @@ def _added_tokens(definition: _Json, config: _Json, added: _Json) -> list[_Json]
     known = {*tokens, *(token["content"] for token in listed)}
     listed += [token for text, token in named.items() if text not in known]
 
-    vocabulary = definition["model"]["vocab"]
+    is_new = any(token["content"] not in tokens for token in listed)
+    vocabulary = definition["model"]["vocab"] if is_new else {}  # Going through it is slow, and seldom needed.
     ids = vocabulary if isinstance(vocabulary, dict) else {piece: i for i, (piece, _) in enumerate(vocabulary)}
-    size = max([*ids.values(), *(token["id"] for token in tokens.values())]) + 1
+    size = max([*ids.values(), *(token["id"] for token in tokens.values())], default=-1) + 1
     for token in listed:
         text, special = token["content"], bool(token.get("special"))
         own = tokens.get(text) or {"id": ids.get(text, size), "content": text}
