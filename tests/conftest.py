@@ -23,6 +23,7 @@ SLOW = [
     "engine/test_sampling.py*gpu",
     "engine/test_soak.py",
     "host/test_device_faults.py",
+    "models/test_encoders.py::test_the_kernels",
     "models/test_logits.py*gpu",
     "models/test_logits.py::test_granite",
     "models/test_logits.py::test_quantized",
