@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from pyweb.errors import BadArgument
@@ -24,6 +25,7 @@ To call a tool, write its name and arguments as JSON between these tags, and not
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
 Once you have its result, or if no tool helps, answer in plain words."""
+_AFTER_RESULTS = "Use this result to answer me in plain words."  # Without this, SmolLM2 repeats its call for ever.
 
 # The sample conversation that `detect_calling` renders.
 _PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -101,9 +103,10 @@ def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     """Results become the user's words. Many templates want roles to alternate, so they join the user's next message."""
     rewritten: list[Message] = []
     after_result = False
-    for message in messages:
+    for message, following in zip_longest(messages, (each["role"] for each in messages[1:])):
         if is_result := message["role"] == "tool":
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            ending = "" if following in ("tool", "user") else f"\n{_AFTER_RESULTS}"
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>{ending}"}
         if after_result and message["role"] == "user":
             message = {**message, "content": f"{rewritten.pop()['content']}\n{message['content']}"}
         rewritten.append(message)

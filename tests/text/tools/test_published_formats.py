@@ -128,6 +128,12 @@ def test_without_a_system_role_the_tools_go_before_the_first_question(on_system)
     assert json.dumps(NOTE["function"]) in first.partition("\n\nWhy?<assistant>")[0] and last.endswith("\nAnd?")
 
 
+def test_results_that_end_the_conversation_ask_once_for_an_answer():
+    messages, _ = detect_calling(real_templates()["smollm2"]).prepare(as_messages(LOOP[:-1]), None)
+    results = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in RESULTS)
+    assert messages[2:] == [{"role": "user", "content": f"{results}\nUse this result to answer me in plain words."}]
+
+
 def test_a_template_that_asks_for_calls_and_forgets_them_is_given_them_as_text():
     """SmolLM3's is like this."""
     source = """{{ tools }} Call as <tool_call>\n{"name": <function-name>, "arguments": <args>}\n</tool_call>
