@@ -32,14 +32,14 @@ def pack_path(source: str, revision: str, quant: str, converter: str) -> Path:
     return cache_root() / "packs" / f"{_prefix(source)}{_digest(revision)}-{quant}-{converter}"
 
 
-def newest_pack(source: str, quant: str) -> Path | None:
+def newest_pack(source: str, quant: str, gguf_converter: str = gguf.CONVERTER) -> Path | None:
     """The latest intact pack of `source`, of any revision. `quant` is ignored for GGUF files and copied packs."""
     paths = (cache_root() / "packs").glob(f"{_prefix(source)}*")
     for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True):
         try:
             manifest = read_manifest(path)
             wanted = automatic_quant(manifest.parameters) if quant == "auto" else quant
-            if path.name.endswith(("-copy", f"-{gguf.CONVERTER}", f"-{wanted}-v{CONVERTER_VERSION}")):
+            if path.name.endswith(("-copy", f"-{gguf_converter}", f"-{wanted}-v{CONVERTER_VERSION}")):
                 check_files(path, manifest)
                 return path
         except Error:

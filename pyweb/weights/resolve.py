@@ -1,5 +1,6 @@
 """Resolves a source (a folder, GGUF file, URL or Hub id) to a pack on disk. Native only, and blocking."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ from pyweb.weights.source import Origin, check_quant, hub_gguf, is_hub_id, is_ur
 
 if TYPE_CHECKING:
     from pyweb.weights.gguf.convert import GgufConversion
+
+_LOG = logging.getLogger("pyweb")
 
 T = TypeVar("T")
 Recipe: TypeAlias = "Conversion | PackCopy | GgufConversion"
@@ -140,7 +143,7 @@ def _find(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> "Path | 
         _check_no_adapter(origin)
         found = _at_url(source, quant)
     else:
-        found = cache.newest_pack(_cache_key(origin), quant) or _on_hub(origin, quant, wanted_tensors)
+        found = cache.newest_pack(_cache_key(origin), quant) or _on_hub_or_outdated(origin, quant, wanted_tensors)
     check_quant(quant, read_manifest(found).quant if isinstance(found, Path) else found.quant, str(source))
     return found
 
@@ -173,6 +176,17 @@ def _at_url(url: str, quant: str) -> Path | PackCopy:
         if path := cache.newest_pack(url, quant):
             return path
         raise
+
+
+def _on_hub_or_outdated(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> "Path | Recipe":
+    """A pack that an earlier release made of a GGUF file still opens, if the file itself can no longer be had."""
+    try:
+        return _on_hub(origin, quant, wanted_tensors)
+    except LoadError as error:
+        if not (path := cache.newest_pack(_cache_key(origin), quant, gguf_converter="gguf1")):
+            raise
+        _LOG.warning("Using an earlier release's pack of %s, since it cannot be made anew: %s.", origin, error)
+        return path
 
 
 def _on_hub(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Recipe:

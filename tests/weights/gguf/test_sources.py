@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.weights import cache
@@ -77,6 +78,18 @@ def test_only_the_named_file_comes_from_the_hub_and_then_works_offline(path, hub
     np.testing.assert_equal(decoded(pack), decoded(load(path)))
     with refused("cannot become f16", BadArgument):
         load(name, "f16")
+
+
+def test_an_earlier_release_s_pack_is_made_anew_or_else_still_opens(path, hub, caplog):
+    hub.publish("owner/repo", path.parent)
+    name = "owner/repo:model.gguf"
+    current = Path(load(name).folder.location)
+    earlier = current.rename(str(current).rpartition("-")[0] + "-gguf1")
+    assert stages_of(name) == {"convert"}
+    shutil.rmtree(current)
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    hub.gone = True
+    assert Path(load(name).folder.location) == earlier and "an earlier release's pack" in caplog.text
 
 
 def test_the_hub_lists_its_files(path, hub):
