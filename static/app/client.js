@@ -18,6 +18,7 @@ const STOP_PATIENCE_MS = 3000;
  * @typedef {object} Pending a request in flight
  * @property {{id: number, text: string, blobs: Blob[]}} sent
  * @property {(message: object) => void} receive
+ * @property {boolean} isStart whether it imports the script, which the others wait for
  * @property {boolean} [posted] whether the worker has been sent it
  * @property {boolean} [running] unset until Python begins it, and false while its files are being saved
  * @property {boolean} [cancelled]
@@ -28,6 +29,7 @@ const listeners = new Set();
 const requests = new Map();
 let worker;
 let starting;
+let persisting;
 let lastId = 0;
 
 const tell = (name, value) => listeners.forEach((listener) => listener[name]?.(value));
@@ -41,8 +43,9 @@ export function listen(listener) {
 /** @returns {Promise<{name: string, doc: string, functions: object[], attachments?: boolean}>} */
 export function start() {
   const attempt = (starting ??= boot().catch((error) => {
+    if (starting !== attempt) return start(); // `endPython` interrupted it.
     // Forget the failed start, so that the next call tries again.
-    if (starting === attempt) endPython();
+    endPython();
     throw error;
   }));
   return attempt;
@@ -63,7 +66,8 @@ export async function* request(message, signal) {
   const pending = { sent: { id, ...encode({ id, ...message }) }, receive: (answer) => (waiting.push(answer), rouse()) };
   requests.set(id, pending);
   signal?.addEventListener("abort", rouse);
-  if (message.type === "start") worker.postMessage(pending.sent);
+  pending.isStart = message.type === "start";
+  if (pending.isStart) worker.postMessage(pending.sent);
   else sendOnceStarted(pending);
   try {
     for (let answer; answer?.type !== "result"; ) {
@@ -85,7 +89,7 @@ export function endPython(reason = "Python was restarted; try again.") {
   worker = starting = undefined;
   tell("onEnd");
   for (const pending of requests.values()) {
-    if (pending.running !== undefined || pending.cancelled) fail(pending, new Error(reason));
+    if (pending.isStart || pending.running !== undefined || pending.cancelled) fail(pending, new Error(reason));
     else if (pending.posted) sendOnceStarted(pending);
   }
 }
@@ -126,7 +130,11 @@ function restartUnlessEnded(pending) {
 function hear({ data: { type, ...fields } }) {
   if (type === "progress") return tell("onProgress", fields);
   if (type === "warning") return warn(fields.text);
-  if (type === "saved") return tell("onSaved");
+  if (type === "saved") {
+    // Otherwise a browser may delete the files when its disk is low, and Safari does after a week without a visit.
+    persisting ??= navigator.storage.persist().catch(console.warn);
+    return tell("onSaved");
+  }
   const pending = requests.get(fields.id);
   if (!pending) return;
   if (type === "running") {

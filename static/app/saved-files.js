@@ -70,7 +70,7 @@ export class SavedFolder {
       const contents = await Promise.all(paths.map((path) => entries.get(path)?.blob?.arrayBuffer()));
       // Python may have run while the blobs were read, so what it has changed is found only now.
       const unsaved = new Set(discard ? [] : this.#changes(this.#stamps()));
-      for (const path of paths.toReversed()) if (!unsaved.has(path)) this.#remove(path);
+      for (const path of paths.toReversed()) if (!unsaved.has(path)) this.#remove(path, entries.get(path));
       paths.forEach((path, index) => unsaved.has(path) || this.#restore(entries.get(path), contents[index]));
       this.problem = "";
     } catch (error) {
@@ -87,6 +87,7 @@ export class SavedFolder {
     const open = skipOpen ? this.#fs.streams.filter((stream) => stream?.isWrite).map(({ path }) => path) : [];
     const paths = this.#changes(stamps).filter((path) => !open.includes(this.path + path));
     if (!paths.length) return false;
+    for (const path of paths) if (stamps.has(path)) stamps.set(path, this.#backdate(path));
     const entries = new Map(paths.map((path) => [path, stamps.has(path) && this.#entry(path)]));
     await transact("readwrite", (store) => {
       entries.forEach((entry, path) => (entry ? store.put(entry) : store.delete(path)));
@@ -114,6 +115,13 @@ export class SavedFolder {
     return this.#fs.isDir(mode) ? "folder" : `${ino} ${size} ${mtime.getTime()}`;
   }
 
+  /** Makes a file that was written in this millisecond one older, so that another write changes the stamp it gives. */
+  #backdate(path) {
+    const [{ mode, mtime }, now] = [this.#fs.lstat(this.path + path), Date.now()];
+    if (this.#fs.isFile(mode) && mtime.getTime() === now) this.#fs.utime(this.path + path, now, now - 1);
+    return this.#stamp(path);
+  }
+
   #changes(stamps) {
     const all = new Set([...stamps.keys(), ...this.#known.keys()]);
     return [...all].filter((path) => stamps.get(path) !== this.#known.get(path)?.stamp);
@@ -128,13 +136,14 @@ export class SavedFolder {
     return fs.isDir(mode) ? entry : { ...entry, blob: new Blob([fs.readFile(place)]) };
   }
 
-  /** A folder that still holds something stays. */
-  #remove(path) {
+  /** A folder that still holds something stays. So does a file that `entry` will overwrite: it may be open. */
+  #remove(path, entry) {
     const [fs, place] = [this.#fs, this.path + path];
     this.#known.delete(path);
     const { exists, object } = fs.analyzePath(place, true);
-    if (exists && !fs.isDir(object.mode)) fs.unlink(place);
-    else if (exists && fs.readdir(place).length === 2) fs.rmdir(place);
+    if (!exists || (entry?.blob && fs.isFile(object.mode))) return;
+    if (!fs.isDir(object.mode)) fs.unlink(place);
+    else if (fs.readdir(place).length === 2) fs.rmdir(place);
   }
 
   #restore(entry, content) {

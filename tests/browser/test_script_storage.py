@@ -31,6 +31,14 @@ async def load():
     return (await pyweb.shared(MODEL)).info.family
 """
 
+READ_SAVED = """async (path) => {
+  const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
+  const database = await result(indexedDB.open(`pyweb-files ${location}`));
+  const { blob } = await result(database.transaction("files").objectStore("files").get(path));
+  database.close();
+  return blob.text();
+}"""
+
 
 def deploy(host, folder, script):
     site = in_thread(lambda: build_site([str(TINY / "llama")], script=script))
@@ -98,6 +106,20 @@ def test_a_full_quota_is_an_error_and_the_earlier_files_stay_whole(tab):
     assert run(tab) == before
 
 
+def test_a_file_that_the_script_keeps_open_is_still_saved_after_a_full_quota(tab):
+    run(tab, "os.log = open(here / 'log', 'ab', 0); os.log.write(b'1')")
+    assert "storage is full" in run(tab, f"os.log.write(os.urandom({2 * QUOTA}))")
+    assert run(tab, "os.log.write(b'2'); os.log.close()")["log"] == "12"
+
+
+def test_of_two_writes_in_one_millisecond_the_later_is_saved(tab):
+    run(tab, "import js; os.now, now = js.Date.now, js.Date.now(); js.Date.now = js.Number.bind(None, now)")
+    for text in "12":
+        run(tab, f"(here / 'twice').write_text('{text}')")
+    run(tab, "import js; js.Date.now = os.now")
+    assert tab.evaluate(READ_SAVED, "/twice") == "2"
+
+
 def test_the_form_shows_every_line_of_an_error(tab):
     form = tab.get_by_role("form", name="Run")
     form.get_by_label("Source").fill(r"raise ValueError('one\ntwo')")
@@ -124,11 +146,14 @@ def test_stop_ends_a_model_s_download_and_it_can_start_again(tab, host):
     assert call(tab, "load") == "llama"
 
 
-def test_the_visitor_sees_the_size_and_clears_it(tab):
+def test_the_visitor_sees_the_size_and_clears_it_even_while_python_starts(tab):
     run(tab, "shutil.rmtree(here); here.mkdir(); (here / 'a').write_bytes(bytes(12_000))")
     notice = tab.get_by_text("This app has saved 1 file (12 kB).")
     expect(notice).to_be_visible()
+    with tab.expect_worker():
+        tab.reload()
     tab.once("dialog", lambda dialog: dialog.accept())
     tab.get_by_role("button", name="Clear saved files").click()
     expect(notice).to_be_hidden()
+    expect(tab.get_by_role("form", name="Run")).to_be_visible(timeout=PATIENCE_MS)
     assert run(tab) == {}
