@@ -23,13 +23,13 @@ WRITER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def passages(file: pyweb.File):
-    """Yields each page's number with its text, in overlapping runs of words."""
+    """Yields each page's number with its text, in overlapping parts."""
     is_pdf = file.type == "application/pdf"
     pages = [page.extract_text() for page in pypdf.PdfReader(io.BytesIO(file.data)).pages] if is_pdf else [file.text()]
     for number, page in enumerate(pages, 1):
-        words = page.split()
-        for start in range(0, len(words), 80):
-            yield number, " ".join(words[start : start + 100])[:1000]
+        text = " ".join(page.split())
+        for start in range(0, len(text), 480):
+            yield number, text[start : start + 600]
 
 
 def quoted(name: str) -> str:
@@ -42,7 +42,7 @@ async def add(file: pyweb.File) -> str:
     """Saves the file's passages with their embeddings, in the place of an earlier file of its name."""
     try:
         found = list(passages(file))
-    except (pyweb.Error, pypdf.errors.PyPdfError):
+    except Exception:  # pypdf raises errors of many types for a damaged or encrypted file.
         found = []
     if not found:
         return f"{quoted(file.name)} has no text that I can read; give a PDF with text, or a UTF-8 file.\n\n"
