@@ -33,7 +33,7 @@ Source = str | os.PathLike[str]
 
 listeners: list[Callable[[str, str, int, int], object]] = []
 """Each is told the source and the progress of every load, and last the stage "done". A script's page listens."""
-_shared_models: dict[object, Model] = {}
+shared_models: dict[object, Model] = {}
 _shared_locks: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
@@ -114,9 +114,9 @@ async def shared(source: Source | None = None, *, progress: Progress | None = No
     # A model runs on one event loop at a time, so each thread and each forked process has its own.
     key = os.getpid(), threading.get_ident(), str(source), repr(sorted(options.items()))
     async with _shared_locks.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
-        if key not in _shared_models or _shared_models[key].closed:
-            _shared_models[key] = await load(source, progress=progress, **options)
-        return _shared_models[key]
+        if key not in shared_models or shared_models[key].closed:
+            shared_models[key] = await load(source, progress=progress, **options)
+        return shared_models[key]
 
 
 async def load_pack(

@@ -50,7 +50,8 @@ class File:
 
 
 def _media_type(name: str) -> str:
-    media_type, compression = mimetypes.guess_type(name)
+    # `guess_type` takes a URL, so it would misread a whole name such as "Sales: #1.png".
+    media_type, compression = mimetypes.guess_type(f"file{Path(name).suffix}")
     return media_type if media_type and not compression else "application/octet-stream"
 
 
@@ -80,7 +81,7 @@ def chat(function: Function) -> Function:
     return _mark(function, "chat")
 
 
-def progress(stage: str, done: float = 0, total: float = 0, /) -> None:
+def progress(stage: str, done: float = 0, total: float = 0) -> None:
     """Shows on the page what the running function is doing, with a bar if there is a `total`. Natively it does nothing.
 
     It fits every `progress=` argument, as in `model.embed(texts, progress=pyweb.progress)`.

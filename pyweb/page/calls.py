@@ -66,6 +66,8 @@ class Calls:
                 raise
             except BaseException as error:  # Even a KeyboardInterrupt must end its call, and not Python.
                 traceback.print_exc()
+                if isinstance(error, pyweb.DeviceError):  # If the GPU was lost, its models would never work again.
+                    loader.shared_models.clear()
                 return {"type": "error", "name": type(error).__name__, "text": self._explain(error)}
 
         def finish(task: asyncio.Task[Fields]) -> None:
@@ -151,7 +153,8 @@ class Calls:
 
 
 def _takes_files(respond: Callable[..., Any]) -> bool:
-    return len(declared_parameters(respond)) > 1
+    kinds = [each.kind for each in declared_parameters(respond)]
+    return len(kinds) > 1 and kinds[1] not in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD)
 
 
 def _chat_piece(piece: object) -> Fields:

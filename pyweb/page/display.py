@@ -101,7 +101,7 @@ def _describe(file: File | bytes) -> str:
 
 
 def _needs_own_view(part: object) -> bool:
-    return isinstance(part, File | Markdown) or _is_frame(part) or _is_picture(part)
+    return isinstance(part, File | bytes | Markdown) or _is_frame(part) or _is_picture(part)
 
 
 def _is_frame(value: object) -> bool:
@@ -153,6 +153,8 @@ def _png(picture: Any) -> File:
         (picture if picture.mode in ("1", "L", "P", "RGB", "I;16") else picture.convert("RGBA")).save(png, "PNG")
     else:
         picture.figure.savefig(png, format="png", dpi=150, bbox_inches="tight")
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close(picture.figure)  # As in a notebook. Otherwise the next call would draw over this one.
     return File("picture.png", png.getvalue())
 
 

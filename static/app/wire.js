@@ -10,8 +10,9 @@ export const rawJson = (text) => ({ [TAG]: "json", text });
 /** @returns {{text: string, blobs: Blob[]}} no file has been read yet; this throws if they are over the limit */
 export function encode(message) {
   const parts = [];
+  // NaN, which is the number in an empty field, stays JSON's null.
   const text = JSON.stringify(message, (_, value) => {
-    if (typeof value === "bigint" || (typeof value === "number" && !Number.isFinite(value))) return rawJson(`${value}`);
+    if (typeof value === "bigint" || value === Infinity || value === -Infinity) return rawJson(`${value}`);
     if (!(value instanceof Blob || value instanceof ArrayBuffer || ArrayBuffer.isView(value))) return value;
     return { [TAG]: "file", index: parts.push(value) - 1, name: value.name ?? "", type: value.type ?? "" };
   });

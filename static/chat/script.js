@@ -51,7 +51,7 @@ export class ScriptBackend {
         else if (value) onEvent({ type: "piece", ...value });
       }
     } catch (error) {
-      // A name such as DeviceError would make the session load again, which a script does for itself.
+      // A name such as DeviceError would make the session load again, which `pyweb.shared` does for itself.
       if (!signal.aborted) throw new Error(error.message);
     } finally {
       onProgress = (progress) => loading.describe(progress);

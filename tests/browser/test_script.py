@@ -223,6 +223,7 @@ def test_numbers_keep_their_digits_and_dicts_their_order_both_ways(own):
         f"bigint {2**64 + 1}",
         *("number 2", "number NaN", "number -Infinity"),
     ]
+    assert own.evaluate("pyweb.call('give', { source: 'repr(value)', value: [NaN, Infinity] })") == "[None, inf]"
 
 
 def test_files_and_typed_arrays_go_as_bytes_and_come_back(own):

@@ -33,6 +33,7 @@ def test_a_file_has_a_type_and_names_itself_in_errors():
     file = pyweb.File("a.pdf", bytearray(b"\xff"))
     assert (file.type, file.data) == ("application/pdf", b"\xff") and pickle.loads(pickle.dumps(file)) == file
     assert pyweb.File("a.txt.gz", "é") == pyweb.File("a.txt.gz", b"\xc3\xa9", "application/octet-stream")
+    assert [pyweb.File(name, "").type for name in ("Sales: #1.png", "data:text/html,a.png")] == ["image/png"] * 2
     with pytest.raises(pyweb.BadArgument, match=r"a\.pdf is not Unicode text"):
         file.text()
     with pytest.raises(pyweb.BadArgument, match="a name, then bytes"):

@@ -44,7 +44,7 @@ def give(what: str, most=float("inf")):
 @pyweb.expose
 async def work(model: str):
     for done in range(1001):
-        pyweb.progress("Counting", done, 1000)
+        pyweb.progress("Counting", done, total=1000)
     await pyweb.shared(model, device="cpu")
 
 def fail(error):
@@ -157,6 +157,23 @@ def test_progress_reaches_the_page_thinned_out_and_so_does_a_load(converse):
     assert (counted[0], counted[-1]) == (0, 1000) and len(counted) < 1000
     stages = [message["stage"] for message in heard if message.get("model") == model]
     assert "weights" in stages and stages[-1] == "done"
+
+
+def test_a_shared_model_is_loaded_anew_after_a_device_error(answer):
+    def shared():
+        return asyncio.run(pyweb.shared(TINY / "llama", device="cpu"))
+
+    first = shared()
+    answer("give", what="fail(ValueError)")
+    assert shared() is first
+    answer("give", what="fail(pyweb.DeviceError('the GPU was lost'))")
+    assert shared() is not first
+
+
+def test_a_chat_s_keyword_parameters_do_not_take_attachments(converse):
+    script = "import pyweb\n@pyweb.chat\ndef respond(messages, *, word='Hi'): return word"
+    started, answered = converse(script, type="answer", messages=[{"role": "user", "content": ""}])
+    assert (started["value"]["attachments"], answered["value"]["text"]) == (False, "Hi")
 
 
 def test_a_chat_gets_messages_that_a_model_takes_and_each_one_s_files(converse):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pydantic
 import pytest
+from matplotlib import pyplot
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -79,7 +80,14 @@ def test_pictures_become_png_files():
     assert shown(axes).getpixel((0, 0)) == shown(axes.figure).getpixel((0, 0)) == (0, 0, 255)
 
 
+def test_the_next_call_does_not_draw_over_pyplot_s_figure():
+    pyplot.switch_backend("agg")
+    views(pyplot.plot([1, 2]))
+    assert pyplot.get_fignums() == []
+
+
 def test_the_parts_of_a_tuple_are_shown_one_after_another():
     parts = views((pyweb.Markdown("# A"), [{"n": 1}], "text", pyweb.File("a.csv", "n")))
     assert [part["kind"] for part in parts] == ["markdown", "table", "text", "file"]
     assert [part["kind"] for part in views(("Found:", [{"n": 1}]))] == ["text", "table"]
+    assert [part["kind"] for part in views(("Packed:", b"\0"))] == ["text", "file"]
