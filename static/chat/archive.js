@@ -171,7 +171,9 @@ const newEntry = (conversation) => ({ id: conversation.id, site: root, conversat
 export function beginAnswer(conversation) {
   const lock = `pyweb-answer ${newId()}`;
   const { promise: ended, resolve: release } = Promise.withResolvers();
-  enqueue(() => new Promise((granted) => navigator.locks.request(lock, () => (granted(), ended))));
+  const hold = (granted) => navigator.locks.request(lock, () => (granted(), ended));
+  // A browser that blocks storage refuses the lock too, which must not hold up the write that reports it.
+  enqueue(() => new Promise((granted, refused) => hold(granted).catch(refused)));
   save(conversation);
   const entry = Object.assign(known.get(conversation.id), { ownLock: lock });
   return () => {
@@ -247,7 +249,8 @@ export function remove(id) {
       if (entry?.waitingId) removeWaiting(entry.waitingId);
       if (!entry?.revision) return;
       await transact("readwrite", ({ records, files }) => [records.delete(id), files.delete(filesOf(id))]);
-      known.delete(id); // A read that was under way has listed it again.
+      // A read that was under way may have listed it again. An entry with no revision is a new chat with that id.
+      if (known.get(id)?.revision) known.delete(id);
       channel.postMessage(id);
     } catch (error) {
       known.set(id, entry);

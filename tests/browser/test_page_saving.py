@@ -243,6 +243,32 @@ def test_a_tab_that_missed_anothers_changes_overwrites_none_and_revives_nothing(
     assert len(other.records()) == 1
 
 
+def test_a_question_that_is_sent_again_the_moment_it_fails_is_kept(chat):
+    chat.submit("one")
+    assert len(chat.records()) == 1
+    # No task runs in between, so the failed chat is still being deleted when it is asked again.
+    chat.page.evaluate("""async () => {
+      worker.onmessage({ data: { type: "error", name: "BadArgument", text: "No good" } });
+      for (let step = 0; step < 100; step++) await null;
+      composer.requestSubmit();
+    }""")
+    chat.write("1")
+    chat.end()
+    assert len(chat.records()) == 1 and contents(chat) == ["one", "1"]
+
+
+def test_a_browser_that_blocks_site_data_marks_the_chat_and_exports_it(page, url):
+    page.add_init_script("""{
+      const denied = new DOMException("The request was denied.", "SecurityError");
+      LockManager.prototype.request = () => Promise.reject(denied);
+      IDBFactory.prototype.open = () => { throw denied; };
+    }""")
+    chat = ScriptedPage(page, url).ready()
+    chat.exchange("one", "1")
+    expect(page.get_by_text("Not saved")).to_be_visible()
+    assert [message["content"] for message in conversations(chat.exported())[0]["messages"]] == ["one", "1"]
+
+
 def test_what_a_full_quota_refuses_outlasts_a_switch_and_is_saved_once_there_is_room(page, url):
     quota = {"origin": url.rstrip("/"), "quotaSize": 5_000_000}
     page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
