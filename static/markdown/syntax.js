@@ -14,6 +14,8 @@ const ALPHANUMERIC = /[\p{L}\p{N}]/u;
 const ESCAPE = /^\\([\\`*_~$#|<>&!+\]-]|\[(?!\s))/;
 /** A word in which a backslash comes before a letter or a digit, which no escape does. */
 const UNESCAPED = /^\S{0,200}?\\[\p{L}\p{N}]/u;
+/** It does not begin with a digit or with one Latin letter, which would be an exponent. */
+const PUNCTUATED_BOLD = /^\*\*(?![\s\d]|[a-z]\b)([^*\n]{1,200}[:：。！？、，；”」』》）】])\*\*/i;
 const LANGUAGE = /^[\w#+.-]*$/;
 
 const escaped = (text) => text.replace(/[&<>"']/g, (character) => `&#${character.charCodeAt(0)};`);
@@ -24,6 +26,7 @@ const literal = (raw) => ({ type: "text", raw, text: escaped(raw), escaped: true
  * @returns {object} an extension for marked. In one, a method that returns false leaves the work to marked's own.
  */
 export function syntax(standard) {
+  const emphasis = guarded(standard.emStrong, isEmphasis);
   return {
     breaks: true,
     // marked tries the last of these first.
@@ -32,7 +35,9 @@ export function syntax(standard) {
       // These never match, so HTML is read as ordinary text.
       html: () => undefined,
       tag: () => undefined,
-      emStrong: guarded(standard.emStrong, isEmphasis),
+      emStrong(source, masked, previous) {
+        return punctuatedBold(source, masked, this.lexer) ?? emphasis.call(this, source, masked, previous);
+      },
       del: guarded(standard.del, isStrikethrough),
       // ">5" and ">= 5" are comparisons.
       blockquote: (source) => (/^ *>[\d=]/.test(source) ? undefined : false),
@@ -115,6 +120,16 @@ function isEmphasis({ type, raw, text }, before, after) {
   // Bold may be a part of a word, as in **H**yper**T**ext, but not of a power, as in x**2 + y**2.
   if (WORD.test(before + next) || before === ")") return /^\p{L}+$/u.test(text) && !/\d/.test(before + next);
   return !/^\/.*\/$/.test(text); // **/build/**
+}
+
+/** Standard Markdown refuses bold whose punctuation touches a word, as in **Note:**this. In Chinese, all of it does. */
+function punctuatedBold(source, masked, lexer) {
+  const start = masked.length - source.length;
+  const [, inside] = PUNCTUATED_BOLD.exec(masked.slice(start)) ?? [];
+  if (!inside || WORD.test(masked[start - 1] ?? "")) return undefined;
+  const raw = source.slice(0, inside.length + 4);
+  const text = raw.slice(2, -2);
+  return { type: "strong", raw, text, tokens: lexer.inlineTokens(text) };
 }
 
 /** One tilde makes a range or means "about", as in 20~30, and so may two between numbers. */

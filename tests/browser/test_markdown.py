@@ -24,6 +24,7 @@ CODE = "```python\nreturn 1\n```\n\n"
 
 TEXT = r"""
 2*3*4 and a*b*c, (a+b)*(c+d)*(e+f), α*β*γ, 长*宽*高
+长**2，宽**2，高**n，x**n:y**n
 x**2 + y**2 = 2**3**4, 2**n**2, (a)**(b) + (c)**(d)
 20~30 or 40~50, ~5 to 10~, 20~~30 or 40~~50
 __init__ and __name__ == "__main__", __FILE__, self._a_, my_file_name.txt, _config_.yml
@@ -50,6 +51,8 @@ MARKUP = {
     "***a***, (*b*), **c *d* e**.": "<em><strong>a</strong></em>, (<em>b</em>), <strong>c <em>d</em> e</strong>.",
     "**H**yper**T**ext": "<strong>H</strong>yper<strong>T</strong>ext",
     "这是**重点**内容": "这是<strong>重点</strong>内容",
+    "**注意：**这是**“重点”**的**`a*b`。**": "<strong>注意：</strong>这是<strong>“重点”</strong>的<strong><code>a*b",
+    "**Note:**this": "<strong>Note:</strong>this",
     "**2*3*4** or **.gitignore**": "<strong>2*3*4</strong> or <strong>.gitignore</strong>",
     r"**C:\tmp\_a** and *so*": r"<strong>C:\tmp\_a</strong> and <em>so</em>",
     r"\*a\* snake\_case \$5 \[1\]": "*a* snake_case $5 [1]",
