@@ -1,7 +1,10 @@
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.chromium import CHROMIUM_FLAGS, chromium_path
+
+# Playwright's five seconds are too few for a write to the disk on a busy machine.
+expect.set_options(timeout=30_000)
 
 
 # Module scope at most: while Playwright is open, no other event loop can run on this thread.

@@ -11,9 +11,6 @@ from pyweb.server.http import create_app
 from tests.browser.harness import ChatPage, finish
 from tests.support import TINY
 
-# Playwright's five seconds are too few for a write to the disk on a busy machine.
-expect.set_options(timeout=30_000)
-
 INFO = {"name": "llama", "quantization": "q8", "context": 8192, "adapter": "Test GPU"}
 USAGE = {"completion_tokens": 21, "prefill_seconds": 0.25, "decode_seconds": 0.5}
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.browser.harness import PATIENCE_MS, ChatPage
@@ -32,7 +33,8 @@ def stored_the_old_way(page):
 
 def test_chats_and_the_stored_model_outlast_the_upgrade_while_an_old_tab_goes_on(page, tmp_path):
     archive = subprocess.run(["git", "archive", RELEASE, "pyweb", "shaders", "static"], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"this test needs the repository's history: {archive.stderr.decode()}"
+    if archive.returncode:
+        pytest.fail(f"git cannot read commit {RELEASE}; in a shallow clone, run `git fetch --unshallow`", pytrace=False)
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extraction_filter = getattr(tarfile, "data_filter", None)
         files.extractall(tmp_path / "release")
