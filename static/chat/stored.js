@@ -14,7 +14,7 @@ async function drawAfter(change) {
     const packs = await listStored();
     byId("stored").replaceChildren(...packs.map(row));
     const sum = packs.reduce((sum, pack) => sum + pack.bytes, 0);
-    total.textContent = packs.length ? `${bytes(sum)} in all.` : "No model is stored.";
+    total.textContent = packs.length ? `Models take ${bytes(sum)} in all.` : "No model is stored.";
     deleteAll.disabled = !packs.length;
   } catch (error) {
     total.textContent = `The browser's storage cannot be used: ${error.message}`;

@@ -264,7 +264,7 @@ def test_choosing_another_model_and_deleting_what_is_stored(chat):
     expect(rows).to_have_count(2)
     rows.filter(has_text=MARKUP).get_by_role("button").click()
     expect(rows).to_have_text([re.compile(r"qwen3[\d.]+ [kM]B")])
-    chat.button("Delete all").click()
+    chat.button("Delete all models").click()
     expect(dialog).to_contain_text("No model is stored")
     chat.button("Done").click()
     assert len(contents(chat)) == 2
