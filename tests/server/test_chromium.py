@@ -6,7 +6,6 @@ from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
-import wgpu
 from starlette.applications import Starlette
 from uvicorn import Server
 
@@ -23,7 +22,8 @@ OPENGL = {"backend_type": "OpenGL", "adapter_type": "Unknown"}
 )
 def test_chromium_is_sent_to_vulkan_only_where_that_has_a_gpu(monkeypatch, platform, adapters, vulkan):
     monkeypatch.setattr(sys, "platform", platform)
-    monkeypatch.setattr(wgpu.gpu, "enumerate_adapters_sync", lambda: [SimpleNamespace(info=info) for info in adapters])
+    listed = [SimpleNamespace(info=info) for info in adapters]
+    monkeypatch.setattr("pyweb.host.native.adapters._all_adapters", lambda: listed)
     assert ("--use-angle=vulkan" in chromium_flags()) == vulkan
 
 

@@ -58,14 +58,18 @@ def _opener(process: int) -> ThreadPoolExecutor:
 
 
 def list_adapters() -> list[str]:
-    _quiet_mesa()
-    return [f"{_name(adapter)}, {adapter.info['adapter_type']}" for adapter in wgpu.gpu.enumerate_adapters_sync()]
+    return [f"{_name(adapter)}, {adapter.info['adapter_type']}" for adapter in _all_adapters()]
 
 
 def has_vulkan_gpu() -> bool:
+    return any(adapter.info["backend_type"] == "Vulkan" and not _is_software(adapter) for adapter in _all_adapters())
+
+
+@functools.cache
+def _all_adapters() -> list[Any]:
+    """They are kept, since freeing OpenGL's adapter while another thread opens a device aborts the process."""
     _quiet_mesa()
-    adapters = wgpu.gpu.enumerate_adapters_sync()
-    return any(adapter.info["backend_type"] == "Vulkan" and not _is_software(adapter) for adapter in adapters)
+    return list(wgpu.gpu.enumerate_adapters_sync())
 
 
 def _quiet_mesa() -> None:
