@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import logging
 import re
 import sys
 import tomllib
@@ -154,8 +155,8 @@ def _inline_dependencies(source: bytes, name: str) -> list[str]:
         pythons = SpecifierSet(str(metadata.get("requires-python", "")))
     except ValueError as error:
         raise BadArgument(f"{name}'s inline metadata is malformed: {error}; {way_out}") from None
-    if PYTHON not in pythons:
-        raise BadArgument(f"{name} requires Python {pythons}, but the browser has {PYTHON}; allow that version")
+    if PYTHON not in pythons:  # The bound is often there for a package that only native runs use.
+        logging.getLogger("pyweb").warning("%s asks for Python %s, but the browser has %s.", name, pythons, PYTHON)
     dependencies = metadata.get("dependencies", [])
     if not (isinstance(dependencies, list) and all(isinstance(each, str) for each in dependencies)):
         raise BadArgument(f"the dependencies in {name}'s inline metadata are not a list of strings; {way_out}")

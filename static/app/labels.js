@@ -16,8 +16,8 @@ export function titleAndAbout({ name, doc }) {
   return { title: title.replace(/\.$/, "") || name, about: paragraphs(rest.join("\n")) };
 }
 
-/** The stages that `embed` and `generate_many` report. */
-const STAGES = new Map(Object.entries({ embed: "Embedding", generate: "Generating" }));
+/** The stages that `embed`, `generate_many` and `rerank` report. */
+const STAGES = new Map(Object.entries({ embed: "Embedding", generate: "Generating", rerank: "Ranking" }));
 
 /** What a function has given to `pyweb.progress`. */
 export function statusText({ stage, done, total }) {

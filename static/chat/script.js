@@ -63,5 +63,5 @@ export class ScriptBackend {
 function describe(progress) {
   const { text, amount, share } = loading.describe(progress);
   const isKnown = Number.isFinite(share);
-  return { text: `${text} ${amount}`.trim(), done: isKnown ? share : null, total: isKnown ? 1 : null };
+  return { text: `${text} ${amount.replaceAll(" ", "\u00a0")}`.trim(), done: isKnown ? share : null, total: isKnown ? 1 : null };
 }

@@ -237,7 +237,6 @@ def test_inline_metadata_puts_packages_on_the_site(runtime, index, tmp_path, lin
         ("# A comment.", "# /// script\n# ///", "repeated"),
         ('"pyweb",', "pyweb,", "malformed: .*line 6"),
         ('"pyweb"', "1", "not a list of strings"),
-        (">=3.14", "<3.14", "requires Python <3.14, but the browser has 3.14"),
         (">=3.14", "three", "malformed"),
     ],
 )
@@ -245,3 +244,9 @@ def test_a_mistake_in_inline_metadata_is_named(index, tmp_path, old, new, messag
     write(tmp_path, {"app.py": INLINE.replace(old, new) + SCRIPT})
     with pytest.raises(pyweb.BadArgument, match=message):
         read_application(tmp_path / "app.py", None, [], [])
+
+
+def test_a_script_for_other_pythons_is_shipped_with_a_warning(tmp_path, caplog):
+    write(tmp_path, {"app.py": '# /// script\n# requires-python = "<3.14"\n# ///\n' + SCRIPT})
+    read_application(tmp_path / "app.py", None, [], [])
+    assert "app.py asks for Python <3.14, but the browser has 3.14" in caplog.text
