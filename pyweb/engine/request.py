@@ -61,7 +61,7 @@ class RequestBuilder:
         self._embeds = pack.pooling is not None
         self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config)
         self._reasons = reasoning.can_reason(self._template, tokenizer)
-        self._tags_answers = self._template.mentions(reasoning.ANSWER_OPEN)
+        self._tags_answers = reasoning.tags_answers(self._template)
         self._sampling = default_sampling(pack.generation_config)
         self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
 
@@ -103,11 +103,8 @@ class RequestBuilder:
                 raise BadArgument(f"logit_bias names the token {biased}; this model's ids are 0 to {size - 1}")
         stops = stop_strings(settings)
         reasons = self._reasons and not settings.get("raw")
-        parser = (
-            reasoning.TaggedAnswerParser
-            if self._tags_answers and not settings.get("raw")
-            else reasoning.ReasoningParser
-        )
+        tagged = self._tags_answers and not settings.get("raw")
+        parser = reasoning.TaggedAnswerParser if tagged else reasoning.ReasoningParser
         reasoning_parser = parser(text, reasons, continued or "")
         schema = schema_rule(settings)
         with about("tools"):

@@ -15,6 +15,11 @@ def can_reason(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
     return any(template.mentions(tag) or tokenizer.token_id(tag) is not None for tag in TAGS)
 
 
+def tags_answers(template: ChatTemplate) -> bool:
+    """HunYuan's template looks for the tag, to take it off earlier answers. One that only asks for it keeps it."""
+    return template.mentions(f"'{ANSWER_OPEN}'")
+
+
 class ReasoningParser:
     """Splits streamed text into reasoning and answer, and drops the white space around the tags.
 
@@ -85,6 +90,7 @@ class TaggedAnswerParser(ReasoningParser):
     def __init__(self, prompt_text: str, enabled: bool, continued: str = "") -> None:
         super().__init__(prompt_text, enabled, continued)
         self._begun = self.part == "answer" and bool(continued.rpartition(CLOSE)[2].strip())
+        self._untagged = False
         self._answer = ""
 
     def push(self, text: str) -> tuple[str, str]:
@@ -94,9 +100,12 @@ class TaggedAnswerParser(ReasoningParser):
             start = self._answer.lstrip()
             if ANSWER_OPEN.startswith(start.rstrip()):
                 return reasoning, ""
-            self._begun = True
-            if start.startswith(ANSWER_OPEN):
+            self._begun, self._untagged = True, not start.startswith(ANSWER_OPEN)
+            if not self._untagged:
                 self._answer = start.removeprefix(ANSWER_OPEN).lstrip()
+        if self._untagged:
+            answer, self._answer = self._answer, ""
+            return reasoning, answer
         before, bracket, after = self._answer.rpartition("<")
         safe = (before if bracket and ANSWER_CLOSE.startswith(bracket + after.rstrip()) else self._answer).rstrip()
         self._answer = self._answer[len(safe) :]

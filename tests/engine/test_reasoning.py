@@ -45,6 +45,7 @@ def test_thinking_can_be_turned_off(model):
         ("<answer>\n</answer>", "", ""),
         ("<answer>\nCut off </ans", "", "Cut off </ans"),
         ("<a>No tags.</a>\n", "", "<a>No tags.</a>\n"),
+        ("It is <answer>4</answer>", "", "It is <answer>4</answer>"),
     ],
 )
 def test_hunyuans_answer_tags_are_dropped(tmp_path, written, reasoning, answer):
@@ -58,6 +59,9 @@ def test_hunyuans_answer_tags_are_dropped(tmp_path, written, reasoning, answer):
         assert model.generate("Why?", raw=True).text == written
 
 
-def test_answer_tags_are_text_for_other_models(model):
-    script(model, "<answer>Blue.</answer>")
-    assert model.generate("Why?").text == "<answer>Blue.</answer>"
+def test_answer_tags_are_text_for_other_models_even_if_their_template_asks_for_them(tmp_path):
+    folder = altered("qwen3", tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("Reply as in <answer>this</answer>. " + TEMPLATE)
+    with pyweb.sync.load(folder, device="cpu") as model:
+        script(model, "<answer>Blue.</answer>")
+        assert model.generate("Why?").text == "<answer>Blue.</answer>"
