@@ -14,7 +14,7 @@ from pyweb.weights.parsing import MAX_BYTES, check_size, damaged, json_object, p
 from pyweb.weights.pooling import POOLING_FILES, read_pooling
 from pyweb.weights.safetensors import read_header
 
-__all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "max_bytes", "with_special_tokens"]
+__all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "max_bytes"]
 
 TOKENIZER = "tokenizer.json"
 _MAX_TOKENIZER_BYTES = 128 << 20
@@ -60,7 +60,7 @@ class Pack:
         self.size = sum(manifest.files[shard.file].size for shard in manifest.shards)
         self.config = parsed("config.json")
         self.generation_config = parsed("generation_config.json")
-        self.tokenizer_config = with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
+        self.tokenizer_config = _with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
         self.pooling = read_pooling(settings, manifest.name)
         self.dash = read_dash_config(settings[ROUTERS], _locate(folder, ROUTERS)) if ROUTERS in settings else None
         self.chat_template = _chat_template(
@@ -129,7 +129,7 @@ async def _fetch(folder: Folder, manifest: Manifest, name: str, on_bytes: Callab
     return blob
 
 
-def with_special_tokens(config: dict[str, Any], special: dict[str, Any]) -> dict[str, Any]:
+def _with_special_tokens(config: dict[str, Any], special: dict[str, Any]) -> dict[str, Any]:
     # As in Transformers, special_tokens_map.json overrules only an old config that lists no added tokens.
     return special | config if "added_tokens_decoder" in config else config | special
 

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pyweb.errors import Unsupported
-from pyweb.weights.pack import TOKENIZER, max_bytes, with_special_tokens
+from pyweb.weights.pack import TOKENIZER, max_bytes
 from pyweb.weights.parsing import damaged, json_object
 
 ADDED_TOKENS = "added_tokens.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _USUAL_CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
+_CLASSLESS = ("granite", "granitemoehybrid", "ministral3", "mistral", "mistral3", "modernbert", "olmo2", "phi3")
+"""The model types whose `tokenizer_class` Transformers ignores."""
+_FURTHER = "additional_special_tokens"
 
 _Json = dict[str, Any]
 
@@ -23,7 +26,9 @@ def reconciled_tokenizer(files: Mapping[str, bytes], model_type: object, model: 
     )
     if config.get("split_special_tokens"):
         raise Unsupported(f"split_special_tokens in {model}/tokenizer_config.json is not supported; set it to false")
-    config = with_special_tokens(config, special)
+    if "added_tokens_decoder" not in config:  # Only such an old config is overruled, and never in its further tokens.
+        further = config.get(_FURTHER) or special.get(_FURTHER)
+        config |= special | {_FURTHER: further}
     try:
         changes = {"added_tokens": _added_tokens(definition, config, added)} | _stages(definition, config, model_type)
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -35,7 +40,7 @@ def reconciled_tokenizer(files: Mapping[str, bytes], model_type: object, model: 
 
 def _added_tokens(definition: _Json, config: _Json, added: _Json) -> list[_Json]:
     """A token that only another file lists is added too. As in Transformers it gets the next id, whatever that says."""
-    tokens = {token["content"]: token for token in definition["added_tokens"]}
+    tokens = {token["content"]: token for token in definition.get("added_tokens", ())}
     named = {token["content"]: token for token in _special_tokens(config)}
     if "added_tokens_decoder" in config:
         listed = [token for _, token in sorted(config["added_tokens_decoder"].items(), key=lambda item: int(item[0]))]
@@ -63,8 +68,9 @@ def _special_tokens(config: _Json) -> Iterator[_Json]:
     """The tokens with a role, such as `pad_token`, and then the further special ones, in Transformers' order."""
     roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     roles += [name for name in config if name.endswith("_token") and name not in roles]
-    more = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    for token in *map(config.get, roles), *(more.values() if isinstance(more, dict) else more):
+    extra, further = config.get("extra_special_tokens"), config.get(_FURTHER) or []
+    more = [*extra.values(), *further] if isinstance(extra, dict) else extra or further
+    for token in *map(config.get, roles), *more:
         if token and isinstance(token, str | dict):  # `add_bos_token` is a flag.
             yield ({"content": token} if isinstance(token, str) else token) | {"special": True}
 
@@ -91,7 +97,7 @@ def _stages(definition: _Json, config: _Json, model_type: object) -> _Json:
             ]
             maps = (step for step in normalizer.get("normalizers", [normalizer]) if step["type"] == "Precompiled")
             return {"normalizer": next(maps, None), "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
-        case "GPT2Tokenizer" | "RobertaTokenizer" if splitter["type"] == "ByteLevel":
+        case "GPT2Tokenizer" | "RobertaTokenizer" if splitter["type"] == "ByteLevel" and model_type not in _CLASSLESS:
             return {"pre_tokenizer": splitter | {"add_prefix_space": bool(prefix_space)}}
     return {}
 

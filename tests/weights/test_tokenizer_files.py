@@ -41,3 +41,11 @@ def test_what_cannot_be_reconciled(qwen3):
         config["split_special_tokens"] = True
     with refused("split_special_tokens", Unsupported):
         load(qwen3)
+
+
+def test_a_file_with_no_list_of_added_tokens_gets_the_named_ones(qwen3):
+    with editing(qwen3 / "tokenizer.json") as definition:
+        del definition["added_tokens"]
+    with pyweb.sync.load(qwen3, device="cpu") as model:
+        end = json.loads((qwen3 / "tokenizer_config.json").read_text())["eos_token"]
+        assert model.tokenizer.encode(end) == [definition["model"]["vocab"][end]]
