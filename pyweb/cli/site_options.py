@@ -40,6 +40,8 @@ def build_site(
 
     def open_packs(default: list[str]) -> dict[Origin, Pack]:
         named = sources or ([adapter] if adapter else default)
+        if revision and not named:
+            raise BadArgument("--revision goes with a --model, and this site has none; name one")
         origins = [Origin(source) if i else Origin(source, adapter, revision) for i, source in enumerate(named)]
         return _open_packs(origins, quant, context, attention, progress, opened)
 

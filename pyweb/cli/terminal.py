@@ -98,7 +98,7 @@ def progress_bars() -> Iterator[Progress]:
         if stage not in tasks:
             label = stage_label(stage)
             tasks[stage] = bars.add_task(label)
-            if not console.is_terminal and stage not in ("weights", "compile", "embed"):
+            if not console.is_terminal and stage not in ("weights", "compile", "embed", "rerank"):
                 notice(f"{label}...")
         bars.update(tasks[stage], completed=done, total=total or None)
 

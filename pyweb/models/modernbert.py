@@ -48,10 +48,8 @@ class Encoder:
         kinds = config.layer_types((FULL, SLIDING), [SLIDING if i % period else FULL for i in range(config.layers)])
         self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
         self.table = weights.table("embeddings.tok_embeddings", self.vocabulary, self.hidden)
-        self.first_norm, self.last_norm = (
-            _norm(weights, "embeddings.norm", config),
-            _norm(weights, "final_norm", config),
-        )
+        self.first_norm = _norm(weights, "embeddings.norm", config)
+        self.last_norm = _norm(weights, "final_norm", config)
         self.blocks = [Block(weights / f"layers.{i}", config, kind, first=i == 0) for i, kind in enumerate(kinds)]
 
     def forward(self, graph: Graph) -> Value:

@@ -82,7 +82,8 @@ def weight_files(repository: Repository, tensors: Collection[str]) -> list[str]:
     dense = [file for folder, file in DENSE_WEIGHTS.items() if any(name.startswith(f"{folder}/") for name in tensors)]
     if missing := [file for file in dense if file not in repository.files]:
         raise LoadError(f"{repository.name} lacks {missing[0]}; save the model again with sentence-transformers")
-    return _network_files(repository, [name for name in tensors if "/" not in name]) + dense
+    network = [name for name in tensors if "/" not in name]
+    return (_network_files(repository, network) if network else []) + dense
 
 
 def _network_files(repository: Repository, tensors: Collection[str]) -> list[str]:

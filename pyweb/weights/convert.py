@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ from pyweb.weights.pack import SETTINGS, TOKENIZER
 from pyweb.weights.parsing import damaged, json_object, read_limited
 from pyweb.weights.pooling import POOLING_FILES, Pooling, architecture, read_pooling
 from pyweb.weights.quantize import check_weights, encode
-from pyweb.weights.repository import Repository, read_text
+from pyweb.weights.repository import DENSE_WEIGHTS, Repository, read_text
 from pyweb.weights.tokenizer_files import ADDED_TOKENS, reconciled_tokenizer
 from pyweb.weights.writer import PackWriter, write_file
 
@@ -99,7 +100,8 @@ class Conversion:
         specs = self._wanted(self._config)
         if not pooling and _OTHER_TASK.search(task := architecture(self._config)):
             raise Unsupported(f"{repository.name} is a {task!r:.80}, whose head pyweb does not run; use another model")
-        weight_files(repository, specs)
+        for home, shapes in self._shapes_by_home().items():
+            weight_files(home, shapes)
         if TOKENIZER not in self._files:
             raise Unsupported(f"{repository.name} has no {TOKENIZER}; write one with Transformers' `save_pretrained`")
         parameters = sum(math.prod(spec.shape) for spec in specs.values())
@@ -123,7 +125,9 @@ class Conversion:
         keep_only(folder, ())
         writer, published = PackWriter(folder), self._config
         self._untie(progress)
-        sources: Mapping[str, Readable] = open_tensors(self._repository, self._shapes(), progress)
+        sources: dict[str, Readable] = {}
+        for home, shapes in self._shapes_by_home().items():
+            sources |= open_tensors(home, shapes, progress)
         specs = self._wanted(config := self._adapted())
         if self._adapter:
             sources = self._adapter.merge(sources, _shapes_of(specs), progress)
@@ -165,6 +169,15 @@ class Conversion:
         """The tensors to read from the checkpoint."""
         return _shapes_of(self._wanted(self._config))
 
+    def _shapes_by_home(self) -> dict[Repository, dict[str, tuple[int, ...]]]:
+        """Where each tensor is read from. Dense modules that were saved with an adapter replace the base's."""
+        adapter = self._adapter.repository if self._adapter else self._repository
+        homes: dict[Repository, dict[str, tuple[int, ...]]] = defaultdict(dict)
+        for name, shape in self._shapes().items():
+            is_replaced = DENSE_WEIGHTS.get(name.partition("/")[0]) in adapter.files
+            homes[adapter if is_replaced else self._repository][name] = shape
+        return homes
+
     def _adapted(self) -> dict[str, Any]:
         return self._adapter.adapt(self._config) if self._adapter else self._config
 
@@ -177,7 +190,8 @@ class Conversion:
                 json_object(data, f"{self._name}/{name}")
         NativeTokenizer(MemoryBlob(memoryview(self._files[TOKENIZER])))
         try:
-            check_tensors(self._repository, self._shapes())
+            for home, shapes in self._shapes_by_home().items():
+                check_tensors(home, shapes)
         except MissingTensor as error:
             if "text_config" not in self._config or error.tensor != next(iter(self._shapes())):
                 raise

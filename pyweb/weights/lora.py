@@ -117,9 +117,10 @@ class Adapter:
             part: each.read(0, math.prod(each.entry.shape)).reshape(each.entry.shape) for part, each in parts.items()
         }
         # A token table is indexed by its inputs, so its update is the transpose of a linear layer's.
-        left, right = (
-            (arrays["B"], arrays["A"]) if "A" in arrays else (arrays["embedding_A"].T, arrays["embedding_B"].T)
-        )
+        if "embedding_A" in arrays:
+            left, right = arrays["embedding_A"].T, arrays["embedding_B"].T
+        else:
+            left, right = arrays["B"], arrays["A"]
         rank, alpha = self._setting(target, "r", "rank_pattern"), self._setting(target, "lora_alpha", "alpha_pattern")
         scale = alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
         return _Merged(weight, left * scale, right, arrays.get("magnitude_vector"))
@@ -135,9 +136,9 @@ class Adapter:
             if "embedding_A" in parts:
                 wanted |= {"embedding_A": (rank, shape[0]), "embedding_B": (shape[1], rank)}
             else:
-                wanted |= {"A": (rank, shape[1]), "B": (shape[0], rank)} | (
-                    {"magnitude_vector": shape[:1]} if dora else {}
-                )
+                wanted |= {"A": (rank, shape[1]), "B": (shape[0], rank)}
+                if dora:
+                    wanted["magnitude_vector"] = shape[:1]
         if (found := {part: self._entries[key].shape for part, key in parts.items()}) != wanted:
             raise self._misfit(f"for {target} it has the shapes {found}, and the two configs imply {wanted}")
         for key in parts.values():

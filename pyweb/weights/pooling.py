@@ -69,10 +69,8 @@ def read_pooling(files: Mapping[str, bytes], model: str) -> Pooling | None:
     prompts = _prompts(settings, f"{model}/{_PROMPTS}")
     reranker, dense = None, []
     if architecture(config) in _CROSS_ENCODERS and modules in (None, ["Transformer"]):
-        reranker, pooling = (
-            _reranker(read, prompts["default"], model),
-            {"pooling_mode": config.get("classifier_pooling", "cls")},
-        )
+        reranker = _reranker(read, prompts["default"], model)
+        pooling = {"pooling_mode": config.get("classifier_pooling", "cls")}
     elif modules is None and architecture(config).endswith("ForMaskedLM"):
         pooling = {"pooling_mode": "mean"}  # as sentence-transformers pools an encoder that was only pretrained
     elif modules is None:

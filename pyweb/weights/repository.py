@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from pyweb.host.native.files import map_file, sha256_hex
+from pyweb.host.native.files import map_file, sha256_hex, unreadable
 from pyweb.results import Progress, no_progress
 from pyweb.weights.pack import SETTINGS, TOKENIZER, max_bytes
 from pyweb.weights.parsing import plain_text, read_limited
@@ -52,8 +52,11 @@ class LocalRepository:
 
     @contextmanager
     def stream(self, name: str, stop: int | None = None) -> Iterator[tuple[int, Iterator[bytes]]]:
-        with (self.folder / name).open("rb") as file:
-            yield (self.folder / name).stat().st_size, iter(lambda: file.read(1 << 20), b"")
+        try:
+            with (path := self.folder / name).open("rb") as file:
+                yield path.stat().st_size, iter(lambda: file.read(1 << 20), b"")
+        except OSError as error:
+            raise unreadable(path, error) from error
 
     def _stamp(self, name: str) -> tuple[int, int, int]:
         """Stands in for a hash of weights, which is slow. A rewritten file has a new ctime, even if it is backdated."""

@@ -194,14 +194,13 @@ def _on_hub(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Recipe
     repository_id, file = hub_gguf(name) or (name, None)
 
     def recipe(repository: Repository) -> Recipe:
-        if file or _holds_pack(repository):
+        if file:
             _check_no_adapter(origin)
-            return (
-                _gguf_conversion(repository, file, name, wanted_tensors)
-                if file
-                else PackCopy.from_repository(repository)
-            )
-        if ADAPTER_CONFIG not in repository.files:
+            return _gguf_conversion(repository, file, name, wanted_tensors)
+        if _holds_pack(repository):
+            _check_no_adapter(origin)
+            return PackCopy.from_repository(repository)
+        if not _is_adapter(repository):
             _check_not_gguf(repository, f"{name}:FILE")
             adapter = _open_adapter(origin.adapter) if origin.adapter else None
             return Conversion(repository, quant, wanted_tensors, adapter)
@@ -215,6 +214,12 @@ def _on_hub(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Recipe
         return _with_hub(base, revision, None, lambda found: Conversion(found, quant, wanted_tensors, repository))
 
     return _with_hub(repository_id, origin.revision, file, recipe)
+
+
+def _is_adapter(repository: Repository) -> bool:
+    """A merged checkpoint may keep its adapter's config, which a reader cannot take off the Hub."""
+    is_merged = has_weights(repository) and not any(name.startswith("adapter_model.") for name in repository.files)
+    return ADAPTER_CONFIG in repository.files and not is_merged
 
 
 def _with_hub(name: str, revision: str | None, gguf: str | None, use: Callable[[Repository], T]) -> T:

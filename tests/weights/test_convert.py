@@ -1,6 +1,7 @@
 import asyncio
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,3 +160,14 @@ def test_memory_does_not_grow_with_a_tensor(qwen3, tmp_path, monkeypatch):
         tracemalloc.stop()
     assert peak < (qwen3 / "model.safetensors").stat().st_size / 3
     assert len(load(tmp_path / "out").manifest.shards) > 16
+
+
+def test_weights_that_may_not_be_read_are_not_blamed_on_the_cache(qwen3, monkeypatch):
+    def refusing(path, *arguments, real=Path.open, **options):
+        if path == qwen3 / "model.safetensors":
+            raise PermissionError(13, "Permission denied")
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", refusing)
+    with refused("cannot read .*model.safetensors"):
+        load(qwen3)

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import pyweb.sync
 from pyweb.cli.site_options import build_site
@@ -88,6 +89,27 @@ def test_on_the_hub_an_adapter_finds_the_commit_of_its_base(hub, qwen3, llama, p
         hub.gone = True
 
 
+def test_a_checkpoint_on_the_hub_with_only_an_adapters_config_left_beside_it(hub, qwen3, plain):
+    shutil.copy(plain / "adapter_config.json", qwen3)
+    hub.publish("acme/merged", qwen3)
+    assert load("acme/merged").config["model_type"] == "qwen3"
+
+
+def test_dense_modules_that_were_saved_with_an_adapter_replace_the_bases(tmp_path, plain):
+    base = TINY / "embeddinggemma"
+    zeros = {"A": np.zeros((2, 32), np.float32), "B": np.zeros((32, 2), np.float32)}
+    lora = {f"base_model.model.layers.0.self_attn.q_proj.lora_{part}.weight": each for part, each in zeros.items()}
+    save_file(lora, plain / "adapter_model.safetensors")
+    last = shutil.copytree(base / "3_Dense", plain / "3_Dense") / "model.safetensors"
+    save_file({name: -tensor for name, tensor in load_file(last).items()}, last)
+
+    def embedding(**options):
+        with pyweb.sync.load(base, quant="f16", device="cpu", **options) as model:
+            return model.embed(["Why?"])
+
+    assert relative_error(embedding(adapter=plain), -embedding()) < 1e-6
+
+
 def test_an_adapter_on_the_hub_cannot_name_a_folder_here(hub, qwen3, plain):
     configure(plain, base_model_name_or_path=str(qwen3))
     hub.publish("acme/adapter", plain)
@@ -156,3 +178,5 @@ def test_a_site_lists_a_merged_pack_as_its_script_names_it(tmp_path):
     site = build_site(["tiny/qwen3"], script=script, adapter="adapters/plain")
     assert {alias: pack.name for alias, pack in site.aliases.items()} == {"tiny/qwen3+adapters/plain": "plain"}
     assert [pack.name for pack in build_site(None, adapter="adapters/plain").packs] == ["plain"]
+    with refused("--revision goes with a --model", BadArgument):
+        build_site(None, script=script, revision="first")

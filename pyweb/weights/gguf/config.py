@@ -9,11 +9,8 @@ Json = dict[str, Any]
 Factors = Mapping[str, Sequence[float]]
 """The values of a file's `ROPE_TENSORS`, by name."""
 
-ROPE_TENSORS = _FREQUENCIES, _SHORT, _LONG = (
-    "rope_freqs.weight",
-    "rope_factors_short.weight",
-    "rope_factors_long.weight",
-)
+_FREQUENCIES, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+ROPE_TENSORS = (_FREQUENCIES, _SHORT, _LONG)
 """RoPE's divisors, which GGUF stores as tensors and so not in the header."""
 _MAX_LAYERS = 1024
 _GEMMA3_27B_LAYERS = 62
@@ -54,8 +51,9 @@ def model_config(metadata: Metadata, tensors: Mapping[str, TensorInfo], factors:
     _refuse_variants(model, width, own.reads)
     rows, eps = metadata.length("tokenizer.ggml.tokens"), None
     if name == "gemma3":  # Ollama's files have no epsilon, and may list an image token that has no row.
-        table = tensors.get("token_embd.weight")
-        rows, eps = table.shape[0] if table and table.shape[0] == rows - 1 else rows, 1e-6
+        eps = 1e-6
+        if (table := tensors.get("token_embd.weight")) and table.shape[0] == rows - 1:
+            rows -= 1
     config: Json = {
         "model_type": own.model_type,
         "vocab_size": rows,

@@ -18,31 +18,30 @@ _LONGEST_PIECE = 256
 """A limit on token length, since finding a token's merges is quadratic in it. SentencePiece's default is 16."""
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _END_TOKENS = (
-    *(
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|end_of_text|>",
-        "<|im_end|>",
-        "<|endoftext|>",
-        "<|end|>",
-        "<end_of_turn>",
-        "<eos>",
-    ),
-    *("<EOT>", "_<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
-    # Fill-in-the-middle models end an infill with padding, or by beginning another repository or file.
-    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<eos>",
+    "<EOT>",
+    "_<EOT>",
+    "<end_of_utterance>",
+    "<｜end▁of▁sentence｜>",
 )
 """A file often names only one of the tokens that end a reply, so llama.cpp knows these by their spelling."""
+_INFILL_ENDS = ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>")
+"""Fill-in-the-middle models end an infill with padding, or by beginning another repository or file."""
 
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _GPT2 = _BYTES | {"use_regex": True}
-_CONTRACTION, _BEFORE_WORD, _SPACES = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-    r"[^\r\n\p{L}\p{N}]?",
-    r"\s*[\r\n]+|\s+(?!\S)|\s+",
-)
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 @dataclass(frozen=True)
@@ -164,7 +163,7 @@ class GgufVocabulary:
         return self._tokens[index]
 
     def _end_ids(self) -> list[int]:
-        tokens = [*(self._roles.get(role) for role in _END_ROLES), *_END_TOKENS]
+        tokens = [*(self._roles.get(role) for role in _END_ROLES), *_END_TOKENS, *_INFILL_ENDS]
         if "</s>" in self._ids and self._kinds[self._ids["</s>"]] == TokenType.CONTROL:  # Gemma's is HTML's tag.
             tokens.append("</s>")
         return sorted({self._ids[token] for token in tokens if token in self._ids})
