@@ -233,7 +233,10 @@ function put({ id, site, conversation, ownLock, fileKeys: stored }, { records, f
 function retry() {
   clearTimeout(retryTimer);
   retryTimer = undefined;
-  for (const entry of known.values()) if (entry.failed) enqueue(() => write(entry));
+  const failed = [...known.values()].filter((entry) => entry.failed);
+  // If Chromium first measures the freed room during a write, it counts that write twice, and remembers the result.
+  if (failed.length) enqueue(() => navigator.storage.estimate());
+  for (const entry of failed) enqueue(() => write(entry));
 }
 
 function migrateAgain() {

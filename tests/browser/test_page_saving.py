@@ -273,10 +273,11 @@ def test_what_a_full_quota_refuses_outlasts_a_switch_and_is_saved_once_there_is_
     quota = {"origin": url.rstrip("/"), "quotaSize": 5_000_000}
     page.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
     chat = ScriptedPage(page, url).ready_as_script()
-    for title in ["old", "one"]:
+    # Chromium may count a write twice, so the second file fits twice once the first is gone.
+    for title, size in [("old", 3_000_000), ("one", 2_100_000)]:
         chat.new_chat()
         chat.exchange(title, "1")
-        file = {"name": "noise", "mimeType": "", "buffer": random.Random(title).randbytes(3_000_000)}
+        file = {"name": "noise", "mimeType": "", "buffer": random.Random(title).randbytes(size)}
         page.locator("#attach-files").set_input_files(file)
         expect(chat.button("Remove noise")).to_be_visible()
         assert contents(chat) == [title, "1"]
