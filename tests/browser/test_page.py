@@ -116,7 +116,7 @@ def test_a_conversation_equals_the_native_one(chat):
 
 def test_loading_went_through_every_stage(chat):
     finished = {event["stage"] for event in chat.events("progress") if event["done"] == event["total"] > 0}
-    assert finished == {"download", "runtime", "python", "weights", "compile"}
+    assert finished == {"runtime", "python", "weights", "compile"}  # The page itself downloads the model.
 
 
 def test_pythons_files_are_counted_as_they_come_and_fetched_once(chat):

@@ -76,7 +76,7 @@ def test_markup_links_and_images_stay_text_and_fetch_nothing(browser, url):
         expect(chat.page.get_by_role("contentinfo")).to_contain_text(HOSTILE[0])
         assert chat.page.locator("body :is(img:not(#brand img), image, script, style), main a").count() == 0
         assert chat.page.evaluate("window.ran") is None
-        assert chat.requests == []
+        assert [request.url for request in chat.requests if "/packs/llama/" not in request.url] == []
 
 
 def test_a_reply_too_deep_to_render_is_shown_as_it_is(chat):

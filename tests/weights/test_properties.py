@@ -170,7 +170,8 @@ def test_a_gguf_header_that_is_accepted_stays_in_its_file_and_makes_a_tokenizer(
     with or_refused():
         header = gguf_header.read_header(iter([file]), len(file), "some.gguf")
         assert all(entry.start + entry.size <= len(file) for entry in header.tensors.values())
-        config, vocabulary = model_config(header.metadata, header.tensors), GgufVocabulary(header.metadata)
+        config = model_config(header.metadata, header.tensors, {})
+        vocabulary = GgufVocabulary(header.metadata, config["vocab_size"])
         models.wanted_tensors(config)
         vocabulary.tokenizer_config()
         assert all(0 <= end < config["vocab_size"] for end in vocabulary.generation_config()["eos_token_id"])

@@ -61,10 +61,10 @@ def test_a_named_origin_can_read_preflights_refusals_and_streams(locked):
 
 def test_every_route_needs_the_key_and_the_page_does_not(locked):
     for wrong in (b"", b"Bearer", KEY.encode(), b"Basic open-sesame", b"Bearer open-sesam", b"Bearer \xff"):
-        for path in ("models", "chat/completions", "completions", "embeddings", "other"):
+        for path in ("models", "chat/completions", "completions", "embeddings", "rerank", "other"):
             error = refusal(locked.http.post(path, headers={"Authorization": wrong}), 401)
             assert error.code == "invalid_api_key" and "sesam" not in error.message
     with pytest.raises(openai.AuthenticationError):
         locked.client.with_options(api_key="other").models.list()
-    assert len(locked.client.models.list().data) == 3
+    assert len(locked.client.models.list().data) == 4
     assert locked.http.get(locked.url).status_code == 200
