@@ -68,7 +68,7 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32) {
             # for i in range(8)
             let x{{ i }} = staged[({{ d }}u * LANES + lane) * 9u + {{ i }}u];
             # endfor
-            let input_sum = dot(x0 + x1 + x2 + x3 + x4 + x5 + x6 + x7, vec4f(1.0));
+            let input_sums = vec2f(dot(x0 + x1 + x2 + x3, vec4f(1.0)), dot(x4 + x5 + x6 + x7, vec4f(1.0)));
             # for w, source in segment.sources
             # set side, format = loop.index0, weight_format(source.format)
             # for r in range(own_rows)
@@ -79,7 +79,7 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32) {
                 halves[{{ i // 4 }}] = add_dot(halves[{{ i // 4 }}], {{ format.quad(g, i) }}, x{{ i }});
                 # endfor
                 let terms = {{ w }}_terms({{ g }});
-                sums[{{ side * own_rows + r }}] += dot(halves, terms.scales){{ " + terms.offset * input_sum" if format.has_offset is defined }};
+                sums[{{ side * own_rows + r }}] += dot(halves, terms.scales){{ " + dot(terms.offsets, input_sums)" if format.has_offset is defined }};
             }
             # endfor
             # endfor

@@ -15,6 +15,8 @@ GROUP = 32
 """Quantized weights share a scale in groups of this many along a row."""
 _SUPER_BLOCK = 256
 """GGUF's K formats quantize the groups' scales too, with a second scale for each this many weights."""
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""What each nibble of GGUF's IQ4 formats stands for. The levels are closer together near zero, as weights are."""
 
 Floats = NDArray[np.float32]
 Planes = Mapping[str, NDArray[np.uint8]]
@@ -50,9 +52,8 @@ def _decode_q8(planes: Planes) -> Floats:
 
 
 def _decode_q4tp(planes: Planes) -> Floats:
-    nibbles = planes["nibbles"]
-    rows, groups = len(nibbles), nibbles.shape[1] // 16
-    values = np.stack([nibbles & 15, nibbles >> 4], axis=-1).reshape(rows, -1).view(np.int8) - np.int8(8)
+    values = _split_nibbles(planes["nibbles"]).view(np.int8) - np.int8(8)
+    rows, groups = len(values), values.shape[1] // GROUP
     bits = np.unpackbits(planes["codes"], axis=1, count=groups * 5, bitorder="little")
     codes = np.packbits(bits.reshape(rows, groups, 5), axis=2, bitorder="little")[..., 0]
     ladder = _halves(planes["ladder"])
@@ -74,25 +75,47 @@ def _decode_offset(bits: int, planes: Planes) -> Floats:
 
 def _decode_k(bits: int, planes: Planes) -> Floats:
     scales, supers = planes["scales"], _halves(planes["supers"])
+    if bits == 2:
+        scales = _split_nibbles(scales)
     steps, lows = _scaled(scales[:, 0::2], supers[:, 0::2]), _scaled(scales[:, 1::2], -supers[:, 1::2])
     return _scaled(_levels(planes, bits), steps, lows)
 
 
-def _decode_q6_k(planes: Planes) -> Floats:
-    steps = _scaled(planes["scales"].view(np.int8), _halves(planes["supers"]))
-    return _scaled(_levels(planes, 6) - np.int8(32), steps)
+def _decode_centred_k(bits: int, planes: Planes) -> Floats:
+    return _scaled(_levels(planes, bits) - np.int8(1 << bits - 1), _signed_scales(planes))
+
+
+def _decode_iq4(planes: Planes) -> Floats:
+    scales = _signed_scales(planes) if "supers" in planes else _halves(planes["scales"])
+    return _scaled(np.array(IQ4_LEVELS, np.int8)[_levels(planes, 4)], scales)
+
+
+def _signed_scales(planes: Planes) -> Floats:
+    return _scaled(planes["scales"].view(np.int8), _halves(planes["supers"]))
+
+
+def _split_nibbles(plane: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return np.stack([plane & 15, plane >> 4], axis=-1).reshape(len(plane), -1)
+
+
+def _low_bits(bits: int) -> tuple[str, int]:
+    """The plane that holds the low bits of a `bits`-wide integer, and how many. Any others are in `high`."""
+    return ("nibbles", 4) if bits >= 4 else ("pairs", 2)
 
 
 def _levels(planes: Planes, bits: int) -> NDArray[np.int8]:
     """Unpacks the quantized integers. A shift and a mask of a 32-bit word give a quad: four neighbours, a byte each."""
-    rows = len(planes["nibbles"])
+    low, low_bits = _low_bits(bits)
 
     def quads(plane: str, width: int) -> NDArray[np.uint32]:
         words = planes[plane].view(np.uint32)[..., None]
         mask = np.uint32(0x01010101 * ((1 << width) - 1))
-        return (words >> np.arange(0, 8, width, dtype=np.uint32) & mask).reshape(rows, -1)
+        return (words >> np.arange(0, 8, width, dtype=np.uint32) & mask).reshape(len(words), -1)
 
-    return (quads("nibbles", 4) if bits == 4 else quads("nibbles", 4) | quads("high", bits - 4) << 4).view(np.int8)
+    levels = quads(low, low_bits)
+    if bits > low_bits:
+        levels |= quads("high", bits - low_bits) << low_bits
+    return levels.view(np.int8)
 
 
 def _halves(plane: NDArray[np.uint8]) -> Floats:
@@ -108,11 +131,12 @@ def _scaled(values: NDArray[np.int8] | NDArray[np.uint8], scales: Floats, offset
 
 def _ggml(name: str, bits: int, decode: Callable[[Planes], Floats], scales: int, supers: int = 0) -> Format:
     """A format that holds a GGUF type's values. `scales` is in bytes per group, and `supers` per super-block."""
+    low, low_bits = _low_bits(bits)
 
     def row_bytes(cols: int) -> dict[str, int]:
         sizes = {
-            "nibbles": cols // 2,
-            "high": cols * (bits - 4) // 8,
+            low: cols * low_bits // 8,
+            "high": cols * (bits - low_bits) // 8,
             "scales": cols // GROUP * scales,
             "supers": cols // _SUPER_BLOCK * supers,
         }
@@ -133,9 +157,13 @@ GGML = (
     _ggml("q4_1", 4, partial(_decode_offset, 4), scales=4),
     _ggml("q5_0", 5, partial(_decode_centred, 5), scales=2),
     _ggml("q5_1", 5, partial(_decode_offset, 5), scales=4),
+    _ggml("q2_k", 2, partial(_decode_k, 2), scales=2, supers=4),
+    _ggml("q3_k", 3, partial(_decode_centred_k, 3), scales=2, supers=2),
     _ggml("q4_k", 4, partial(_decode_k, 4), scales=2, supers=4),
     _ggml("q5_k", 5, partial(_decode_k, 5), scales=2, supers=4),
-    _ggml("q6_k", 6, _decode_q6_k, scales=2, supers=2),
+    _ggml("q6_k", 6, partial(_decode_centred_k, 6), scales=2, supers=2),
+    _ggml("iq4_nl", 4, _decode_iq4, scales=2),
+    _ggml("iq4_xs", 4, _decode_iq4, scales=1, supers=2),
 )
 
 FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4TP, *GGML)}

@@ -1,31 +1,50 @@
 {#
-GGUF's 4-, 5- and 6-bit formats, as a pack stores them. Masking a word of `nibbles`, and of `high` for the bits above
-those, leaves a quad with one weight in each byte. A format adds its `scales`, and for K-quants the `supers` of 8 groups.
+GGUF's 2- to 6-bit formats, as a pack stores them. Masking a word of the low bits (`nibbles`, or `pairs` below 4 bits),
+and of `high` for the bits above those, leaves a quad with one weight in each byte. A format adds its `scales`, and for
+K-quants the `supers` of 8 groups.
 #}
 # from "lib/weights.wgsl" import row_start
 
+{# Item `index` of a row's `plane`, whose items are `size` bytes. One of a single byte may have the next above it. #}
+{% macro item(w, source, plane, index, size) -%}
+{{ w }}_{{ "word" if size == 4 else "half" }}({{ row_start(source.plane(plane)) }} + ({{ index }}) * {{ size }}u)
+{%- endmacro %}
+
 # macro declare(w, source, bits, scale_bytes, super_bytes=0)
-struct {{ w }}_Group { nibbles: vec4u, high: vec2u, scales: u32, supers: u32 }
+# set high_bits = bits - (4 if bits >= 4 else 2)
+struct {{ w }}_Group { low: vec4u, high: vec2u, scales: u32, supers: u32 }
 
 fn {{ w }}_load(row: u32, group: u32) -> {{ w }}_Group {
     var g = {{ w }}_Group();
-    g.nibbles = {{ w }}[{{ row_start(source.plane("nibbles"), 16) }} + group];
-    # for word in range(bits - 4)
-    g.high[{{ word }}] = {{ w }}_word({{ row_start(source.plane("high")) }} + (group * {{ bits - 4 }}u + {{ word }}u) * 4u);
+    # if bits >= 4
+    g.low = {{ w }}[{{ row_start(source.plane("nibbles"), 16) }} + group];
+    # else
+    g.low.x = {{ item(w, source, "pairs", "group * 2u", 4) }};
+    g.low.y = {{ item(w, source, "pairs", "group * 2u + 1u", 4) }};
+    # endif
+    # for word in range(high_bits)
+    g.high[{{ word }}] = {{ item(w, source, "high", "group * %du + %du" % (high_bits, word), 4) }};
     # endfor
-    g.scales = {{ w }}_{{ "half" if scale_bytes == 2 else "word" }}({{ row_start(source.plane("scales")) }} + group * {{ scale_bytes }}u);
+    g.scales = {{ item(w, source, "scales", "group", scale_bytes) }};
     # if super_bytes
-    g.supers = {{ w }}_{{ "half" if super_bytes == 2 else "word" }}({{ row_start(source.plane("supers")) }} + group / 8u * {{ super_bytes }}u);
+    g.supers = {{ item(w, source, "supers", "group / 8u", super_bytes) }};
     # endif
     return g;
 }
 # endmacro
 
-{% macro quad(g, i, bits, zero) -%}
-bytes((({{ g }}.nibbles[{{ i // 2 }}] >> {{ i % 2 * 4 }}u) & 0x0F0F0F0Fu)
-{%- if bits == 5 %} | ((({{ g }}.high.x >> {{ i }}u) << 4u) & 0x10101010u){% endif %}
-{%- if bits == 6 %} | ((({{ g }}.high[{{ i // 4 }}] >> {{ i % 4 * 2 }}u) << 4u) & 0x30303030u){% endif %}, {{ zero }}.0)
+{# Quad `i`'s fields of `width` bits from the vector `words`, one in each byte. #}
+{% macro fields(words, i, width) -%}
+(({{ words }}[{{ i * width // 8 }}] >> {{ i * width % 8 }}u) & {{ "0x%08X" % (0x01010101 * (2 ** width - 1)) }}u)
 {%- endmacro %}
+
+{% macro quad(g, i, bits, zero) -%}
+{% set low_bits = 4 if bits >= 4 else 2 -%}
+bytes({{ fields(g ~ ".low", i, low_bits) }}
+{%- if bits > low_bits %} | ({{ fields(g ~ ".high", i, bits - low_bits) }} << {{ low_bits }}u){% endif %}, {{ zero }}.0)
+{%- endmacro %}
+
+{% macro iq4_quad(g, i) %}iq4_levels({{ fields(g ~ ".low", i, 4) }}){% endmacro %}
 
 {# weight = (q - zero) * d #}
 # macro centered(w, source, bits)
@@ -36,7 +55,7 @@ fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return scaled_by(unpack2x16float(g
 {# weight = q * d + m #}
 # macro shifted(w, source, bits)
 {{ declare(w, source, bits, 4) }}
-fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return Terms(unpack2x16float(g.scales).xx, unpack2x16float(g.scales).y); }
+fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return Terms(unpack2x16float(g.scales).xx, unpack2x16float(g.scales).yy); }
 # endmacro
 
 {# weight = q * d * scale - dmin * min #}
@@ -44,6 +63,14 @@ fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return Terms(unpack2x16float(g.sca
 {{ declare(w, source, bits, 2, 4) }}
 fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
     let products = unpack2x16float(g.supers) * bytes(g.scales, 0.0).xy;
-    return Terms(products.xx, -products.y);
+    return Terms(products.xx, -products.yy);
+}
+# endmacro
+
+{# weight = (q - zero) * d * scale, with a signed scale for a group, or for each half of it. #}
+# macro centered_k_quant(w, source, bits, scales=2)
+{{ declare(w, source, bits, scales, 2) }}
+fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
+    return Terms(unpack2x16float(g.supers).x * bytes(g.scales ^ 0x8080u, 128.0).{{ "xy" if scales == 2 else "xx" }}, vec2f());
 }
 # endmacro

@@ -1,16 +1,16 @@
 {#
 Weights are read in groups of 32 along a row. A weight format, in formats/, is two macros:
   declare(w, source)  the struct `w_Group`; `w_load(row, group)`, which only fetches, so that loads overlap; 
-                      and `w_terms(g)`, the group's scale and offset
+                      and `w_terms(g)`, the group's scales and offsets
   quad(g, i)          weights 4i to 4i + 3 of the group `g`, before the scale and offset
-It sets `has_offset` if its terms' offset can be other than zero.
+It sets `has_offset` if its terms' offsets can be other than zero.
 #}
 
 # macro shared()
-// weight = stored number * scale + offset, with a scale for each half of a group.
-struct Terms { scales: vec2f, offset: f32 }
+// weight = stored number * scale + offset, with a scale and an offset for each half of a group.
+struct Terms { scales: vec2f, offsets: vec2f }
 
-fn scaled_by(scale: f32) -> Terms { return Terms(vec2f(scale), 0.0); }
+fn scaled_by(scale: f32) -> Terms { return Terms(vec2f(scale), vec2f()); }
 
 // Turning integers to floats is slow on most GPUs. These set the bits in a float's mantissa and subtract instead.
 
@@ -28,6 +28,19 @@ fn bytes(bits: u32, zero: f32) -> vec4f {
     let halves = vec4u(bits, bits, bits >> 16u, bits >> 16u);
     return bitcast<vec4f>((halves & vec4u(0xFFu, 0xFF00u, 0xFFu, 0xFF00u)) | EXPONENTS) - (BASES + zero);
 }
+
+// The IQ4 levels that the four bytes of `indices` stand for. The table of 16 levels is four constant words, a byte for
+// each level plus 128, since an array that is indexed at run time would be read from memory.
+fn iq4_levels(indices: u32) -> vec4f {
+    # for a, b, c, d in IQ4_LEVELS | batch(4)
+    const WORD{{ loop.index0 }} = vec4u({{ "0x%02X%02X%02X%02X" % (d + 128, c + 128, b + 128, a + 128) }}u);
+    # endfor
+    let index = vec4u(indices) >> vec4u(0u, 8u, 16u, 24u);
+    let odd = (index & vec4u(4u)) != vec4u();
+    let words = select(select(WORD0, WORD1, odd), select(WORD2, WORD3, odd), (index & vec4u(8u)) != vec4u());
+    let levels = (words >> ((index & vec4u(3u)) * 8u)) & vec4u(0xFFu);
+    return bitcast<vec4f>(levels | vec4u(0x4B000000u)) - (0x1p23f + 128.0);
+}
 # endmacro
 
 {# Binds the weights `w`, and defines its format's loader over them. #}
@@ -40,7 +53,7 @@ fn {{ w }}_half(byte: u32) -> u32 { return ({{ w }}_word(byte) >> (byte % 4u * 8
 
 {# Quad `i` of the group `g` as weights, given its `terms`. #}
 {% macro dequantized(format, g, terms, i) -%}
-{{ format.quad(g, i) }} * {{ terms }}.scales[{{ i // 4 }}]{% if format.has_offset is defined %} + {{ terms }}.offset{% endif %}
+{{ format.quad(g, i) }} * {{ terms }}.scales[{{ i // 4 }}]{% if format.has_offset is defined %} + {{ terms }}.offsets[{{ i // 4 }}]{% endif %}
 {%- endmacro %}
 
 {# Where `row` of a plane begins, in units of `unit` bytes. #}

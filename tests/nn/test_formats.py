@@ -13,6 +13,7 @@ from tests.support import relative_error
 COLS = 512
 # Each trio is the segments of one product, as Q, K and V are in a real file.
 TRIOS = {"k": ("q4_k", "q6_k", "q5_k"), "legacy": ("q4_0", "q5_1", "q4_1"), "rest": ("q5_0", "bf16", "f32")}
+TRIOS |= {"small": ("q2_k", "iq4_xs", "q3_k"), "iq": ("iq4_nl", "q2_k", "iq4_xs")}
 
 
 def random_blocks(name, rows):
@@ -33,7 +34,10 @@ def random_blocks(name, rows):
         ("naga-portable", "k", 3),
         ("naga-portable", "legacy", 33),
         ("tint-portable", "legacy", 3),
+        ("naga-portable", "small", 33),
+        ("tint-portable", "iq", 3),
         ("naga-software", "legacy", 1),
+        ("tint-software", "small", 1),
         ("tint-software", "k", 1),
     ],
     indirect=["device"],

@@ -10,12 +10,12 @@ import numpy as np
 from pyweb.host.protocols import Blob
 from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Workspace, ceil_div, round_up
-from pyweb.weights.formats import F32, GROUP, Format
+from pyweb.weights.formats import F32, GROUP, IQ4_LEVELS, Format
 
 _ROW_ALIGNMENT = 64
 _SLACK_BYTES = 128
 """A format's loader may fetch up to a group past the last row, and WGSL lets a read out of bounds end the shader."""
-wgsl.share(GROUP=GROUP)
+wgsl.share(GROUP=GROUP, IQ4_LEVELS=IQ4_LEVELS)
 
 
 class Plane(NamedTuple):

@@ -51,6 +51,10 @@ def _nibbles(packed: Bytes, run: int) -> Bytes:
     return _gather(_spread(packed, 4, run), 4)
 
 
+def _pairs(packed: Bytes) -> Bytes:
+    return _gather(_spread(packed, 2, 32), 2)
+
+
 def _plain(values: Bytes) -> dict[str, Bytes]:
     return {"values": values}
 
@@ -68,6 +72,15 @@ def _q5(scales: Bytes, high: Bytes, low: Bytes) -> dict[str, Bytes]:
     return {"nibbles": _nibbles(low, 16), "high": _gather(fifths, 1), "scales": scales}
 
 
+def _q2_k(scales: Bytes, low: Bytes, supers: Bytes) -> dict[str, Bytes]:
+    return {"pairs": _pairs(low), "scales": scales, "supers": supers}
+
+
+def _q3_k(high: Bytes, low: Bytes, scales: Bytes, supers: Bytes) -> dict[str, Bytes]:
+    signed = _signed_six_bits(_spread(scales[:, :8], 4, 8), _spread(scales[:, 8:], 2, 4))
+    return {"pairs": _pairs(low), "high": _gather(_spread(high, 1, 32), 1), "scales": signed, "supers": supers}
+
+
 def _q4_k(supers: Bytes, scales: Bytes, low: Bytes) -> dict[str, Bytes]:
     return {"nibbles": _nibbles(low, 32), "scales": _six_bit_pairs(scales), "supers": supers}
 
@@ -78,7 +91,17 @@ def _q5_k(supers: Bytes, scales: Bytes, high: Bytes, low: Bytes) -> dict[str, By
 
 
 def _q6_k(low: Bytes, high: Bytes, scales: Bytes, supers: Bytes) -> dict[str, Bytes]:
-    return {"nibbles": _nibbles(low, 64), "high": _gather(_spread(high, 2, 32), 2), "scales": scales, "supers": supers}
+    return {"nibbles": _nibbles(low, 64), "high": _pairs(high), "scales": scales, "supers": supers}
+
+
+def _iq4_xs(supers: Bytes, high_scales: Bytes, low_scales: Bytes, low: Bytes) -> dict[str, Bytes]:
+    signed = _signed_six_bits(_spread(low_scales, 4, 1), _spread(high_scales, 2, 1))
+    return {"nibbles": _nibbles(low, 16), "scales": signed, "supers": supers}
+
+
+def _signed_six_bits(low: Bytes, high: Bytes) -> Bytes:
+    """Joins the low four and high two bits of scales that ggml stores plus 32, into signed bytes."""
+    return (low | high << 4) - np.uint8(32)
 
 
 def _six_bit_pairs(packed: Bytes) -> Bytes:
@@ -98,8 +121,12 @@ BLOCK_TYPES = {
     "Q4_1": BlockType("q4_1", (4, 16), _q4),
     "Q5_0": BlockType("q5_0", (2, 4, 16), _q5),
     "Q5_1": BlockType("q5_1", (4, 4, 16), _q5),
+    "Q2_K": BlockType("q2_k", (16, 64, 4), _q2_k),
+    "Q3_K": BlockType("q3_k", (32, 64, 12, 2), _q3_k),
     "Q4_K": BlockType("q4_k", (4, 12, 128), _q4_k),
     "Q5_K": BlockType("q5_k", (4, 12, 32, 128), _q5_k),
     "Q6_K": BlockType("q6_k", (128, 64, 16, 2), _q6_k),
+    "IQ4_NL": BlockType("iq4_nl", (2, 16), _q4),
+    "IQ4_XS": BlockType("iq4_xs", (2, 2, 4, 128), _iq4_xs),
 }
 _BY_FORMAT = {kind.format: kind for kind in BLOCK_TYPES.values()}

@@ -7,6 +7,9 @@ import pytest
 from pyweb.weights.formats import FORMATS
 from pyweb.weights.gguf.blocks import BLOCK_TYPES, repack, stored_bytes
 
+# The bytes that a block gains because its 6-bit scales are unpacked to a byte each.
+UNPACKED = {"Q3_K": 4, "Q4_K": 4, "Q5_K": 4, "IQ4_XS": 2}
+
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_every_bit_keeps_its_meaning(name):
@@ -19,7 +22,7 @@ def test_every_bit_keeps_its_meaning(name):
     assert [(plane, array.shape) for plane, array in planes.items()] == [
         (plane, (rows, width)) for plane, width in format.row_bytes(cols).items()
     ]
-    assert sum(plane.size for plane in planes.values()) <= 1.03 * blocks.size
+    assert sum(plane.size for plane in planes.values()) == blocks.size // size * (size + UNPACKED.get(name, 0))
     with np.errstate(invalid="ignore"):  # Some random scales are not finite.
         expected, decoded = gguf.quants.dequantize(blocks, kind), format.decode(planes)
     assert np.isfinite(expected).mean() > 0.85

@@ -109,7 +109,7 @@ def test_a_bad_download_is_fetched_again_or_named(path, hub):
     np.testing.assert_equal(decoded(load("owner/repo:model.gguf")), decoded(load(path)))
 
 
-Q2_K = (np.zeros((2, 84), np.uint8), gguf.GGMLQuantizationType.Q2_K)
+IQ2_XS = (np.zeros((2, 74), np.uint8), gguf.GGMLQuantizationType.IQ2_XS)
 UNSUPPORTED = [
     ({"general.architecture": "granitehybrid"}, {}, "'granitehybrid'; pyweb supports llama, qwen2, qwen3, gemma3"),
     ({"general.type": "adapter"}, {}, "'adapter'"),
@@ -125,7 +125,7 @@ UNSUPPORTED = [
     ({"tokenizer.ggml.pre": "default"}, {}, "'default'; pyweb supports llama-bpe"),
     ({"tokenizer.ggml.pre": None}, {}, "does not say how its text is split"),
     ({"tokenizer.ggml.model": "t5"}, {}, "'t5'; pyweb supports gpt2, llama"),
-    ({}, {"blk.0.ffn_up.weight": Q2_K}, "'blk.0.ffn_up.weight' as Q2_K; pyweb reads F32, F16"),
+    ({}, {"blk.0.ffn_up.weight": IQ2_XS}, "'blk.0.ffn_up.weight' as IQ2_XS; pyweb reads F32, F16"),
     ({}, {"blk.0.attn_sinks.weight": np.zeros(6, np.float32)}, "'blk.0.attn_sinks.weight'"),
 ]
 
