@@ -76,6 +76,7 @@ class Model:
             seed: The same seed gives the same answer, but for near ties.
             stop: A string, or a list of them, before which the answer ends.
             thinking: Turns reasoning on or off, where the chat template has such a switch.
+            chat_template_kwargs: A dict of further variables for the chat template.
             raw: Continues the text as it is, with no chat template.
             continue_message: Continues the last message, which is the assistant's, in place of starting a new one.
             schema: A JSON Schema, or a Pydantic model, that the answer must fit. See `Reply.parsed`.

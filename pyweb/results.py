@@ -100,7 +100,8 @@ class Reply:
 
     text: the answer, without reasoning or tool calls.
     token_ids: the tokens that the model generated, without the end token.
-    finish_reason: "stop", "tool_calls", "length" (`max_tokens` or the context ran out) or "cancelled".
+    finish_reason: "stop", "tool_calls", "cancelled", or "length" if `max_tokens` or the context ran out, or a stop
+        string cut a schema's answer short.
     usage: token counts and times, as a `Usage`.
     reasoning: what the model wrote between <think> and </think> before its answer.
     tool_calls: a `ToolCall` for each tool that the model asks you to run.

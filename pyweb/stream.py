@@ -139,7 +139,9 @@ class Stream:
         ended = token in sequence.end_tokens or completes
         if ended or output_parser.stopped or sequence.prompt_length + len(self._tokens) == sequence.max_length:
             events += output_parser.flush(cut_off=not ended)
-            if ended or output_parser.stopped:
+            # "stop" promises that an answer fits its schema, which one that a stop string has cut short does not.
+            cut_short = output_parser.stopped and self._request.has_schema and not output_parser.called
+            if (ended or output_parser.stopped) and not cut_short:
                 self._finish_reason = "tool_calls" if output_parser.called else "stop"
             else:
                 self._finish_reason = "length"

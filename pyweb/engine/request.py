@@ -16,15 +16,17 @@ from pyweb.engine.settings import (
     schema_rule,
     speculates,
     stop_strings,
+    template_variables,
     token_limit,
     tool_set,
 )
 from pyweb.errors import BadArgument, ContextOverflow, Unsupported, about
 from pyweb.text import reasoning
-from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.chat import ChatTemplate
 from pyweb.text.control_tokens import ControlTokens
 from pyweb.text.detokenizer import Detokenizer
 from pyweb.text.grammar import GrammarCompiler
+from pyweb.text.messages import as_messages
 from pyweb.text.output_parser import OutputParser
 from pyweb.text.stops import end_token_ids, message_ends
 from pyweb.text.tokenizer import Tokenizer, added_tokens, encode_with_one_bos
@@ -67,7 +69,7 @@ class RequestBuilder:
 
     def encode(self, prompt: Prompt, settings: Settings) -> Encoded:
         """Renders the chat template, unless the prompt is raw, and tokenizes the result."""
-        tools, continues = tool_set(settings), continues_message(settings)
+        tools, continues, variables = tool_set(settings), continues_message(settings), template_variables(settings)
         if settings.get("raw") or self._embeds:
             if tools:
                 raise BadArgument("tools need the chat template, which raw=True turns off; leave one of them out")
@@ -86,9 +88,9 @@ class RequestBuilder:
                 messages, definitions = self._calling.prepare(messages, tools)
             if tools and self._calling.described_in:  # The model was not trained to write these calls.
                 tools = replace(tools, strict=True)
-        render = self._template.render_unfinished if continues else self._template.render
+        render = self._template.render_unfinished if continues else self._template.render_fitted
         with about("chat_template", Unsupported):
-            rendered = render(messages, thinking=settings.get("thinking"), tools=definitions)
+            rendered = render(messages, tools=definitions, **variables)
         return Encoded(*self._control_tokens.encode(rendered), tools, continued)
 
     def request(self, prompt: Encoded, settings: Settings, end_tokens: frozenset[int] | None = None) -> Request:

@@ -11,7 +11,9 @@ from pyweb.errors import BadArgument, LoadError, about
 from pyweb.host.notebook import default_progress
 from pyweb.nn.ops.sampler import MAX_BIASES, MAX_LOGPROBS, Sampling
 from pyweb.results import Progress
+from pyweb.text.chat import THINKING_SWITCHES
 from pyweb.text.grammar import Rule, as_schema, json_value
+from pyweb.text.limits import check_nested_size
 from pyweb.text.stops import StopStrings
 from pyweb.text.tools.definitions import ToolSet, as_tool_set
 
@@ -38,6 +40,7 @@ class Settings(TypedDict, total=False):
     raw: bool | None
     continue_message: bool | None
     thinking: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
     schema: Mapping[str, Any] | type | bool | None
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -56,6 +59,7 @@ def check_before_loading(settings: Settings) -> None:
     schema_rule(settings)
     continues_message(settings)
     speculates(settings)
+    template_variables(settings)
 
 
 def checked_progress(progress: Progress | None) -> Progress:
@@ -94,9 +98,6 @@ def speculates(settings: Settings) -> bool:
 def schema_rule(settings: Settings) -> Rule | None:
     if (schema := settings.get("schema")) is None:
         return None
-    if settings.get("stop"):
-        with about("stop"):
-            raise BadArgument("stop could end an answer before it fits its schema; leave one of them out")
     with about("schema"):
         return json_value(as_schema(schema))
 
@@ -109,6 +110,26 @@ def continues_message(settings: Settings) -> bool:
     if given and settings.get("schema") is not None:
         raise BadArgument("continue_message gives part of an answer, and a schema needs it all; leave one of them out")
     return bool(given)
+
+
+@about("chat_template_kwargs")
+def template_variables(settings: Settings) -> dict[str, Any]:
+    """The caller's variables for the chat template, with any switch for reasoning as `thinking`."""
+    if (given := settings.get("chat_template_kwargs")) is None:
+        return {"thinking": settings.get("thinking")}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise BadArgument(f"chat_template_kwargs must be a dict from names to values, not {given!r:.60}")
+    if given and settings.get("raw"):
+        raise BadArgument("chat_template_kwargs is for the chat template, which raw=True turns off; leave one out")
+    if taken := sorted(given.keys() & {"messages", "tools", "chat_template"}):
+        raise BadArgument(f"chat_template_kwargs cannot replace the {taken[0]}; leave that out")
+    check_nested_size(given, "chat_template_kwargs")
+    switches = {_flag(name, given.get(name)) for name in THINKING_SWITCHES} | {
+        _flag("thinking", settings.get("thinking"))
+    }
+    if {True, False} <= switches:
+        raise BadArgument("chat_template_kwargs and another setting turn reasoning both on and off; give one of them")
+    return {**given, "thinking": next(iter(switches - {None}), None)}
 
 
 def tool_set(settings: Settings) -> ToolSet | None:

@@ -1,4 +1,4 @@
-"""Validates messages in OpenAI's format, and renders them with the model's chat template as Transformers does."""
+"""Renders messages with the model's chat template as Transformers does."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,19 +11,17 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from pyweb.errors import BadArgument, Error, Unsupported
-from pyweb.text.limits import MAX_MESSAGES, check_count, check_nested_size
+from pyweb.text.messages import REASONING_KEYS, Message, arrangements
 from pyweb.text.sandbox import Sandbox, bounded_join
 from pyweb.text.tokenizer import named_tokens
 
-# Templates silently leave out a role that they do not know, and few know "developer", OpenAI's new name for "system".
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 RAW_ADVICE = "format the prompt yourself and pass raw=True"
 # The time limit of a render. Most take a millisecond, but some templates rescan the conversation for each message.
 RENDER_SECONDS = 1.0
 _SECONDS_PER_MESSAGE = 0.02
 _MAX_INDENT = 64
 _END_OF_CONTENT = "PYWEB_END_OF_CONTENT \t"  # its white space shows whether the template trims a message
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, which most have taken up, and DeepSeek's
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, which most have taken up, and DeepSeek's
 
 
 class ChatTemplate:
@@ -43,7 +41,7 @@ class ChatTemplate:
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())
 
-    def render(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None, **variables: Any) -> str:
+    def render(self, messages: Sequence[Message], /, *, thinking: bool | None = None, **variables: Any) -> str:
         """The prompt for the assistant's next turn. It has its special tokens already: encode it without adding any.
 
         `thinking` turns reasoning on or off where the template has such a switch; None leaves its default.
@@ -51,7 +49,7 @@ class ChatTemplate:
         if thinking is not None:
             if not isinstance(thinking, bool):
                 raise BadArgument(f"thinking must be True, False or None, not {thinking!r:.60}")
-            variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
+            variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise Unsupported(f"this model has no chat template; {RAW_ADVICE}, or use an instruction-tuned model")
@@ -75,90 +73,29 @@ class ChatTemplate:
             cause = f"{type(error).__name__}: {_quoted(error)}"
             raise Unsupported(f"the model's chat template failed ({cause}); {RAW_ADVICE}") from error
 
-    def render_unfinished(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    def render_fitted(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """Like `render`, but joins messages where the template would refuse their roles, or drop a system message."""
+        for arranged in arrangements(messages):
+            try:
+                text = self.render(arranged, **variables)
+            except BadArgument as error:
+                refusal = error
+                continue
+            if all(each["content"].strip() in text for each in arranged[1:] if each["role"] == "system"):
+                return text
+        raise refusal
+
+    def render_unfinished(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The prompt up to the end of the last message's content, as with Transformers' `continue_final_message`."""
         *earlier, last = messages
         marked = {**last, "content": last["content"] + _END_OF_CONTENT}
-        text = self.render([*earlier, marked], add_generation_prompt=False, **variables)
+        text = self.render_fitted([*earlier, marked], **variables | {"add_generation_prompt": False})
         before, found, after = text.rpartition(_END_OF_CONTENT.rstrip())
         if not found:
             raise Unsupported(
                 f"the model's chat template drops the message that continue_message would go on from; {RAW_ADVICE}"
             )
         return before if (found + after).startswith(_END_OF_CONTENT) else before.rstrip()
-
-
-def as_messages(prompt: str | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """A validated copy of the messages, with each content a string and each tool call's arguments a dict.
-
-    A plain string becomes one message from the user.
-    """
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
-        raise BadArgument(f"a prompt is a string or a list of messages, not {type(prompt).__name__}")
-    if not prompt:
-        raise BadArgument("the list of messages is empty; give at least one")
-    check_count(len(prompt), MAX_MESSAGES, "messages")
-    check_nested_size(list(prompt), "messages")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
-
-
-def _message(message: object, where: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise BadArgument(f"{where} must be a dict with a role and content, not {type(message).__name__}")
-    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise BadArgument(f"{where} has the role {role!r:.40}; use one of {', '.join(_ROLES)}")
-    if calls is not None and not isinstance(calls, list | tuple):
-        raise BadArgument(f"{where}.tool_calls must be a list, not {type(calls).__name__}")
-    if calls and role != "assistant":
-        raise BadArgument(f"{where} has tool calls, so its role must be assistant, not {role}")
-
-    # Templates treat even an empty `tool_calls` as a call, so the key is kept only if there are some.
-    checked = {key: value for key, value in message.items() if key != "tool_calls"}
-    checked["role"] = _ROLES[role]
-    checked["content"] = "" if calls and content is None else _text(content, f"{where}.content")
-    if calls:
-        checked["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    return checked
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise BadArgument(f"{where} must be a string or a list of text parts, not {type(content).__name__}")
-    return "".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
-
-
-def _part_text(part: object, where: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise Unsupported(f"{where} has the type {kind!r:.40}, but pyweb's models read only text; leave it out")
-    raise BadArgument(f'{where} must look like {{"type": "text", "text": "..."}}')
-
-
-def _tool_call(call: Any, where: str) -> dict[str, Any]:
-    match call:
-        case {"function": {"name": str(), "arguments": arguments} as function}:
-            return {**call, "function": {**function, "arguments": _arguments(arguments, where)}}
-    raise BadArgument(f'{where} must look like {{"function": {{"name": "...", "arguments": {{...}}}}}}')
-
-
-def _arguments(arguments: object, where: str) -> dict[str, Any]:
-    """Parses the JSON text that OpenAI's clients send, which a template would otherwise quote a second time."""
-    problem = f"the arguments of {where} must be a dict, or a JSON object in a string"
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise BadArgument(f"{problem} ({error})") from None
-    if not isinstance(arguments, Mapping):
-        raise BadArgument(f"{problem}, not {type(arguments).__name__}")
-    return dict(arguments)
 
 
 def _by_name(template: object) -> dict[str, str]:
@@ -171,13 +108,13 @@ def _by_name(template: object) -> dict[str, str]:
     return sources
 
 
-def _template_message(message: Mapping[str, Any]) -> dict[str, Any]:
+def _template_message(message: Message) -> dict[str, Any]:
     """The message without its None values, and with any reasoning under both keys that templates look for."""
     message = {key: value for key, value in message.items() if value is not None}
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if key in message:
-            return {"thinking": message[key], **message, "reasoning_content": message[key]}
-    return message
+    if not (given := [message[key] for key in REASONING_KEYS if key in message]):
+        return message
+    reasoning = next(filter(None, given), given[0])
+    return {**message, "thinking": message.get("thinking") or reasoning, "reasoning_content": reasoning}
 
 
 def _json_copy(value: Any) -> Any:

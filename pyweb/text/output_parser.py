@@ -28,6 +28,7 @@ class OutputParser:
     ) -> None:
         self._detokenizer, self._reasoning, self._calls, self._stops = detokenizer, reasoning, calls, stops
         self._stop_tokens = stop_tokens
+        self._early_calls = calls.for_reasoning() if calls else None
         self._to_hide: deque[str] = deque()
         self._at_stop_token = self.called = False
 
@@ -46,14 +47,27 @@ class OutputParser:
     def flush(self, cut_off: bool) -> list[Event]:
         """Ends the reply and returns what was held back. If the reply was `cut_off`, an unfinished call is dropped."""
         events = self._events(*self._reasoning.push(self._detokenizer.flush())) + self._events(*self._reasoning.flush())
+        cut_off = cut_off and not self._at_stop_token
+        events += self._end_reasoning(unanswered=not cut_off)
         if self._calls:
-            events += self._answer_events(self._calls.flush(cut_off and not self._at_stop_token))
+            events += self._answer_events(self._calls.flush(cut_off))
         return events + self._event("text", self._stops.flush())
 
     def _events(self, reasoning: str, answer: str) -> list[Event]:
-        events = self._event("reasoning", reasoning)
+        events = self._reasoning_events(self._early_calls.push(reasoning) if self._early_calls else [reasoning])
         if answer:
+            events += self._end_reasoning(unanswered=False)
             events += self._answer_events(self._calls.push(answer) if self._calls else [answer])
+        return events
+
+    def _end_reasoning(self, unanswered: bool) -> list[Event]:
+        parser, self._early_calls = self._early_calls, None
+        return self._reasoning_events(parser.end(unanswered)) if parser else []
+
+    def _reasoning_events(self, parts: Iterable[str | ToolCall]) -> list[Event]:
+        events = []
+        for part in parts:
+            events += self._event("reasoning", part) if isinstance(part, str) else self._answer_events([part])
         return events
 
     def _answer_events(self, parts: Iterable[str | ToolCall]) -> list[Event]:

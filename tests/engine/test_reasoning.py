@@ -5,6 +5,7 @@ import pytest
 import pyweb.sync
 from tests.engine.test_structured import script
 from tests.support import altered
+from tests.text.tools.support import calling_model, tool
 
 TEMPLATE = "{{ messages[-1].content }}{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 
@@ -65,3 +66,54 @@ def test_answer_tags_are_text_for_other_models_even_if_their_template_asks_for_t
     with pyweb.sync.load(folder, device="cpu") as model:
         script(model, "<answer>Blue.</answer>")
         assert model.generate("Why?").text == "<answer>Blue.</answer>"
+
+
+def test_the_templates_own_variables_can_be_set(model):
+    off = model.count_tokens("Why?", thinking=False)
+    assert model.count_tokens("Why?", chat_template_kwargs={"enable_thinking": False, "self": 1}) == off
+    assert model.count_tokens("Why?", chat_template_kwargs={"thinking": False}) == off > model.count_tokens("Why?")
+    for wrong, cause in [({"enable_thinking": True}, "both"), ({"messages": []}, "replace"), ([], "a dict")]:
+        with pytest.raises(pyweb.BadArgument, match=cause):
+            model.stream("Why?", thinking=False, chat_template_kwargs=wrong)
+
+
+@pytest.fixture(scope="module")
+def qwen3_5(tmp_path_factory):
+    folder = calling_model("qwen3", "qwen3_5", tmp_path_factory.mktemp("calls") / "model", "<think>\n")
+    with pyweb.sync.load(folder, device="cpu") as model:
+        yield model
+
+
+def roll(sides):
+    return f"<tool_call>\n<function=roll>\n<parameter=sides>\n{sides}\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("written", "strict", "reasoning", "text", "sides"),
+    [
+        (f"Hm.\n\n{roll(6)}", False, "Hm.", "", [6]),
+        (f"Hm.\n{roll(6)}\n{roll(8)}\n</think>\n\n", False, "Hm.", "", [6, 8]),
+        (f"{roll(4)} No:\n{roll(6)}", False, f"{roll(4)} No:", "", [6]),
+        (f"{roll(6)}\nNow I wait.", False, f"{roll(6)}\nNow I wait.", "", [6]),
+        (f"Hm.\n{roll(4)}\n</think>\n\n{roll(6)}", False, f"Hm.\n{roll(4)}", "", [6]),
+        (f"Hm.\n{roll(4)}\n</think>\n\nNo need.", False, f"Hm.\n{roll(4)}", "No need.", []),
+        ("Not <tool_call><function=roll>\n</think>So.", False, "Not <tool_call><function=roll>", "So.", []),
+        (f"Hm.\n{roll(6)}\n</think>", True, "Hm.", "", [6]),
+        (f"Hm.\n{roll('six')}\n</think>", True, f"Hm.\n{roll('six')}", "", []),
+    ],
+)
+def test_a_call_within_the_reasoning_counts_unless_an_answer_follows(qwen3_5, written, strict, reasoning, text, sides):
+    die = tool("roll", ["sides"], sides={"type": "integer"})
+    die["function"]["strict"] = strict
+    script(qwen3_5, written)
+    reply = qwen3_5.generate("Roll.", tools=[die])
+    assert (reply.reasoning, reply.text) == (reasoning, text)
+    assert [call.arguments["sides"] for call in reply.tool_calls] == sides
+    assert reply.finish_reason == ("tool_calls" if sides else "stop")
+
+
+def test_a_call_in_reasoning_that_is_cut_off_stays_reasoning(qwen3_5):
+    script(qwen3_5, f"{roll(6)} But")
+    limit = len(qwen3_5.tokenizer.encode(roll(6), add_special_tokens=False))
+    reply = qwen3_5.generate("Roll.", tools=[tool("roll")], max_tokens=limit)
+    assert (reply.reasoning, reply.tool_calls, reply.finish_reason) == (roll(6), [], "length")

@@ -105,7 +105,6 @@ def test_parked_and_cancelled_streams(family, device, monkeypatch):
     [
         ({"schema": {"type": "string", "pattern": "a"}}, pyweb.Unsupported, "pattern"),
         ({"schema": "object"}, pyweb.BadArgument, "schema must be"),
-        ({"schema": SCHEMA, "stop": "}"}, pyweb.BadArgument, "stop could end"),
         ({"tools": TOOLS, "raw": True}, pyweb.BadArgument, "need the chat template"),
         ({"tool_choice": "required"}, pyweb.BadArgument, "no tools"),
     ],
@@ -172,6 +171,8 @@ def scripted(tmp_path_factory):
         (f"<think>Hm.</think>\n\n{PING} and more", {"tool_choice": "required"}, "", 1, "tool_calls"),
         (f"{PING}\n{PING}", {"schema": {"type": "integer"}}, "", 2, "tool_calls"),
         ("12", {"schema": {"type": "integer"}}, "12", 0, "stop"),
+        ("[1]", {"schema": {"type": "array"}, "stop": "Observation:"}, "[1]", 0, "stop"),
+        ("[1]", {"schema": {"type": "array"}, "stop": "]"}, "[1", 0, "length"),
     ],
 )
 def test_text_calls_and_stops(scripted, written, settings, text, calls, ending):

@@ -6,7 +6,8 @@ import pytest
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text import chat
-from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.chat import ChatTemplate
+from pyweb.text.messages import as_messages
 from tests.support import DATA
 
 EXPECTED = json.loads((DATA / "chats.json").read_bytes())
@@ -172,45 +173,3 @@ def test_a_template_is_handed_no_object_with_methods(template):
     endless.append(endless)
     with pytest.raises(BadArgument, match="contain themselves"):
         template.render(HELLO, tools=endless)
-
-
-def test_openai_messages_take_the_form_that_templates_read():
-    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
-    assert as_messages("Hello") == as_messages([{"role": "user", "content": parts}]) == HELLO
-    assert as_messages([{"role": "developer", "content": "a"}]) == [{"role": "system", "content": "a"}]
-    reply = {"role": "assistant", "content": "", "name": "b"}
-    assert as_messages([{**reply, "tool_calls": []}]) == [reply]
-
-
-def calling(arguments, role="assistant"):
-    return [{"role": role, "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-
-
-@pytest.mark.parametrize(
-    ("prompt", "cause"),
-    [
-        (None, "not NoneType"),
-        (b"Hello", "not bytes"),
-        (HELLO[0], "not dict"),
-        ([], "empty"),
-        ([*HELLO, "Hello"], r"messages\[1\] must be a dict"),
-        ([{"content": "a"}], "role None"),
-        ([{"role": "human", "content": "a"}], "'human'; use one of system"),
-        ([{"role": "user"}], r"messages\[0\].content must be a string"),
-        ([{"role": "user", "content": 1}], "not int"),
-        ([{"role": "user", "content": [{"type": "text"}]}], r"content\[0\] must look like"),
-        ([{"role": "assistant", "tool_calls": "f()"}], "tool_calls must be a list"),
-        ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], r"tool_calls\[0\] must look like"),
-        (calling("{"), "JSON object"),
-        (calling("[1]"), "not list"),
-        (calling({}, role="user"), "must be assistant"),
-    ],
-)
-def test_bad_messages_are_named(prompt, cause):
-    with pytest.raises(BadArgument, match=cause):
-        as_messages(prompt)
-
-
-def test_an_image_is_refused_rather_than_dropped():
-    with pytest.raises(Unsupported, match="image_url"):
-        as_messages([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}])

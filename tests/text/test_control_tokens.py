@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.chat import ChatTemplate
 from pyweb.text.control_tokens import ControlTokens
+from pyweb.text.messages import as_messages
 from pyweb.text.tokenizer import Tokenizer
 from tests.text.structures import native_tokenizer, tokenizer_file
 from tests.text.vocabularies import binding_for

@@ -7,7 +7,7 @@ import pytest
 
 import pyweb.sync
 from pyweb import BadArgument, ContextOverflow
-from pyweb.text.chat import as_messages
+from pyweb.text.messages import as_messages
 from pyweb.text.stops import StopStrings
 from pyweb.text.tools.definitions import as_tool_set
 from tests.support import TINY

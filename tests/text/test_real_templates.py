@@ -8,7 +8,7 @@ import pytest
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text import chat
-from pyweb.text.chat import as_messages
+from pyweb.text.messages import as_messages
 from pyweb.text.reasoning import ReasoningParser
 from tests.text.real_templates import EXPECTED, real_templates
 
@@ -56,3 +56,25 @@ def test_the_prompt_tells_whether_the_reply_begins_with_reasoning(templates, nam
     assert (parser.part == "answer") == (opening is None)
     if opening is not None:
         assert parser.push(opening + "Hm.\n</think>\n\nBecause.") == ("Hm.", "Because.")
+
+
+@pytest.mark.parametrize(
+    ("name", "roles", "expected"),
+    [
+        (
+            "qwen3_5_think",
+            "system developer user",
+            "<|im_start|>system\nA\n\nB<|im_end|>\n<|im_start|>user\nC<|im_end|>",
+        ),
+        (
+            "qwen3_5_think",
+            "system user developer",
+            "<|im_start|>system\nA\n\nC<|im_end|>\n<|im_start|>user\nB<|im_end|>",
+        ),
+        ("gemma3", "user user", "<start_of_turn>user\nA\n\nB<end_of_turn>\n<start_of_turn>model\n"),
+    ],
+)
+def test_roles_that_a_template_refuses_are_joined(templates, name, roles, expected):
+    messages = [{"role": role, "content": text} for role, text in zip(roles.split(), "ABC", strict=False)]
+    assert prompt_hash(templates[name], messages) == "error"
+    assert expected in templates[name].render_fitted(as_messages(messages))

@@ -8,7 +8,8 @@ from huggingface_hub import hf_hub_download
 from pyweb.errors import BadArgument, LoadError
 from pyweb.host.native.tokenizer import NativeTokenizer
 from pyweb.host.protocols import MemoryBlob
-from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.chat import ChatTemplate
+from pyweb.text.messages import as_messages
 from pyweb.text.tokenizer import Tokenizer
 from tests.support import DATA, SMOLLM
 from tests.text.vocabularies import binding_for, tiny_definition

@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Iterator
 
 from pyweb.results import ToolCall
+from pyweb.text.grammar.derivatives import accepts
 from pyweb.text.tools.definitions import ToolSet
-from pyweb.text.tools.formats import CallFormat, without_space
+from pyweb.text.tools.formats import Call, CallFormat, without_space
 
 
 class ToolCallParser:
@@ -18,7 +19,7 @@ class ToolCallParser:
 
     def __init__(self, format: CallFormat, tool_set: ToolSet, constrained: bool, among_text: bool) -> None:
         self._among_text = among_text
-        self._format, self._tools, self._constrained = format, tool_set.tools, constrained
+        self._format, self._tool_set, self._constrained = format, tool_set, constrained
         self._openings = format.openings(tool_set.tools)
         self._held = ""
         self._after_text = self._after_call = self._in_call = False
@@ -38,6 +39,9 @@ class ToolCallParser:
             parts.append(held)
         return [part for part in parts if part]
 
+    def for_reasoning(self) -> "ReasoningCallParser":
+        return ReasoningCallParser(self._format, self._tool_set, self._constrained, among_text=True)
+
     def _take(self, ended: bool) -> Iterator[str | ToolCall]:
         while True:
             start, self._in_call = (0, True) if self._in_call else self._find_opening()
@@ -49,11 +53,15 @@ class ToolCallParser:
             if length is None and not ended:
                 return
             written, self._in_call = rest[:length], False
-            if calls := self._format.read(written, self._tools, self._constrained):
-                self._held, self._after_call = rest[len(written) :], True
-                yield from (ToolCall(f"call_{secrets.token_hex(12)}", *call) for call in calls)
-            else:
-                yield self._take_text(len(self._held) - len(rest) + len(written))
+            end = len(self._held) - len(rest) + len(written)
+            yield from self._take_calls(calls, end) if (calls := self._read(written)) else [self._take_text(end)]
+
+    def _read(self, written: str) -> list[Call]:
+        return self._format.read(written, self._tool_set.tools, self._constrained)
+
+    def _take_calls(self, calls: list[Call], length: int) -> list[ToolCall]:
+        self._held, self._after_call = self._held[length:], True
+        return [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call in calls]
 
     def _take_text(self, length: int) -> str:
         text, self._held = self._held[:length], self._held[length:]
@@ -78,3 +86,41 @@ class ToolCallParser:
                 if any(opening.startswith(written) for opening in openings):
                     return start, False
         return len(self._held), False
+
+
+class ReasoningCallParser(ToolCallParser):
+    """Finds the calls that a model writes while it is still reasoning, as Qwen3.5 does.
+
+    If an answer follows, they were drafts and are part of the reasoning. If none does, the last of them are the reply.
+    So `push` gives only text, and holds back the text of the latest calls until more reasoning comes.
+    """
+
+    _calls: tuple[ToolCall, ...] = ()
+    _written = ""
+
+    def end(self, unanswered: bool) -> list[str | ToolCall]:
+        """Ends the reasoning. `unanswered` says that the model has ended its turn with no answer."""
+        parts = list(self._take(ended=True))
+        if unanswered:
+            parts += self._take_text(len(self._held.rstrip())), *self._calls
+        else:
+            parts += self._written, self._held
+        return [part for part in parts if part]
+
+    def _read(self, written: str) -> list[Call]:
+        """No grammar holds in the reasoning, so where one was promised, a call must be checked against it here."""
+        tools = self._tool_set.tools
+        if self._constrained and not any(accepts(self._format.rule(tool), written) for tool in tools.values()):
+            return []
+        return super()._read(written)
+
+    def _take_calls(self, calls: list[Call], length: int) -> list[ToolCall]:
+        earlier = self._calls if self._written else ()
+        self._written += self._held[:length]
+        self._calls = (*earlier, *super()._take_calls(calls, length))
+        return []
+
+    def _take_text(self, length: int) -> str:
+        if text := super()._take_text(length):
+            text, self._written = self._written + text, ""
+        return text

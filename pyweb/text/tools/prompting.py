@@ -1,7 +1,7 @@
 """Finds out what a chat template can do with tools, and writes the rest into the messages."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -10,11 +10,10 @@ from pyweb.errors import BadArgument
 from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.grammar.json_rules import to_json
+from pyweb.text.messages import Message
 from pyweb.text.tools.definitions import ToolSet
 from pyweb.text.tools.dialects import Gemma4, Lfm
 from pyweb.text.tools.formats import CallFormat, Llama3, Mistral, Qwen, Qwen35, without_space
-
-Message = Mapping[str, Any]
 
 _INSTRUCTIONS = """\
 You can call these tools:

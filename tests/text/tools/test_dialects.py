@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from pyweb.errors import Unsupported
-from pyweb.text.chat import as_messages
 from pyweb.text.grammar.derivatives import accepts
+from pyweb.text.messages import as_messages
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.dialects import Gemma4, Lfm
 from pyweb.text.tools.prompting import detect_calling

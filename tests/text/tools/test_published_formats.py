@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyweb.text.chat import ChatTemplate, as_messages
+from pyweb.text.chat import ChatTemplate
 from pyweb.text.grammar.derivatives import derivative
+from pyweb.text.messages import as_messages
 from pyweb.text.reasoning import ReasoningParser
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.prompting import detect_calling
