@@ -5,7 +5,6 @@
 # import "lib/teams.wgsl" as team
 # import "lib/weights.wgsl" as stored
 {{ team.declare(tile.teams, gpu) }}
-# include "lib/step.wgsl"
 # include "lib/product.wgsl"
 # set sides = biases | length
 # set quads = tile.groups * 8
@@ -30,7 +29,7 @@ fn input_index(token: u32, quad: u32) -> u32 { return quad * TOKENS + (token ^ (
 {# Fetches into registers the operands of the pass that begins at `group`. #}
 # macro fetch(segment, group)
     # for turn in range(input_turns)
-    next{{ turn }} = x_quad(min(first_token + staged_token + {{ turn }}u * THREADS / QUADS, last_token), ({{ group }}) * 8u + staged_quad);
+    next{{ turn }} = x_quad(input_row{{ turn }}, ({{ group }}) * 8u + staged_quad);
     # endfor
     # for w, source in segment.sources
     if staged_side == {{ loop.index0 }}u {
@@ -52,9 +51,9 @@ fn input_index(token: u32, quad: u32) -> u32 { return quad * TOKENS + (token ^ (
 # endmacro
 
 # for segment in segments
-fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32) {
+fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32, expert_row: u32) {
     let first_token = token_block * TOKENS;
-    let last_token = step.count - 1u;
+    let last_token = tokens_end(token_block) - 1u;
     if first_token > last_token { return; }
 
     // This thread's part in filling the tile: a quad of a few tokens, and at most one group of weights.
@@ -63,7 +62,10 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
     let staged_output = thread % OUTPUTS;
     let staged_group = thread / OUTPUTS % PASS_GROUPS;
     let staged_side = select(2u, staged_output / SIDE_ROWS, thread < OUTPUTS * PASS_GROUPS);
-    let weight_row = min(block * SIDE_ROWS + staged_output % SIDE_ROWS, {{ segment.outputs - 1 }}u);
+    # for turn in range(input_turns)
+    let input_row{{ turn }} = input_row(min(first_token + staged_token + {{ turn }}u * THREADS / QUADS, last_token));
+    # endfor
+    let weight_row = expert_row + min(block * SIDE_ROWS + staged_output % SIDE_ROWS, {{ segment.outputs - 1 }}u);
     // Its part in the sums: every {{ token_stride }}th token and every {{ output_stride }}th output, from these on.
     // Each 32 threads cover 8 outputs by 4 tokens in a zigzag, so that neighbours share the reads of both.
     let own_output = ((thread & 1u) | ((thread >> 1u) & 6u)) + thread / 32u % {{ output_stride // 8 }}u * 8u;
@@ -107,7 +109,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
         let token = first_token + own_token + {{ t * token_stride }}u;
         let row = block * SIDE_ROWS + own_output + {{ o * output_stride }}u;
         if token <= last_token && row < {{ segment.outputs }}u {
-            finish(token * SPLITS + split, {{ segment.column }}u + row, sum{{ t }}_{{ o }}, sum{{ t }}_{{ o + (sides - 1) * own_rows }});
+            finish(output_row(token) * SPLITS + split, {{ segment.column }}u + row, sum{{ t }}_{{ o }}, sum{{ t }}_{{ o + (sides - 1) * own_rows }});
         }
     }
     # endfor

@@ -3,9 +3,6 @@
 # import "lib/teams.wgsl" as team
 # import "lib/weights.wgsl" as weights
 {{ team.declare(tile.teams, gpu) }}
-# if tile.tokens > 1
-# include "lib/step.wgsl"
-# endif
 # include "lib/product.wgsl"
 # set sides = biases | length
 # set own_rows = tile.own_outputs // sides
@@ -13,19 +10,20 @@
 alias Sums = vec{{ tile.own_outputs }}f;
 
 # for segment in segments
-fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32) {
+fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32, expert_row: u32) {
     let first_row = (block * THREADS + thread) * {{ own_rows }}u;
     let first_token = token_block * {{ tile.tokens }}u;
-    let count = {{ "step.count" if tile.tokens > 1 else "1u" }};
+    let count = tokens_end(token_block);
     if first_token >= count || first_row >= {{ segment.outputs }}u { return; }
     let tokens = min(count - first_token, {{ tile.tokens }}u);
+    {% for t in range(tile.tokens) %}let input_row{{ t }} = input_row(first_token + min({{ t }}u, tokens - 1u)); {% endfor +%}
 
     {% for t in range(tile.tokens) %}var sums{{ t }} = Sums(); {% endfor +%}
     var squares = 0.0;
     for (var group = 0u; group < GROUPS; group++) {
         # for w, source in segment.sources
         # for r in range(own_rows)
-        let {{ w }}_{{ r }} = {{ w }}_load(min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), group);
+        let {{ w }}_{{ r }} = {{ w }}_load(expert_row + min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), group);
         let {{ w }}_{{ r }}_terms = {{ w }}_terms({{ w }}_{{ r }});
         # endfor
         # endfor
@@ -40,7 +38,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
                 # endfor
             );
             # for t in range(tile.tokens)
-            let input{{ t }} = x_quad(first_token + {{ t }}u, quad);
+            let input{{ t }} = x_quad(input_row{{ t }}, quad);
             sums{{ t }} += weighted(input{{ t }}, quad) * rows;
             # endfor
             squares += dot(input0, input0);  // only a product of one token has a fused norm
@@ -51,7 +49,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
     var sums = array({% for t in range(tile.tokens) %}sums{{ t }} * norm_factor(squares), {% endfor %});
     for (var t = 0u; t < tokens; t++) {
         for (var r = 0u; r < min({{ own_rows }}u, {{ segment.outputs }}u - first_row); r++) {
-            finish(first_token + t, {{ segment.column }}u + first_row + r, sums[t][r], sums[t][r + {{ (sides - 1) * own_rows }}u]);
+            finish(output_row(first_token + t), {{ segment.column }}u + first_row + r, sums[t][r], sums[t][r + {{ (sides - 1) * own_rows }}u]);
         }
     }
 }

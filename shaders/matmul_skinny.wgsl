@@ -4,7 +4,6 @@
 # import "lib/teams.wgsl" as team
 # import "lib/weights.wgsl" as stored
 {{ team.declare(tile.teams, gpu) }}
-# include "lib/step.wgsl"
 # include "lib/product.wgsl"
 # set sides = biases | length
 # set own_rows = tile.own_outputs // sides
@@ -31,15 +30,16 @@ fn sum_of_squares(token: u32) -> f32 {
 # macro load(segment, declaration, first_group)
     # for w, source in segment.sources
     # for r in range(own_rows)
-    {{ declaration }} next_{{ w }}_{{ r }} = {{ w }}_load(min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), min({{ first_group }} + lane, GROUPS - 1u));
+    {{ declaration }} next_{{ w }}_{{ r }} = {{ w }}_load(expert_row + min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), min({{ first_group }} + lane, GROUPS - 1u));
     # endfor
     # endfor
 # endmacro
 
 # for segment in segments
-fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32) {
+fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u32, expert_row: u32) {
     let first_token = token_block * TOKENS;
-    if first_token >= step.count { return; }
+    let count = tokens_end(token_block);
+    if first_token >= count { return; }
     let lane = thread % LANES;
     let first_row = (block * TEAMS + thread / LANES) * {{ own_rows }}u;
     {% for t in range(tile.tokens) %}var sums{{ t }} = Sums(); {% endfor +%}
@@ -48,7 +48,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
 
     for (var first_group = 0u; first_group < GROUPS; first_group += LANES) {
         # for turn in turns
-        let input{{ turn }} = x_quad(min(first_token + (thread + {{ turn }}u) / QUADS, step.count - 1u), first_group * 8u + (thread + {{ turn }}u) % QUADS);
+        let input{{ turn }} = x_quad(input_row(min(first_token + (thread + {{ turn }}u) / QUADS, count - 1u)), first_group * 8u + (thread + {{ turn }}u) % QUADS);
         # endfor
         if first_group > 0u { workgroupBarrier(); }
         # for turn in turns
@@ -102,9 +102,9 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
         # for t in range(first, first + tokens_at_once)
         totals = select(totals, team_sums(sums{{ t }}, thread), token == {{ t }}u);
         # endfor
-        if token < {{ first + tokens_at_once }}u && first_token + token < step.count && first_row + r < {{ segment.outputs }}u {
+        if token < {{ first + tokens_at_once }}u && first_token + token < count && first_row + r < {{ segment.outputs }}u {
             totals *= norm_factor(sum_of_squares(token));
-            finish(first_token + token, {{ segment.column }}u + first_row + r, totals[r], totals[r + {{ (sides - 1) * own_rows }}u]);
+            finish(output_row(first_token + token), {{ segment.column }}u + first_row + r, totals[r], totals[r + {{ (sides - 1) * own_rows }}u]);
         }
     }
     # endfor

@@ -19,11 +19,11 @@ var<workgroup> squares: array<f32, THREADS>;
 {{ team.sum("team_sum", "f32", tile.teams) }}
 # endif
 
-fn stage(first_group: u32, thread: u32) {
+fn stage(token: u32, first_group: u32, thread: u32) {
     # for turn in range(0, tile.groups * 8, tile.teams.threads)
     if thread + {{ turn }}u < STAGED_GROUPS * 8u {
         let quad = thread + {{ turn }}u;
-        let input = x_quad(0u, first_group * 8u + quad);
+        let input = x_quad(input_row(token), first_group * 8u + quad);
         staged[quad + quad / 8u] = weighted(input, first_group * 8u + quad);
         {{ "squares[thread] += dot(input, input);" if eps is not none }}
     }
@@ -43,7 +43,7 @@ fn sum_of_squares(thread: u32) -> f32 {
 }
 
 # for segment in segments
-fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32) {
+fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32, expert_row: u32) {
     let lane = thread % LANES;
     let first_row = (block * TEAMS + thread / LANES) * {{ own_rows }}u;
     var sums = Sums();
@@ -54,13 +54,13 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32) {
         let group{{ d }} = min(first_group + {{ d }}u * LANES + lane, GROUPS - 1u);
         # for w, source in segment.sources
         # for r in range(own_rows)
-        let {{ w }}_{{ r }}_{{ d }} = {{ w }}_load(min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), group{{ d }});
+        let {{ w }}_{{ r }}_{{ d }} = {{ w }}_load(expert_row + min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), group{{ d }});
         # endfor
         # endfor
         # endfor
 
         if first_group > 0u { workgroupBarrier(); }
-        stage(first_group, thread);
+        stage(token, first_group, thread);
         workgroupBarrier();
 
         # for d in range(depth)
@@ -89,7 +89,7 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32) {
 
     let totals = team_sums(sums, thread) * norm_factor(sum_of_squares(thread));
     if lane < {{ own_rows }}u && first_row + lane < {{ segment.outputs }}u {
-        finish(0u, {{ segment.column }}u + first_row + lane, totals[lane], totals[lane + {{ (sides - 1) * own_rows }}u]);
+        finish(output_row(token), {{ segment.column }}u + first_row + lane, totals[lane], totals[lane + {{ (sides - 1) * own_rows }}u]);
     }
 }
 # endfor

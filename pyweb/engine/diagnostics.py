@@ -86,7 +86,7 @@ def _label(launch: Launch) -> str:
 
 
 def _bytes_moved(launch: Launch, slots: int, sequences: int) -> int:
-    """Counts each buffer once, except for the KV cache's unread part and for tables from which only a row is read."""
+    """Counts each buffer once, less the KV cache's unread part, unchosen experts, and tables of which a row is read."""
     sizes = {name: tensor.nbytes for name, tensor in zip(launch.shader.buffers, launch.tensors, strict=True)}
     if "cache" in sizes:
         heads = launch.constants["heads"]
@@ -94,6 +94,9 @@ def _bytes_moved(launch: Launch, slots: int, sequences: int) -> int:
         reach = dash.rows_read if dash else heads.window or slots
         seen = 0 if launch.shader.name == "prologue" else min(slots, reach)
         sizes["cache"] = sequences * seen * len(launch.constants["kv_heads"]) * heads.octets * 32
+    for segment in launch.constants["segments"] if launch.constants.get("choices_per_input") else ():
+        experts = launch.constants["segments"][-1].experts.stop
+        sizes |= {name: sizes[name] * min(launch.grid[1], experts) // experts for name, _ in segment.sources}
     return sum(
         size
         for name, size in sizes.items()

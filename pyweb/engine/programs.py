@@ -158,7 +158,7 @@ class Programs:
 
     def _pieces(self, rows: int, depth: int) -> int:
         caches = (cache for cache in self._blueprint.caches if isinstance(cache, ops.KvCache))
-        products = rows * (self._blueprint.parameters + sum(cache.heads.products(depth) for cache in caches))
+        products = rows * (self._blueprint.active_parameters + sum(cache.heads.products(depth) for cache in caches))
         return ceil_div(products, _PRODUCTS_PER_SUBMIT)
 
     def _store_logits(self, x: Value) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from pyweb.nn import Attention, Block, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
+from pyweb.nn.layers import Layer
 from pyweb.nn.ops import Heads
 
 DEFAULTS = {"max_position_embeddings": 2048}
@@ -12,7 +13,7 @@ def network(config: Config, weights: Blueprint) -> Decoder:
     return decoder(config, weights, lambda layer: GatedMlp(layer / "mlp", config, bias=config.flag("mlp_bias")))
 
 
-def decoder(config: Config, weights: Blueprint, mlp: Callable[[Blueprint], GatedMlp], rotates: bool = True) -> Decoder:
+def decoder(config: Config, weights: Blueprint, mlp: Callable[[Blueprint], Layer], rotates: bool = True) -> Decoder:
     queries, kv, width = head_shape(config)
     heads = Heads(queries, kv, width, config.number("attention_multiplier", 1.0), rotated=width if rotates else 0)
     # Granite adds `multiplier * layer(norm(x))` to `x`. Keeping `x / multiplier` instead makes that a plain addition.

@@ -5,6 +5,8 @@ x += attention(rotate(rms_norm(q)), rotate(rms_norm(k)), v) @ out
 x += (silu(rms_norm(x) @ gate) * (rms_norm(x) @ up)) @ down
 """
 
+from collections.abc import Callable
+
 from pyweb.nn import (
     Attention,
     Block,
@@ -16,16 +18,23 @@ from pyweb.nn import (
     layer_weights,
     qwen_windows,
 )
+from pyweb.nn.layers import Layer
 from pyweb.nn.ops import HeadNorm, Heads
 
 DEFAULTS = {"head_dim": 128, "max_position_embeddings": 32_768}
 
 
 def network(config: Config, weights: Blueprint) -> Decoder:
+    return decoder(config, weights, lambda module, layer: GatedMlp(module, config), qwen_windows(config))
+
+
+def decoder(
+    config: Config, weights: Blueprint, mlp: Callable[[Blueprint, int], Layer], windows: list[int | None]
+) -> Decoder:
     queries, kv, width = head_shape(config)
 
-    def block(layer: Blueprint, window: int | None) -> Block:
+    def block(index: int, layer: Blueprint, window: int | None) -> Block:
         heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width, norm=HeadNorm(config.eps), window=window)
-        return Block(layer, config, Attention(layer / "self_attn", config, heads), GatedMlp(layer / "mlp", config))
+        return Block(layer, config, Attention(layer / "self_attn", config, heads), mlp(layer / "mlp", index))
 
-    return Decoder(weights, config, [*map(block, layer_weights(weights, config), qwen_windows(config))])
+    return Decoder(weights, config, [*map(block, range(config.layers), layer_weights(weights, config), windows)])

@@ -1,5 +1,7 @@
 """Qwen3.5: mostly Gated DeltaNet layers, and in the rest gated attention that rotates a part of each head."""
 
+from collections.abc import Callable
+
 from pyweb.errors import Unsupported
 from pyweb.nn import (
     Attention,
@@ -14,6 +16,7 @@ from pyweb.nn import (
     rope_settings,
 )
 from pyweb.nn.graph import Value
+from pyweb.nn.layers import Layer
 
 DEFAULTS = {
     "head_dim": 256,
@@ -69,6 +72,10 @@ class GatedDeltaNet:
 
 
 def network(config: Config, weights: Blueprint) -> Decoder:
+    return decoder(config, weights, lambda module: GatedMlp(module, config))
+
+
+def decoder(config: Config, weights: Blueprint, mlp: Callable[[Blueprint], Layer]) -> Decoder:
     queries, kv, width = head_shape(config)
     rotated = int(width * rope_settings(config).number("partial_rotary_factor"))
     heads = ops.Heads(queries, kv, width, width**-0.5, rotated, norm=ops.HeadNorm(config.eps, offset=1.0), gated=True)
@@ -81,6 +88,6 @@ def network(config: Config, weights: Blueprint) -> Decoder:
             if kind == FULL
             else GatedDeltaNet(layer / "linear_attn", config)
         )
-        return Block(layer, config, mixer, GatedMlp(layer / "mlp", config), norm_offset=1.0)
+        return Block(layer, config, mixer, mlp(layer / "mlp"), norm_offset=1.0)
 
     return Decoder(weights, config, [*map(block, layer_weights(weights, config), kinds)], norm_offset=1.0)

@@ -2,6 +2,7 @@
 
 from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config
+from pyweb.nn.experts import SparseMlp
 from pyweb.nn.layers import Attention, Block, Decoder, GatedMlp, head_shape, layer_weights, layer_windows, qwen_windows
 from pyweb.nn.rope import rope_settings
 
@@ -12,6 +13,7 @@ __all__ = [
     "Config",
     "Decoder",
     "GatedMlp",
+    "SparseMlp",
     "head_shape",
     "layer_weights",
     "layer_windows",

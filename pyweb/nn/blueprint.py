@@ -55,6 +55,8 @@ class Blueprint:
         """The handles that hold only some rows of a tensor, and which rows."""
         self.scales: dict[Matrix | Tensor, float] = {}
         """The vectors that are multiplied by a number as they are loaded."""
+        self.unchosen: dict[Matrix, int] = {}
+        """The matrices of experts, and how many of their weights a token leaves unread."""
         self.head: list[Callable[[Floats], Floats]] = []
         """The layers after pooling. They see one vector a text, so they run in NumPy."""
         self.constants: dict[Hashable, tuple[Tensor, Callable[[], Floats]]] = {}
@@ -64,6 +66,10 @@ class Blueprint:
     @property
     def parameters(self) -> int:
         return sum(math.prod(spec.shape) for spec in self.specs.values())
+
+    @property
+    def active_parameters(self) -> int:
+        return self.parameters - sum(self.unchosen.values())
 
     @property
     def reranks(self) -> bool:
@@ -106,6 +112,19 @@ class Blueprint:
         self._stack(halves[0], specs, range(outputs))
         self._stack(halves[1], specs, range(outputs, 2 * outputs))
         return Linear(halves[0]), Linear(halves[1])
+
+    def exact_linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
+        """A small product whose weights stay in f32, such as a router, where rounding would change the choices."""
+        weight = Matrix(sum(outputs.values()), inputs)
+        self._stack(weight, {f"{name}.weight": TensorSpec((rows, inputs), "vector") for name, rows in outputs.items()})
+        return Linear(weight)
+
+    def experts(self, name: str, inputs: int, outputs: int, count: int, chosen: int) -> Linear:
+        """The weights of `count` products, one under another, of which a token uses `chosen`."""
+        weight = Matrix(count * outputs, inputs, count)
+        self._stack(weight, {f"{name}.weight": TensorSpec((weight.rows, inputs), "matrix")})
+        self.unchosen[weight] = (count - chosen) * outputs * inputs
+        return Linear(weight)
 
     def table(self, name: str, rows: int, cols: int) -> Matrix:
         table = Matrix(rows, cols)

@@ -52,6 +52,8 @@ class GptqCalibrator:
         network, self._blueprint = models.build(config, embeds=True)  # the output head is never run
         if not isinstance(network, models.Decoder):
             raise Unsupported(f"only decoders can be calibrated, not {self._blueprint.family}; leave --calibrate out")
+        if self._blueprint.unchosen:
+            raise Unsupported("a mixture of experts cannot be calibrated; leave --calibrate out")
         self._network = network
         tokenizer = Tokenizer(NativeTokenizer(MemoryBlob(memoryview(tokenizer_definition))))
         windows = calibration_windows(tokenizer, texts, min(MAX_ROWS, self._blueprint.context))

@@ -1,9 +1,9 @@
 """Reads a Hugging Face checkpoint's tensors, a few rows at a time."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from pyweb.errors import LoadError, Unsupported
 from pyweb.host.native.files import map_file, unreadable
 from pyweb.host.protocols import MemoryBlob
 from pyweb.results import Progress
+from pyweb.weights.experts import expert_matrices, expert_tensors
 from pyweb.weights.formats import Floats
 from pyweb.weights.parsing import MAX_BYTES, damaged, is_inner_path, json_object
 from pyweb.weights.repository import DENSE_WEIGHTS, Repository, read_text
@@ -25,7 +26,11 @@ _INDEX = "model.safetensors.index.json"
 _NESTINGS = ("model.language_model.", "language_model.model.", "")
 """Prefixes that checkpoints use in place of `model.`: two for multimodal models, and none for a base model."""
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+_OTHER_NAMES = {
+    "LayerNorm.weight": "LayerNorm.gamma",
+    "LayerNorm.bias": "LayerNorm.beta",
+    "router.layer.weight": "router.weight",
+}
 _COMPARED_AT_ONCE = 1 << 22
 _USUAL_HEADER_BYTES = 1 << 16
 
@@ -60,6 +65,22 @@ class CheckpointTensor:
     @property
     def size(self) -> int:
         return math.prod(self.entry.shape) * ITEM_BYTES[self.entry.dtype]
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Tensors of one shape, read as if each lay after the one before."""
+
+    parts: Sequence[CheckpointTensor]
+
+    def read(self, start: int, count: int) -> Floats:
+        each, stop = math.prod(self.parts[0].entry.shape), start + count
+        cuts = [start, *range((start // each + 1) * each, stop, each), stop]
+        return np.concatenate([self.parts[i // each].read(i % each, j - i) for i, j in pairwise(cuts)])
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
 
 
 def read_array(path: Path, dtype: str, count: int, offset: int) -> NDArray[Any]:
@@ -98,7 +119,7 @@ def _network_files(repository: Repository, tensors: Collection[str]) -> list[str
     homes = json_object(read_text(repository, _INDEX), where).get("weight_map")
     if not isinstance(homes, dict):
         raise damaged(where, "it has no weight_map")
-    tensors = list(_stored_names(repository, tensors, homes).values())
+    tensors = list(chain.from_iterable(_stored_names(repository, tensors, homes).values()))
     for tensor in tensors:
         if not is_inner_path(homes[tensor]):
             raise damaged(where, f"{homes[tensor]!r:.60} is not a name that a shard may have")
@@ -128,17 +149,20 @@ def check_tensors(repository: Repository, shapes: Mapping[str, tuple[int, ...]])
     """Refuses a checkpoint that does not have tensors of these shapes, before its weights are downloaded."""
     files = weight_files(repository, shapes)
     found = {_prefix(file) + name: entry for file in files for name, entry in peek_header(repository, file).items()}
-    _checked_names(repository, shapes, found)
+    _checked_parts(repository, shapes, found)
 
 
 def open_tensors(
     repository: Repository, shapes: Mapping[str, tuple[int, ...]], progress: Progress
-) -> dict[str, CheckpointTensor]:
+) -> dict[str, Readable]:
     """Fetches the files that hold the tensors of `shapes`, and finds each, with its type and shape checked."""
     folder = repository.fetch(files := weight_files(repository, shapes), progress)
     found = {_prefix(file) + name: tensor for file in files for name, tensor in open_file(folder / file).items()}
-    names = _checked_names(repository, shapes, {name: tensor.entry for name, tensor in found.items()})
-    return {name: found[stored] for name, stored in names.items()}
+    parts = _checked_parts(repository, shapes, {name: tensor.entry for name, tensor in found.items()})
+    return {
+        name: _Stack([CheckpointTensor(found[stored].path, entry) for stored, entry in own])
+        for name, own in parts.items()
+    }
 
 
 def check_type(repository: Repository, name: str, entry: HeaderEntry) -> None:
@@ -151,16 +175,19 @@ def _prefix(file: str) -> str:
     return file.removesuffix(_SINGLE) if file in DENSE_WEIGHTS.values() else ""
 
 
-def _checked_names(
+def _checked_parts(
     repository: Repository, shapes: Mapping[str, tuple[int, ...]], entries: Mapping[str, HeaderEntry]
-) -> dict[str, str]:
-    names = _stored_names(repository, shapes, entries)
-    for name, shape in shapes.items():
-        check_type(repository, name, entry := entries[names[name]])
-        if entry.shape != shape:
-            cause = f"{repository.name} stores {name} with shape {list(entry.shape)}, but its config.json implies"
-            raise LoadError(f"{cause} {list(shape)}; check that the two belong together")
-    return names
+) -> dict[str, list[tuple[str, HeaderEntry]]]:
+    """Where each tensor lies in the checkpoint's own. Only a matrix of experts has several parts."""
+    parts = {}
+    for name, names in _stored_names(repository, shapes, entries).items():
+        parts[name] = own = [(stored, entry) for stored in names for entry in expert_matrices(name, entries[stored])]
+        for _, entry in own:
+            check_type(repository, name, entry)
+            if (found := (*(rows * len(own) for rows in entry.shape[:1]), *entry.shape[1:])) != shapes[name]:
+                cause = f"{repository.name} stores {name} with shape {list(found)}, but its config.json implies"
+                raise LoadError(f"{cause} {list(shapes[name])}; check that the two belong together")
+    return parts
 
 
 def stores_own_head(repository: Repository, shape: tuple[int, ...], progress: Progress) -> bool:
@@ -178,20 +205,20 @@ def stores_own_head(repository: Repository, shape: tuple[int, ...], progress: Pr
 def spellings(tensor: str) -> list[str]:
     """The names that a checkpoint or an adapter may have for one of our tensors, the likeliest first."""
     found = []
-    for name in tensor, *(tensor.replace(new, old) for new, old in _OLD_NAMES.items() if tensor.endswith(new)):
+    for name in tensor, *(tensor.replace(new, old) for new, old in _OTHER_NAMES.items() if tensor.endswith(new)):
         nested = [nesting + name.removeprefix("model.") for nesting in _NESTINGS]
         found += [name, *nested, *(f"{wrapper}.{name}" for wrapper in ("language_model", "bert", "roberta"))]
     return found
 
 
-def _stored_names(repository: Repository, tensors: Collection[str], stored: Collection[str]) -> dict[str, str]:
-    """Maps our name for each tensor to the one that this checkpoint uses."""
+def _stored_names(repository: Repository, tensors: Collection[str], stored: Collection[str]) -> dict[str, list[str]]:
+    """Maps our name for each tensor to the one that this checkpoint uses, or for experts, to those."""
 
-    def find(tensor: str) -> str:
+    def find(tensor: str) -> list[str]:
         # Of two tied tensors, either may be the one that was saved.
         for spelling in spellings(tensor) + (spellings(HEAD) if tensor == TABLE and HEAD not in tensors else []):
-            if spelling in stored:
-                return spelling
+            if found := [spelling] if spelling in stored else expert_tensors(spelling, stored):
+                return found
         cause = f"{repository.name} lacks the tensor {tensor}, which its config.json calls for"
         error = MissingTensor(f"{cause}; check that the two belong together")
         error.tensor = tensor

@@ -89,6 +89,9 @@ class Adapter:
         """Refuses an adapter that does not fit the shapes of its `base`, or of the model that `adapt` describes."""
         targets = {target: name for name in merged if (target := self._target(name))}
         for target in self._changes.keys() - targets.keys():
+            if ".experts." in target:
+                cause = f"{self._name} adapts single experts, such as {target!r:.100}, which pyweb does not merge"
+                raise Unsupported(f"{cause}; merge the adapter with PEFT's `merge_and_unload`, and load the result")
             if not _NEVER_RUN.search(target):
                 raise self._misfit(f"it changes {target!r:.100}, which the model does not have")
         if not targets:

@@ -53,13 +53,14 @@ class Rig:
         padded[: len(values)] = values
         return graph.view(self.tensor(padded))
 
-    def matrix(self, *stacked):
+    def matrix(self, *stacked, experts=1):
         """From pairs of a format and its f32 weights."""
-        return self.packed(stacked[0][1].shape[1], *((format, encode(format, values)) for format, values in stacked))
+        encoded = ((format, encode(format, values)) for format, values in stacked)
+        return self.packed(stacked[0][1].shape[1], *encoded, experts=experts)
 
-    def packed(self, cols, *stacked):
+    def packed(self, cols, *stacked, experts=1):
         counts = [len(next(iter(planes.values()))) for _, planes in stacked]
-        matrix, first = Matrix(sum(counts), cols), 0
+        matrix, first = Matrix(sum(counts), cols, experts), 0
         matrix.allocate(self.workspace, [(format, rows) for (format, _), rows in zip(stacked, counts, strict=True)])
         for (format, planes), rows in zip(stacked, counts, strict=True):
             blobs = {name: MemoryBlob(memoryview(plane.tobytes())) for name, plane in planes.items()}

@@ -3,6 +3,7 @@
 from pyweb.nn.ops.attention import HeadNorm, Heads, KvCache, attention
 from pyweb.nn.ops.dash import DashRouter, dash_route
 from pyweb.nn.ops.delta_rule import DeltaHeads, DeltaState, delta_rule
+from pyweb.nn.ops.experts import Experts, mix_experts
 from pyweb.nn.ops.linear import Linear, gated, linear
 from pyweb.nn.ops.matrix import Matrix
 from pyweb.nn.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm, norm_first_parts
@@ -12,6 +13,7 @@ __all__ = [
     "DashRouter",
     "DeltaHeads",
     "DeltaState",
+    "Experts",
     "HeadNorm",
     "Heads",
     "KvCache",
@@ -28,6 +30,7 @@ __all__ = [
     "gated",
     "gated_head_norm",
     "linear",
+    "mix_experts",
     "norm_first_parts",
     "sum_rows",
     "take_rows",

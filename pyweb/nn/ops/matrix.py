@@ -1,12 +1,14 @@
 """A weight matrix in a device's buffers."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from pyweb.errors import Unsupported
 from pyweb.host.protocols import Blob
 from pyweb.nn import wgsl
 from pyweb.nn.graph import Tensor, Workspace, ceil_div, round_up
@@ -59,7 +61,13 @@ class Matrix:
 
     rows: int
     cols: int
+    experts: int = 1
+    """This many matrices lie one under another, and none is split."""
     parts: list[Part] = field(default_factory=list)
+
+    @property
+    def expert_rows(self) -> int:
+        return self.rows // self.experts
 
     @property
     def expanded(self) -> Tensor:
@@ -78,12 +86,14 @@ class Matrix:
             if runs and runs[-1][0] is format and runs[-1][1] % 4 == 0:
                 rows += runs.pop()[1]
             runs.append((format, rows))
-        first = 0
+        first, unit = 0, math.lcm(_ROW_ALIGNMENT, self.expert_rows if self.experts > 1 else 1)
         for format, rows in runs:
             row_bytes = format.row_bytes(self.cols)
             room = device.binding_bytes - _SLACK_BYTES
-            fitting = room // sum(row_bytes.values()) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
-            share = round_up(ceil_div(rows, ceil_div(rows, fitting)), _ROW_ALIGNMENT)
+            if not (fitting := room // sum(row_bytes.values()) // unit * unit):
+                cause = f"{unit:,} rows of {self.cols:,} weights in {format.name} do not fit one of this GPU's buffers"
+                raise Unsupported(f"{cause}; use a smaller quant")
+            share = round_up(ceil_div(rows, ceil_div(rows, fitting)), unit)
             for start, stop in itertools.pairwise([*range(first, first + rows, share), first + rows]):
                 offsets = [0, *itertools.accumulate(round_up((stop - start) * size, 16) for size in row_bytes.values())]
                 planes = tuple(map(Plane, row_bytes, offsets, row_bytes.values()))
