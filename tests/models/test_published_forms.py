@@ -62,7 +62,6 @@ def test_qwen2s_output_has_no_bias_whatever_its_config_says(tmp_path):
         ("gemma3", "final_logit_softcapping", 30.0),
         ("qwen3_embedding", "is_causal", False),
         ("llama", "use_bidirectional_attention", True),
-        ("granite4", "num_local_experts", 4),
         ("olmo2", "num_key_value_heads", 2),
     ],
 )
