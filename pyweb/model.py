@@ -239,6 +239,8 @@ class Model:
         pairs = await self._texts.pairs(query, documents, truncate)
         return (await self._embedder.embed(pairs, progress))[:, 0], sum(len(pair.tokens) for pair in pairs)
 
-    def _stream(self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int]) -> Stream:
-        """A stream for the benchmark, whose prompts are tokens and whose replies must not end early."""
+    def _stream(
+        self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int] | None = None
+    ) -> Stream:
+        """A stream whose prompt is already tokens. The benchmark has no `end_tokens`, so that no reply ends early."""
         return Stream(self._engine, self._requests.request(Encoded(text, tokens), settings, end_tokens), self.tokenizer)

@@ -60,7 +60,7 @@ class Stream:
         if self.reply is None:
             self._finish_reason, self._failure = "cancelled", None
             self._unread.clear()
-            del self._tokens[self._read[-1].tokens_so_far if self._read else 0 :]
+            del self._tokens[self._tokens_read :]
             if self._producer:
                 self._producer.cancel()
 
@@ -95,6 +95,10 @@ class Stream:
         self.cancel()
         if self._producer and not self._producer.done():
             await asyncio.wait([self._producer])
+
+    @property
+    def _tokens_read(self) -> int:
+        return self._read[-1].tokens_so_far if self._read else 0
 
     async def _next_event(self) -> Event | None:
         while not self._unread:
@@ -164,7 +168,7 @@ class Stream:
         if self._sequence.sampling.logprobs is None:
             return None
         ended = self._finish_reason and not self._unread
-        read = slice(start, None if ended else self._read[-1].tokens_so_far)
+        read = slice(start, None if ended else self._tokens_read)
         text = functools.cache(lambda token: self._tokenizer.decode([token]))
         return [
             TokenLogprob(token, text(token), own, [TokenLogprob(other, text(other), value) for other, value in top])

@@ -41,7 +41,7 @@ def create_app(
 ) -> Starlette:
     """The application that serves `site`, at localhost, any IP address and the names in `hosts`.
 
-    Pages from `origins` may read its files. `api` gets /v1 and every POST, and applies its own access rules.
+    Pages from `origins` may read its files. `api` gets its paths and every POST, and applies its own rules.
     `app.state.replace_site(site)` serves another site from then on, and may be called from any thread.
     """
     runtime = runtime or ensure_runtime()
@@ -72,14 +72,14 @@ def _served_files(site: Site, runtime: Path, api: ASGIApp | None) -> Files:
     files = site_files(site, runtime)
     for path, file in files.items():
         if api and _is_api_path(f"/{path}"):
-            raise BadArgument(f"--include would publish {path}, but --api needs /v1 for itself; rename it")
+            raise BadArgument(f"--include would publish {path}, but --api needs /v1, /health and /metrics; rename it")
         if isinstance(file, Path) and not path.startswith(("packs/", "runtime/")):
             files[path] = file.read_bytes()  # It must still match its hash in site.json after pyweb is upgraded.
     return files
 
 
 def _is_api_path(path: str) -> bool:
-    return f"{path}/".startswith("/v1/")
+    return f"{path}/".startswith("/v1/") or path in ("/health", "/metrics")
 
 
 class _ApiDispatch:

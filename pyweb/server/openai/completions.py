@@ -1,83 +1,125 @@
 """/v1/chat/completions, and /v1/completions, which continues texts with no chat template."""
 
 import asyncio
+import itertools
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+from pyweb.errors import about
 from pyweb.nn.step import MAX_SEQUENCES
-from pyweb.results import Reply, openai_call
+from pyweb.results import Event, Reply, openai_call
 from pyweb.server.openai.errors import api_errors
 from pyweb.server.openai.logprobs import ChatLogprobs, CompletionLogprobs
-from pyweb.server.openai.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest, Json
+from pyweb.server.openai.parameters import Json
+from pyweb.server.openai.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
 from pyweb.server.openai.runner import Catalog, Emit
 from pyweb.stream import Stream
+
+_Answer = tuple[Json, Reply]
+"""One of an answer's `choices`, and the reply that it was written from."""
 
 
 async def chat(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     request = ChatCompletionRequest.from_body(body)
     served = catalog.generator(request.model)
     writer = _ResponseWriter(request, emit, "chatcmpl", "chat.completion", "chat.completion.chunk")
-    with api_errors("messages"):
-        stream = served.model.stream(request.messages, **request.settings())
-    logprobs = ChatLogprobs(served, stream)
+    # The chunks with the role wait for the first token, so that a failed prefill can still set the HTTP status.
+    # They then go all at once, since OpenAI's client fails unless the choices begin in order.
+    unopened = iter(range(request.n))
 
-    # The chunk with the role waits for the first token, so that a failed prefill can still set the HTTP status.
-    opening, calls = [{"role": "assistant", "content": ""}], 0
+    async def answer(index: int, stream: Stream) -> _Answer:
+        logprobs, calls = ChatLogprobs(served, stream), itertools.count()
 
-    def send(delta: Json, finish_reason: str | None = None) -> None:
-        if not request.stream:
-            return
-        if opening:
-            writer.chunk(_choice(0, None, None, delta=opening.pop()))
-        writer.chunk(_choice(0, finish_reason, logprobs.take(), delta=delta))
+        def send(delta: Json, finish_reason: str | None = None) -> None:
+            if not request.stream:
+                return
+            for each in unopened:
+                writer.chunk(_choice(each, None, None, delta={"role": "assistant", "content": ""}))
+            writer.chunk(_choice(index, finish_reason, logprobs.take(), delta=delta))
 
-    async with stream:
-        async for event in stream.events():
+        def on_event(event: Event) -> None:
             if event.tool_call:
-                send({"tool_calls": [{"index": calls, **openai_call(event.tool_call)}]})
-                calls += 1
-                if not request.parallel_tool_calls:
-                    stream.cancel()
+                send({"tool_calls": [{"index": next(calls), **openai_call(event.tool_call)}]})
             else:
                 send({"reasoning_content" if event.kind == "reasoning" else "content": event.text})
-    assert stream.reply is not None
-    finish_reason = "tool_calls" if calls and not request.parallel_tool_calls else stream.reply.finish_reason
-    send({}, finish_reason)
-    return writer.finish([_choice(0, finish_reason, logprobs.take(), message=stream.reply.message)], [stream.reply])
+
+        reply = await served.read(stream, on_event, request.parallel_tool_calls)
+        send({}, reply.finish_reason)
+        return _choice(index, reply.finish_reason, logprobs.take(), message=reply.message), reply
+
+    with api_errors("messages"):
+        streams = (served.model.stream(request.messages, **each) for each in _seeded(request.settings(), request.n))
+        return writer.finish(await _answer_all(streams, answer), request.n)
 
 
 async def complete(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     request = CompletionRequest.from_body(body)
     served = catalog.generator(request.model)
     writer = _ResponseWriter(request, emit, "cmpl", "text_completion", "text_completion")
-    settings: Json = request.sampling() | {"raw": True, "max_tokens": request.max_tokens, "logprobs": request.logprobs}
-    with api_errors("prompt"):
-        streams = [served.model.stream(prompt, **settings) for prompt in request.prompt]
+    settings = request.sampling() | {"raw": True, "max_tokens": request.max_tokens or 1, "logprobs": request.logprobs}
+    scoring = asyncio.Lock()  # A prompt's logits are large, so only one prompt has them at a time.
+    with api_errors("prompt"), about("prompt"):
+        texts = [each if isinstance(each, str) else served.model.tokenizer.decode(each) for each in request.prompt]
 
+    def streams() -> Iterator[Stream]:
+        model = served.model
+        for given, text in zip(request.prompt, texts, strict=True):
+            for each in _seeded(settings, request.n):
+                yield model.stream(text, **each) if isinstance(given, str) else model._stream(text, given, each)
+
+    async def answer(index: int, stream: Stream) -> _Answer:
+        prompt = texts[index // request.n]
+        logprobs = CompletionLogprobs(served, stream, prompt)
+        if request.echo and request.logprobs is not None:
+            async with scoring:
+                await logprobs.score_prompt(request.logprobs)
+        echo = prompt if request.echo else ""
+
+        def send(text: str, finish_reason: str | None = None) -> None:
+            nonlocal echo
+            if request.stream:
+                writer.chunk(_choice(index, finish_reason, logprobs.take(), text=echo + text))
+                echo = ""
+
+        if not request.max_tokens:
+            stream.cancel()
+        reply = await served.read(stream, lambda event: send(event.text))
+        finish_reason = reply.finish_reason if request.max_tokens else "length"
+        send("", finish_reason)
+        return _choice(index, finish_reason, logprobs.take(), text=echo + reply.text), reply
+
+    with api_errors("prompt"):
+        return writer.finish(await _answer_all(streams(), answer), request.n)
+
+
+def _seeded(settings: Json, n: int) -> list[Any]:
+    """The settings for each of `n` answers to one prompt, which would all be the same if they shared a seed."""
+    seed = settings["seed"]
+    return [settings | {"seed": None if seed is None else seed + index} for index in range(n)]
+
+
+async def _answer_all(streams: Iterable[Stream], answer: Callable[[int, Stream], Awaitable[_Answer]]) -> list[_Answer]:
+    """Makes every stream, which checks its prompt, and then runs them together."""
+    checked = []
+    for stream in streams:
+        checked.append(stream)
+        await asyncio.sleep(0)  # Other clients' replies go on between one prompt's template and the next.
     # No more are queued than a step holds, so that a later request gets the first place that comes free.
     places = asyncio.Semaphore(MAX_SEQUENCES)
 
-    async def answer(index: int, stream: Stream) -> tuple[Json, Reply]:
-        logprobs = CompletionLogprobs(served, stream, request.prompt[index])
-        async with places, stream:
-            async for text in stream:
-                if request.stream:
-                    writer.chunk(_choice(index, None, logprobs.take(), text=text))
-        reply = stream.reply
-        assert reply is not None
-        choice = _choice(index, reply.finish_reason, logprobs.take(), text="" if request.stream else reply.text)
-        writer.chunk(choice)
-        return choice, reply
+    async def in_place(index: int, stream: Stream) -> _Answer:
+        async with places:
+            return await answer(index, stream)
 
-    tasks = [asyncio.ensure_future(answer(index, stream)) for index, stream in enumerate(streams)]
+    tasks = [asyncio.ensure_future(in_place(index, stream)) for index, stream in enumerate(checked)]
     try:
-        answers = await asyncio.gather(*tasks)
+        return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
-    return writer.finish([choice for choice, _ in answers], [reply for _, reply in answers])
 
 
 class _ResponseWriter:
@@ -95,13 +137,14 @@ class _ResponseWriter:
     def chunk(self, choice: Json) -> None:
         if self._stream:
             usage = {"usage": None} if self._include_usage else {}
-            self._emit(json.dumps(self._head | {"choices": [choice]} | usage))
+            self._emit(self._head | {"choices": [choice]} | usage)
 
-    def finish(self, choices: list[Json], replies: Sequence[Reply]) -> str | None:
+    def finish(self, answers: Sequence[_Answer], n: int) -> str | None:
+        usage = _usage([reply for _, reply in answers], n)
         if not self._stream:
-            return json.dumps(self._head | {"choices": choices, "usage": _usage(replies)})
+            return json.dumps(self._head | {"choices": [choice for choice, _ in answers], "usage": usage})
         if self._include_usage:
-            self._emit(json.dumps(self._head | {"choices": [], "usage": _usage(replies)}))
+            self._emit(self._head | {"choices": [], "usage": usage})
         return None
 
 
@@ -109,12 +152,13 @@ def _choice(index: int, finish_reason: str | None, logprobs: Json | None, **cont
     return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
-def _usage(replies: Sequence[Reply]) -> Json:
-    prompt = sum(reply.usage.prompt_tokens for reply in replies)
+def _usage(replies: Sequence[Reply], n: int) -> Json:
+    """A prompt counts once, though it has `n` replies."""
+    prompt = sum(reply.usage.prompt_tokens for reply in replies[::n])
     completion = sum(reply.usage.completion_tokens for reply in replies)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(reply.usage.cached_tokens for reply in replies)},
+        "prompt_tokens_details": {"cached_tokens": sum(reply.usage.cached_tokens for reply in replies[::n])},
     }

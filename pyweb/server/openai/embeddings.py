@@ -7,7 +7,8 @@ import numpy as np
 
 from pyweb.errors import about
 from pyweb.server.openai.errors import api_errors, invalid
-from pyweb.server.openai.protocol import EmbeddingRequest, Json
+from pyweb.server.openai.parameters import Json
+from pyweb.server.openai.protocol import EmbeddingRequest
 from pyweb.server.openai.runner import Catalog, Emit
 from pyweb.weights.formats import Floats
 
@@ -21,7 +22,8 @@ async def embed(body: bytes, catalog: Catalog, emit: Emit) -> str:
     if dimensions and dimensions > (width := (await model.embed([])).shape[1]):
         raise invalid("dimensions", f"is more than this model's width; give at most {width}")
     with api_errors("input"), about("input"):
-        vectors, tokens = await model._embed(texts, None, kind, None, truncate=False)
+        vectors, tokens = await model._embed(texts, None, kind, None, request.truncate)
+    served.meter.prompt_tokens += tokens
     vectors = vectors[:, :dimensions]
     if dimensions and pooling.normalize:
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -4,9 +4,11 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from starlette.responses import Response
 
+from pyweb.engine.scheduler import NOT_FINITE_MESSAGE
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, Unsupported
 
 _LOG = logging.getLogger("pyweb")
@@ -22,7 +24,7 @@ _WAYS_OUT: dict[str | None, str] = {
     "chat_template": "format the prompt yourself and send it to /v1/completions, or serve another model",
     "context": "shorten the prompt or serve with a larger --context",
     "documents": "split it, or leave truncation out",
-    "input": "split it",
+    "input": "split it, or set truncate to true",
 }
 
 
@@ -33,12 +35,12 @@ class ApiError(Error):
         super().__init__(message)
         self.status, self.code, self.param, self.headers = status, code, param, headers
 
-    def json(self) -> str:
+    def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return json.dumps({"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}})
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
-        return Response(self.json(), self.status, self.headers, "application/json")
+        return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
 
 
 def invalid(param: str, problem: str) -> ApiError:
@@ -50,15 +52,23 @@ def unsupported(param: str, way_out: str) -> ApiError:
 
 
 @contextmanager
-def api_errors(prompt_param: str) -> Iterator[None]:
-    """Gives the library's refusals their `param`. `prompt_param` is the parameter that holds this route's text."""
+def api_errors(prompt_param: str, **params: str) -> Iterator[None]:
+    """Gives the library's refusals their `param`.
+
+    `prompt_param` holds this route's text, and `params` are its own names for the library's settings.
+    """
     try:
         yield
     except (BadArgument, ContextOverflow, Unsupported) as error:
         if error._subject == "prompt" or isinstance(error, ContextOverflow):
             raise as_api_error(error, prompt_param) from None
         error.args = (str(error).replace("continue_message", "continue_final_message"),)
-        raise as_api_error(error, _PARAMS.get(error._subject, error._subject)) from None
+        raise as_api_error(error, (_PARAMS | params).get(error._subject, error._subject)) from None
+
+
+def is_device_failure(error: BaseException | None) -> bool:
+    """Whether the next request will probably fail too. Logits that are not finite belong to one request."""
+    return isinstance(error, DeviceError) and str(error) != NOT_FINITE_MESSAGE
 
 
 def as_api_error(error: BaseException, param: str | None = None) -> ApiError:

@@ -1,87 +1,46 @@
 """The API's requests, as Pydantic models. Each of OpenAI's parameters is supported, `Ignored` or `Refused`."""
+# ruff: noqa: RUF012 (Pydantic copies a default)
 
 import json
-import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-import pydantic
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from pyweb.nn.ops.sampler import MAX_LOGPROBS
 from pyweb.server.openai.errors import ApiError, invalid, unsupported
+from pyweb.server.openai.parameters import Ignored, Json, Parameters, Refused
 
-Json = dict[str, Any]
+MAX_CHOICES = 128
+"""The most answers to one request."""
+
 Count = Annotated[int, Field(ge=1)]
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Ignored = Annotated[Any, "ignored"]
-"""A parameter that no answer depends on, so any value is accepted."""
-Refused = Annotated[Any, "refused"]
-"""A parameter that would change the result and is not implemented. Only its default value is accepted."""
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_MAX_DEPTH = 64
-_TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep; flatten it"
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _TOKEN_ID = re.compile("0|[1-9][0-9]{0,9}")
 # A chat template would silently drop these fields of a message.
-_REFUSED_IN_MESSAGES = {
-    "audio": "give its transcript as content",
-    "function_call": "use tool_calls",
-    "refusal": "give its text as content",
-}
-# The value to ask for, by the type of Pydantic's error.
-_EXPECTED = {
-    "bool_type": "true or false",
-    "dict_type": "an object",
-    "float_type": "a number",
-    "greater_than_equal": "at least {ge}",
-    "int_type": "a whole number",
-    "less_than_equal": "at most {le}",
-    "list_type": "a list",
-    "literal_error": "{expected}",
-    "model_type": "an object",
-    "string_type": "a string",
-    "too_long": "at most {max_length} items",
-    "too_short": "at least {min_length} item",
-}
+_REFUSED_IN_MESSAGES = {"audio": "give its transcript as content", "function_call": "use tool_calls"}
 
 
 def _as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
-def _as_texts(value: object, info: ValidationInfo) -> object:
-    if isinstance(value, list) and any(type(item) in (int, list) for item in value):
-        raise unsupported(str(info.field_name), "send text, since a client's token ids are seldom this model's")
-    return _as_list(value)
+def _are_token_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int and 0 <= item < 2**31 for item in value)
 
 
-class Parameters(pydantic.BaseModel, strict=True, extra="forbid"):
-    """A JSON object of a request. Validators raise `ApiError`, which Pydantic lets through with its own code."""
+class Request(Parameters):
+    """What every route takes. Those after `user` are Ollama's, llama.cpp's and vLLM's."""
 
-    @classmethod
-    def from_body(cls, data: bytes) -> Self:
-        try:
-            return cls.model_validate(parse_body(data))
-        except pydantic.ValidationError as error:
-            # An unknown name comes first, because a misspelt parameter is also a missing one.
-            raise _refusal(min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")) from None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, given: object) -> object:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
-
-    @field_validator("*")
-    @classmethod
-    def _check_refused(cls, value: object, info: ValidationInfo) -> object:
-        field = cls.model_fields[name := str(info.field_name)]
-        # In Python 1 == True, but in JSON a number is never a boolean.
-        is_default = value == field.default and isinstance(value, bool) == isinstance(field.default, bool)
-        if "refused" in field.metadata and not is_default:
-            raise unsupported(name, f"leave it out, or set it to {json.dumps(field.default)}")
-        return value
+    model: str
+    user: Ignored = None
+    keep_alive: Ignored = None
+    cache_prompt: Ignored = None
+    priority: Ignored = None
+    request_id: Ignored = None
 
 
 class StreamOptions(Parameters):
@@ -136,51 +95,106 @@ class SamplingParams(Parameters):
         return {name: getattr(self, name) for name in SamplingParams.model_fields}
 
 
-class GenerationRequest(SamplingParams):
-    model: str
-    max_tokens: Count | None = None
+class GenerationRequest(Request, SamplingParams):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: Ignored = None
-    n: Refused = 1
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Annotated[list[str], Field(min_length=1, max_length=64), BeforeValidator(_as_texts)]
-    max_tokens: Count = 16  # This is OpenAI's default, and a plain continuation seldom ends by itself.
+    prompt: Annotated[list[Any], Field(min_length=1, max_length=64)]
+    """Each is a text, or a list of this model's token ids."""
+    max_tokens: Annotated[int, Field(ge=0)] = 16  # This is OpenAI's default, and a continuation seldom ends by itself.
+    n: Choices = 1
+    echo: bool = False
     logprobs: Alternatives | None = None
     best_of: Refused = 1
-    echo: Refused = False
     suffix: Refused = ""
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _list_prompts(cls, given: object) -> object:
+        prompts = given if isinstance(given, list) and not _are_token_ids(given) else [given]
+        if not all(isinstance(prompt, str) or _are_token_ids(prompt) for prompt in prompts):
+            raise invalid("prompt", "has an unknown form; give a text or a list of token ids, or a list of those")
+        return prompts
 
-class ChatCompletionRequest(GenerationRequest):
-    """The library checks the contents of `messages`, `tools`, `tool_choice` and a schema."""
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if (choices := self.n * len(self.prompt)) > MAX_CHOICES:
+            raise invalid("n", f"asks for {choices} answers over all prompts; ask for at most {MAX_CHOICES}")
+        return self
 
-    messages: Annotated[list[Any], Field(min_length=1)]
-    continue_final_message: bool = False
-    logprobs: bool = False
-    max_completion_tokens: Count | None = None
+
+class ConversationRequest(GenerationRequest):
+    """What the two routes that use the chat template share. The library checks messages, tools and schemas."""
+
+    chat_template_kwargs: Json = {}
     parallel_tool_calls: bool = True
-    reasoning_effort: Any = None
-    response_format: ResponseFormat = ResponseFormat(type="text")
     thinking: bool | None = None
     tool_choice: Any = None
     tools: list[Any] | None = None
     top_logprobs: Alternatives = 0
     metadata: Ignored = None
-    prediction: Ignored = None
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
     safety_identifier: Ignored = None
     service_tier: Ignored = None
+    store: Ignored = None
+    moderation: Refused = None
+
+    def _reasoning(self, effort: Effort | None, **variables: object) -> Json:
+        """The settings for the chat template. Any effort turns reasoning on, and some templates also have levels."""
+        thinking = self.thinking if effort is None else effort != "none"
+        if self.thinking not in (None, thinking):
+            raise invalid("thinking", f'is {json.dumps(self.thinking)} and the effort is "{effort}"; give one of them')
+        level = {"reasoning_effort": effort} if effort and thinking else {}
+        return {"thinking": thinking, "chat_template_kwargs": level | self.chat_template_kwargs | variables}
+
+
+def format_settings(kind: str, described: JsonSchema) -> Json:
+    """The settings that hold an answer to a format of the type `kind`."""
+    if kind == "text":
+        return {}
+    return {"schema": {"type": "object"} if described.json_schema is None else described.json_schema}
+
+
+def tool_settings(tools: list[Any] | None, choice: object) -> Json:
+    """The settings for tools in the chat route's form. With `allowed_tools`, the model is shown only those."""
+    match choice:
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            names, known = [*map(_tool_name, allowed)], [*map(_tool_name, tools or ())]
+            for name in names:
+                if name is None or name not in known:
+                    raise invalid("tool_choice", f"allows {name!r:.60}, which is not a function in tools; name one")
+            return {"tools": [tool for tool in tools or () if _tool_name(tool) in names], "tool_choice": mode}
+        case {"type": "allowed_tools"}:
+            raise invalid("tool_choice", 'has allowed_tools in an unknown form; give its "mode" and its "tools"')
+    return {"tools": tools, "tool_choice": choice}
+
+
+def _tool_name(tool: object) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return None
+
+
+class ChatCompletionRequest(ConversationRequest):
+    messages: Annotated[list[Any], Field(min_length=1)]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    logprobs: bool = False
+    max_completion_tokens: Count | None = None
+    max_tokens: Count | None = None
+    n: Choices = 1
+    reasoning_effort: Effort | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    prediction: Ignored = None
     audio: Refused = None
     function_call: Refused = "none"
     functions: Refused = []
     modalities: Refused = ["text"]
-    moderation: Refused = None
-    store: Refused = False
     verbosity: Refused = "medium"
     web_search_options: Refused = None
 
@@ -201,107 +215,59 @@ class ChatCompletionRequest(GenerationRequest):
             for name, way_out in _REFUSED_IN_MESSAGES.items():
                 if isinstance(message, dict) and message.get(name):
                     raise unsupported(f"messages[{index}].{name}", way_out)
-        if self.response_format.type != "text" and self.stop:
-            raise unsupported("stop", "it could cut the JSON short, so leave it or response_format out")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
             raise invalid("max_tokens", "and max_completion_tokens differ; give one of them")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs; set that to true, or leave this out")
-        if self.reasoning_effort not in (None, "none"):
-            raise unsupported("reasoning_effort", 'reasoning is only on or off, so leave it out or set it to "none"')
-        if self.reasoning_effort and self.thinking:
-            raise invalid("thinking", 'is true and reasoning_effort is "none"; give one of them')
+        if self.add_generation_prompt and self.continue_final_message:
+            raise invalid("add_generation_prompt", "starts a new message; set it to false, or do not continue the last")
         return self
 
     def settings(self) -> Json:
         """The keywords for `Model.stream`."""
-        schema = self.response_format.json_schema.json_schema
-        if schema is None and self.response_format.type != "text":
-            schema = {"type": "object"}
-        continuing = {"continue_message": True} if self.continue_final_message else {}
+        variables = {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
         return {
             **self.sampling(),
-            **continuing,
+            **self._reasoning(self.reasoning_effort, **variables),
+            **format_settings(self.response_format.type, self.response_format.json_schema),
+            **tool_settings(self.tools, self.tool_choice),
+            "continue_message": self.continue_final_message,
             "logprobs": self.top_logprobs if self.logprobs else None,
             "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "thinking": False if self.reasoning_effort else self.thinking,
-            "schema": schema,
-            "tools": self.tools,
-            "tool_choice": self.tool_choice,
         }
 
 
-class EmbeddingRequest(Parameters):
-    model: str
-    input: Annotated[list[str], Field(min_length=1, max_length=2048), BeforeValidator(_as_texts)]
+class EmbeddingRequest(Request):
+    input: Annotated[list[str], Field(min_length=1, max_length=2048)]
     dimensions: Count | None = None
     encoding_format: Literal["float", "base64"] = "float"
     kind: Literal["query", "document"] = "document"
-    user: Ignored = None
+    truncate: bool = False
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _list_texts(cls, given: object) -> object:
+        """Token ids are refused, since nothing tells this model's from those of OpenAI's, which LangChain sends."""
+        if isinstance(given, list) and any(type(item) in (int, list) for item in given):
+            way_out = "send text, as LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
+            message = f"input has token ids, which may be another tokenizer's; {way_out}"
+            raise ApiError(400, "unsupported_parameter", message, "input")
+        return _as_list(given)
 
 
 def _as_text(document: object) -> object:
     return document["text"] if isinstance(document, dict) and set(document) == {"text"} else document
 
 
-class RerankRequest(Parameters):
+class RerankRequest(Request):
     """OpenAI has no such route. This is the request that Cohere, Jina and vLLM share."""
 
-    model: str
     query: str
     documents: Annotated[list[Annotated[str, BeforeValidator(_as_text)]], Field(min_length=1, max_length=2048)]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
     truncation: bool = True
-    user: Ignored = None
-    priority: Ignored = None
     max_chunks_per_doc: Refused = 1
     max_tokens_per_doc: Refused = None
     rank_fields: Refused = ["text"]
     truncate_prompt_tokens: Refused = -1
-
-
-def _refusal(error: ErrorDetails) -> ApiError:
-    """One of Pydantic's errors as the API's. A wrong item of a list is reported under the list's name."""
-    param = ".".join(part[:60] for part in error["loc"] if isinstance(part, str))
-    if error["type"] == "extra_forbidden":
-        return ApiError(400, "unknown_parameter", f"there is no parameter {param!r}; leave it out", param)
-    if error["type"] == "missing":
-        return ApiError(400, "missing_required_parameter", f"{param} is missing; add it", param)
-    expected = _EXPECTED.get(error["type"], "another value").format_map(error.get("ctx", {}))
-    return invalid(param, f"cannot take {json.dumps(error['input']):.60}; give {expected}")
-
-
-def parse_body(data: bytes) -> Json:
-    try:
-        body = json.loads(data.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise _malformed(f"is not UTF-8 at byte {error.start}; send it in that encoding, uncompressed") from None
-    except json.JSONDecodeError as error:
-        raise _malformed(f"is not JSON ({error}); send a JSON object") from None
-    except ValueError:
-        raise _malformed("has a number with thousands of digits; send a smaller one") from None
-    except RecursionError:
-        raise _malformed(_TOO_DEEP) from None
-    if not isinstance(body, dict):
-        raise _malformed("is JSON but not an object; send the parameters by name")
-    _check_json(body, _MAX_DEPTH)
-    return body
-
-
-def _check_json(value: object, depth_left: int) -> None:
-    """Refuses lone surrogates, NaN and deep nesting, which `json.loads` accepts and later code would fail on."""
-    match value:
-        case str() if found := _SURROGATE.search(value):
-            raise _malformed(f"has a lone surrogate, U+{ord(found[0]):04X}; send whole characters")
-        case float() if not math.isfinite(value):
-            raise _malformed(f"has the number {value}; send finite ones")
-        case list() | dict():
-            if not depth_left:
-                raise _malformed(_TOO_DEEP)
-            for item in [*value, *value.values()] if isinstance(value, dict) else value:
-                _check_json(item, depth_left - 1)
-
-
-def _malformed(problem: str) -> ApiError:
-    return ApiError(400, "invalid_json", f"the body {problem}")

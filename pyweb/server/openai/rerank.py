@@ -7,7 +7,8 @@ import numpy as np
 
 from pyweb.errors import about
 from pyweb.server.openai.errors import api_errors, invalid
-from pyweb.server.openai.protocol import Json, RerankRequest
+from pyweb.server.openai.parameters import Json
+from pyweb.server.openai.protocol import RerankRequest
 from pyweb.server.openai.runner import Catalog, Emit
 
 
@@ -18,6 +19,7 @@ async def rerank(body: bytes, catalog: Catalog, emit: Emit) -> str:
         raise invalid("model", f"{served.name} does not rerank; serve a cross-encoder, and name that")
     with api_errors("documents"), about("documents"):
         scores, tokens = await served.model._rerank(request.query, request.documents, None, request.truncation)
+    served.meter.prompt_tokens += tokens
 
     def result(index: int) -> Json:
         document = {"document": {"text": request.documents[index]}} if request.return_documents else {}

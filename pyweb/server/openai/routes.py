@@ -1,4 +1,4 @@
-"""The ASGI application under /v1: its routes, who may use them, and how an answer reaches its client."""
+"""The API's ASGI application: its routes, who may use them, and how an answer reaches its client."""
 
 import asyncio
 import hmac
@@ -14,16 +14,19 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pyweb.host.native.files import sha256_hex
+from pyweb.server.openai import metrics
 from pyweb.server.openai.completions import chat, complete
 from pyweb.server.openai.embeddings import embed
 from pyweb.server.openai.errors import ApiError, as_api_error
 from pyweb.server.openai.rerank import rerank
-from pyweb.server.openai.runner import Handler, Job, Runner, shutting_down
+from pyweb.server.openai.responses import error_event, respond
+from pyweb.server.openai.runner import Handler, Job, Runner, server_sent, shutting_down
 
 MAX_BYTES = 4 << 20
 
-_HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, Handler] = {
     "/v1/chat/completions": chat,
+    "/v1/responses": respond,
     "/v1/completions": complete,
     "/v1/embeddings": embed,
     "/v1/rerank": rerank,
@@ -42,16 +45,25 @@ def create_api(runner: Runner, origins: Collection[str] = (), key: str | None = 
     async def show_model(request: Request) -> Response:
         return JSONResponse(runner.catalog.find(request.path_params["name"]).listing())
 
+    async def health(request: Request) -> Response:
+        runner.check_health()
+        return JSONResponse({"status": "ok"})
+
+    async def report(request: Request) -> Response:
+        meters = {name: served.meter for name, served in runner.catalog.items()}
+        return Response("".join(metrics.exposition(len(runner.jobs), meters)), media_type=metrics.CONTENT_TYPE)
+
     def queued(path: str, handler: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
             # The body is read first, so that a slow upload holds no place in the queue.
-            return _JobResponse(runner.start(handler, await _read_body(request)))
+            return _JobResponse(runner.start(handler, await _read_body(request)), typed_events=handler is respond)
 
         return Route(path, endpoint, methods=["POST"])
 
     routes = [Route("/v1/models", list_models), Route("/v1/models/{name:path}", show_model)]
+    routes += Route("/health", health), Route("/metrics", report)
     app = Starlette(
-        routes=routes + [queued(path, handler) for path, handler in _HANDLERS.items()],
+        routes=routes + [queued(path, handler) for path, handler in HANDLERS.items()],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _error_response),
     )
     app.router.redirect_slashes = False
@@ -87,7 +99,8 @@ def _require_key(app: ASGIApp, key: str) -> ASGIApp:
 
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = Headers(scope=scope).get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(sha256_hex(given.strip().encode()), digest):
+        matches = scheme.lower() == "bearer" and hmac.compare_digest(sha256_hex(given.strip().encode()), digest)
+        if matches or scope["path"] == "/health":  # A load balancer's probe has no key.
             return await app(scope, receive, send)
         message = "the API key is missing or wrong; send the server's, as `Authorization: Bearer KEY`"
         refusal = ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
@@ -114,7 +127,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
             message = f"this path does not take {request.method}; use {methods}"
             error = ApiError(405, "method_not_allowed", message, headers={"Allow": methods})
         case HTTPException():
-            message = f"there is no {request.scope['path']!r:.100}; use one of /v1/models, {', '.join(_HANDLERS)}"
+            message = f"there is no {request.scope['path']!r:.100}; use one of /v1/models, {', '.join(HANDLERS)}"
             error = ApiError(404, "unknown_url", message)
         case ClientDisconnect():
             error = ApiError(400, "invalid_json", "the body was cut short; send it again")
@@ -125,11 +138,12 @@ class _JobResponse(Response):
     """Sends a job's output as JSON or as server-sent events, and cancels the job if the client disconnects.
 
     The headers wait for the first event or the outcome, so that an early error still sets the HTTP status.
+    `typed_events` are the Responses API's, which are numbered and need no [DONE] after them.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, typed_events: bool) -> None:
         super().__init__()
-        self._job = job
+        self._job, self._typed_events = job, typed_events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message left to receive is the client's disconnect.
@@ -147,15 +161,20 @@ class _JobResponse(Response):
 
     async def _stream(self, event: str | None, send: Send) -> None:
         async def send_event(data: str, more: bool) -> None:
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+            await send({"type": "http.response.body", "body": data.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        sent = 0
         while event is not None:
             await send_event(event, more=True)
+            sent += 1
             await asyncio.sleep(0)  # Even with a backlog, the loop must serve other clients and notice a disconnect.
             event = await self._job.events.get()
-        failure = self._failure()
-        await send_event(failure.json() if failure else "[DONE]", more=False)
+        if failure := self._failure():
+            last = server_sent(error_event(failure, sent) if self._typed_events else failure.body())
+        else:
+            last = "" if self._typed_events else "data: [DONE]\n\n"
+        await send_event(last, more=False)
 
     def _failure(self) -> ApiError | None:
         if self._job.outcome.cancelled():

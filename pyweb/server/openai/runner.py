@@ -1,10 +1,12 @@
 """Runs the API's models on a thread of their own, so that templates, tokenizers and masks never block the server."""
 
 import asyncio
+import json
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -13,8 +15,11 @@ from pyweb.host.native.loop import LoopThread
 from pyweb.loader import load
 from pyweb.model import Model
 from pyweb.nn.step import MAX_SEQUENCES
-from pyweb.results import Progress, no_progress
-from pyweb.server.openai.errors import ApiError, invalid
+from pyweb.results import Event, Progress, Reply, no_progress
+from pyweb.server.openai.errors import ApiError, invalid, is_device_failure
+from pyweb.server.openai.metrics import Meter
+from pyweb.server.openai.parameters import Json
+from pyweb.stream import Stream
 from pyweb.text.tokenizer import token_bytes
 from pyweb.weights.pack import Pack
 from pyweb.weights.pooling import Pooling
@@ -22,9 +27,9 @@ from pyweb.weights.pooling import Pooling
 MAX_JOBS = 2 * MAX_SEQUENCES
 """The most requests, running or waiting: enough to fill a step, and as many again to take their places."""
 
-Emit = Callable[[str], None]
+Emit = Callable[[Json], None]
 Handler = Callable[[bytes, "Catalog", Emit], Coroutine[Any, Any, str | None]]
-"""Answers a request's body: it emits the JSON of each event of a stream, or returns the JSON of a whole answer."""
+"""Answers a request's body: it emits each event of a stream, or returns the JSON of a whole answer."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class ServedModel:
     name: str
     model: Model
     pooling: Pooling | None
+    meter: Meter
     created: int = field(default_factory=lambda: int(time.time()))
 
     @cached_property
@@ -42,12 +48,36 @@ class ServedModel:
         except Unsupported:
             return None
 
+    async def read(self, stream: Stream, on_event: Callable[[Event], None], parallel_calls: bool = True) -> Reply:
+        """Reads a stream to its end, or without `parallel_calls` to its first call, and counts its tokens."""
+        counted = 0
+        try:
+            async with stream:
+                async for event in stream.events():
+                    self.meter.add_generated(stream.completion_tokens - counted)
+                    counted = stream.completion_tokens
+                    on_event(event)
+                    if event.tool_call and not parallel_calls:
+                        stream.cancel()
+        finally:
+            reply = stream.reply
+            assert reply is not None
+            self.meter.add_generated(max(reply.usage.completion_tokens - counted, 0))
+            self.meter.prompt_tokens += reply.usage.prompt_tokens
+            self.meter.cached_tokens += reply.usage.cached_tokens
+        return replace(reply, finish_reason="tool_calls") if reply.tool_calls and not parallel_calls else reply
+
     def listing(self) -> dict[str, object]:
         return {"id": self.name, "object": "model", "created": self.created, "owned_by": "pyweb"}
 
 
 class Catalog(dict[str, ServedModel]):
+    def __init__(self) -> None:
+        self.aliases: dict[str, str] = {}
+        """Other names for the models, such as the paths that they were loaded from."""
+
     def find(self, name: str) -> ServedModel:
+        name = name if name in self else self.aliases.get(name, name)
         if name not in self:
             message = f"there is no model {name!r:.100} here; use one of {', '.join(self)}"
             raise ApiError(404, "model_not_found", message, "model")
@@ -64,7 +94,7 @@ class Job(NamedTuple):
     """A request under way, as the server's loop sees it."""
 
     events: asyncio.Queue[str | None]
-    """The stream's events, then None. The queue has no bound, so the model never waits for a slow client."""
+    """Server-sent events, then None. The queue has no bound, so the model never waits for a slow client."""
     outcome: asyncio.Future[str | None]
     """The handler's result. Cancelling this future stops the handler."""
 
@@ -73,7 +103,7 @@ class Runner:
     def __init__(self) -> None:
         self.catalog = Catalog()
         self.jobs: set[Job] = set()
-        self._stopped = False
+        self._stopped = self._device_failed = False
         self._loop = LoopThread("pyweb-api")
 
     def __enter__(self) -> Self:
@@ -102,7 +132,12 @@ class Runner:
             kv_cache_tokens=None if pack.pooling else kv_cache_tokens,
             progress=progress,
         )
-        self.catalog[pack.name] = ServedModel(pack.name, self._loop.run(loading), pack.pooling)
+        model = self._loop.run(loading)
+        self.catalog[pack.name] = ServedModel(pack.name, model, pack.pooling, Meter(model))
+
+    def submit(self, handler: Handler, body: bytes, emit: Emit) -> Future[str | None]:
+        """Runs a request on the models' thread, with no limit on how many. Any thread may call this."""
+        return self._loop.submit(handler(body, self.catalog, emit))
 
     def start(self, handler: Handler, body: bytes) -> Job:
         """Queues a request. Like `stop`, this must be called on the server's event loop."""
@@ -113,18 +148,26 @@ class Runner:
             raise ApiError(429, "queue_full", message, headers={"Retry-After": "2"})
         server_loop, events = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 
-        def emit(event: str) -> None:
+        def emit(event: Json) -> None:
             with suppress(RuntimeError):  # The server's loop has closed.
-                server_loop.call_soon_threadsafe(events.put_nowait, event)
+                server_loop.call_soon_threadsafe(events.put_nowait, server_sent(event))
 
-        def finish(_: object) -> None:
+        def finish(outcome: asyncio.Future[str | None]) -> None:
+            if not outcome.cancelled() and ((error := outcome.exception()) is None or is_device_failure(error)):
+                self._device_failed = error is not None
             self.jobs.remove(job)
             events.put_nowait(None)
 
-        job = Job(events, asyncio.wrap_future(self._loop.submit(handler(body, self.catalog, emit))))
+        job = Job(events, asyncio.wrap_future(self.submit(handler, body, emit)))
         job.outcome.add_done_callback(finish)
         self.jobs.add(job)
         return job
+
+    def check_health(self) -> None:
+        if self._stopped:
+            raise shutting_down()
+        if self._device_failed:
+            raise ApiError(503, "device_error", "the device failed, and has answered nothing since; restart the server")
 
     def stop(self) -> None:
         """Cancels every request, and refuses new ones."""
@@ -136,6 +179,12 @@ class Runner:
         for served in self.catalog.values():
             await served.model.close()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+def server_sent(event: Json) -> str:
+    """Only the Responses API's events have a type, which is also their name."""
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
 
 
 def shutting_down() -> ApiError:

@@ -11,14 +11,15 @@ from tests.server.openai.support import CHAT, Api
 from tests.support import TINY, altered
 
 TEMPLATE = """\
+{% if reasoning_effort %}Effort: {{ reasoning_effort }}. {% endif %}
 {% if tools %}<tools>{{ tools | tojson }}</tools> Call as <tool_call>
 {"name": <function-name>, "arguments": <args-json-object>}
 </tool_call>{% endif %}
 {% for message in messages %}<|im_start|>{{ message.role }}
-{{ message.content }}{% for call in message.tool_calls %}<tool_call>
+{{ message.reasoning_content }}{{ message.content }}{% for call in message.tool_calls %}<tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
 </tool_call>{% endfor %}<|im_end|>
-{% endfor %}<|im_start|>assistant
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif +%}
 {% if enable_thinking is false %}<think>
 
 </think>

@@ -13,6 +13,7 @@ import httpx
 import openai
 
 from pyweb.server.openai import protocol
+from pyweb.server.openai.responses_protocol import ResponseRequest
 
 CHAT, EMBEDDER, RERANKER = "owner/chat", "bert", "bert_reranker"
 END = 2
@@ -27,6 +28,7 @@ def asking(text="Why?", **settings):
 CHATS = "chat/completions"
 BODIES = {
     CHATS: asking(max_tokens=3, seed=1),
+    "responses": {"model": CHAT, "input": "Why?", "max_output_tokens": 3, "seed": 1},
     "completions": {"model": CHAT, "prompt": "Once", "max_tokens": 3, "seed": 1},
     "embeddings": {"model": EMBEDDER, "input": "Once"},
     "rerank": {"model": RERANKER, "query": "Why?", "documents": ["Once"]},
@@ -45,6 +47,7 @@ def table_of(model):
 
 TABLES = {
     CHATS: table_of(protocol.ChatCompletionRequest),
+    "responses": table_of(ResponseRequest),
     "completions": table_of(protocol.CompletionRequest),
     "embeddings": table_of(protocol.EmbeddingRequest),
     "rerank": table_of(protocol.RerankRequest),
@@ -86,6 +89,16 @@ def events(response):
     return [json.loads(line.removeprefix("data: ")) for line in lines]
 
 
+def typed_events(response):
+    """The parsed events of a Responses stream, each of which must be named for its type."""
+    assert response.headers["Content-Type"].startswith("text/event-stream"), response.text
+    *frames, nothing = (frame.partition("\ndata: ") for frame in response.text.split("\n\n"))
+    parsed = [json.loads(data) for _, _, data in frames]
+    assert [name for name, _, _ in frames] == [f"event: {event['type']}" for event in parsed] and not any(nothing)
+    assert [event["sequence_number"] for event in parsed] == list(range(len(parsed)))
+    return parsed
+
+
 class Api:
     def __init__(self, url, runner=None, key="unused"):
         self.url, self.runner = url, runner
@@ -121,10 +134,10 @@ class Script:
         self._tokenizer, self._steps = model.tokenizer, steps
 
     async def generate(self, sequence):
-        self.prompts.append(self._tokenizer.decode(sequence.tokens))
+        self.prompts.append(prompt := self._tokenizer.decode(sequence.tokens))
         room = sequence.max_length - len(sequence.tokens)
         try:
-            for step in self._steps:
+            for step in (step(prompt) if callable(step) else step for step in self._steps):
                 if isinstance(step, Exception):
                     raise step
                 while isinstance(step, threading.Event) and not step.is_set():
@@ -141,7 +154,7 @@ class Script:
 
 @contextmanager
 def scripted(api, *steps):
-    """A step is a text to say, an event to wait for, or an error to raise."""
+    """A step is a text to say, an event to wait for, an error to raise, or a function that makes one of a prompt."""
     model = api.runner.catalog[CHAT].model
     script = Script(model, steps)
     model._engine.generate = script.generate

@@ -59,7 +59,7 @@ def test_a_named_origin_can_read_preflights_refusals_and_streams(locked):
             assert (response.status_code, response.headers["Access-Control-Allow-Origin"]) == (status, FRIEND)
 
 
-def test_every_route_needs_the_key_and_the_page_does_not(locked):
+def test_every_route_needs_the_key_and_the_page_and_health_do_not(locked):
     for wrong in (b"", b"Bearer", KEY.encode(), b"Basic open-sesame", b"Bearer open-sesam", b"Bearer \xff"):
         for path in ("models", "chat/completions", "completions", "embeddings", "rerank", "other"):
             error = refusal(locked.http.post(path, headers={"Authorization": wrong}), 401)
@@ -67,4 +67,5 @@ def test_every_route_needs_the_key_and_the_page_does_not(locked):
     with pytest.raises(openai.AuthenticationError):
         locked.client.with_options(api_key="other").models.list()
     assert len(locked.client.models.list().data) == 4
-    assert locked.http.get(locked.url).status_code == 200
+    statuses = [locked.http.get(locked.url + path).status_code for path in ("", "health", "metrics")]
+    assert statuses == [200, 200, 401]

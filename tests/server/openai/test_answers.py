@@ -97,11 +97,64 @@ def test_roles_parts_and_the_switch_for_thinking_reach_the_template(api):
     assert ["<think>" in prompt for prompt in script.prompts] == [False, True, True]
 
 
+def test_an_effort_and_the_templates_own_variables_reach_it(api):
+    with scripted(api) as script:
+        api.chat(reasoning_effort="high")
+        api.chat(chat_template_kwargs={"enable_thinking": False, "reasoning_effort": "odd"})
+    assert [prompt.partition("<")[0] for prompt in script.prompts] == ["Effort: high. ", "Effort: odd. "]
+    assert ["<think>" in prompt for prompt in script.prompts] == [False, True]
+
+
+def test_a_history_with_empty_fields_is_read(api):
+    call = {"id": "", "function": {"name": "f", "arguments": ""}}
+    messages = [
+        {"role": "user", "content": "Why?", "name": None},
+        {"role": "assistant", "content": None, "tool_calls": [call], "function_call": None, "audio": None},
+        {"role": "tool", "content": None},
+        {"role": "assistant", "content": None, "refusal": "No.", "tool_calls": [], "annotations": []},
+    ]
+    with scripted(api) as script:
+        assert api.chat(messages=messages, tools=[], store=True, keep_alive="5m").status_code == 200
+    assert '{"name": "f", "arguments": {}}' in script.prompts[0] and "assistant\nNo.<" in script.prompts[0]
+
+
+def test_n_answers_have_seeds_of_their_own_and_share_their_prompt(api, alone):
+    expected = [alone.generate("Why?", **SEEDED | {"seed": seed}) for seed in (3, 4, 5)]
+    whole = strictly(ChatCompletion, api.chat(**SEEDED, n=3).json())
+    with api.client.chat.completions.stream(**asking(**SEEDED, n=3)) as stream:
+        list(stream)
+    for answer in whole, stream.current_completion_snapshot:
+        choices = sorted(answer.choices, key=lambda choice: choice.index)
+        assert [choice.message.content for choice in choices] == [reply.text for reply in expected]
+    assert len({reply.text for reply in expected}) == 3
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (expected[0].usage.prompt_tokens, 36)
+
+
+def test_prompts_as_token_ids_with_n_and_echo(api, alone):
+    prompts = ["Once upon", "The sky"]
+    expected = [
+        prompt + alone.generate(prompt, raw=True, seed=seed, max_tokens=4).text for prompt in prompts for seed in (1, 2)
+    ]
+    ids = [alone.tokenizer.encode(prompt) for prompt in prompts]
+    body = {"model": CHAT, "seed": 1, "max_tokens": 4, "n": 2, "echo": True}
+    for prompt, count in (prompts, 4), (ids, 4), (ids[0], 2):
+        choices = api.http.post("completions", json=body | {"prompt": prompt}).json()["choices"]
+        assert [choice["text"] for choice in choices] == expected[:count]
+    pieces = [
+        event["choices"][0]
+        for event in events(api.http.post("completions", json=body | {"prompt": ids, "stream": True}))
+    ]
+    assert ["".join(each["text"] for each in pieces if each["index"] == index) for index in range(4)] == expected
+
+
 def test_the_final_message_can_be_continued(api):
     messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
     with scripted(api, " of air.") as script:
-        answer = api.chat(messages=messages, continue_final_message=True).json()
-    assert script.prompts[0].endswith("<|im_start|>assistant\nBecause")
+        api.chat(messages=messages, continue_final_message=True)
+        answer = api.chat(messages=messages, continue_final_message=True, add_generation_prompt=False).json()
+        api.chat(messages=messages, add_generation_prompt=False)
+    assert script.prompts[0].endswith("<|im_start|>assistant\nBecause") and script.prompts[1] == script.prompts[0]
+    assert script.prompts[2].rstrip() == script.prompts[0] + "<|im_end|>"
     assert answer["choices"][0]["message"]["content"] == " of air."
     error = refusal(api.chat(continue_final_message=True))
     assert error.param == "continue_final_message" and error.message.startswith("continue_final_message ")
@@ -140,6 +193,13 @@ def test_embeddings_as_numbers_and_in_base64(api):
     assert [entry.embedding for entry in api.client.embeddings.create(**body).data] == expected.tolist()
     encoded = api.client.embeddings.create(**body, encoding_format="base64").data[1].embedding
     assert base64.b64decode(encoded) == expected[1].astype("<f4").tobytes()
+
+
+def test_truncate_cuts_a_text_that_is_too_long(api):
+    with pyweb.sync.load(TINY / "bert", quant="f16", device="cpu") as model:
+        expected, limit = model.embed(["sky " * 200], truncate=True), model.info.context
+    answer = api.client.embeddings.create(model=EMBEDDER, input="sky " * 200, extra_body={"truncate": True})
+    assert ([answer.data[0].embedding], answer.usage.prompt_tokens) == (expected.tolist(), limit)
 
 
 def test_dimensions_cut_a_vector_and_kind_picks_its_prompt(api):

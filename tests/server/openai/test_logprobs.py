@@ -6,6 +6,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.server.openai.support import CHAT, events, strictly
+from tests.support import transformers_logits
 
 SEEDED = {"seed": 3, "temperature": 1.5, "max_tokens": 12}
 CONSTANT = "a 你🌍 b"
@@ -73,3 +74,29 @@ def test_completions_have_the_older_form(api, alone, alternatives):
         for name in "tokens", "text_offset":
             streamed = [each for chunk in chunks if chunk["index"] == choice.index for each in chunk["logprobs"][name]]
             assert streamed == getattr(found, name)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_an_echoed_prompt_has_transformers_logprobs(api, monkeypatch, max_tokens):
+    """This is how lm-evaluation-harness scores a text."""
+    monkeypatch.setattr("pyweb.server.openai.logprobs._LOGIT_ROWS", 7)
+    ids, logits = transformers_logits("qwen3")
+    size = api.runner.catalog[CHAT].model.tokenizer.size
+    expected = (logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))[:, :size]
+    body = {"model": CHAT, "prompt": ids, "echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    answer = api.http.post("completions", json=body).json()
+    (choice,) = answer["choices"]
+    own, top = choice["logprobs"]["token_logprobs"], choice["logprobs"]["top_logprobs"]
+    assert (own[0], top[0], len(own), choice["finish_reason"]) == (None, None, len(ids) + max_tokens, "length")
+    np.testing.assert_allclose(own[1 : len(ids)], expected[range(len(ids) - 1), ids[1:]], atol=0.02)
+    best = [max(each.values()) for each in top[1 : len(ids) + 1]]
+    np.testing.assert_allclose(best, expected.max(axis=1)[: len(best)], atol=0.02)
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (len(ids), max_tokens)
+
+
+def test_an_echoed_prompts_offsets_lead_to_its_tokens(api):
+    body = {"model": CHAT, "prompt": "The sky<|im_end|> is", "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = api.http.post("completions", json=body).json()["choices"]
+    tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+    assert choice["text"] == body["prompt"] and "<|im_end|>" in tokens
+    assert [choice["text"][start:stop] for start, stop in zip(offsets, [*offsets[1:], None], strict=True)] == tokens

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyweb.server.openai.errors import ApiError
-from pyweb.server.openai.protocol import parse_body
-from tests.server.openai.support import BODIES, CHATS, TABLES, events, refusal
+from pyweb.server.openai.parameters import parse_body
+from tests.server.openai.support import BODIES, CHATS, TABLES, events, refusal, typed_events
 from tests.text.properties import examples
 
 WORDS = st.sampled_from(
@@ -36,6 +36,19 @@ RICH_CHAT = BODIES[CHATS] | {
     "stream": True,
     "stream_options": {"include_usage": True},
 }
+RICH_RESPONSE = BODIES["responses"] | {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Why?"}]},
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "So."},
+    ],
+    "tools": [{"type": "function", "name": "f", "strict": True, "parameters": SCHEMA}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
+    "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
+    "chat_template_kwargs": {"enable_thinking": False},
+}
+RICH = {CHATS: RICH_CHAT, "responses": RICH_RESPONSE}
 
 
 @st.composite
@@ -51,9 +64,9 @@ def damaged(draw, value):
 
 @st.composite
 def requests(draw):
-    path, body = draw(st.sampled_from([(CHATS, RICH_CHAT), *BODIES.items()]))
-    names = {*body, *(() if body is RICH_CHAT else (*TABLES[path].supported, *TABLES[path].refused))}
-    name = draw(st.sampled_from(sorted(names - {"max_tokens"})))  # max_tokens stays, to keep answers short
+    path, body = draw(st.sampled_from([*RICH.items(), *BODIES.items()]))
+    names = {*body, *(() if body is RICH.get(path) else (*TABLES[path].supported, *TABLES[path].refused))}
+    name = draw(st.sampled_from(sorted(names - {"max_tokens", "max_output_tokens", "n"})))  # to keep answers short
     return path, body | {name: draw(damaged(body.get(name)))}
 
 
@@ -65,12 +78,13 @@ def test_any_value_anywhere_is_answered_or_refused(api, request):
     if response.status_code != 200:
         assert refusal(response, 404 if response.status_code == 404 else 400).type == "invalid_request_error"
     elif body.get("stream"):
-        assert events(response)
+        assert (typed_events if path == "responses" else events)(response)
     else:
-        assert response.json()["usage"]["prompt_tokens"] > 0
+        assert response.json()["usage"]["total_tokens"] > 0
 
 
-def test_the_chat_that_is_damaged_above_is_sound(api):
+def test_the_requests_that_are_damaged_above_are_sound(api):
+    assert api.http.post("responses", json=RICH_RESPONSE).status_code == 200
     assert events(api.http.post(CHATS, json=RICH_CHAT))
 
 

@@ -8,10 +8,13 @@ import pytest
 
 from pyweb.errors import DeviceError
 from pyweb.server.openai import protocol
+from pyweb.server.openai.responses_protocol import Reasoning
 from pyweb.server.openai.routes import MAX_BYTES
 from tests.server.openai.support import BODIES, CHAT, CHATS, EMBEDDER, TABLES, asking, refusal, scripted, table_of
 
-OURS = {"top_k", "min_p", "repetition_penalty", "speculate", "thinking", "continue_final_message", "kind"}
+OURS = {"top_k", "min_p", "repetition_penalty", "speculate", "thinking", "continue_final_message", "kind", "truncate"}
+OURS |= {"add_generation_prompt", "chat_template_kwargs", "keep_alive", "cache_prompt", "priority", "request_id"}
+OBJECTS = {"stream_options", "chat_template_kwargs", "reasoning", "text"}
 UNPARSABLE_CALL = {"function": {"name": "f", "arguments": "{"}}
 # For each parameter that we do not support, a value that would change the result at OpenAI.
 CHANGING = {
@@ -21,13 +24,16 @@ CHANGING = {
     "truncate_prompt_tokens": 9,
     "audio": {"voice": "alloy", "format": "wav"},
     "best_of": 2,
-    "echo": True,
     "function_call": "auto",
     "functions": [{"name": "f"}],
     "modalities": ["text", "audio"],
     "moderation": {"model": "omni-moderation-latest"},
-    "n": 2,
-    "store": True,
+    "background": True,
+    "context_management": [{"type": "compaction"}],
+    "conversation": "conv_1",
+    "previous_response_id": "resp_1",
+    "prompt": {"id": "pmpt_1"},
+    "truncation": "auto",
     "suffix": "end",
     "verbosity": "low",
     "web_search_options": {},
@@ -48,6 +54,9 @@ def test_each_parameter_of_the_client_is_classed_once(api):
     client, types = api.client, openai.types
     assert classed(TABLES[CHATS]) == parameters_of(client.chat.completions.create)
     assert classed(TABLES["completions"]) == parameters_of(client.completions.create)
+    only_chats = {"frequency_penalty", "presence_penalty", "logit_bias", "seed", "stop"}
+    assert classed(TABLES["responses"]) - only_chats == parameters_of(client.responses.create)
+    assert classed(table_of(Reasoning)) == types.shared_params.Reasoning.__annotations__.keys()
     assert classed(TABLES["embeddings"]) == parameters_of(client.embeddings.create)
     options = types.chat.ChatCompletionStreamOptionsParam
     assert classed(table_of(protocol.StreamOptions)) == options.__annotations__.keys()
@@ -69,14 +78,18 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
     for name in table.required:
         assert refusal(post({name: None})).param == name
     for name in table.supported:
-        assert refusal(post({name: 0.5 if name == "stream_options" else {"a": 1}})).param == name
+        assert refusal(post({name: 0.5 if name in OBJECTS else {"a": 1}})).param == name
 
-    result = {"embeddings": "data", "rerank": "results"}.get(path, "choices")
+    def result(more):
+        if path == "responses":  # Its items have random ids.
+            return [item["content"] for item in post(more).json()["output"]]
+        return post(more).json()[{"embeddings": "data", "rerank": "results"}.get(path, "choices")]
+
     nulls = dict.fromkeys({*table.supported, *table.refused} - BODIES[path].keys())
     neutral = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "top_logprobs": 0}
     neutral = {name: value for name, value in neutral.items() if name in table.supported}
     for nothing in (table.refused | neutral, dict.fromkeys(table.harmless, "any"), nulls):
-        assert post(nothing).json()[result] == post({}).json()[result]
+        assert result(nothing) == result({})
 
 
 @pytest.mark.parametrize(
@@ -95,7 +108,14 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
         (CHATS, {"temperature": 10**400, "stream": True}, "temperature"),
         (CHATS, {"stop": ["a"] * 65}, "stop"),
         (CHATS, {"stop": ""}, "stop"),
-        (CHATS, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHATS, {"reasoning_effort": "hard"}, "reasoning_effort"),
+        (
+            CHATS,
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
+            "chat_template_kwargs",
+        ),
+        (CHATS, {"add_generation_prompt": True, "continue_final_message": True}, "add_generation_prompt"),
+        (CHATS, {"n": 129}, "n"),
         (CHATS, {"reasoning_effort": "none", "thinking": True}, "thinking"),
         (CHATS, {"stream_options": {"usage": True}}, "stream_options.usage"),
         (CHATS, {"top_k": -1}, "top_k"),
@@ -110,7 +130,9 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
         (CHATS, {"messages": None, "message": []}, "message"),
         ("completions", {"logprobs": True}, "logprobs"),
         ("completions", {"logprobs": 21}, "logprobs"),
-        ("completions", {"prompt": [1, 2]}, "prompt"),
+        ("completions", {"prompt": [1, -2]}, "prompt"),
+        ("completions", {"prompt": [[1, 999_999]]}, "prompt"),
+        ("completions", {"prompt": ["a", "b"], "n": 65}, "n"),
         ("completions", {"prompt": []}, "prompt"),
         ("completions", {"prompt": ""}, "prompt"),
         ("embeddings", {"model": CHAT}, "model"),
@@ -127,7 +149,7 @@ def test_a_wrong_value_is_named(api, path, wrong, param):
     [
         (CHATS, "messages", asking("sky " * 9000)["messages"], "a larger --context"),
         ("completions", "prompt", ["short", "sky " * 9000], "a larger --context"),
-        ("embeddings", "input", "sky " * 200, "split it"),
+        ("embeddings", "input", "sky " * 200, "set truncate to true"),
     ],
 )
 def test_too_long_a_text(api, path, name, value, way_out):
@@ -180,7 +202,7 @@ def test_a_large_body_is_refused_before_its_end(api):
 
 
 def test_other_paths_and_methods_get_json(api):
-    for path in ("responses", "chat/completions/", api.url + "v1"):
+    for path in ("images", "chat/completions/", api.url + "v1"):
         assert refusal(api.http.post(path), 404).code == "unknown_url"
     response = api.http.get(CHATS)
     assert refusal(response, 405) and response.headers["Allow"] == "POST"

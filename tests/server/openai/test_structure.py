@@ -33,6 +33,27 @@ def with_schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "any", "schema": schema}}}
 
 
+def allowing(mode, name):
+    named = {"type": "function", "function": {"name": name}}
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named]}}
+
+
+def test_only_allowed_tools_are_shown_and_called(api):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "tide"}}]
+    (choice,) = api.chat(**DIRECT, tools=tools, tool_choice=allowing("required", "tide")).json()["choices"]
+    assert [call["function"]["name"] for call in choice["message"]["tool_calls"]] == ["tide"]
+    with scripted(api, "No.") as script:
+        assert api.chat(tools=tools, tool_choice=allowing("auto", "tide")).json()["choices"][0]["message"]["content"]
+    assert "tide" in script.prompts[0] and "weather" not in script.prompts[0]
+
+
+@pytest.mark.parametrize(("stop", "text", "ending"), [("Observation:", '{"a": 1}', "stop"), ("}", '{"a": 1', "length")])
+def test_a_stop_string_beside_json_never_passes_off_a_part_as_the_whole(api, stop, text, ending):
+    with scripted(api, '{"a": 1}'):
+        (choice,) = api.chat(response_format={"type": "json_object"}, stop=stop).json()["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, ending)
+
+
 def test_random_weights_answer_in_a_schema_or_with_an_object(api):
     parsed = api.client.chat.completions.parse(**asking(**DIRECT), response_format=Weather).choices[0].message.parsed
     assert isinstance(parsed, Weather)
@@ -95,7 +116,7 @@ def test_a_call_and_its_result_go_back_to_the_model(api):
         (MISNAMED_SCHEMA, "response_format.json_schema.json_schema", "no parameter"),
         ({"tools": [BAD_TOOL], **with_schema({"type": "object"})}, "tools", "uniqueItems"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "json_schema"),
-        ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop", "response_format"),
+        ({"tools": TOOLS, "tool_choice": allowing("auto", "tide")}, "tool_choice", "tide"),
     ],
 )
 def test_what_cannot_be_promised_is_refused(api, wrong, param, named):
