@@ -13,6 +13,7 @@ _STAGES = {
     "fit": "Fitting routers",
     "measure": "Measuring",
     "generate": "Generating",
+    "batch": "Answering",
     "embed": "Embedding",
     "rerank": "Reranking",
     "weights": "Loading",

@@ -9,6 +9,7 @@ import pytest
 # `tools/check --quick` leaves out the tests whose ids begin with these patterns. Every layer keeps some tests.
 SLOW = [
     "browser/",
+    "bulk/test_ray.py::test_a_killed",
     "cli/test_diagnostics.py",
     "cli/test_failures.py",
     "cli/test_terminal.py",
@@ -36,6 +37,7 @@ SLOW = [
     "nn/test_linear.py::test_a_few_rows_gated",
     "nn/test_linear.py::test_a_few_rows_in_the_narrowest",
     "nn/test_sampler.py::test_logprobs",
+    "server/openai/test_clients.py",
     "server/openai/test_properties.py",
     "server/openai/test_structure.py",
     "server/test_export.py",

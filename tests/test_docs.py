@@ -37,6 +37,9 @@ TEXT = "Air scatters blue light most, and so the sky is blue.\n"
 FILES = dict.fromkeys(["notes.txt", "email.txt", "lines.txt", "long.txt"], TEXT * 2)
 FILES |= dict.fromkeys(["manual.txt", "support-chats.txt", "handbook.md"], TEXT * 20)
 FILES["booking.json"] = json.dumps({"properties": {"paid": {"type": "boolean"}}, "required": ["paid"]})
+FILES["requests.jsonl"] = re.findall(
+    "```json\n(.*?)```", (ROOT / "docs" / "commands.md").read_text("utf-8"), re.DOTALL
+)[0]
 # pyweb commands whose flags are parsed here, and whose work is tested elsewhere.
 NOT_RUN = {
     "owner/repo": "needs that repository",
@@ -50,6 +53,7 @@ SKIPPED = {
     "python3 -m venv .venv": "tools/check makes its own environment in this way",
     ".venv/bin/pip install -q .": "tests/browser/test_installed.py installs the package",
     "pip install .[precompile]": "would change the tests' environment",
+    "pip install .[ray]": "would change the tests' environment",
     "python3.14 -m pip install pyodide-build": "would change another Python's environment",
     "uv tool install --python 3.14 --with pyodide-build pyodide-cli": "would install a tool for the user",
 }
@@ -135,6 +139,8 @@ class Reader:
 
     def python(self, code):
         if "micropip" in code:  # It needs Pyodide, so tests/browser runs it.
+            return
+        if "import ray" in code:  # tests/bulk runs it, on a Ray that is kept to this machine.
             return
         if re.search("@pyweb.(expose|chat)", code):
             Path("app.py").write_text(code)

@@ -9,6 +9,7 @@ import sys
 import typer
 
 from pyweb.cli import cache
+from pyweb.cli.batch import batch
 from pyweb.cli.bench import bench
 from pyweb.cli.convert import convert
 from pyweb.cli.doctor import doctor
@@ -28,7 +29,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, serve, export, convert, fit_router, embed, rerank, perplexity, bench, doctor):
+for command in (run, serve, export, convert, fit_router, embed, rerank, batch, perplexity, bench, doctor):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

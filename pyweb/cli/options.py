@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_SOURCES = "A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL."
+SOURCES = "A Hub id, a checkpoint folder, a GGUF file, or a pack's folder or URL."
 _ADAPTER = "A LoRA adapter's folder or Hub id."
 
 
@@ -17,7 +17,7 @@ def _as_default_model(context: typer.Context, adapter: str | None) -> str | None
     return adapter
 
 
-ModelOption = Annotated[str, typer.Option(help=_SOURCES)]
+ModelOption = Annotated[str, typer.Option(help=SOURCES)]
 AdapterOption = Annotated[str | None, typer.Option(help=_ADAPTER, callback=_as_default_model, is_eager=True)]
 RevisionOption = Annotated[str | None, typer.Option(help="The Hub model's commit, tag or branch.")]
 QuantOption = Annotated[str, typer.Option(help="auto, q4tp, q8 or f16.")]
@@ -26,11 +26,14 @@ ContextOption = Annotated[
     int | None, typer.Option(help="Most tokens in a conversation.", show_default="the model's, at most 8192")
 ]
 AttentionOption = Annotated[str, typer.Option(help="dense, or dash for a pack with routers.")]
+KvCacheTokensOption = Annotated[
+    int | None, typer.Option(help="Most tokens in each native model's KV cache.", show_default="one context")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 # `serve` and `export` describe a site with these.
 ModelsOption = Annotated[
-    list[str] | None, typer.Option("--model", help=f"{_SOURCES} May repeat.", show_default=DEFAULT_MODEL)
+    list[str] | None, typer.Option("--model", help=f"{SOURCES} May repeat.", show_default=DEFAULT_MODEL)
 ]
 FirstAdapterOption = Annotated[str | None, typer.Option(help=f"{_ADAPTER} It goes with the first --model.")]
 ScriptOption = Annotated[Path | None, typer.Option(help="A script whose @pyweb.expose functions replace the chat.")]

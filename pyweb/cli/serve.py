@@ -42,9 +42,7 @@ def serve(
     api: Annotated[bool, typer.Option("--api", help="Also run the models here, behind OpenAI's routes.")] = False,
     api_key: Annotated[str | None, typer.Option(help=f"The key that API clients send; or set {_KEY_VARIABLE}.")] = None,
     device: Annotated[str, typer.Option(help="Where the API's models run: auto, gpu or cpu.")] = "auto",
-    kv_cache_tokens: Annotated[
-        int | None, typer.Option(help="Most tokens in each API model's KV cache.", show_default="one context")
-    ] = None,
+    kv_cache_tokens: options.KvCacheTokensOption = None,
     check: Annotated[bool, typer.Option("--check", help="Try the page once in Chromium, and exit.")] = False,
     reload: Annotated[bool, typer.Option("--reload", help="Follow edits to the script and its files.")] = False,
 ) -> None:

@@ -1,7 +1,9 @@
 """Reads text files and streams in any Unicode encoding and with any line ends, as editors and shells save them."""
 
+import io
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,3 +41,23 @@ def decode_text(data: bytes | bytearray, what: str) -> str:
     if "\0" in text or encoding.endswith(("-le", "-be")):  # Those encodings are mere guesses from a NUL byte.
         raise BadArgument(f"{what} has NUL characters, so it is binary or unmarked UTF-16; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def stream_lines(path: Path, max_characters: int) -> Iterator[str]:
+    """The lines of a file of any size, without their ends, and each cut to that length.
+
+    Bytes that are not UTF-8 become surrogates, so that they spoil only their own line.
+    """
+    try:
+        with path.open("rb") as file:
+            if (encoding := json.detect_encoding(file.peek(4))).endswith(("-le", "-be")):
+                raise BadArgument(f"{path} has NUL characters, so it is binary or unmarked UTF-16; save it as UTF-8")
+            text = io.TextIOWrapper(file, encoding, "surrogateescape" if "utf-8" in encoding else "strict")
+            while line := text.readline(max_characters):
+                yield line.removesuffix("\n")
+                while line and not line.endswith("\n"):
+                    line = text.readline(max_characters)
+    except OSError as error:
+        raise BadArgument(f"cannot read {path} ({error.strerror}); name a text file") from error
+    except UnicodeDecodeError:
+        raise BadArgument(f"{path} is not whole {encoding.upper()} text; save it as UTF-8") from None
