@@ -1,4 +1,5 @@
-// Lets a page check for WebGPU, and manage the stored packs and site. Errors are one line, fit to be shown.
+// Lets a page check for WebGPU, and manage what it stores: packs, the site itself, and the visitor's data.
+// Errors are one line, fit to be shown.
 
 import { ASK_ABOVE_BYTES } from "./amounts.js";
 import { CACHE_PREFIX, root, storedManifest } from "./pack-files.js";
@@ -6,6 +7,8 @@ import { folderUrl, openPack } from "./packs.js";
 import { onWarning, warn } from "./warnings.js";
 
 export { onWarning };
+
+let persistence;
 
 /** @returns {Promise<string | null>} why no model can run in this browser, or null if one can */
 export async function supportProblem() {
@@ -95,6 +98,15 @@ export async function workOffline() {
   }
 }
 
+/**
+ * Asks the browser, once a visit, not to delete the site's data by itself. It may otherwise do so when its disk is low,
+ * and Safari does after a week without a visit.
+ * @returns {Promise<boolean>} whether it agreed
+ */
+export async function askToPersist() {
+  return (persistence ??= navigator.storage.persist().catch(() => false));
+}
+
 async function storedUrls() {
   // A browser that forbids storage throws at the mere mention of `caches`.
   const names = await (async () => caches.keys())().catch(() => []);
@@ -106,4 +118,76 @@ async function describe(url) {
   const files = await (await caches.open(CACHE_PREFIX + url)).matchAll();
   const bytes = files.reduce((sum, file) => sum + Number(file.headers.get("Content-Length")), 0);
   return { name: manifest?.name ?? url, url, bytes };
+}
+
+/** @param {IDBRequest} request */
+export const resultOf = (request) =>
+  new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+
+/** @typedef {Record<string, IDBObjectStore>} Stores */
+
+/** An IndexedDB database, which is opened when it is first used. */
+export class Database {
+  #name;
+  #createStores;
+  /** @type {IDBDatabase | undefined} */
+  #connection;
+  /** @type {Set<IDBTransaction>} */
+  #unfinished = new Set();
+
+  /**
+   * @param {string} name
+   * @param {(empty: IDBDatabase) => void} createStores
+   */
+  constructor(name, createStores) {
+    [this.#name, this.#createStores] = [name, createStores];
+  }
+
+  /**
+   * Runs `work` in one transaction, which no other tab's can interleave with, and waits until it is on the disk.
+   * If anything fails, nothing is changed. `work` gets the stores by name, and may await only `resultOf`.
+   * @type {<T>(mode: IDBTransactionMode, work: (stores: Stores) => T | Promise<T>) => Promise<T>}
+   */
+  async transact(mode, work) {
+    this.#connection ??= await this.#connect();
+    const names = [...this.#connection.objectStoreNames];
+    const transaction = this.#connection.transaction(names, mode, { durability: "strict" });
+    const ended = new Promise((resolve) => (transaction.oncomplete = transaction.onabort = resolve));
+    this.#unfinished.add(transaction);
+    ended.then(() => this.#unfinished.delete(transaction));
+    let result;
+    try {
+      result = await work(Object.fromEntries(names.map((name) => [name, transaction.objectStore(name)])));
+    } catch (error) {
+      if (!transaction.error) transaction.abort();
+      throw transaction.error ?? error;
+    }
+    if ((await ended).type === "abort") throw transaction.error ?? new Error("the browser gave up writing");
+    return result;
+  }
+
+  /** Aborts this thread's transactions, except those that are being committed. */
+  abortUnfinished() {
+    for (const transaction of this.#unfinished) {
+      try {
+        transaction.abort();
+      } catch {
+        // It is too late for that, which does no harm.
+      }
+    }
+  }
+
+  async #connect() {
+    const request = indexedDB.open(this.#name, 1);
+    request.onupgradeneeded = () => this.#createStores(request.result);
+    const connection = await resultOf(request);
+    connection.onclose = connection.onversionchange = () => {
+      connection.close();
+      this.#connection = undefined;
+    };
+    return connection;
+  }
 }

@@ -24,7 +24,9 @@ Files = dict[str, Path | bytes]
 _PATH_SETTING = re.compile(r"name_or_path$|_file$|^cache_dir$")
 _ABSOLUTE_PATH = re.compile(r"[/~]|\\\\|[A-Za-z]:[\\/]")
 _CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat/")
-# What pyweb.js needs under app/. A developer's own page may replace the rest, and the renderer of Markdown.
+# A developer's own page may replace the form's files, but for those that pyweb.js needs. Any other new file in static/
+# would take a name that such a page may be using.
+_FORM = ("app/", "dom.js", "markdown")
 _CLIENT = ("app/client.js", "app/wire.js", "app/worker.js", "app/packages.js", "app/saved-files.js")
 
 
@@ -70,8 +72,8 @@ def read_file(file: Path | bytes) -> bytes:
 
 
 def _add_application(files: Files, application: Application) -> dict[str, object]:
-    for name in application.page_files:
-        if name.startswith(("app/", "markdown")) and name not in (*_CLIENT, "app/index.html"):
+    for name in map(str.lower, application.page_files):
+        if name.startswith(_FORM) and name not in (*_CLIENT, "app/index.html"):
             files.pop(name, None)
     packages = {f"app/{package.filename}": package.content for package in application.packages}
     form = files.pop("app/index.html")

@@ -1,6 +1,6 @@
 // Starts the worker that runs a script, and sends it requests. pyweb.js, the form and the chat all go through here.
 
-import { onWarning, supportProblem, workOffline } from "../storage.js";
+import { askToPersist, onWarning, supportProblem, workOffline } from "../storage.js";
 import { encode } from "./wire.js";
 
 /** How long a cancelled call may go on before Python is restarted. */
@@ -29,7 +29,6 @@ const listeners = new Set();
 const requests = new Map();
 let worker;
 let starting;
-let persisting;
 let lastId = 0;
 
 const tell = (name, value) => listeners.forEach((listener) => listener[name]?.(value));
@@ -131,8 +130,7 @@ function hear({ data: { type, ...fields } }) {
   if (type === "progress") return tell("onProgress", fields);
   if (type === "warning") return warn(fields.text);
   if (type === "saved") {
-    // Otherwise a browser may delete the files when its disk is low, and Safari does after a week without a visit.
-    persisting ??= navigator.storage.persist().catch(console.warn);
+    askToPersist();
     return tell("onSaved");
   }
   const pending = requests.get(fields.id);

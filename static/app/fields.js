@@ -1,9 +1,12 @@
 // A form's field for each kind of parameter that pyweb/page/signature.py describes.
 
 import { bytes, checkUpload, MAX_UPLOAD_BYTES } from "../amounts.js";
-import { element, newId } from "./dom.js";
+import { make } from "../dom.js";
 import { labelFor } from "./labels.js";
 import { rawJson } from "./wire.js";
+
+let lastId = 0;
+export const newId = () => `part-${++lastId}`;
 
 const HINTS = {
   lines: "One on each line.",
@@ -15,13 +18,13 @@ const HINTS = {
 /** @returns {{name: string, row: HTMLElement, read: () => any}} `read` gives undefined to use the default */
 export function field(parameter) {
   const { name, kind, required, nullable } = parameter;
-  const label = element("label", { htmlFor: newId(), textContent: labelFor(name) });
+  const label = make("label", { htmlFor: newId(), textContent: labelFor(name) });
   const [control, value] = controlFor(parameter, label.textContent);
   Object.assign(control, { id: label.htmlFor, name, required: required && !nullable && kind !== "boolean" });
-  const hint = HINTS[kind] && element("span", { id: newId(), className: "note", textContent: HINTS[kind] });
+  const hint = HINTS[kind] && make("span", { id: newId(), className: "note", textContent: HINTS[kind] });
   if (hint) control.setAttribute("aria-describedby", hint.id);
   const parts = control.type === "file" ? [dropZone(control, hint)] : [control, hint ?? ""];
-  const row = element("div", { className: `field ${kind}` }, label, ...parts);
+  const row = make("div", { className: `field ${kind}` }, label, ...parts);
 
   const initial = control.value;
   const whenEmpty = nullable ? null : { text: "", lines: [] }[kind];
@@ -34,25 +37,25 @@ export function field(parameter) {
 /** @returns {[HTMLElement, () => any]} a control, and a function that reads its value when it is not empty */
 function controlFor({ kind, choices, nullable, required, default: initial, text = "" }, label) {
   if (kind === "boolean" && !nullable) {
-    const box = element("input", { type: "checkbox", checked: initial === true });
+    const box = make("input", { type: "checkbox", checked: initial === true });
     return [box, () => box.checked];
   }
   if (kind === "choice" || kind === "boolean") {
     const values = choices ?? [true, false];
     const options = values.map((value, index) => new Option(String(value), index, false, value === initial));
-    const select = element("select", {}, ...(nullable || required ? [new Option("", "")] : []), ...options);
+    const select = make("select", {}, ...(nullable || required ? [new Option("", "")] : []), ...options);
     return [select, () => values[select.value]];
   }
   if (kind === "integer" || kind === "number") {
-    const input = element("input", { type: "number", step: kind === "integer" ? 1 : "any", value: text });
+    const input = make("input", { type: "number", step: kind === "integer" ? 1 : "any", value: text });
     const digits = () => kind === "integer" && /^(-?\d+)(\.0*)?$/.exec(input.value)?.[1];
     return [input, () => (digits() ? BigInt(digits()) : input.valueAsNumber)];
   }
   if (kind === "file" || kind === "files") {
-    const picker = element("input", { type: "file", multiple: kind === "files" });
+    const picker = make("input", { type: "file", multiple: kind === "files" });
     return [picker, () => (picker.multiple ? [...picker.files] : picker.files[0])];
   }
-  const area = element("textarea", { rows: 2, dir: "auto", value: text });
+  const area = make("textarea", { rows: 2, dir: "auto", value: text });
   if (kind === "lines") return [area, () => area.value.split("\n").filter((line) => line.trim())];
   if (kind === "json") return [area, () => checkedJson(area.value, label)];
   area.onkeydown = (event) => {
@@ -74,9 +77,9 @@ function checkedJson(text, label) {
 
 /** Surrounds a file picker with an area that takes dropped files, and lists the chosen ones. */
 function dropZone(picker, hint) {
-  const list = element("ul", { ariaLive: "polite" });
-  const refusal = element("p", { className: "problem", role: "alert", hidden: true });
-  const zone = element("div", { className: "drop" }, picker, hint, list, refusal);
+  const list = make("ul", { ariaLive: "polite" });
+  const refusal = make("p", { className: "problem", role: "alert", hidden: true });
+  const zone = make("div", { className: "drop" }, picker, hint, list, refusal);
   let chosen = [];
 
   /** Files add to those that are chosen, where the field takes several. If they are refused, the choice stays. */
@@ -104,9 +107,9 @@ function dropZone(picker, hint) {
   function row(file) {
     const onclick = () => (choose(chosen.filter((each) => each !== file)), picker.focus());
     const ariaLabel = `Remove ${file.name}`;
-    const remove = element("button", { type: "button", className: "quiet", ariaLabel, onclick }, "×");
-    const size = element("span", { className: "note" }, bytes(file.size));
-    return element("li", {}, element("bdi", {}, file.name), size, remove);
+    const remove = make("button", { type: "button", className: "quiet", ariaLabel, onclick }, "×");
+    const size = make("span", { className: "note" }, bytes(file.size));
+    return make("li", {}, make("bdi", {}, file.name), size, remove);
   }
 
   picker.onchange = () => add([...picker.files]);

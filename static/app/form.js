@@ -1,24 +1,24 @@
 // A form for one exposed function, made from the description of its signature that pyweb/page/ sends.
 
+import { make } from "../dom.js";
 import { request } from "./client.js";
-import { element, newId } from "./dom.js";
-import { field } from "./fields.js";
+import { field, newId } from "./fields.js";
 import { labelFor, paragraphs, statusText } from "./labels.js";
 import { Output } from "./views.js";
 
 export function functionForm({ name, doc, parameters }) {
-  const heading = element("h2", { id: newId(), textContent: labelFor(name) });
-  const about = element("p", { className: "note", dir: "auto", textContent: paragraphs(doc), hidden: !doc });
+  const heading = make("h2", { id: newId(), textContent: labelFor(name) });
+  const about = make("p", { className: "note", dir: "auto", textContent: paragraphs(doc), hidden: !doc });
   const fields = parameters.map(field);
-  const run = element("button", { type: "submit", textContent: "Run" });
-  const stop = element("button", { type: "button", className: "quiet", textContent: "Stop", hidden: true });
-  const state = element("span", { className: "note", dir: "auto", ariaLive: "polite" });
-  const bar = element("progress", { ariaLabel: "Progress", hidden: true });
-  const problem = element("p", { className: "problem", role: "alert", hidden: true });
+  const run = make("button", { type: "submit", textContent: "Run" });
+  const stop = make("button", { type: "button", className: "quiet", textContent: "Stop", hidden: true });
+  const state = make("span", { className: "note", dir: "auto", ariaLive: "polite" });
+  const bar = make("progress", { ariaLabel: "Progress", hidden: true });
+  const problem = make("p", { className: "problem", role: "alert", hidden: true });
   const output = new Output();
-  const actions = element("div", { className: "actions" }, run, stop, state, bar);
-  const rows = element("div", { className: "fields" }, ...fields.map(({ row }) => row));
-  const form = element("form", {}, heading, about, rows, actions, problem, output.element);
+  const actions = make("div", { className: "actions" }, run, stop, state, bar);
+  const rows = make("div", { className: "fields" }, ...fields.map(({ row }) => row));
+  const form = make("form", {}, heading, about, rows, actions, problem, output.element);
   form.setAttribute("aria-labelledby", heading.id);
 
   function setRunning(running, text) {

@@ -1,10 +1,10 @@
 // The default page for a script: its docstring, a form for each function, and the progress of loading.
 
 import { bytes } from "../amounts.js";
+import { make } from "../dom.js";
 import { readSite } from "../python.js";
 import { bytesToAskFor, supportProblem } from "../storage.js";
 import { listen, start } from "./client.js";
-import { element } from "./dom.js";
 import { functionForm } from "./form.js";
 import { titleAndAbout } from "./labels.js";
 import { Loading } from "./loading.js";
@@ -25,7 +25,7 @@ function showLoading({ text = "", amount = "", share }) {
 
 function showWarning(text) {
   const isNew = [...$("warnings").children].every(({ textContent }) => textContent !== text);
-  if (isNew) $("warnings").append(element("p", {}, text));
+  if (isNew) $("warnings").append(make("p", {}, text));
 }
 
 function pressed(label) {

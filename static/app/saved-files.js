@@ -3,8 +3,11 @@
 // A save writes only what this tab has changed, in one transaction. So it succeeds whole or changes nothing, and two
 // tabs can work on different files. Of two that change the same file, the later one wins.
 
-const DATABASE = `pyweb-files ${new URL("..", import.meta.url)}`;
-const STORE = "files";
+import { Database, resultOf } from "../storage.js";
+
+const database = new Database(`pyweb-files ${new URL("..", import.meta.url)}`, (empty) =>
+  empty.createObjectStore("files", { keyPath: "path" }),
+);
 
 /**
  * @typedef {object} Entry a file, link or folder, as it is stored
@@ -15,24 +18,8 @@ const STORE = "files";
  * @property {string} [link] a symbolic link's target
  */
 
-/** Runs `work` on the store in one transaction. Gives the result of the request that it returns, once committed. */
-async function transact(mode, work) {
-  const database = await new Promise((resolve, reject) => {
-    const opening = indexedDB.open(DATABASE, 1);
-    opening.onupgradeneeded = () => opening.result.createObjectStore(STORE, { keyPath: "path" });
-    opening.onsuccess = () => resolve(opening.result);
-    opening.onerror = () => reject(opening.error);
-  });
-  return new Promise((resolve, reject) => {
-    const transaction = database.transaction(STORE, mode);
-    const request = work(transaction.objectStore(STORE));
-    transaction.oncomplete = () => resolve(request?.result);
-    transaction.onabort = () => reject(transaction.error);
-  }).finally(() => database.close());
-}
-
 /** @returns {Promise<Entry[]>} sorted by path, so a folder comes before its contents. No blob is read yet. */
-const storedEntries = () => transact("readonly", (store) => store.getAll());
+const storedEntries = () => database.transact("readonly", ({ files }) => resultOf(files.getAll()));
 
 /** @returns {Promise<{count: number, size: number}>} of the stored files */
 export async function savedFiles() {
@@ -40,7 +27,7 @@ export async function savedFiles() {
   return { count: files.length, size: files.reduce((sum, { blob }) => sum + blob.size, 0) };
 }
 
-export const clearSavedFiles = () => transact("readwrite", (store) => store.clear());
+export const clearSavedFiles = () => database.transact("readwrite", ({ files }) => resultOf(files.clear()));
 
 export class SavedFolder {
   path = "/storage";
@@ -89,8 +76,8 @@ export class SavedFolder {
     if (!paths.length) return false;
     for (const path of paths) if (stamps.has(path)) stamps.set(path, this.#backdate(path));
     const entries = new Map(paths.map((path) => [path, stamps.has(path) && this.#entry(path)]));
-    await transact("readwrite", (store) => {
-      entries.forEach((entry, path) => (entry ? store.put(entry) : store.delete(path)));
+    await database.transact("readwrite", ({ files }) => {
+      entries.forEach((entry, path) => (entry ? files.put(entry) : files.delete(path)));
     });
     for (const [path, entry] of entries) {
       if (entry) this.#known.set(path, { version: entry.version, stamp: stamps.get(path) });

@@ -1,15 +1,15 @@
 // Tells the visitor how much a script has saved through `pyweb.storage()`, and lets them delete it.
 
 import { bytes, number } from "../amounts.js";
+import { make } from "../dom.js";
 import { endPython, listen } from "./client.js";
-import { element } from "./dom.js";
 import { clearSavedFiles, savedFiles } from "./saved-files.js";
 
 /** @returns {HTMLElement} hidden while nothing is saved */
 export function storageNotice() {
-  const text = element("span", {});
-  const clear = element("button", { type: "button", className: "quiet", textContent: "Clear saved files" });
-  const notice = element("p", { className: "saved row", hidden: true }, text, clear);
+  const text = make("span", {});
+  const clear = make("button", { type: "button", className: "quiet", textContent: "Clear saved files" });
+  const notice = make("p", { className: "saved row", hidden: true }, text, clear);
 
   async function draw() {
     // Where the browser blocks storage nothing is saved, and `pyweb.storage()` says why.

@@ -1,16 +1,16 @@
 // Draws a function's results, from the views that pyweb/page/display.py makes of them.
 
 import { bytes, number } from "../amounts.js";
+import { make } from "../dom.js";
 import { loadMarkdown, markdownBlocks } from "../markdown.js";
 import { readSite } from "../python.js";
-import { element } from "./dom.js";
 
 const DRAW_EVERY_MS = 50;
 
 let markdownLoaded;
 
 export class Output {
-  element = element("div", { className: "output", role: "log", ariaLabel: "Output" });
+  element = make("div", { className: "output", role: "log", ariaLabel: "Output" });
   /** @type {{kind: string, block: HTMLElement, text: string, timer?: number} | undefined} what more text would join */
   #last;
   #urls = [];
@@ -30,7 +30,7 @@ export class Output {
   /** Pieces of one kind that are yielded in a row form one text. The parts of a tuple stand `apart`. */
   async #write({ kind, text, apart }) {
     if (apart || this.#last?.kind !== kind) {
-      const block = this.element.appendChild(element("div", { className: kind, dir: "auto" }));
+      const block = this.element.appendChild(make("div", { className: kind, dir: "auto" }));
       this.#last = { kind, text: "", block };
     }
     const last = this.#last;
@@ -51,12 +51,12 @@ export class Output {
   async #file(file) {
     // Under its own type, a page or an SVG that was opened from the link could run scripts as this site.
     const href = this.#url(new Blob([file], { type: "application/octet-stream" }));
-    const link = element("a", { href, download: file.name }, "Download ", element("bdi", {}, file.name));
-    const caption = element("figcaption", {}, link, " ", element("span", { className: "note" }, bytes(file.size)));
-    const figure = element("figure", { className: "file" }, caption);
-    if (file.type.startsWith("image/")) figure.prepend(element("img", { src: await dataUrl(file), alt: file.name }));
+    const link = make("a", { href, download: file.name }, "Download ", make("bdi", {}, file.name));
+    const caption = make("figcaption", {}, link, " ", make("span", { className: "note" }, bytes(file.size)));
+    const figure = make("figure", { className: "file" }, caption);
+    if (file.type.startsWith("image/")) figure.prepend(make("img", { src: await dataUrl(file), alt: file.name }));
     if (/^audio\/[\w.-]+(;[^,]*)?$/.test(file.type)) {
-      figure.prepend(element("audio", { src: this.#url(file), controls: true, ariaLabel: file.name }));
+      figure.prepend(make("audio", { src: this.#url(file), controls: true, ariaLabel: file.name }));
     }
     return figure;
   }
@@ -75,11 +75,11 @@ function dataUrl(file) {
 }
 
 function table({ columns, numeric, rows, count }) {
-  const cell = (tag, text, index) => element(tag, { className: numeric[index] ? "numeric" : "", dir: "auto" }, text);
-  const row = (tag, cells) => element("tr", {}, ...cells.map((text, index) => cell(tag, text, index)));
-  const head = element("thead", {}, row("th", columns));
-  const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
-  const scroller = element("div", { className: "table", tabIndex: 0 }, element("table", {}, head, body));
-  const more = element("p", { className: "note" }, `The first ${number(rows.length)} of ${number(count)} rows.`);
-  return element("div", {}, scroller, count > rows.length ? more : "");
+  const cell = (tag, text, index) => make(tag, { className: numeric[index] ? "numeric" : "", dir: "auto" }, text);
+  const row = (tag, cells) => make("tr", {}, ...cells.map((text, index) => cell(tag, text, index)));
+  const head = make("thead", {}, row("th", columns));
+  const body = make("tbody", {}, ...rows.map((cells) => row("td", cells)));
+  const scroller = make("div", { className: "table", tabIndex: 0 }, make("table", {}, head, body));
+  const more = make("p", { className: "note" }, `The first ${number(rows.length)} of ${number(count)} rows.`);
+  return make("div", {}, scroller, count > rows.length ? more : "");
 }

@@ -2,7 +2,8 @@
 // keeps them in step with other tabs. One that cannot be written stays in memory, and is tried again.
 
 import { root } from "../pack-files.js";
-import { abortUnfinished, EVERY_SITE, filesOf, newId, resultOf, transact } from "./database.js";
+import { resultOf } from "../storage.js";
+import { database, EVERY_SITE, filesOf, newId } from "./database.js";
 import { decode, encode, overwrite } from "./format.js";
 import { migrate, removeWaiting, waitingIds } from "./migration.js";
 
@@ -74,7 +75,7 @@ export const load = () =>
     const left = await migrate();
     try {
       const sites = [root, EVERY_SITE];
-      const ids = await transact("readonly", ({ records }) =>
+      const ids = await database.transact("readonly", ({ records }) =>
         Promise.all(sites.map((site) => resultOf(records.index("site").getAllKeys(site)))),
       );
       await Promise.all(ids.flat().map(read));
@@ -102,7 +103,7 @@ function listWaiting(records) {
 
 /** Brings one entry up to date with the database. */
 async function read(id) {
-  const [record, files] = await transact("readonly", ({ records, files }) =>
+  const [record, files] = await database.transact("readonly", ({ records, files }) =>
     Promise.all([records.get(id), files.getAll(filesOf(id))].map(resultOf)),
   );
   const entry = known.get(id);
@@ -187,7 +188,7 @@ async function write(entry) {
   const { id, changes, failed } = entry;
   if (!changes || known.get(id) !== entry) return;
   try {
-    const written = await transact("readwrite", async (stores) => {
+    const written = await database.transact("readwrite", async (stores) => {
       const record = await resultOf(stores.records.get(id));
       if (!record && entry.revision) return void known.delete(id);
       if (record?.revision !== entry.revision) becomeCopy(entry);
@@ -251,7 +252,7 @@ export function remove(id) {
     try {
       if (entry?.waitingId) removeWaiting(entry.waitingId);
       if (!entry?.revision) return;
-      await transact("readwrite", ({ records, files }) => [records.delete(id), files.delete(filesOf(id))]);
+      await database.transact("readwrite", ({ records, files }) => [records.delete(id), files.delete(filesOf(id))]);
       // A read that was under way may have listed it again. An entry with no revision is a new chat with that id.
       if (known.get(id)?.revision) known.delete(id);
       channel.postMessage(id);
@@ -272,7 +273,7 @@ export function remove(id) {
  */
 export const add = (conversations) =>
   enqueue(async () => {
-    const added = await transact("readwrite", async (stores) => {
+    const added = await database.transact("readwrite", async (stores) => {
       const added = [];
       for (const conversation of conversations) {
         const { id } = conversation;
@@ -300,8 +301,8 @@ addEventListener("beforeunload", (event) => {
 addEventListener("pagehide", () => {
   const changed = entries().filter(({ failed, changes, ownLock }) => !failed && (changes || ownLock));
   if (!changed.length) return;
-  abortUnfinished();
-  transact("readwrite", (stores) => {
+  database.abortUnfinished();
+  database.transact("readwrite", (stores) => {
     for (const entry of changed) Object.assign(entry, put(entry, stores));
     stores.records.transaction.commit();
   });

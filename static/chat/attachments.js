@@ -1,7 +1,8 @@
 // Files that go with a question: the tray that gathers them in the composer, and the chips that show them.
 
 import { bytes, checkUpload, number } from "../amounts.js";
-import { byId, icon, iconButton, make, saveFile } from "./dom.js";
+import { make } from "../dom.js";
+import { byId, icon, iconButton, saveFile } from "./dom.js";
 import { reportAction } from "./notices.js";
 import { features, onState } from "./session.js";
 

@@ -1,7 +1,8 @@
 // The Benchmark tab. `pyweb bench --browser` fills in its form, and reads its JSON.
 
 import { bytes, number } from "../amounts.js";
-import { byId, make, swapButtons } from "./dom.js";
+import { make } from "../dom.js";
+import { byId, swapButtons } from "./dom.js";
 import { setStatus } from "./notices.js";
 import * as session from "./session.js";
 import { rate } from "./units.js";

@@ -2,6 +2,7 @@
 
 import { loadMarkdown } from "../markdown.js";
 import { readSite } from "../python.js";
+import { askToPersist } from "../storage.js";
 import { chooseAnswer, everyAnswer } from "./alternatives.js";
 import { writeAnswer } from "./answer.js";
 import * as archive from "./archive.js";
@@ -37,7 +38,6 @@ let archiveIsLoaded = false;
 let streaming;
 /** Settles when that answer has ended. */
 let turn = Promise.resolve();
-let persistence;
 
 export async function startChat() {
   await archive.load().catch((error) => warn(`Saved chats cannot be read: ${error.message}`));
@@ -122,11 +122,6 @@ function save() {
   archive.save(conversation);
 }
 
-/** Asks the browser not to delete the site's data by itself, as Safari does after a week without a visit. */
-async function askToPersist() {
-  byId("impermanent").hidden = await navigator.storage.persist();
-}
-
 const drawSoon = throttled(() => streaming && log.drawStreaming(streaming), DRAW_EVERY_MS);
 const saveSoon = throttled(() => streaming && save(), SAVE_EVERY_MS);
 
@@ -162,7 +157,7 @@ async function ask(prompt, typed) {
   Object.assign(conversation, { messages: [...prompt, message], updated: new Date().toISOString() });
   streaming = { message };
   const endAnswer = archive.beginAnswer(conversation);
-  persistence ??= askToPersist();
+  askToPersist().then((agreed) => (byId("impermanent").hidden = agreed));
   const writing = writeAnswer(conversation.system, prompt, streaming, () => (drawSoon(), saveSoon()));
   drawPlace();
   log.scrollToEnd();

@@ -1,5 +1,7 @@
 // Small helpers for building the page. None of them parses HTML, so a string always stays text.
 
+import { make } from "../dom.js";
+
 const SVG = "http://www.w3.org/2000/svg";
 const COPIED_MS = 1500;
 const NEAR_END_PIXELS = 48;
@@ -8,18 +10,6 @@ const LONGEST_REST_MS = 1000;
 
 /** @type {(id: string) => any} */
 export const byId = (id) => document.getElementById(id);
-
-/**
- * @param {string} tag
- * @param {object} properties
- * @param {(Node | string)[]} children
- * @returns {any}
- */
-export function make(tag, properties = {}, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
-}
 
 /** @param {string} name one of the SVG icons in index.html */
 export function icon(name) {

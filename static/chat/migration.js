@@ -1,7 +1,8 @@
 // Moves conversations from localStorage, where pyweb used to keep them, to the database. The text is copied as it
 // is, damaged or not, and is removed only once the copy has been read back.
 
-import { EVERY_SITE, newId, resultOf, transact } from "./database.js";
+import { resultOf } from "../storage.js";
+import { database, EVERY_SITE, newId } from "./database.js";
 import { decode } from "./format.js";
 
 /** @typedef {import("./database.js").Record} Record */
@@ -32,8 +33,8 @@ export async function migrate() {
     if (text === null) continue;
     const record = { id, site: EVERY_SITE, revision: newId(), text, migratedFrom: id };
     try {
-      const place = await transact("readwrite", ({ records }) => copy(record, records));
-      const stored = await transact("readonly", ({ records }) => resultOf(records.get(place)));
+      const place = await database.transact("readwrite", ({ records }) => copy(record, records));
+      const stored = await database.transact("readonly", ({ records }) => resultOf(records.get(place)));
       if (stored?.text !== text) throw new Error("its copy differs");
       // A tab of the older site may have written since, and that text has yet to be copied.
       if (localStorage.getItem(PREFIX + id) === text) removeWaiting(id);

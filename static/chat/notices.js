@@ -1,6 +1,7 @@
 // Shows the page's status, error and warnings.
 
-import { byId, iconButton, make } from "./dom.js";
+import { make } from "../dom.js";
+import { byId, iconButton } from "./dom.js";
 
 /** @param {string} text */
 export function setStatus(text) {

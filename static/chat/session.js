@@ -1,11 +1,12 @@
 // The loaded model: choosing it, loading it, and lending it to one job at a time.
 
 import { ASK_ABOVE_BYTES, bytes, number } from "../amounts.js";
+import { make } from "../dom.js";
 import { loadMarkdown } from "../markdown.js";
 import { readSite } from "../python.js";
 import { bytesToAskFor, onWarning, packStatus, supportProblem, workOffline } from "../storage.js";
 import { Backend } from "./backend.js";
-import { byId, make } from "./dom.js";
+import { byId } from "./dom.js";
 import { report, setStatus, warn } from "./notices.js";
 import { recall, remember } from "./preferences.js";
 import { showStages } from "./stages.js";

@@ -1,7 +1,8 @@
 // The list of saved conversations, with their buttons for export, import and deleting.
 
+import { make } from "../dom.js";
 import * as archive from "./archive.js";
-import { arrange, byId, iconButton, make, saveFile } from "./dom.js";
+import { arrange, byId, iconButton, saveFile } from "./dom.js";
 import { reportAction, setStatus, warn, withdraw } from "./notices.js";
 import { exportFile, importFile } from "./transfer.js";
 import { counted } from "./units.js";

@@ -1,7 +1,8 @@
 // The card that shows how far loading has come.
 
 import { amount, bytes, Transfer } from "../amounts.js";
-import { byId, make } from "./dom.js";
+import { make } from "../dom.js";
+import { byId } from "./dom.js";
 
 const STAGES = {
   download: { label: "Download the model", countsBytes: true },

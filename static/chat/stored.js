@@ -1,8 +1,9 @@
 // The dialog that lists the models kept in this browser, and deletes them.
 
 import { bytes } from "../amounts.js";
+import { make } from "../dom.js";
 import { deleteStored, listStored } from "../storage.js";
-import { byId, iconButton, make } from "./dom.js";
+import { byId, iconButton } from "./dom.js";
 import { closeDrawer } from "./sidebar.js";
 
 const [dialog, total, deleteAll] = ["storage", "stored-total", "delete-stored"].map(byId);

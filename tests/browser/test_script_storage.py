@@ -1,5 +1,6 @@
 """What a script's site keeps in the browser, from a static export: the script's files, and its models."""
 
+import json
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from pyweb.server.runtime import ensure_runtime
 from pyweb.server.site import read_file, site_files
 from tests.browser.delivery.host import Host
 from tests.browser.harness import PATIENCE_MS, in_thread
-from tests.support import TINY
+from tests.support import DATA, TINY
 
 QUOTA = 10_000_000
 SCRIPT = f"""
@@ -38,6 +39,17 @@ READ_SAVED = """async (path) => {
   database.close();
   return blob.text();
 }"""
+
+# Never change this file: it stands for what visitors have saved. A record's `blob` is a list of its bytes.
+VERSION_1 = json.loads((DATA / "saved_files_v1.json").read_bytes())
+RESTORE = """({ name, version, store, keyPath, records }) => new Promise((resolve) => {
+  const opening = indexedDB.open(name.replace("SITE", new URL(".", location)), version);
+  opening.onupgradeneeded = () => {
+    const files = opening.result.createObjectStore(store, { keyPath });
+    for (const each of records) files.put(each.blob ? { ...each, blob: new Blob([Uint8Array.from(each.blob)]) } : each);
+  };
+  opening.onsuccess = () => resolve(opening.result.close());
+})"""
 
 
 def deploy(host, folder, script):
@@ -95,8 +107,16 @@ def test_files_outlast_a_new_deployment_and_two_tabs_keep_each_other_s(tab, host
         assert run(tab, "shutil.rmtree(here / 'a'); (here / 'a').write_text('a file')") == {"a": "a file"}
         assert run(other) == {"a": "a file"}
 
-        other.goto(host.url + "two/")
-        assert run(other) == {}
+
+def test_files_that_version_1_saved_open_whole_and_another_site_s_stay_apart(tab, host):
+    run(tab, "(here / 'of the other site').touch()")
+    with tab.context.new_page() as page:
+        page.goto(host.url + "two/site.json")
+        page.evaluate(RESTORE, VERSION_1)
+        page.goto(host.url + "two/")
+        assert run(page) == {"雨.txt": "rain\r\n", "link": "rain\r\n", "bytes": "\x00\xff\x80", "nothing": ""}
+        facts = "(here / 'empty').is_dir(), os.readlink(here / 'link'), (here / 'bytes').stat().st_mtime"
+        assert "(True, 'notes/雨.txt', 1700000000.0)" in run(page, f"raise ValueError({facts})")
 
 
 def test_a_full_quota_is_an_error_and_the_earlier_files_stay_whole(tab):

@@ -153,11 +153,11 @@ def test_a_chat_function_gets_the_chat_page_unless_there_is_another(project, cap
 
 def test_the_script_and_the_page_each_find_includes_where_they_do_on_the_disk(project):
     write(project, {"web/index.html": "<p>", "web/style.css": "mine", "web/img/a.png": ""})
-    write(project, {"web/markdown.js": "mine", "web/app/dom.js": "mine"})
+    write(project, {"web/markdown.js": "mine", "web/app/views.js": "mine", "web/DOM.js": "mine"})
     site = build_site(None, script=project / "app.py", page=project / "web/index.html", includes=[project / "web"])
     files = site_files(site, fetch_runtime())
     assert (files["index.html"], files["style.css"], files["img/a.png"]) == (b"<p>", b"mine", b"")
-    assert files["markdown.js"] == files["app/dom.js"] == b"mine"
+    assert files["markdown.js"] == files["app/views.js"] == files["DOM.js"] == b"mine"
     assert "web/img/a.png" in zipfile.ZipFile(io.BytesIO(files["app/script.zip"])).namelist()
 
 
