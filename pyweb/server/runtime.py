@@ -6,7 +6,8 @@ import sys
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from pyweb.errors import LoadError
@@ -46,11 +47,26 @@ def fetch_runtime(progress: Progress = no_progress) -> Path:
     done, total = 0, sum(pin.size for pin, _ in wanted)
     for pin, place in wanted:
         progress("runtime", done, total)
-        _install(pin, place)
+        install(place, "the browser runtime", partial(_fetch_checked, pin))
         done += pin.size
     if wanted:
         progress("runtime", total, total)
     return folder
+
+
+def install(folder: Path, what: str, fetch: Callable[[Path], Mapping[str, bytes]]) -> None:
+    """Writes the files that `fetch` returns to a folder of the cache, in order. `fetch` is given a scratch folder."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".fetching-") as scratch:
+            for name, data in fetch(Path(scratch)).items():
+                # Renamed into place, so that another server on this cache never sends half a file.
+                Path(scratch, "whole").write_bytes(data)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                Path(scratch, "whole").replace(folder / name)
+    except OSError as error:
+        cause = f"cannot write {what} to {folder}: {error.strerror or error}"
+        raise LoadError(f"{cause}; make room there, or set PYWEB_CACHE to another folder") from error
 
 
 def add_runtime(files: dict[str, Path | bytes], runtime: Path) -> dict[str, object]:
@@ -106,23 +122,15 @@ def _is_whole(pin: Pin, folder: Path) -> bool:
         return False
 
 
-def _install(pin: Pin, folder: Path) -> None:
+def _fetch_checked(pin: Pin, scratch: Path) -> dict[str, bytes]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".fetching-") as temporary:
-            scratch = Path(temporary)
-            for name, data in _fetch(pin, scratch).items():
-                if sha256_hex(data) != pin.files[name]:
-                    raise _failure(pin, f"{name} does not have its pinned hash")
-                # Renamed into place, so that another server on this cache never sends half a file.
-                (scratch / "checked").write_bytes(data)
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / "checked").replace(folder / name)
+        files = _fetch(pin, scratch)
     except (KeyError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
         raise _failure(pin, f"its archive is not the pinned one ({error})") from error
-    except OSError as error:
-        cause = f"cannot write the browser runtime to {folder}: {error.strerror or error}"
-        raise LoadError(f"{cause}; make room there, or set PYWEB_CACHE to another folder") from error
+    for name, data in files.items():
+        if sha256_hex(data) != pin.files[name]:
+            raise _failure(pin, f"{name} does not have its pinned hash")
+    return files
 
 
 def _fetch(pin: Pin, scratch: Path) -> dict[str, bytes]:

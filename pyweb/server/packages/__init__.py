@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,12 +11,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from pyweb.errors import BadArgument, LoadError
+from pyweb.errors import BadArgument
 from pyweb.host.native.files import cache_root, sha256_hex
 from pyweb.results import Progress, no_progress
 from pyweb.server.packages.package import Package, holds, read_wheel
 from pyweb.server.packages.sources import MIRROR_VARIABLE, Distribution, read_cached
 from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE
+from pyweb.server.runtime import install
 from pyweb.version import __version__
 
 _BUILT_IN = {
@@ -118,12 +118,4 @@ def _recall(record: Path) -> list[Package] | None:
 def _remember(record: Path, packages: Sequence[Package]) -> None:
     entries = [(each.name, str(each.version), each.filename, sha256_hex(each.content)) for each in packages]
     files = {sha256_hex(each.content): each.content for each in packages} | {record.name: json.dumps(entries).encode()}
-    try:
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=record.parent, prefix=".fetching-") as scratch:
-            for name, content in files.items():
-                Path(scratch, name).write_bytes(content)
-                Path(scratch, name).replace(record.with_name(name))
-    except OSError as error:
-        cause = f"cannot write the packages to {record.parent}: {error.strerror or error}"
-        raise LoadError(f"{cause}; make room there, or set PYWEB_CACHE to another folder") from error
+    install(record.parent, "the packages", lambda scratch: files)
