@@ -11,7 +11,6 @@ from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.models import DEFAULT_CONTEXT
 from pyweb.nn.step import MAX_SEQUENCES
-from pyweb.weights.source import Origin
 
 if TYPE_CHECKING:
     from playwright.sync_api import Locator, Page
@@ -38,31 +37,18 @@ def bench(
     trial = Trial(prompt_tokens, tokens, depth, runs, profile, streams)
     if context is None and trial.context > DEFAULT_CONTEXT:
         context = trial.context
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention)
 
     async def natively() -> dict[str, Any]:
         budget = max(trial.kv_cache_tokens, context or DEFAULT_CONTEXT) if streams > 1 else None
         with progress_bars() as progress:
-            loaded = await pyweb.load(
-                model,
-                adapter=adapter,
-                revision=revision,
-                quant=quant,
-                device=device,
-                context=context,
-                attention=attention,
-                kv_cache_tokens=budget,
-                progress=progress,
-            )
+            loaded = await pyweb.load(**chosen._asdict(), kv_cache_tokens=budget, progress=progress)
         async with loaded:
             return await trial.run(loaded)
 
     if browser and device not in ("auto", "gpu"):
         raise pyweb.BadArgument("the page runs on the GPU; leave out --device")
-    result = (
-        _in_browser(trial, Origin(model, adapter, revision), quant, context, attention)
-        if browser
-        else asyncio.run(natively())
-    )
+    result = _in_browser(trial, chosen) if browser else asyncio.run(natively())
     if as_json:
         print_json(result)
         return
@@ -80,7 +66,7 @@ def bench(
             print(f"{row['kernel']:<36}{row['dispatches']:>10}{timing}")
 
 
-def _in_browser(trial: Trial, origin: Origin, quant: str, context: int | None, attention: str) -> dict[str, Any]:
+def _in_browser(trial: Trial, chosen: options.LoadOptions) -> dict[str, Any]:
     from pyweb.cli.site_options import build_site
     from pyweb.server.chromium import find_chromium, open_in_chromium
     from pyweb.server.http import create_app
@@ -88,7 +74,7 @@ def _in_browser(trial: Trial, origin: Origin, quant: str, context: int | None, a
 
     find_chromium()
     with progress_bars() as progress:
-        model, adapter, revision = origin
+        model, adapter, revision, quant, _, context, attention = chosen
         site = build_site(
             [model], quant, context, progress=progress, attention=attention, adapter=adapter, revision=revision
         )

@@ -1,5 +1,4 @@
 import json
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -31,16 +30,8 @@ def embed(
     """Print a vector for each line of text that is not blank."""
     prefix = prefix and as_typed(prefix, "--prefix")
     lines = read_lines(file)
-    load = partial(
-        pyweb.sync.load,
-        adapter=adapter,
-        revision=revision,
-        quant=quant,
-        device=device,
-        context=context,
-        attention=attention,
-    )
-    with progress_bars() as progress, load(model, progress=progress) as loaded:
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention)
+    with progress_bars() as progress, pyweb.sync.load(**chosen._asdict(), progress=progress) as loaded:
         progress("embed", 0, len(lines))  # The bar shows while the lines are checked, too.
         with naming_lines(lines):
             vectors = loaded.embed(lines.values(), progress, kind=kind, prefix=prefix, truncate=truncate)

@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -30,6 +30,19 @@ KvCacheTokensOption = Annotated[
     int | None, typer.Option(help="Most tokens in each native model's KV cache.", show_default="one context")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class LoadOptions(NamedTuple):
+    """The options above that choose a model and how it runs, under the names of `load`'s parameters."""
+
+    source: str
+    adapter: str | None
+    revision: str | None
+    quant: str
+    device: str
+    context: int | None
+    attention: str
+
 
 # `serve` and `export` describe a site with these.
 ModelsOption = Annotated[

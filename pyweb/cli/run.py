@@ -76,17 +76,9 @@ def run(
         schema=None if schema is None else _read_schema(schema),
     )
     check_before_loading(settings)
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention)
     with terminal.progress_bars() as progress:
-        loaded = pyweb.sync.load(
-            model,
-            adapter=adapter,
-            revision=revision,
-            quant=quant,
-            device=device,
-            context=context,
-            attention=attention,
-            progress=progress,
-        )
+        loaded = pyweb.sync.load(**chosen._asdict(), progress=progress)
     with loaded:
         if text is None:
             _chat(loaded, history, settings, as_json)
