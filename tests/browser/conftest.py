@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.browser.scripted import tiny_site
 from tests.chromium import CHROMIUM_FLAGS, chromium_path
 
 # Playwright's five seconds are too few for a write to the disk on a busy machine.
@@ -14,6 +15,12 @@ def browser():
         chromium = playwright.chromium.launch(executable_path=chromium_path(), args=CHROMIUM_FLAGS)
         yield chromium
         chromium.close()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with tiny_site() as url:
+        yield url
 
 
 @pytest.fixture

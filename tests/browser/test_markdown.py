@@ -84,12 +84,6 @@ FORMULAS = [
 
 
 @pytest.fixture(scope="module")
-def url():
-    with tiny_site() as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
 def chat(browser, url):
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
         yield ScriptedPage(context.new_page(), url).ready()

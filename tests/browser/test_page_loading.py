@@ -7,13 +7,7 @@ from playwright.sync_api import expect
 
 from pyweb.weights.manifest import VERSION
 from tests.browser.harness import PATIENCE_MS, ChatPage
-from tests.browser.scripted import ScriptedPage, pretend_packs_are_large, tiny_site
-
-
-@pytest.fixture(scope="module")
-def url():
-    with tiny_site() as url:
-        yield url
+from tests.browser.scripted import ScriptedPage, pretend_packs_are_large
 
 
 def test_a_large_download_waits_for_consent_and_shows_its_pace(page, url):

@@ -6,19 +6,13 @@ import random
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.scripted import FILL_STORAGE, ScriptedPage, tiny_site
+from tests.browser.scripted import FILL_STORAGE, ScriptedPage
 from tests.support import DATA
 
 # Never change these files: they stand for what visitors have saved.
 VERSION_1 = (DATA / "conversations_v1.json").read_text()
 VERSION_2 = (DATA / "conversations_v2.json").read_text()
 SHOWN = ["Why is the sky blue?", "Air scatters blue light most."]
-
-
-@pytest.fixture(scope="module")
-def url():
-    with tiny_site() as url:
-        yield url
 
 
 @pytest.fixture

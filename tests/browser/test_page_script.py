@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.harness import READ_DATABASE
-from tests.browser.scripted import ScriptedPage, tiny_site
+from tests.browser.scripted import ScriptedPage
 
 MARKUP = "<img src=x onerror='window.ran=1'>"
 FILES = {f"{MARKUP} é.html": b"<script>window.ran=1</script>", "bytes.bin": bytes(range(256)) * 8}
@@ -29,12 +29,6 @@ COUNT_FILE_WRITES = """() => {
     return put.call(this, value);
   };
 }"""
-
-
-@pytest.fixture(scope="module")
-def url():
-    with tiny_site() as url:
-        yield url
 
 
 @pytest.fixture

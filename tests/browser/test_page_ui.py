@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.scripted import ScriptedPage, tiny_site
+from tests.browser.scripted import ScriptedPage
 
 HOSTILE = [
     "<img src=x onerror='window.ran=1'>",
@@ -21,12 +21,6 @@ HOSTILE = [
     "[click](site.json)",
     "![a cat](ORIGINcat.png)",
 ]
-
-
-@pytest.fixture(scope="module")
-def url():
-    with tiny_site() as url:
-        yield url
 
 
 @pytest.fixture(scope="module")
