@@ -36,7 +36,7 @@ await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
 """
 
 
-def run_python(program: str, packs: Sequence[Pack]) -> Any:
+def run_python(program: str, packs: Sequence[Pack], seconds: float = 300) -> Any:
     """Runs `program` in Pyodide, in a worker. Its last expression must be a JSON string, which is returned parsed.
 
     What it prints is printed here, line by line.
@@ -52,7 +52,7 @@ def run_python(program: str, packs: Sequence[Pack]) -> Any:
         Route("/job.py", Response(program)),
         Route("/printed", show, methods=["POST"]),
     ]
-    return visit(app, _PAGE)
+    return visit(app, _PAGE, seconds=seconds)
 
 
 def visit(app: Starlette, page: str, headers: Mapping[str, str] | None = None, seconds: float = 300) -> Any:

@@ -18,6 +18,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runners", nargs="+", choices=RUNNERS, default=RUNNERS)
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu", help="for the native run")
     parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--seconds", type=float, default=300, help="how long to wait for the browser")
 
 
 def run(job: Callable[..., Awaitable[None]], options: argparse.Namespace, *arguments: Any) -> None:
@@ -40,4 +41,4 @@ def run(job: Callable[..., Awaitable[None]], options: argparse.Namespace, *argum
             f"await {job.__name__}(model, *{arguments!r})",
             "'null'",
         ]
-        run_python("\n".join(program), [pack])
+        run_python("\n".join(program), [pack], options.seconds)
