@@ -1,6 +1,6 @@
 """Language models on WebGPU, natively and in a browser tab. The names here and in `pyweb.sync` are the public API."""
 
-from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, LoadError, Unsupported
+from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, InvalidReply, LoadError, Unsupported
 from pyweb.loader import load, shared
 from pyweb.model import Model
 from pyweb.page.api import File, Markdown, chat, expose, progress, storage
@@ -16,6 +16,7 @@ __all__ = [
     "Event",
     "File",
     "Info",
+    "InvalidReply",
     "LoadError",
     "Markdown",
     "Model",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Error(Exception):
@@ -22,6 +23,14 @@ class ContextOverflow(Error):
 
 class DeviceError(Error):
     """There is no GPU adapter, the device is lost or out of memory, or the logits are not finite."""
+
+
+class InvalidReply(Error):
+    """A finished reply fails a check that could not be enforced while it was written. `reply` holds that `Reply`."""
+
+    def __init__(self, message: str, reply: Any = None) -> None:
+        super().__init__(message)
+        self.reply = reply
 
 
 class LoadError(Error):

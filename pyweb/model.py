@@ -79,7 +79,10 @@ class Model:
             chat_template_kwargs: A dict of further variables for the chat template.
             raw: Continues the text as it is, with no chat template.
             continue_message: Continues the last message, which is the assistant's, in place of starting a new one.
-            schema: A JSON Schema, or a Pydantic model, that the answer must fit. See `Reply.parsed`.
+            schema: A JSON Schema, or a type such as a dataclass or a Pydantic model, that the answer must fit.
+            regex: A regular expression that the whole answer must match.
+            enforce: "all" refuses a schema that cannot be enforced whole. "supported" enforces what it can, validates
+                the finished reply, and raises `InvalidReply` if that fails.
             tools: Typed functions, or OpenAI's definitions, that the model may ask you to run.
             tool_choice: "auto", "none", "required", or one tool in OpenAI's form.
         """

@@ -7,10 +7,12 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Request
+from pyweb.errors import InvalidReply
 from pyweb.results import Event, FinishReason, Reply, TokenLogprob, Usage, abridged
 from pyweb.text.tokenizer import Tokenizer
 
@@ -102,10 +104,11 @@ class Stream:
 
     async def _next_event(self) -> Event | None:
         while not self._unread:
+            reply = self.reply  # Making it also checks it, which may set `_failure`.
             if self._failure:
                 raise self._failure
             if self._producer is None or self._producer.done():
-                if self._finish_reason:
+                if reply:
                     return None
                 self._news = asyncio.Event()  # the previous event may belong to an event loop that has ended
                 self._producer = asyncio.ensure_future(self._produce())
@@ -144,7 +147,7 @@ class Stream:
         if ended or output_parser.stopped or sequence.prompt_length + len(self._tokens) == sequence.max_length:
             events += output_parser.flush(cut_off=not ended)
             # "stop" promises that an answer fits its schema, which one that a stop string has cut short does not.
-            cut_short = output_parser.stopped and self._request.has_schema and not output_parser.called
+            cut_short = output_parser.stopped and self._request.structure and not output_parser.called
             if (ended or output_parser.stopped) and not cut_short:
                 self._finish_reason = "tool_calls" if output_parser.called else "stop"
             else:
@@ -160,8 +163,12 @@ class Stream:
         usage = Usage(*counts, *seconds, sequence.drafted_tokens, sequence.accepted_tokens)
         text, reasoning = ("".join(each.text for each in events if each.kind == kind) for kind in ("text", "reasoning"))
         calls = [each.tool_call for each in events if each.tool_call]
-        parsed = json.loads(text) if self._request.has_schema and finish_reason == "stop" else None
-        return Reply(text, list(self._tokens), finish_reason, usage, reasoning, calls, parsed, self._logprobs())
+        reply = Reply(text, list(self._tokens), finish_reason, usage, reasoning, calls, None, self._logprobs())
+        if finish_reason != "cancelled" and (fault := self._request.fault(reply)):
+            self._failure = InvalidReply(f"{fault}; ask again, and say in the prompt what is needed", reply)
+        elif finish_reason == "stop" and self._request.structure and self._request.structure.is_json:
+            return replace(reply, parsed=json.loads(text))
+        return reply
 
     def _logprobs(self, start: int = 0) -> list[TokenLogprob] | None:
         """Those of the tokens from `start` on, as far as the stream has been read."""

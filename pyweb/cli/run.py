@@ -16,6 +16,7 @@ from pyweb.cli import options, terminal
 from pyweb.cli.terminal import as_typed, gather_prompt, notice, read_message
 from pyweb.engine.settings import Settings, check_before_loading
 from pyweb.host.text_io import read_text
+from pyweb.text.grammar.schema import Enforce
 from pyweb.text.limits import MAX_TEXT_BYTES
 
 _Messages = list[dict[str, Any]]
@@ -37,6 +38,10 @@ def run(
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer before this text. May repeat.")] = None,
     schema: Annotated[Path | None, typer.Option(help="A file of JSON Schema that the answer must fit.")] = None,
+    regex: Annotated[str | None, typer.Option(help="A regular expression that the whole answer must match.")] = None,
+    enforce: Annotated[
+        Enforce, typer.Option(help="With 'supported', check afterwards what cannot be enforced in the schema.")
+    ] = "all",
     temperature: Annotated[float | None, _sampler_option(help="0 always takes the likeliest token.")] = None,
     top_k: Annotated[int | None, _sampler_option(help="Keep this many tokens; 0 keeps all.")] = None,
     top_p: Annotated[float | None, _sampler_option(help="Keep this much of the probability.")] = None,
@@ -74,6 +79,8 @@ def run(
         raw=raw,
         thinking=thinking,
         schema=None if schema is None else _read_schema(schema),
+        regex=None if regex is None else as_typed(regex, "--regex"),
+        enforce=enforce,
     )
     check_before_loading(settings)
     chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention)
@@ -88,6 +95,8 @@ def run(
         raise typer.Exit(130)
     if finish_reason == "length" and schema is not None and not as_json:
         raise pyweb.Error("the answer was cut off before its JSON ended; raise --max-tokens, or bound the schema")
+    if finish_reason == "length" and regex is not None and not as_json:
+        raise pyweb.Error("the answer was cut off before its match ended; raise --max-tokens, or bound the regex")
 
 
 def _answer(model: pyweb.sync.Model, history: _Messages, text: str, settings: Settings, as_json: bool) -> pyweb.Reply:
@@ -130,7 +139,7 @@ def _chat(model: pyweb.sync.Model, system: _Messages, settings: Settings, as_jso
             return
         except pyweb.ContextOverflow as error:
             notice(f"error: {error}; /clear starts afresh")
-        except pyweb.BadArgument as error:  # One bad message must not end the conversation.
+        except (pyweb.BadArgument, pyweb.InvalidReply) as error:  # One bad message must not end the conversation.
             notice(f"error: {error}")
 
 

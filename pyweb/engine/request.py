@@ -10,10 +10,10 @@ from pyweb.engine.engine import Engine
 from pyweb.engine.sequence import Sequence
 from pyweb.engine.settings import (
     Settings,
+    answer_structure,
     continues_message,
     default_sampling,
     resolve_sampling,
-    schema_rule,
     speculates,
     stop_strings,
     template_variables,
@@ -21,14 +21,17 @@ from pyweb.engine.settings import (
     tool_set,
 )
 from pyweb.errors import BadArgument, ContextOverflow, Unsupported, about
+from pyweb.results import Reply
 from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.control_tokens import ControlTokens
 from pyweb.text.detokenizer import Detokenizer
 from pyweb.text.grammar import GrammarCompiler
+from pyweb.text.grammar.schema import fault_finder
 from pyweb.text.messages import as_messages
 from pyweb.text.output_parser import OutputParser
 from pyweb.text.stops import end_token_ids, message_ends
+from pyweb.text.structure import Structure
 from pyweb.text.tokenizer import Tokenizer, added_tokens, encode_with_one_bos
 from pyweb.text.tools.definitions import ToolSet
 from pyweb.text.tools.grammar import reply_rule
@@ -44,7 +47,19 @@ Prompt = str | abc.Sequence[abc.Mapping[str, Any]]
 class Request:
     sequence: Sequence
     output_parser: OutputParser
-    has_schema: bool
+    structure: Structure | None
+    constrained_tools: ToolSet | None
+
+    def fault(self, reply: Reply) -> str | None:
+        """Why a finished reply is invalid in a way that its grammar could not prevent, or None if it is valid."""
+        if self.structure and reply.finish_reason == "stop" and (found := self.structure.fault(reply.text)):
+            return f"the answer is invalid, since {found}"
+        tools = self.constrained_tools.tools if self.constrained_tools else {}
+        for call in reply.tool_calls:
+            tool = tools.get(call.name)
+            if tool and tool.enforce == "supported" and (found := fault_finder(tool.parameters)(call.arguments)):
+                return f"the call to {call.name} is invalid, since {found}"
+        return None
 
 
 class Encoded(NamedTuple):
@@ -108,17 +123,17 @@ class RequestBuilder:
         tagged = self._tags_answers and not settings.get("raw")
         parser = reasoning.TaggedAnswerParser if tagged else reasoning.ReasoningParser
         reasoning_parser = parser(text, reasons, continued or "")
-        schema = schema_rule(settings)
+        structure = answer_structure(settings)
         with about("tools"):
-            rule = reply_rule(reasoning_parser.part, schema, (self._calling.format, tools) if tools else None)
-        with about("tools" if schema is None else "schema"):
+            rule = reply_rule(reasoning_parser.part, structure, (self._calling.format, tools) if tools else None)
+        with about("tools" if structure is None else "schema"):
             matcher = None if rule is None else self._grammars.matcher(rule, tokens)
 
         shown = self._tags if rule is not None or tools else reasoning.TAGS if reasons else ()
         tool_parser = None
         if tools:
             tool_parser = ToolCallParser(
-                self._calling.format, tools, constrained=rule is not None, among_text=schema is None
+                self._calling.format, tools, constrained=rule is not None, among_text=structure is None
             )
         named = stops.tokens_within(self._special_tokens) if settings.get("stop") else {}
         stop_tokens = {token_id: token for token_id, token in named.items() if token in stops or token not in shown}
@@ -128,7 +143,7 @@ class RequestBuilder:
         boundaries = message_ends(tokens, end_tokens, self._tokenizer)
         speculate = speculates(settings)
         sequence = Sequence(tokens, max_tokens, sampling, end_tokens, matcher, boundaries, speculate)
-        return Request(sequence, output_parser, schema is not None)
+        return Request(sequence, output_parser, structure, tools if matcher else None)
 
     @about("prompt", BadArgument)
     @about("context", ContextOverflow)

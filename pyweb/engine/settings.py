@@ -12,9 +12,10 @@ from pyweb.host.notebook import default_progress
 from pyweb.nn.ops.sampler import MAX_BIASES, MAX_LOGPROBS, Sampling
 from pyweb.results import Progress
 from pyweb.text.chat import THINKING_SWITCHES
-from pyweb.text.grammar import Rule, as_schema, json_value
+from pyweb.text.grammar.schema import Enforce
 from pyweb.text.limits import check_nested_size
 from pyweb.text.stops import StopStrings
+from pyweb.text.structure import Structure, json_structure, regex_structure
 from pyweb.text.tools.definitions import ToolSet, as_tool_set
 
 _MODEL_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
@@ -41,7 +42,9 @@ class Settings(TypedDict, total=False):
     continue_message: bool | None
     thinking: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
-    schema: Mapping[str, Any] | type | bool | None
+    schema: object
+    regex: str | None
+    enforce: Enforce | None
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     tool_choice: str | Mapping[str, Any] | None
 
@@ -56,7 +59,7 @@ def check_before_loading(settings: Settings) -> None:
     token_limit(settings, room=1)
     resolve_sampling(settings, Sampling())
     stop_strings(settings)
-    schema_rule(settings)
+    answer_structure(settings)
     continues_message(settings)
     speculates(settings)
     template_variables(settings)
@@ -95,11 +98,22 @@ def speculates(settings: Settings) -> bool:
     return _flag("speculate", settings.get("speculate")) is not False
 
 
-def schema_rule(settings: Settings) -> Rule | None:
-    if (schema := settings.get("schema")) is None:
-        return None
-    with about("schema"):
-        return json_value(as_schema(schema))
+@about("enforce")
+def enforcement(settings: Settings) -> Enforce:
+    if (given := settings.get("enforce")) not in (None, "all", "supported"):
+        raise BadArgument(f'enforce must be "all" or "supported", not {given!r:.60}')
+    return given or "all"
+
+
+def answer_structure(settings: Settings) -> Structure | None:
+    schema, regex, enforce = settings.get("schema"), settings.get("regex"), enforcement(settings)
+    if regex is None:
+        with about("schema"):
+            return None if schema is None else json_structure(schema, enforce)
+    with about("regex"):
+        if schema is not None or tool_set(settings):
+            raise BadArgument("regex is for the whole answer, so it cannot go with a schema or tools; leave one out")
+        return regex_structure(regex, bool(settings.get("raw")))
 
 
 @about("continue_message")
@@ -107,8 +121,11 @@ def continues_message(settings: Settings) -> bool:
     given = _flag("continue_message", settings.get("continue_message"))
     if given and settings.get("raw"):
         raise BadArgument("continue_message needs the chat template, which raw=True turns off; leave one of them out")
-    if given and settings.get("schema") is not None:
-        raise BadArgument("continue_message gives part of an answer, and a schema needs it all; leave one of them out")
+    for name in "schema", "regex":
+        if given and settings.get(name) is not None:
+            raise BadArgument(
+                f"continue_message gives part of an answer, and a {name} needs it all; leave one of them out"
+            )
     return bool(given)
 
 
@@ -133,11 +150,11 @@ def template_variables(settings: Settings) -> dict[str, Any]:
 
 
 def tool_set(settings: Settings) -> ToolSet | None:
-    tools, choice = settings.get("tools"), settings.get("tool_choice")
+    tools, choice, enforce = settings.get("tools"), settings.get("tool_choice"), enforcement(settings)
     with about("tools"):  # The tools are read alone first, so that an error names the right one of the two keywords.
-        unchosen = as_tool_set(tools, None)
+        unchosen = as_tool_set(tools, None, enforce)
     with about("tool_choice"):
-        return unchosen if choice is None else as_tool_set(tools, choice)
+        return unchosen if choice is None else as_tool_set(tools, choice, enforce)
 
 
 def default_sampling(generation_config: Mapping[str, Any]) -> Sampling:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from pyweb.engine.request import Prompt
 from pyweb.engine.settings import Settings
-from pyweb.errors import BadArgument, ContextOverflow, Unsupported
+from pyweb.errors import BadArgument, ContextOverflow, InvalidReply, Unsupported
 from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Progress, Reply
 
@@ -66,7 +66,7 @@ def _naming(index: int) -> Iterator[None]:
     """Adds the prompt's index to an error, unless a setting is at fault, which all the prompts share."""
     try:
         yield
-    except (BadArgument, ContextOverflow, Unsupported) as error:
+    except (BadArgument, ContextOverflow, InvalidReply, Unsupported) as error:
         if error._subject not in Settings.__optional_keys__:
             error.args = (f"prompt {index}: {error}",)
         raise

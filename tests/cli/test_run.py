@@ -77,7 +77,7 @@ def test_a_schema_from_a_file(answer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("{", "is not JSON"), ("null", "not a JSON Schema"), ('{"not": {}}', "'not'")]
+    ("text", "cause"), [("{", "is not JSON"), ("null", "not a JSON Schema"), ('{"contains": {}}', "'contains'")]
 )
 def test_a_bad_schema_is_refused_before_the_model_is_looked_for(tmp_path, text, cause):
     (file := tmp_path / "schema.json").write_text(text)

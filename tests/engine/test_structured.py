@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import pickle
+import re
 from typing import Literal
 
 import jsonschema
@@ -65,6 +67,13 @@ def test_a_pydantic_model_and_a_bare_number(model):
     assert model.generate("How old?", schema=FIELDS["age"], seed=1, **NOISY).parsed in range(121)
 
 
+@pytest.mark.parametrize(("regex", "raw"), [(r"\s*[A-Z]{2}-\d{1,3}(é|好)?", False), (" (yes|no)", True)])
+def test_a_regex_matches_the_whole_reply(model, regex, raw):
+    for seed in range(3):
+        reply = model.generate("Which?", regex=regex, seed=seed, raw=raw, **NOISY)
+        assert re.fullmatch(regex, reply.text) and (reply.finish_reason, reply.parsed) == ("stop", None)
+
+
 def test_a_reply_is_parsed_only_if_it_is_whole(model):
     settings = NOISY | {"schema": SCHEMA, "seed": 1}
     whole = model.generate("Who?", **settings)
@@ -103,8 +112,15 @@ def test_parked_and_cancelled_streams(family, device, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "error", "cause"),
     [
-        ({"schema": {"type": "string", "pattern": "a"}}, pyweb.Unsupported, "pattern"),
+        ({"schema": {"type": "string", "pattern": "(?<=a)"}}, pyweb.Unsupported, "pattern"),
         ({"schema": "object"}, pyweb.BadArgument, "schema must be"),
+        ({"schema": True, "enforce": "some"}, pyweb.BadArgument, "enforce must be"),
+        ({"schema": {"pattern": r"\p{Greek}"}, "enforce": "supported"}, pyweb.Unsupported, "Python cannot read"),
+        ({"regex": re.compile("a")}, pyweb.BadArgument, "as a string"),
+        ({"regex": "(a"}, pyweb.BadArgument, "never closed"),
+        ({"regex": " a"}, pyweb.BadArgument, "white space"),
+        ({"regex": "a", "schema": True}, pyweb.BadArgument, "whole answer"),
+        ({"regex": "a", "tools": TOOLS}, pyweb.BadArgument, "whole answer"),
         ({"tools": TOOLS, "raw": True}, pyweb.BadArgument, "need the chat template"),
         ({"tool_choice": "required"}, pyweb.BadArgument, "no tools"),
     ],
@@ -195,6 +211,48 @@ def test_a_schema_starts_after_the_reasoning_whoever_opens_it(scripted, thinking
     script(scripted, f"{opening}Not [JSON.\n</think>\n\n[1] and more")
     reply = scripted.generate("Who?", schema={"type": "array"}, thinking=thinking)
     assert (reply.reasoning, reply.text, reply.parsed) == ("Not [JSON.", "[1]", [1])
+
+
+def test_a_regex_starts_after_the_reasoning(scripted):
+    script(scripted, "<think>Hm.</think>\n\n42")
+    reply = scripted.generate("Who?", regex=r"\d+", thinking=False)
+    assert (reply.reasoning, reply.text) == ("Hm.", "42")
+
+
+DISTINCT = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+
+
+def test_what_is_not_enforced_is_validated_afterwards(scripted):
+    settings = {"schema": DISTINCT, "enforce": "supported", "thinking": False}
+    script(scripted, "[1, 2]")
+    assert scripted.generate("Who?", **settings).parsed == [1, 2]
+    script(scripted, '[1, "a"]')
+    with pytest.raises(pyweb.BadArgument, match="may not come next"):
+        scripted.generate("Who?", **settings)
+
+    script(scripted, "[1, 1]")
+    assert scripted.generate("Who?", max_tokens=2, **settings).finish_reason == "length"
+    stream, pieces = scripted.stream("Who?", **settings), []
+    with pytest.raises(pyweb.InvalidReply, match="'uniqueItems' at '#'") as caught:
+        pieces.extend(stream)
+    reply = pickle.loads(pickle.dumps(caught.value)).reply
+    assert ("".join(pieces), reply.text, reply.parsed, reply) == ("[1, 1]", "[1, 1]", None, stream.reply)
+    with pytest.raises(pyweb.InvalidReply, match="prompt 0"):
+        scripted.generate_many(["Who?"], **settings)
+
+
+def test_a_call_is_validated_afterwards_too(scripted):
+    script(scripted, PING.replace("{}", '{"ids": [1, 1]}'))
+    settings = {"tools": [tool("ping", ids=DISTINCT)], "tool_choice": "required", "thinking": False}
+    with pytest.raises(pyweb.InvalidReply, match=r"call to ping .* '/ids'"):
+        scripted.generate("Who?", enforce="supported", **settings)
+
+
+def test_a_class_validates_the_reply(scripted):
+    script(scripted, '["2001-01-01"]')
+    assert scripted.generate("When?", schema=list[pydantic.PastDate], thinking=False).parsed == ["2001-01-01"]
+    with pytest.raises(pyweb.InvalidReply, match=r"in the future.* at '/0'"):
+        scripted.generate("When?", schema=list[pydantic.FutureDate], thinking=False)
 
 
 def test_nothing_is_silently_left_out(scripted, model):

@@ -2,6 +2,6 @@
 
 from pyweb.text.grammar.matcher import GrammarCompiler, GrammarMatcher
 from pyweb.text.grammar.rules import Rule
-from pyweb.text.grammar.schema import as_schema, json_value
+from pyweb.text.grammar.schema import json_value
 
-__all__ = ["GrammarCompiler", "GrammarMatcher", "Rule", "as_schema", "json_value"]
+__all__ = ["GrammarCompiler", "GrammarMatcher", "Rule", "json_value"]

@@ -51,7 +51,7 @@ def _byte_derivative(whole: Rule, byte: int) -> Rule:
                 if first.nullable:
                     stack.append((rest, then))
             case FreeText(scanner, state, least, most):
-                state, added = scanner.transitions[state][byte]
+                state, added = scanner.step(state, byte)
                 found.append(sequence(free_text(scanner, least - added, remaining(most, added), state), then))
             case Literals(texts):
                 found.append(sequence(literals(text[1:] for text in texts if text and text[0] == byte), then))

@@ -1,4 +1,4 @@
-"""JSON as grammar rules: the values that a schema allows, numbers between bounds, and string formats.
+"""JSON as grammar rules: the values that a schema allows, and how they are laid out.
 
 White space is that of `json.dumps`: an array or object is on one line, or has a line for each member. Once the model
 has shown which, the rest of its white space is forced, and so is all the text between two values.
@@ -6,11 +6,11 @@ has shown which, the rest of its white space is forced, and so is all the text b
 
 import json
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
-from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import Any
 
 from pyweb.text.grammar.rules import (
     EMPTY,
@@ -18,7 +18,6 @@ from pyweb.text.grammar.rules import (
     Lazy,
     Rule,
     branch_on_byte,
-    byte_class,
     choice,
     free_text,
     literal,
@@ -28,12 +27,10 @@ from pyweb.text.grammar.rules import (
     sequence,
 )
 from pyweb.text.grammar.scanners import START, json_string, remaining
+from pyweb.text.grammar.strings import String
 
 MAX_DEPTH = 64  # arrays and objects open at once
 _INDENTS = (2, 4)
-_MAX_DIGITS = 20  # the most before a number's point, and the most after it
-_SCALE: int = 10**_MAX_DIGITS
-_EXPONENT = sequence(byte_class(b"eE"), optional(byte_class(b"+-")), repeat(byte_class(b"0123456789"), 1, 2))
 
 
 @dataclass(frozen=True)
@@ -56,10 +53,16 @@ class Layout:
     def key(self, name: str) -> str:
         return to_json(name) + ": "
 
-    def other_key(self, listed: list[str]) -> Rule:
-        """The key of an additional property."""
-        names = frozenset(to_json(name)[1:].encode() for name in listed)
-        return sequence(literal('"'), _name_except(names, START), literal(": "))
+    def other_key(self, names: String, listed: list[str]) -> Rule:
+        """The key of an additional property. Unless `names` is any string, it already leaves out the listed ones."""
+        if names != String():
+            return sequence(names.as_json(), literal(": "))
+        taken = frozenset(to_json(name)[1:].encode() for name in listed)
+        return sequence(literal('"'), _name_except(taken, START), literal(": "))
+
+    def member(self, value: "JsonValue") -> Rule:
+        """The value that follows a key."""
+        return value.rule(self)
 
     def line(self, level: int) -> str:
         return "\n" + " " * (self.indent * level) if self.indent else ""
@@ -72,16 +75,6 @@ class Layout:
         return sequence(literal(brackets[0]), choice(filled, literal(brackets[1]) if allow_empty else NOTHING))
 
 
-class String(NamedTuple):
-    least: int
-    most: int | None
-    format: Rule | None  # between the quotes; None for any text
-
-    def rule(self) -> Rule:
-        rest = sequence(self.format, literal('"')) if self.format else free_text(json_string(), self.least, self.most)
-        return sequence(literal('"'), rest)
-
-
 @dataclass(eq=False)
 class JsonValue:
     """The values that one subschema allows: the union of its scalars, containers and alternatives."""
@@ -92,7 +85,7 @@ class JsonValue:
     alternatives: "list[JsonValue]" = field(default_factory=list)
     constants: list[Any] = field(default_factory=list)
     string: String | None = None
-    """`scalars` already covers `constants` and `string`. They are kept for `oneOf` tags and unquoted tool arguments."""
+    """`scalars` already covers `constants` and `string`. They are kept for unquoted tool arguments."""
     depth: float = math.inf  # the nesting of the shallowest allowed value, set once the whole schema has been read
 
     def least_depth(self) -> float:
@@ -120,12 +113,8 @@ class JsonValue:
         return choice(*options)
 
     def leaves(self) -> list["JsonValue"]:
-        """The values that remain once all references and unions have been followed."""
-        found, seen = [self], {self}
-        for value in found:  # breadth first: the list grows during the loop
-            found += (each for each in dict.fromkeys(value.alternatives) if each not in seen)
-            seen.update(value.alternatives)
-        return [value for value in found if not value.alternatives]
+        """The cases of a union, or else the value itself."""
+        return self.alternatives or [self]
 
     def objects(self) -> list["Object"]:
         """The objects that this value may be, or none if it may also be anything else."""
@@ -157,54 +146,137 @@ class Array:
 
 
 @dataclass(eq=False)
+class DistinctArray(Array):
+    """An array that holds each of the `choices` once at most. `items` is their union."""
+
+    choices: list[JsonValue]
+
+    def rule(self, layout: Layout) -> Rule:
+        members = self._items(frozenset(self.choices), layout) if self.most != 0 else NOTHING
+        return layout.enclose("[]", members, self.least == 0)
+
+    def _items(self, unused: frozenset[JsonValue], layout: Layout) -> Rule:
+        count, options = len(self.choices) - len(unused) + 1, []
+        for value in unused:
+            rest = EMPTY if count >= self.least else NOTHING
+            if count not in (self.most, len(self.choices)):
+                rest = choice(rest, sequence(layout.separator(), Lazy(self._items, (unused - {value}, layout))))
+            options.append(sequence(value.rule(layout), rest))
+        return choice(*options)
+
+
+@dataclass(eq=False)
 class Object:
-    """An object whose listed properties come in the schema's order, and any additional ones after them."""
+    """An object whose listed properties come in the schema's order, and any others after them.
+
+    It has `least` to `most` members. Only one of the others counts towards `least`, since their names may repeat.
+    """
 
     properties: list[tuple[str, JsonValue]]
     required: frozenset[str]
-    additional: JsonValue
+    others: list[tuple[String, JsonValue]]
+    least: int
+    most: int | None
 
     def required_parts(self) -> list[JsonValue]:
-        return [value for name, value in self.properties if name in self.required]
+        """The values of the required properties, and of the shallowest others that it takes to reach `least`."""
+        parts = [value for name, value in self.properties if name in self.required]
+        if len(parts) < self.least:
+            spare = [value for name, value in self.properties if name not in self.required]
+            spare += sorted((value for _, value in self.others), key=lambda value: value.depth)[:1]
+            parts += sorted(spare, key=lambda value: value.depth)[: self.least - len(parts)]
+        return parts
 
     def rule(self, layout: Layout) -> Rule:
-        if any(value.rule(layout) is NOTHING for value in self.required_parts()):
+        if any(layout.level + value.depth > MAX_DEPTH for value in self.required_parts()):
             return NOTHING
-        return layout.enclose("{}", self._members(0, layout), not self.required)
-
-    def _members(self, start: int, layout: Layout) -> Rule:
-        """One or more members, from the property at index `start` on."""
-        options = []
-        for index in range(start, len(self.properties)):
-            name, value = self.properties[index]
-            key = literal(layout.key(name))
-            options.append(sequence(key, value.rule(layout), self._later_members(index + 1, layout)))
-            if name in self.required:
-                return choice(*options)
-        other = sequence(layout.other_key([*self.by_name]), self.additional.rule(layout))
-        return choice(*options, sequence(other, repeat(sequence(layout.separator(), other))))
-
-    def _later_members(self, start: int, layout: Layout) -> Rule:
-        more = sequence(layout.separator(), Lazy(self._members, (start, layout)))
-        if start <= self._last_required:
-            return more
-        if start == len(self.properties) and layout.other_key([*self.by_name]) is NOTHING:
-            return EMPTY
-        return optional(more) if MAX_DEPTH - layout.level >= self._least_depths[start] else EMPTY
+        return layout.enclose("{}", _Members(self, layout).rule(0, 0), not self.required and not self.least)
 
     @cached_property
     def by_name(self) -> dict[str, JsonValue]:
         return dict(self.properties)
 
-    @cached_property
-    def _last_required(self) -> int:
-        return max((index for index, (name, _) in enumerate(self.properties) if name in self.required), default=-1)
+
+class _Trie:
+    """A radix tree of the keys at these `indices`, which ascend. None of the keys begins with another."""
+
+    def __init__(self, keys: list[bytes], indices: list[int]) -> None:
+        self._keys, self.indices = keys, indices
+        under = [keys[index] for index in indices]
+        first, last = min(under, default=b""), max(under, default=b"")
+        self.prefix = bytes(
+            byte for byte, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+        )
 
     @cached_property
-    def _least_depths(self) -> list[float]:
-        """For each index, the depth of the shallowest member from that property on."""
-        depths = [*(value.depth for _, value in self.properties), self.additional.depth]
-        return list(accumulate(reversed(depths), min))[::-1]
+    def children(self) -> "list[_Trie]":
+        groups: dict[int, list[int]] = {}
+        for index in self.indices:
+            groups.setdefault(self._keys[index][len(self.prefix)], []).append(index)
+        return [_Trie(self._keys, group) for group in groups.values()]
+
+
+class _Members:
+    """The rules for an object's members in one layout.
+
+    The properties that may come next are a range of indices. Their keys are read through a trie, so that the cost of a
+    token does not grow with the number of optional properties.
+    """
+
+    def __init__(self, schema: Object, layout: Layout) -> None:
+        self._layout, self._least, self._most = layout, schema.least, schema.most
+        usable = [(name, value) for name, value in schema.properties if layout.level + value.depth <= MAX_DEPTH]
+        self._keys = [layout.key(name).encode() for name, _ in usable]
+        self._values = [value for _, value in usable]
+        self._required = [index for index, (name, _) in enumerate(usable) if name in schema.required]
+        self._trie = _Trie(self._keys, list(range(len(usable))))
+        self._other = choice(
+            *(
+                sequence(layout.other_key(names, [*schema.by_name]), layout.member(value))
+                for names, value in schema.others
+            )
+        )
+
+    def rule(self, start: int, count: int) -> Rule:
+        """One or more members, from the property at index `start` on, after `count` members."""
+        listed, other = self._next(start, count)
+        options = [self._keys_within(self._trie, 0, listed, count)]
+        if other:
+            more = sequence(self._layout.separator(), self._other)
+            options.append(sequence(self._other, repeat(more, 0, remaining(self._most, count + 1))))
+        return choice(*options)
+
+    def _next(self, start: int, count: int) -> tuple[range, bool]:
+        """The indices of the properties that may come next, and whether an unlisted one may."""
+        passed = bisect_left(self._required, start)
+        owed, has_other = len(self._required) - passed, self._other is not NOTHING
+        stop = self._required[passed] + 1 if owed else len(self._keys)
+        if count + owed == self._most:  # There is room only for the required ones.
+            return range(stop - bool(owed), stop), False
+        stop = min(stop, len(self._keys) + has_other + count + 1 - self._least)  # Enough must be left to reach `least`.
+        return range(start, stop), has_other and not owed and count + 1 >= self._least
+
+    def _keys_within(self, node: _Trie, offset: int, allowed: range, count: int) -> Rule:
+        """The allowed keys under a node, from the byte at `offset` on, each with all that follows it."""
+        first, stop = bisect_left(node.indices, allowed.start), bisect_left(node.indices, allowed.stop)
+        if first >= stop:
+            return NOTHING
+        within = range(node.indices[first], node.indices[stop - 1] + 1)
+        if len(within) == 1:
+            return sequence(
+                literals([self._keys[within.start][offset:]]), Lazy(self._from_value, (within.start, count))
+            )
+        return sequence(literals([node.prefix[offset:]]), Lazy(self._branches, (node, within, count)))
+
+    def _branches(self, node: _Trie, allowed: range, count: int) -> Rule:
+        return choice(*(self._keys_within(child, len(node.prefix), allowed, count) for child in node.children))
+
+    def _from_value(self, index: int, count: int) -> Rule:
+        start, count = index + 1, count + 1 if self._most is not None else min(count + 1, self._least)
+        more = sequence(self._layout.separator(), Lazy(self.rule, (start, count)))
+        may_end = count >= self._least and not (self._required and self._required[-1] >= start)
+        rest = choice(more if any(self._next(start, count)) else NOTHING, EMPTY if may_end else NOTHING)
+        return sequence(self._layout.member(self._values[index]), rest)
 
 
 def to_json(value: object) -> str:
@@ -216,100 +288,9 @@ def _name_except(names: frozenset[bytes], state: int) -> Rule:
     if not names:
         return free_text(json_string(), state=state)
     rests = {}
-    for byte, (reached, _) in enumerate(json_string().transitions[state]):
+    for byte in range(256):
+        reached, _ = json_string().step(state, byte)
         tails = frozenset(name[1:] for name in names if name[0] == byte)
         if byte != ord("\\") and b"" not in tails:
             rests[byte] = Lazy(_name_except, (tails, reached)) if tails else free_text(json_string(), state=reached)
     return branch_on_byte(rests)
-
-
-@dataclass(frozen=True)
-class Bound:
-    """A lower bound. An upper bound is stored negated, as a lower bound on the number's negative."""
-
-    value: float
-    exclusive: bool
-
-    def least_integer(self) -> int:
-        return math.floor(self.value) + 1 if self.exclusive else math.ceil(self.value)
-
-    def least_decimal(self) -> int:
-        """The least allowed decimal, times `_SCALE`. It still meets the bound after being rounded to a float."""
-        least = float(max(-2 * _SCALE, min(self.value, 2 * _SCALE)))
-        if least < self.value or (least == self.value and self.exclusive):
-            least = math.nextafter(least, math.inf)
-        return math.ceil(Fraction(repr(least)) * _SCALE)
-
-
-def integer(lower: list[Bound], upper: list[Bound]) -> Rule:
-    low, high = (max([1 - _SCALE, *(bound.least_integer() for bound in side)]) for side in (lower, upper))
-    return choice(_unsigned(max(low, 0), -high, 0), sequence(literal("-"), _unsigned(max(high, 1), -low, 0)))
-
-
-def number(lower: list[Bound], upper: list[Bound]) -> Rule:
-    low, high = (max([1 - _SCALE**2, *(bound.least_decimal() for bound in side)]) for side in (lower, upper))
-    negative = _unsigned(max(high, 0), -low, _MAX_DIGITS) if low < 0 else NOTHING
-    plain = choice(integer(lower, upper), _unsigned(max(low, 0), -high, _MAX_DIGITS), sequence(literal("-"), negative))
-    return plain if lower or upper else sequence(plain, optional(_EXPONENT))
-
-
-def _unsigned(low: int, high: int, places: int) -> Rule:
-    """The numbers from `low / 10**places` to `high / 10**places`, with up to `places` digits after the point."""
-
-    def numeral(value: int) -> str:
-        return f"{value // 10**places}.{value % 10**places:0{places}}" if places else str(value)
-
-    options = []
-    while low <= high:  # one range for each number of digits
-        last = min(high, 10 ** max(len(str(low)), places + 1) - 1)
-        options.append(Lazy(_numerals, (numeral(low), numeral(last))))
-        low = last + 1
-    return choice(*options)
-
-
-def _numerals(low: str, high: str, past_point: bool = False) -> Rule:
-    """The numerals from `low` to `high`, which have the same length and their point in the same place."""
-    if low[0] == ".":
-        return sequence(literal("."), Lazy(_numerals, (low[1:], high[1:], True)))
-
-    def then(low: str, high: str) -> Rule:
-        rest = Lazy(_numerals, (low, high, past_point)) if low else EMPTY
-        return optional(rest) if past_point and not low.strip("0") else rest
-
-    if low[0] == high[0]:
-        return sequence(literal(low[0]), then(low[1:], high[1:]))
-    zeros, nines = ("".join(each if each == "." else digit for each in low[1:]) for digit in "09")
-    first, last = ord(low[0]), ord(high[0])
-    rests = dict.fromkeys(range(first + 1, last), then(zeros, nines))
-    return branch_on_byte(rests | {first: then(low[1:], nines), last: then(zeros, high[1:])})
-
-
-def _two_digits(*values: int) -> Rule:
-    return literals(b"%02d" % value for value in values)
-
-
-def _hex(count: int) -> Rule:
-    return repeat(byte_class(b"0123456789abcdefABCDEF"), count, count)
-
-
-_DASH, _COLON = literal("-"), literal(":")
-_MULTIPLE_OF_4 = _two_digits(*range(4, 100, 4))
-_LEAP_YEAR = choice(sequence(_numerals("00", "99"), _MULTIPLE_OF_4), sequence(_MULTIPLE_OF_4, literal("00")))
-_MONTH_AND_DAY = choice(
-    sequence(_two_digits(1, 3, 5, 7, 8, 10, 12), _DASH, _numerals("01", "31")),
-    sequence(_two_digits(4, 6, 9, 11), _DASH, _numerals("01", "30")),
-    sequence(_two_digits(2), _DASH, _numerals("01", "28")),
-)
-_DATE = choice(sequence(_numerals("0001", "9999"), _DASH, _MONTH_AND_DAY), sequence(_LEAP_YEAR, literal("-02-29")))
-_CLOCK = sequence(_numerals("00", "23"), _COLON, _numerals("00", "59"))
-_FRACTION = sequence(literal("."), repeat(_numerals("0", "9"), 1, 6))
-_OFFSET = choice(literal("Z"), sequence(byte_class(b"+-"), _CLOCK))
-_TIME = sequence(_CLOCK, _COLON, _numerals("00", "59"), optional(_FRACTION), _OFFSET)
-
-# The enforced values of `format`, without their quotes. Dates and times are RFC 3339's, and only real ones match.
-STRING_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": sequence(_DATE, literal("T"), _TIME),
-    "uuid": sequence(_hex(8), _DASH, _hex(4), _DASH, _hex(4), _DASH, _hex(4), _DASH, _hex(12)),
-}

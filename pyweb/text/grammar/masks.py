@@ -15,9 +15,7 @@ from numpy.typing import NDArray
 from pyweb.errors import Unsupported
 from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.grammar.rules import ByteClass, Choice, Concat, FreeText, Lazy, Literals, Repeat, Rule, bitset
-from pyweb.text.grammar.scanners import ENDED, Scanner, remaining
-
-_Integers = NDArray[np.int32]
+from pyweb.text.grammar.scanners import ENDED, Integers, Scanner, remaining
 
 _END = 0xFF  # the separator after each token; valid UTF-8 never has this byte
 _ENTRY_BYTES = 700  # a generous overhead for a cache entry: its key, the rules it keeps alive, its arrays' objects
@@ -26,7 +24,7 @@ _ENTRY_BYTES = 700  # a generous overhead for a cache entry: its key, the rules 
 class Suffixes:
     """A group of partly parsed tokens, as the position in `TokenBytes.data` of each one's next byte."""
 
-    def __init__(self, positions: _Integers, data: NDArray[np.uint8]) -> None:
+    def __init__(self, positions: Integers, data: NDArray[np.uint8]) -> None:
         self.positions = positions
         self.next = data[positions]
         self.first_bytes = bitset(np.flatnonzero(np.bincount(self.next)).tolist())
@@ -48,7 +46,7 @@ class TokenBytes:
     def __getitem__(self, token: int) -> bytes:
         return self._text[self._starts[token] : self._ends[token]] if 0 <= token < len(self._ends) else b""
 
-    def ids(self, suffixes: Suffixes) -> _Integers:
+    def ids(self, suffixes: Suffixes) -> Integers:
         return self._token_at[suffixes.positions]
 
     def step(self, suffixes: Suffixes, members: int) -> list[Suffixes]:
@@ -63,20 +61,19 @@ class TokenBytes:
 
         Returns groups of (state reached, characters added, tokens), so that one scan serves every limit on the length.
         """
-        transitions, additions = scanner.table[..., 0].ravel(), scanner.table[..., 1].ravel()
         positions, byte = suffixes.positions, suffixes.next
         states, added = np.full_like(positions, state), np.zeros_like(positions)
         found_positions, found_keys = [], []
         while len(positions):
-            transition = states * 256 + byte
-            positions, states, added = positions + 1, transitions[transition], added + additions[transition]
+            states, more = scanner.step_all(states, byte)
+            positions, added = positions + 1, added + more
             byte = self.data[positions]
             ended = byte == _END
             alive = (states > ENDED) & ~ended
             stopped = np.flatnonzero((states >= ENDED) & ~alive)
             found_positions.append(positions[stopped])
             # One sort key packs the characters added, the state, and whether the token has ended.
-            found_keys.append((added[stopped] * len(scanner.transitions) + states[stopped]) * 2 + ended[stopped])
+            found_keys.append((added[stopped] * scanner.size + states[stopped]) * 2 + ended[stopped])
             kept = np.flatnonzero(alive)
             positions, states, added, byte = positions[kept], states[kept], added[kept], byte[kept]
 
@@ -85,7 +82,7 @@ class TokenBytes:
         positions, keys = np.concatenate(found_positions)[order], keys[order]
         groups = []
         for start, stop in pairwise([*np.flatnonzero(np.diff(keys, prepend=-1)).tolist(), len(keys)]):
-            characters, reached = divmod(int(keys[start]) // 2, len(scanner.transitions))
+            characters, reached = divmod(int(keys[start]) // 2, scanner.size)
             groups.append((reached, characters, Suffixes(positions[start:stop], self.data)))
         return groups
 

@@ -84,7 +84,7 @@ class FreeText(Rule):
 
     @_cached
     def nullable(self) -> bool:
-        return self.scanner.open_ended
+        return self.scanner.may_stop(self.state)
 
     @_cached
     def first_bytes(self) -> int:

@@ -1,10 +1,14 @@
 """Small DFAs that read free text and count its characters: the inside of a JSON string, or text up to a terminator."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.integer[Any]]
 
 DEAD, ENDED, START = 0, 1, 2  # the states that every scanner has: the text is rejected, is complete, or has not begun
 
@@ -13,50 +17,83 @@ _Progress = tuple[frozenset[_Pattern], bytes]  # how the current character may g
 _Position = TypeVar("_Position", bound=Hashable)
 
 
-class Scanner:
-    """A DFA over bytes: `transitions[state][byte]` is the next state, and how many characters that adds to the text.
+class Scanner(ABC):
+    """A DFA over bytes, with `size` states, that also counts the characters of the text."""
 
-    It is built by following `move` from `start`. An `open_ended` scanner's text may stop anywhere.
-    """
+    size: int
+
+    @abstractmethod
+    def step(self, state: int, byte: int) -> tuple[int, int]:
+        """The next state, and how many characters that adds to the text."""
+
+    @abstractmethod
+    def step_all(self, states: Integers, byte: Integers) -> tuple[Integers, Integers]:
+        """`step` for many texts at once."""
+
+    @abstractmethod
+    def may_stop(self, state: int) -> bool:
+        """Whether the text may stop here, though it could also go on."""
+
+    @abstractmethod
+    def can_end(self, state: int, least: int, most: int | None) -> bool:
+        """Whether the text can be completed from `state` with `least` to `most` more characters."""
+
+    @lru_cache(4096)  # noqa: B019 - it is bounded
+    def next_bytes(self, state: int, least: int, most: int | None) -> int:
+        """A bitset of the bytes after which the text can still be completed."""
+        return sum(
+            members
+            for (reached, added), members in self._bytes_by_move(state).items()
+            if self.can_end(reached, least - added, remaining(most, added))
+        )
+
+    @lru_cache(1024)  # noqa: B019 - it is bounded
+    def _bytes_by_move(self, state: int) -> dict[tuple[int, int], int]:
+        groups: dict[tuple[int, int], int] = {}
+        for byte in range(256):
+            move = self.step(state, byte)
+            groups[move] = groups.get(move, 0) | 1 << byte
+        return groups
+
+
+class _TableScanner(Scanner):
+    """A scanner that is built by following `move` from `start`. An `open_ended` one's text may stop anywhere."""
 
     def __init__(
         self, start: _Position, move: Callable[[_Position, int], tuple[_Position | int, int]], open_ended: bool = False
     ) -> None:
-        self.open_ended = open_ended
+        self._open_ended = open_ended
         states: dict[Hashable, int] = {DEAD: DEAD, ENDED: ENDED, start: START}
         positions = [start]
-        self.transitions = [[(DEAD, 0)] * 256] * START
+        self._transitions = [[(DEAD, 0)] * 256] * START
         for position in positions:
             row = [move(position, byte) for byte in range(256)]
             for reached, _ in row:
                 if not isinstance(reached, int) and reached not in states:
                     states[reached] = len(states)
                     positions.append(reached)
-            self.transitions.append([(states[reached], added) for reached, added in row])
-        self.table = np.array(self.transitions, np.int32)
-        self._bytes_by_move: list[dict[tuple[int, int], int]] = [{} for _ in self.transitions]
-        for groups, transitions in zip(self._bytes_by_move, self.transitions, strict=True):
-            for byte, each in enumerate(transitions):
-                groups[each] = groups.get(each, 0) | 1 << byte
-        self._ample_room = int(self.table[..., 1].max()) + 1
+            self._transitions.append([(states[reached], added) for reached, added in row])
+        self.size = len(self._transitions)
+        self._reached, self._added = np.array(self._transitions, np.int32).reshape(-1, 2).T.copy()
+        self._ample_room = int(self._added.max()) + 1
+
+    def step(self, state: int, byte: int) -> tuple[int, int]:
+        return self._transitions[state][byte]
+
+    def step_all(self, states: Integers, byte: Integers) -> tuple[Integers, Integers]:
+        moves = states * 256 + byte
+        return self._reached.take(moves), self._added.take(moves)
+
+    def may_stop(self, state: int) -> bool:
+        return self._open_ended
 
     def can_end(self, state: int, least: int, most: int | None) -> bool:
-        """Whether the text can be completed from `state` with `least` to `most` more characters."""
         if state == DEAD or (most is not None and most < 0):
             return False
         if state == ENDED:
             return least <= 0
         # Given enough room to abandon a half-written terminator, the text can reach any length.
         return most is None or most > self._ample_room or self.next_bytes(state, least, most) != 0
-
-    @lru_cache(4096)  # noqa: B019 - it is bounded, and scanners are few
-    def next_bytes(self, state: int, least: int, most: int | None) -> int:
-        """A bitset of the bytes after which the text can still be completed."""
-        return sum(
-            members
-            for (reached, added), members in self._bytes_by_move[state].items()
-            if self.can_end(reached, least - added, remaining(most, added))
-        )
 
 
 def remaining(most: int | None, used: int) -> int | None:
@@ -107,7 +144,7 @@ def json_string() -> Scanner:
         rest = _advance(expected, byte)
         return _JSON_CHARACTER if () in rest else rest or DEAD, int(between)
 
-    return Scanner(_JSON_CHARACTER, move)
+    return _TableScanner(_JSON_CHARACTER, move)
 
 
 @lru_cache(128)
@@ -128,4 +165,4 @@ def terminator_scanner(terminator: bytes, once_found: int) -> Scanner:
             added, held = added + (held[0] not in _CONTINUATION), held[1:]
         return (_CHARACTER if () in rest else rest, held), added
 
-    return Scanner((_CHARACTER, b""), move, open_ended=once_found == DEAD)
+    return _TableScanner((_CHARACTER, b""), move, open_ended=once_found == DEAD)

@@ -12,8 +12,9 @@ from urllib.parse import unquote
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text.grammar.keywords import Keywords
+from pyweb.text.grammar.schema import Enforce
 from pyweb.text.limits import MAX_TOOLS, check_count, check_nested_size, mapping_as_dict
-from pyweb.text.tools.hints import hint_schema, parameter_hint
+from pyweb.text.tools.hints import as_schema, hint_schema, parameter_hint
 
 # The parts of a Google-style docstring.
 _HEADING = re.compile(r"^(Args|Arguments|Returns|Yields|Raises|Examples?):[ \t]*$", re.MULTILINE)
@@ -28,6 +29,7 @@ class Tool:
     name: str
     parameters: dict[str, Any]  # the JSON Schema of its arguments
     definition: dict[str, Any]  # in OpenAI's form, for the chat template
+    enforce: Enforce = "all"
 
     @property
     def strict(self) -> bool:
@@ -44,9 +46,9 @@ class ToolSet:
     """Whether every call is held to its schema, even if no tool asks for that."""
 
 
-def as_tool_set(tools: object, choice: object) -> ToolSet | None:
+def as_tool_set(tools: object, choice: object, enforce: Enforce = "all") -> ToolSet | None:
     """Validates `tools` and `tool_choice`. Returns None if the model may call nothing."""
-    named = _by_name(() if tools is None else tools)
+    named = _by_name(() if tools is None else tools, enforce)
     match choice:
         case None | "auto":
             return ToolSet(named, []) if named else None
@@ -64,18 +66,24 @@ def as_tool_set(tools: object, choice: object) -> ToolSet | None:
     raise BadArgument(f'tool_choice must be "auto", "none", "required", a name or {_EXAMPLE}, not {choice!r:.60}')
 
 
-def _by_name(tools: object) -> dict[str, Tool]:
+def _by_name(tools: object, enforce: Enforce) -> dict[str, Tool]:
     if not isinstance(tools, Sequence) or isinstance(tools, str | bytes):
         raise BadArgument(f"tools must be a list of definitions or functions, not {type(tools).__name__}")
     check_count(len(tools), MAX_TOOLS, "tools")
     check_nested_size(list(tools), "tools")
     named: dict[str, Tool] = {}
     for index, given in enumerate(tools):
-        definition = {"type": "function", "function": describe(given)} if callable(given) else given
-        tool = _tool(_copy(definition, f"tools[{index}]"), f"tools[{index}]")
+        tool = _tool(_copy(_as_definition(given), f"tools[{index}]"), f"tools[{index}]", enforce)
         if named.setdefault(tool.name, tool) is not tool:
             raise BadArgument(f"two tools are named {tool.name:.60}; rename one")
     return named
+
+
+def _as_definition(given: Any) -> object:
+    match given:
+        case {"function": {"parameters": type() as parameters} as function}:
+            return {**given, "function": {**function, "parameters": as_schema(parameters)}}
+    return {"type": "function", "function": describe(given)} if callable(given) else given
 
 
 def _copy(definition: object, where: str) -> Any:
@@ -86,12 +94,12 @@ def _copy(definition: object, where: str) -> Any:
         raise BadArgument(f"{where} may hold only what JSON can ({error}); convert it first") from None
 
 
-def _tool(definition: Any, where: str) -> Tool:
+def _tool(definition: Any, where: str, enforce: Enforce) -> Tool:
     match definition:
         case {"type": "function", "function": {"name": str(name)} as function}:
             if not NAME.fullmatch(name):
                 raise BadArgument(f"{where} is named {name!r:.60}; use only letters, digits and _ . : / -")
-            return Tool(name, _parameters(function.get("parameters"), where), definition)
+            return Tool(name, _parameters(function.get("parameters"), where), definition, enforce)
         case {"type": str(kind)} if kind != "function":
             raise Unsupported(f"{where} has the type {kind!r:.40}, but pyweb's tools are functions; use {_EXAMPLE}")
     raise BadArgument(f"{where} must be a function, or look like {_EXAMPLE}")
@@ -176,7 +184,7 @@ def _property(function: Callable[..., Any], declared: inspect.Parameter, note: s
         hint = parameter_hint(function, declared, include_extras=True)
     except (NameError, AttributeError, SyntaxError, TypeError) as error:
         raise BadArgument(f"the type hint of {where} cannot be read ({error}); use names its module defines") from None
-    schema = hint_schema(hint, where)
+    schema = hint_schema(hint, where, f"#/properties/{declared.name}")
     if choices := _CHOICES.search(note):
         schema["enum"], note = _parse_choices(choices[1], where), note[: choices.start()]
     return schema | ({"description": note} if note else {})

@@ -12,8 +12,9 @@ from typing import Any
 from pyweb.errors import Unsupported
 from pyweb.text.grammar.derivatives import not_starting_with
 from pyweb.text.grammar.json_rules import JsonValue, Layout, to_json
-from pyweb.text.grammar.rules import NOTHING, Rule, byte_class, choice, literal, repeat, sequence, text_until
+from pyweb.text.grammar.rules import NOTHING, Rule, byte_class, choice, literal, repeat, sequence
 from pyweb.text.grammar.schema import compiled
+from pyweb.text.grammar.strings import String
 from pyweb.text.tools.definitions import NAME, Tool
 from pyweb.text.tools.formats import PYTHON_WORDS, Call, CallFormat, only_object, python_words, read_json
 
@@ -58,7 +59,7 @@ class Gemma4(_Dialect):
         return [(name, arguments)] if NAME.fullmatch(name) else []
 
     def rule(self, tool: Tool) -> Rule:
-        arguments = compiled(json.loads(json.dumps(tool.parameters, sort_keys=True)), _GemmaLayout.whole)
+        arguments = compiled(json.loads(json.dumps(tool.parameters, sort_keys=True)), _GemmaLayout.whole, tool.enforce)
         return sequence(literal(f"{self.tags[0]}call:{tool.name}"), arguments, literal(self.tags[1]))
 
 
@@ -74,18 +75,14 @@ class _GemmaLayout(Layout):
     def key(self, name: str) -> str:
         return f"{name}:" if re.fullmatch(_WORD, name) else f"{_QUOTE}{name}{_QUOTE}:"
 
-    def other_key(self, listed: list[str]) -> Rule:
-        return NOTHING if listed else sequence(_WORD_RULE, literal(":"))
+    def other_key(self, names: String, listed: list[str]) -> Rule:
+        return NOTHING if listed or names != String() else sequence(_WORD_RULE, literal(":"))
 
     def scalars(self, value: JsonValue) -> Rule:
         if value.constants:
             return choice(*(literal(self._written(each)) for each in value.constants))
         unquoted = not_starting_with(value.scalars, b'"')
-        if not value.string:
-            return unquoted
-        least, most, format = value.string
-        rest = sequence(format, literal(_QUOTE)) if format else text_until(_QUOTE, least, most)
-        return choice(unquoted, sequence(literal(_QUOTE), rest))
+        return choice(unquoted, sequence(literal(_QUOTE), value.string.until(_QUOTE)) if value.string else NOTHING)
 
     def _written(self, constant: Any) -> str:
         match constant:
@@ -128,7 +125,7 @@ class Lfm(_Dialect):
         return [*zip(listed[::2], listed[1::2], strict=True)] if alternates else []
 
     def rule(self, tool: Tool) -> Rule:
-        arguments = compiled(tool.parameters, _KeywordLayout.whole)
+        arguments = compiled(tool.parameters, _KeywordLayout.whole, tool.enforce)
         return sequence(literal(f"{self.tags[0]}[{tool.name}"), arguments, literal(f"]{self.tags[1]}"))
 
 
@@ -152,8 +149,8 @@ class _KeywordLayout(Layout):
     def key(self, name: str) -> str:
         return f"{name}="
 
-    def other_key(self, listed: list[str]) -> Rule:
-        return NOTHING if listed else sequence(_WORD_RULE, literal("="))
+    def other_key(self, names: String, listed: list[str]) -> Rule:
+        return NOTHING if listed or names != String() else sequence(_WORD_RULE, literal("="))
 
     def scalars(self, value: JsonValue) -> Rule:
         return choice(value.scalars, python_words(value.scalars))

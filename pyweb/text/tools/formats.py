@@ -5,14 +5,16 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text.grammar.derivatives import accepts, not_starting_with
-from pyweb.text.grammar.json_rules import JsonValue, Object, to_json
+from pyweb.text.grammar.json_rules import JsonValue, Layout, Object, to_json
 from pyweb.text.grammar.keywords import Keywords
-from pyweb.text.grammar.rules import Rule, choice, literal, optional, sequence, text_until
+from pyweb.text.grammar.rules import EMPTY, NOTHING, Rule, choice, literal, optional, sequence
 from pyweb.text.grammar.schema import compiled, json_value, read_schema
+from pyweb.text.grammar.strings import String
 from pyweb.text.tools.definitions import NAME, Tool, alternatives
 from pyweb.text.tools.hints import TYPE_NAMES
 
@@ -154,13 +156,15 @@ class Qwen35(CallFormat):
         root = tools[name].parameters if name in tools else {}
         if not constrained:
             return [(name, {key: _read_unconstrained(text, _schemas_of(key, root)) for key, text in written.items()})]
-        values = only_object(read_schema(root)).by_name
+        values = only_object(read_schema(root, tools[name].enforce)).by_name
         if not written.keys() <= values.keys():
             return []
         return [(name, {key: _read_constrained(text, values[key]) for key, text in written.items()})]
 
     def rule(self, tool: Tool) -> Rule:
-        return sequence(literal(f"{_OPEN}\n<function={tool.name}>\n"), compiled(tool.parameters, _rest_of_call))
+        return sequence(
+            literal(f"{_OPEN}\n<function={tool.name}>\n"), compiled(tool.parameters, _TaggedLayout.whole, tool.enforce)
+        )
 
 
 class Mistral(CallFormat):
@@ -186,7 +190,7 @@ class Mistral(CallFormat):
         return [(name.strip(), arguments)] if NAME.fullmatch(name.strip()) and isinstance(arguments, dict) else []
 
     def rule(self, tool: Tool) -> Rule:
-        return sequence(literal(_TOOL_CALLS + tool.name + _ARGS), json_value(tool.parameters))
+        return sequence(literal(_TOOL_CALLS + tool.name + _ARGS), json_value(tool.parameters, tool.enforce))
 
 
 def without_space(text: str) -> str:
@@ -234,7 +238,9 @@ def _read_call(text: str, key: str) -> Call | None:
 
 
 def _call_rule(tool: Tool, key: str) -> Rule:
-    return sequence(literal(f'{{"name": "{tool.name}", "{key}": '), json_value(tool.parameters), literal("}"))
+    return sequence(
+        literal(f'{{"name": "{tool.name}", "{key}": '), json_value(tool.parameters, tool.enforce), literal("}")
+    )
 
 
 def python_words(rule: Rule) -> Rule:
@@ -248,9 +254,7 @@ def _unquoted_rule(value: JsonValue, end: str) -> Rule:
     rules = [sequence(choice(unquoted, python_words(unquoted)), literal(end))]
     for leaf in value.leaves():
         rules += [literal(text + end) for text in leaf.constants if isinstance(text, str)]
-        if string := leaf.string:
-            least, most, format = string
-            rules.append(sequence(format, literal(end)) if format else text_until(end, least, most))
+        rules += [leaf.string.until(end)] if leaf.string else []
     return choice(*rules)
 
 
@@ -291,14 +295,31 @@ def _types(option: Keywords) -> list[str]:
     return [name for name in names if name in listed]
 
 
-def _rest_of_call(arguments: JsonValue) -> Rule:
-    schema, parts = only_object(arguments), []
-    for key, value in schema.properties:
-        if not re.fullmatch(_NAME, key):
-            raise Unsupported(f"this model cannot write the name of the parameter {key!r:.60}; rename it")
-        part = sequence(literal(f"<parameter={key}>\n"), _unquoted_rule(value, end="\n</parameter>"), literal("\n"))
-        parts.append(part if key in schema.required else optional(part))
-    return sequence(*parts, literal(f"</function>\n{_CLOSE}"))
+@dataclass(frozen=True)
+class _TaggedLayout(Layout):
+    """Qwen3.5's parameters, each between its own tags, and then the end of the call."""
+
+    @classmethod
+    def whole(cls, arguments: JsonValue) -> Rule:
+        schema = only_object(arguments)
+        if odd := [name for name in schema.by_name if not re.fullmatch(_NAME, name)]:
+            raise Unsupported(f"this model cannot write the name of the parameter {odd[0]!r:.60}; rename it")
+        return schema.rule(cls(1, 0))
+
+    def enclose(self, brackets: str, members: Rule, allow_empty: bool) -> Rule:
+        return sequence(optional(members) if allow_empty else members, literal(f"</function>\n{_CLOSE}"))
+
+    def separator(self) -> Rule:
+        return EMPTY
+
+    def key(self, name: str) -> str:
+        return f"<parameter={name}>\n"
+
+    def other_key(self, names: String, listed: list[str]) -> Rule:
+        return NOTHING
+
+    def member(self, value: JsonValue) -> Rule:
+        return sequence(_unquoted_rule(value, end="\n</parameter>"), literal("\n"))
 
 
 def only_object(arguments: JsonValue) -> Object:

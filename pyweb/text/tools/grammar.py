@@ -4,14 +4,27 @@ from collections.abc import Iterable
 
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text.grammar.derivatives import derivative, not_starting_with
-from pyweb.text.grammar.rules import SPACE, Rule, choice, literal, optional, repeat, sequence, text_until, text_without
+from pyweb.text.grammar.rules import (
+    EMPTY,
+    SPACE,
+    Rule,
+    choice,
+    literal,
+    optional,
+    repeat,
+    sequence,
+    text_until,
+    text_without,
+)
 from pyweb.text.reasoning import CLOSE, OPEN, Part
+from pyweb.text.structure import Structure
 from pyweb.text.tools.definitions import Tool, ToolSet
 from pyweb.text.tools.formats import CallFormat
 
 
-def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[CallFormat, ToolSet] | None) -> Rule | None:
-    """Combines a schema's rule (`answer`), tool calls and reasoning. Returns None if nothing constrains the reply."""
+def reply_rule(begins_in: Part, structure: Structure | None, calling: tuple[CallFormat, ToolSet] | None) -> Rule | None:
+    """Combines the answer's structure, tool calls and reasoning. Returns None if nothing constrains the reply."""
+    answer = structure.rule if structure else None
     if calling:
         format, tool_set = calling
         if tool_set.required:
@@ -26,9 +39,11 @@ def reply_rule(begins_in: Part, answer: Rule | None, calling: tuple[CallFormat, 
         return None
     if begins_in == "reasoning":
         return sequence(text_until(CLOSE), SPACE, answer)
+    # White space before an answer is dropped only after reasoning. It does no harm to JSON, but would to a regex.
+    lead = SPACE if structure is None or structure.is_json else EMPTY
     if begins_in == "undecided":
-        return sequence(optional(sequence(SPACE, literal(OPEN), text_until(CLOSE))), SPACE, answer)
-    return sequence(SPACE, answer)
+        lead = choice(lead, sequence(SPACE, literal(OPEN), text_until(CLOSE), SPACE))
+    return sequence(lead, answer)
 
 
 def _any_call(format: CallFormat, tools: Iterable[Tool]) -> Rule:

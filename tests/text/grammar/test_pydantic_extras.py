@@ -11,8 +11,9 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from pyweb.text.grammar import as_schema, json_value
+from pyweb.text.grammar import json_value
 from pyweb.text.grammar.derivatives import accepts
+from pyweb.text.tools.hints import as_schema
 from tests.text.grammar.support import walk
 
 

@@ -7,9 +7,10 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from pyweb.errors import BadArgument, Unsupported
-from pyweb.text.grammar import as_schema, json_value
+from pyweb.text.grammar import json_value
 from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.grammar.rules import NOTHING
+from pyweb.text.tools.hints import as_schema
 from tests.text.grammar.support import accepts
 
 
@@ -47,7 +48,7 @@ def test_what_counts_as_a_schema():
 
     assert as_schema(True) is True
     assert accepts(json_value(as_schema(MappingProxyType({"items": MappingProxyType({"const": 1})}))), "[1]")
-    for wrong in ['{"type": "string"}', None, 1, dict, Part(name="a", share=1), Opaque]:
+    for wrong in ['{"type": "string"}', None, 1, complex, Part(name="a", share=1), Opaque]:
         with pytest.raises(BadArgument, match=r"(?i)schema"):
             as_schema(wrong)
 
@@ -73,26 +74,20 @@ def doubled(times):
 @pytest.mark.parametrize(
     ("schema", "error", "words"),
     [
-        ({"properties": {"to": {"format": "email"}}}, Unsupported, "'format' at '#/properties/to'"),
-        ({"format": "date", "maxLength": 4}, Unsupported, "'maxLength'"),
-        ({"oneOf": [tagged({"const": 1}), tagged({"enum": [2, 1.0]})]}, Unsupported, "'oneOf' at '#'"),
-        ({"oneOf": [tagged({"const": 1}), tagged({"type": "integer"})]}, Unsupported, "'oneOf'"),
-        (
-            {"oneOf": [tagged({"const": 1}), tagged({"const": 2}) | {"type": ["object", "null"]}]},
-            Unsupported,
-            "'oneOf'",
-        ),
-        ({"oneOf": [tagged({"const": 1}), {"type": "object"}]}, Unsupported, "'oneOf'"),
-        ({"oneOf": [tagged({"const": 1}), {"minLength": 2, "maxLength": 1}]}, Unsupported, "'oneOf'"),
+        ({"properties": {"to": {"format": "regex"}}}, Unsupported, "'format' at '#/properties/to'"),
+        ({"format": "date", "maxLength": 4}, BadArgument, "no value"),
+        ({"oneOf": [{"format": "date"}, {"format": "email"}]}, Unsupported, "use anyOf"),
+        ({"oneOf": [{"properties": {"a": {"const": 1}}}, tagged({"const": 1})]}, Unsupported, "'#/oneOf/1'"),
+        ({"type": "integer", "not": {"multipleOf": 2}}, Unsupported, "'#/not'"),
         ({"oneOf": [{"$ref": "#"}]}, BadArgument, "to itself"),
-        ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"pattern": "x"}}}, Unsupported, "'pattern' at '#/$defs/a'"),
-        ({"oneOf": [{}]}, Unsupported, "use anyOf"),
+        ({"not": {"$ref": "#"}}, BadArgument, "to itself"),
+        ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"pattern": r"(a)\1"}}}, Unsupported, "at '#/$defs/a'"),
         ({"uniqueItems": True}, Unsupported, "'uniqueItems'"),
-        ({"allOf": [{}, {}]}, Unsupported, "'allOf'"),
-        ({"anyOf": [{}], "type": "string"}, Unsupported, "'type' at '#' is not enforced beside 'anyOf'"),
-        ({"enum": ["a"], "minLength": 2}, Unsupported, "'minLength'"),
-        ({"items": {"$ref": "#", "maxItems": 1}}, Unsupported, "'maxItems' at '#/items'"),
-        ({"items": {"$id": "other"}}, Unsupported, "'$id'"),
+        ({"contains": {}}, Unsupported, 'enforce="supported"'),
+        ({"multipleOf": 0.01}, Unsupported, "'multipleOf'"),
+        ({"minProperties": 2}, Unsupported, "'minProperties'"),
+        ({"$schema": "http://json-schema.org/draft-03/schema#"}, Unsupported, "draft 3"),
+        ({"dependentRequired": {f"a{index}": [f"b{index}"] for index in range(30)}}, Unsupported, "too many cases"),
         ({"$ref": "other.json#/a"}, Unsupported, "not a path within"),
         ({"$ref": "#/$defs/missing"}, BadArgument, "points at nothing"),
         ({"$ref": "#"}, BadArgument, "to itself"),
@@ -108,7 +103,9 @@ def doubled(times):
         ({"required": True}, BadArgument, "'required'"),
         ({"maxItems": -1}, BadArgument, "'maxItems'"),
         ({"exclusiveMinimum": True}, BadArgument, "'exclusiveMinimum'"),
-        ({"items": [{}]}, BadArgument, "'items'"),
+        ({"multipleOf": 0}, BadArgument, "'multipleOf'"),
+        ({"items": {"pattern": "(a"}}, BadArgument, "'pattern' at '#/items'"),
+        ({"items": 1}, BadArgument, "'items'"),
         ({"properties": {"a\n": "string"}}, BadArgument, "'#/properties/a\\n'"),
         ({"const": float("nan")}, BadArgument, "not finite"),
         ({"const": "\ud800"}, BadArgument, "not JSON"),

@@ -153,4 +153,4 @@ def test_whatever_bare_value_the_grammar_allows_is_read_as_a_valid_one(schema, a
 
 def test_a_keyword_that_is_not_enforced_is_named():
     with pytest.raises(Unsupported, match="pattern"):
-        rule_of(tool("f", a={"type": "string", "pattern": "^a"}))
+        rule_of(tool("f", a={"type": "string", "pattern": "(?<=a)"}))

@@ -58,4 +58,4 @@ def test_whatever_call_the_masks_allow_is_valid(format):
 
 def test_a_tool_that_cannot_be_enforced_is_named():
     with pytest.raises(Unsupported, match=r"tool g, .*pattern"):
-        rule_for(QWEN35, tool("g", a={"pattern": "^a"}))
+        rule_for(QWEN35, tool("g", a={"pattern": "(?<=a)"}))
