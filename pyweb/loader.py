@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from pyweb import host, models
 from pyweb.engine.engine import Engine
-from pyweb.engine.settings import checked_progress, whole_number
+from pyweb.engine.settings import checked_progress, default_sampling, whole_number
 from pyweb.errors import BadArgument, LoadError, Unsupported
 from pyweb.host.protocols import Device, Folder
 from pyweb.model import Model
@@ -95,7 +95,9 @@ async def load(
         opened, parts = await opening, await reading
         if device == "auto" and opened.capabilities.kind == "cpu":
             _LOG.warning("No GPU found, so the model runs on the CPU; for speed, %s.", host.DRIVER_ADVICE)
-        return await _start(parts, opened, report)
+        model = await _start(parts, opened, report)
+        model._engine.start_warm_up(default_sampling(parts.pack.generation_config))
+        return model
     except BaseException:
         reading.cancel()
         outcome, _ = await asyncio.gather(opening, reading, return_exceptions=True)

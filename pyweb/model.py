@@ -140,7 +140,7 @@ class Model:
     ) -> Floats:
         """The texts' embeddings, as float32 `[texts, width]`. The model must be a sentence-transformers one.
 
-        Every text is checked before any is embedded.
+        The texts are checked ahead of the work on them, so a bad one is refused at once, before any progress.
 
         Args:
             progress: Called with `"embed", done, total` as texts are finished.
@@ -228,8 +228,7 @@ class Model:
             raise Unsupported(f"{self.info.name} is a reranker, which embeds nothing; use rerank")
         self._check_process()
         progress = checked_progress(progress)
-        prepared = await self._texts.texts(texts, kind, prefix, truncate)
-        return await self._embedder.embed(prepared, progress), sum(len(text.tokens) for text in prepared)
+        return await self._embedder.embed(self._texts.texts(texts, kind, prefix, truncate), progress)
 
     async def _rerank(
         self, query: str, documents: Iterable[str], progress: Progress | None, truncate: bool
@@ -239,8 +238,8 @@ class Model:
             raise Unsupported(f"{self.info.name} is not a reranker; use a cross-encoder, such as {DEFAULT_RERANKER}")
         self._check_process()
         progress = checked_progress(progress)
-        pairs = await self._texts.pairs(query, documents, truncate)
-        return (await self._embedder.embed(pairs, progress))[:, 0], sum(len(pair.tokens) for pair in pairs)
+        scores, tokens = await self._embedder.embed(self._texts.pairs(query, documents, truncate), progress)
+        return scores[:, 0], tokens
 
     def _stream(
         self, text: str, tokens: list[int], settings: Settings, end_tokens: frozenset[int] | None = None

@@ -40,11 +40,14 @@ export function openTokenizer(library, bytes) {
   // An added token that is looked for in normalized text also decodes to its normalized form.
   const spellings = new Map([...tokenizer.added_tokens_map].map(([spelling, token]) => [token.id, spelling]));
   const special = new Set(tokenizer.all_special_ids);
+  const encode = (text, addSpecial) => tokenizer.encode(text, { add_special_tokens: addSpecial }).ids;
   return {
     size: tokenizer.model.vocab.length,
     addedTokens: JSON.stringify(tokenizer.added_tokens.map(({ id, content }) => [id, content, special.has(id)])),
     decoder: JSON.stringify(definition.decoder ?? null),
-    encode: (text, addSpecial) => tokenizer.encode(text, { add_special_tokens: addSpecial }).ids,
+    encode,
+    // Lists cross to and from Python fastest as JSON.
+    encodeBatch: (texts, addSpecial) => JSON.stringify(JSON.parse(texts).map((text) => encode(text, addSpecial))),
     encodePair(first, second) {
       const { ids, token_type_ids } = tokenizer.encode(first, { text_pair: second, return_token_type_ids: true });
       // With no template, the native library still gives the second text the type 1.

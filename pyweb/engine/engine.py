@@ -16,16 +16,18 @@ from pyweb.engine.scheduler import Batch, Scheduler
 from pyweb.engine.sequence import Sequence
 from pyweb.engine.speculation import StepCost
 from pyweb.engine.upload import Weights, upload
+from pyweb.engine.warm_up import WarmUp
 from pyweb.errors import DeviceError, Error
 from pyweb.host.protocols import Device
 from pyweb.models import Blueprint, Network
 from pyweb.nn import ops
 from pyweb.nn.graph import Workspace, ceil_div
-from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, PAGE
+from pyweb.nn.ops.sampler import Sampling, Stages
+from pyweb.nn.step import MAX_SEQUENCES, PAGE, USUAL_ROWS
 from pyweb.results import Progress
 from pyweb.weights.formats import Floats
 
-_CHUNK_ROWS = {"hardware": MAX_ROWS, "software": 32, "cpu": 128}
+_CHUNK_ROWS = {"hardware": USUAL_ROWS, "software": 32, "cpu": 128}
 """The rows of a prefill step. Nothing overtakes a step, so slow devices get small ones."""
 
 
@@ -37,6 +39,13 @@ class EngineLock:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = asyncio.Lock()
         self._worker: asyncio.Task[None] | None = None
+        self._released_at = time.perf_counter()
+
+    def idle_seconds(self) -> float:
+        """How long the device has gone unused. Seen from another event loop than its user's, it is never idle."""
+        busy = self._lock.locked() or (self._worker and not self._worker.done())
+        foreign = self._loop not in (None, asyncio.get_running_loop())
+        return 0.0 if busy or foreign else time.perf_counter() - self._released_at
 
     def check_open(self) -> None:
         if self.closed:
@@ -46,7 +55,10 @@ class EngineLock:
     async def take(self) -> AsyncIterator[None]:
         self._check_loop()
         async with self._lock:
-            yield
+            try:
+                yield
+            finally:
+                self._released_at = time.perf_counter()
 
     def keep_running(self, work: Callable[[], Awaitable[None]]) -> None:
         """Starts a task that does `work` under the lock, unless it is still running."""
@@ -87,6 +99,7 @@ class Engine:
         self._runner = Runner(workspace.device, programs)
         self._sent: deque[_Sent] = deque()
         self._received_at = 0.0
+        self.warm_up: WarmUp | None = None
 
     @classmethod
     async def start(
@@ -115,8 +128,15 @@ class Engine:
             workspace.close()  # whoever catches the error may want the memory for a smaller model
             raise
 
+    def start_warm_up(self, sampling: Sampling) -> None:
+        """A software adapter has none, since it would compile on the cores that its user's other work needs."""
+        if self.workspace.device.capabilities.kind == "hardware":
+            self.warm_up = WarmUp(self.programs.likely(Stages.of([sampling])), self.lock.idle_seconds)
+
     async def close(self) -> None:
         self.lock.closed = True
+        if self.warm_up:
+            await self.warm_up.stop()
         async with self.lock.take():
             if self.workspace.allocated_bytes:
                 self.workspace.close()
@@ -158,6 +178,13 @@ class Engine:
         async with aclosing(self.generate(sequence)) as nothing:
             await anext(nothing, None)
         return sequence.logits
+
+    def resize_steps(self, rows: int, seconds: float) -> None:
+        """Chooses the size of the next steps of prompts or texts, after one of `rows` came back in `seconds`."""
+        if rows > USUAL_ROWS // 2 and self.scheduler.chunk_rows >= USUAL_ROWS:
+            affordable = rows * self.pace.longest_step / max(seconds, 1e-6)
+            fast = affordable > USUAL_ROWS and affordable >= self.programs.largest_bucket
+            self.scheduler.chunk_rows = self.programs.largest_bucket if fast else USUAL_ROWS
 
     async def _work(self) -> None:
         scheduler = self.scheduler
@@ -208,6 +235,8 @@ class Engine:
             if not any(entry.sequence.matcher for entry in batch.entries):  # Waiting for masks is not the GPU's time.
                 rows = sum(entry.samples for entry in batch.entries)
                 self._step_cost.observe(rows, batch.steps, now - max(sent_at, self._received_at))
+        elif not all(entry.samples for entry in batch.entries):  # A prompt has more steps to come.
+            self.resize_steps(sum(len(entry.positions) for entry in batch.entries), now - sent_at)
         self._received_at = now
         self.scheduler.finish(self._runner.results(batch, data))
 

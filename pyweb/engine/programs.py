@@ -1,27 +1,38 @@
 """The programs that a network is recorded into, and the memory that they share."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pyweb.engine.speculation import DRAFT_LENGTHS
 from pyweb.host.protocols import Program
 from pyweb.models import Blueprint, Decoder, Network
 from pyweb.nn import ops
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div, power_of_two
 from pyweb.nn.ops.propose import propose
 from pyweb.nn.ops.sampler import Sampler, Stages, sample
-from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, PAGE, PAGES_OFFSET, identity_pages, step_type
+from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, PAGE, PAGES_OFFSET, USUAL_ROWS, identity_pages, step_type
 
 _SHORTEST_DEPTH = 256
 _PRODUCTS_PER_SUBMIT = 25 * 10**9
 """A submit is kept to about 50 ms of a one-teraflop GPU, because a desktop may not redraw until it ends."""
+_LARGE_STEP_BYTES = 90 * 10**6
+"""The most memory for the temporaries and results of a step of more than `USUAL_ROWS`."""
 
 
 @dataclass
 class Recorded:
+    """A program, which takes no memory on the device until it is awaited. That compiles and links it, if need be.
+
+    Linking one program may move a buffer of another, which must then be awaited again before it is submitted.
+    """
+
+    workspace: Workspace
     graph: Graph
+    submits: int
     pieces: list[Program] = field(default_factory=list)
     """Each is short enough for one submit. Only a prefill has more than one."""
     linked_at: int = -1
@@ -30,6 +41,12 @@ class Recorded:
     def program(self) -> Program:
         (whole,) = self.pieces
         return whole
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        if self.linked_at != self.workspace.moves:
+            self.pieces = yield from self.graph.link_pieces(self.submits).__await__()
+            self.linked_at = self.workspace.moves
+        return self
 
 
 class PooledStep(NamedTuple):
@@ -45,30 +62,40 @@ class PooledStep(NamedTuple):
 class Programs:
     """Records each program on first use: one for each bucket of rows and each power of two of the context's length.
 
-    A program is valid until a cache grows. It is then linked again, which costs far less than recording it.
+    A program is valid until a buffer grows. It is then linked again, which costs far less than recording it.
     """
 
     def __init__(self, workspace: Workspace, network: Network, blueprint: Blueprint, vocabulary: int) -> None:
         self._workspace, self._network, self._blueprint = workspace, network, blueprint
         self._recorded: dict[Hashable, Recorded] = {}
-        hardware = workspace.device.capabilities.kind == "hardware"
+        self._hardware = workspace.device.capabilities.kind == "hardware"
         # The kernels of a software adapter gain nothing from finer buckets, and are slow to compile.
-        self._buckets = (1, 4, 8, 16, 32, 128, MAX_ROWS) if hardware else (1, 32, 128, MAX_ROWS)
+        self._buckets = (1, 4, 8, 16, 32, 128, USUAL_ROWS) if self._hardware else (1, 32, 128, USUAL_ROWS)
         self.vocabulary, self.width = network.vocabulary, network.hidden
-        self.seat_slots = ceil_div(max(blueprint.context, MAX_ROWS), PAGE) * PAGE
+        self.seat_slots = ceil_div(max(blueprint.context, MAX_ROWS if blueprint.embeds else USUAL_ROWS), PAGE) * PAGE
         """The virtual slots of each seat."""
         slots = self.seat_slots * (1 if blueprint.embeds else MAX_SEQUENCES)
         self.step = workspace.allocate(Tensor((), step_type(slots // PAGE)))
         self.sampler = Sampler(workspace, min(vocabulary, network.vocabulary), slots)
         self.copy_order = workspace.allocate(Tensor((2,), np.uint32))
-        self._hidden = workspace.allocate(Tensor((MAX_ROWS, network.hidden)))
-        self._logits: dict[int, Tensor] = {}
+        self._hidden = workspace.allocate(Tensor((1, network.hidden)))
+        self.logits = Tensor((0, network.vocabulary))
+        """Where `decode` and `head` leave their results, for `sample` or for reading."""
         self.pooled_steps: list[PooledStep] = []
         for cache in blueprint.caches:
             cache.grow(workspace, 1)
 
     def bucket(self, rows: int) -> int:
-        return next(bucket for bucket in self._buckets if bucket >= rows)
+        return next((bucket for bucket in self._buckets if bucket >= rows), None) or self.largest_bucket
+
+    @cached_property
+    def largest_bucket(self) -> int:
+        """The most rows that memory allows a step, which is found by recording programs without linking them."""
+        record, context = self._embed if self._blueprint.embeds else self._prefill, self._blueprint.context
+        rows = min(MAX_ROWS, power_of_two(self._blueprint.slots)) if self._hardware else USUAL_ROWS
+        while rows > USUAL_ROWS and sum(record(rows, context).graph.footprint.values()) > _LARGE_STEP_BYTES:
+            rows //= 2
+        return rows
 
     def grow(self, pool: str, pages: int) -> None:
         for cache in self._blueprint.caches:
@@ -87,44 +114,34 @@ class Programs:
             offset = PAGES_OFFSET + seat * self.seat_slots // PAGE * table.itemsize
             self._workspace.device.write(self.step.buffer, offset, entries.tobytes())
 
-    def logits(self, rows: int) -> Tensor:
-        """Where `decode` and `head` leave the logits of that many rows, for `sample` or for reading."""
-        if (bucket := self.bucket(rows)) not in self._logits:
-            self._logits[bucket] = self._workspace.allocate(Tensor((bucket, self.vocabulary)))
-        return self._logits[bucket]
-
     def forget(self) -> None:
         self._recorded.clear()
 
-    async def prefill(self, rows: int, depth: int) -> Recorded:
+    def prefill(self, rows: int, depth: int) -> Recorded:
         """The program that runs a step's rows, none past position `depth`, and keeps their hidden states."""
-        bucket, depth = self.bucket(rows), _depth_class(depth)
-        pieces = self._pieces(bucket, depth)
-        return await self._record(
-            "prefill", lambda graph: self._network.forward(graph).store_in(self._hidden), bucket, depth, pieces=pieces
-        )
+        return self._prefill(self.bucket(rows), depth)
 
-    async def decode(self, rows: int, depth: int, drafts: bool = False) -> Recorded:
+    def decode(self, rows: int, depth: int, drafts: bool = False) -> Recorded:
         """The program that fills in a decode step's rows and runs them as far as their logits."""
 
         def describe(graph: Graph) -> None:
             propose(graph, self.sampler)
             self._store_logits(self._network.forward(graph))
 
-        return await self._record("decode", describe, self.bucket(rows), _depth_class(depth), decodes=not drafts)
+        return self._record("decode", describe, self.bucket(rows), _depth_class(depth), decodes=not drafts)
 
-    async def head(self, rows: int) -> Recorded:
+    def head(self, rows: int) -> Recorded:
         """The program for the logits of some rows of the last prefill, whose indices are the step's tokens."""
-        return await self._record(
+        return self._record(
             "head", lambda graph: self._store_logits(ops.take_rows(graph, self._hidden)), self.bucket(rows)
         )
 
-    async def sample(self, rows: int, stages: Stages) -> Recorded:
-        return await self._record(
-            stages, lambda graph: sample(graph.view(self.logits(rows)), self.sampler, stages), self.bucket(rows)
+    def sample(self, rows: int, stages: Stages) -> Recorded:
+        return self._record(
+            stages, lambda graph: sample(graph.view(self.logits, graph.rows), self.sampler, stages), self.bucket(rows)
         )
 
-    async def copy(self, pool: str) -> Recorded:
+    def copy(self, pool: str) -> Recorded:
         """The program that copies one page of a pool in every layer, as `copy_order` says."""
 
         def describe(graph: Graph) -> None:
@@ -132,13 +149,41 @@ class Programs:
                 for tensor in cache.tensors if cache.pool == pool else ():
                     ops.copy_page(graph, tensor, self.copy_order)
 
-        return await self._record(("copy", pool), describe)
+        return self._record(("copy", pool), describe)
 
-    async def embed(self, rows: int, depth: int, steps: int = 1) -> Recorded:
+    def embed(self, rows: int, depth: int, steps: int = 1) -> Recorded:
         """The program that runs the first of `pooled_steps`, and sums their final states over each of their spans.
 
         Several steps are the chunks of one long text, which go through each layer of an encoder together.
         """
+        return self._embed(self.bucket(rows), depth, steps)
+
+    def likely(self, stages: Stages) -> Iterator[Recorded]:
+        """Records the programs of one chat that samples with `stages`, or those for texts. The shortest come first."""
+        embeds, decoded = self._blueprint.embeds, [1, *(1 + drafts for drafts in DRAFT_LENGTHS)]
+        if not embeds:
+            yield from (self.sample(1, each) for each in (stages, Stages()))
+            yield from map(self.copy, sorted({cache.pool for cache in self._blueprint.caches}))
+        depth = _SHORTEST_DEPTH
+        while depth <= _depth_class(self._blueprint.context):
+            for rows in *self._buckets, self.largest_bucket:
+                if embeds:
+                    yield self.embed(max(rows, MAX_SEQUENCES), depth)
+                elif rows <= USUAL_ROWS or depth > USUAL_ROWS:
+                    yield self.prefill(rows, depth)
+            for rows in () if embeds else decoded:
+                yield self.decode(rows, depth, drafts=rows > 1)
+                yield from (self.sample(rows, each) for each in (stages, Stages()))
+            depth *= 2
+
+    def _prefill(self, bucket: int, depth: int) -> Recorded:
+        def describe(graph: Graph) -> None:
+            self._network.forward(graph).store_in(self._hidden)
+
+        depth = _depth_class(depth)
+        return self._record("prefill", describe, bucket, depth, pieces=self._pieces(bucket, depth))
+
+    def _embed(self, bucket: int, depth: int, steps: int = 1) -> Recorded:
         while len(self.pooled_steps) < steps:
             self.pooled_steps.append(self._pooled_step())
 
@@ -147,14 +192,14 @@ class Programs:
                 graph.begin_step(own.step, own.window_step, chunked=steps > 1)
                 ops.sum_rows(self._network.states(self._network.forward(graph)), own.spans).store_in(own.sums)
 
-        bucket, depth = self.bucket(rows), _depth_class(depth)
-        return await self._record(("embed", steps), describe, bucket, depth, pieces=self._pieces(bucket * steps, depth))
+        depth = _depth_class(depth)
+        return self._record(("embed", steps), describe, bucket, depth, pieces=self._pieces(bucket * steps, depth))
 
     def _pooled_step(self) -> PooledStep:
         allocate, pages = self._workspace.allocate, identity_pages(self.seat_slots // PAGE)
-        steps = (allocate(Tensor((), self.step.dtype), bytes(PAGES_OFFSET) + pages.tobytes()) for _ in range(2))
-        spans, sums = Tensor((MAX_ROWS, 2), np.uint32), Tensor((MAX_ROWS, self.width))
-        return PooledStep(*steps, *map(allocate, (spans, sums)))
+        data = bytes(PAGES_OFFSET) + pages.tobytes()
+        step, window_step = (allocate(Tensor((), self.step.dtype), data) for _ in range(2))
+        return PooledStep(step, window_step, allocate(Tensor((MAX_ROWS, 2), np.uint32)), Tensor((0, self.width)))
 
     def _pieces(self, rows: int, depth: int) -> int:
         caches = (cache for cache in self._blueprint.caches if isinstance(cache, ops.KvCache))
@@ -163,9 +208,9 @@ class Programs:
 
     def _store_logits(self, x: Value) -> None:
         assert isinstance(self._network, Decoder)
-        self._network.logits(x).store_in(self.logits(x.rows))
+        self._network.logits(x).store_in(self.logits)
 
-    async def _record(
+    def _record(
         self,
         name: Hashable,
         describe: Callable[[Graph], None],
@@ -177,12 +222,8 @@ class Programs:
         if (key := (name, rows, depth, decodes)) not in self._recorded:
             graph = Graph(self._workspace, self.step, rows, depth, decodes)
             describe(graph)
-            self._recorded[key] = Recorded(graph)
-        recorded = self._recorded[key]
-        if recorded.linked_at != self._workspace.moves:
-            recorded.pieces = await recorded.graph.link_pieces(pieces)
-            recorded.linked_at = self._workspace.moves
-        return recorded
+            self._recorded[key] = Recorded(self._workspace, graph, pieces)
+        return self._recorded[key]
 
 
 def _depth_class(depth: int) -> int:

@@ -7,11 +7,11 @@ import numpy as np
 
 from pyweb.engine.block_manager import Copy
 from pyweb.engine.mask_graph import MaskGraph
-from pyweb.engine.programs import Programs
+from pyweb.engine.programs import Programs, Recorded
 from pyweb.engine.scheduler import NOT_FINITE_MESSAGE, Batch, Entry, Result
 from pyweb.engine.sequence import Logprobs, Sequence
 from pyweb.errors import DeviceError
-from pyweb.host.protocols import Device, Program
+from pyweb.host.protocols import Device
 from pyweb.nn.graph import Workspace
 from pyweb.nn.step import MAX_SEQUENCES, PAGE, PAGES, PAGES_OFFSET, ROW, causal_rows, step_bytes
 
@@ -19,10 +19,12 @@ _SHORTEST_LEAD = 0.012
 _LEAD_PER_SEQUENCE = 0.002
 """Seconds of steps in flight. With many sequences the lead is longer, since each readback wakes all their readers."""
 _MAX_STEPS_PER_BATCH = 64
+_LONGEST_LARGE_STEP = 0.15
+"""Nothing overtakes a step, so a prompt takes larger ones than usual only if they end within these seconds."""
 
 
 class Pace:
-    """Decides how many steps are in flight.
+    """Decides how many steps are in flight, and how long one may be.
 
     Together those steps must outlast a readback, or the GPU idles; but they are wasted when the reply ends.
     """
@@ -31,6 +33,7 @@ class Pace:
         self.batches_in_flight = batches_in_flight
         self.steps_per_batch = 1
         self._lead = max(3 * readback_seconds, _SHORTEST_LEAD)
+        self.longest_step = _LONGEST_LARGE_STEP + 4 * readback_seconds
 
     @classmethod
     async def measure(cls, workspace: Workspace) -> "Pace":
@@ -55,7 +58,7 @@ class Runner:
 
     def __init__(self, device: Device, programs: Programs) -> None:
         self._device, self._programs, self._sampler = device, programs, programs.sampler
-        self._unsent: list[Program] = []
+        self._unsent: list[Recorded] = []
 
     async def copy(self, copies: list[Copy]) -> None:
         """Makes the block manager's copies, and empties the list."""
@@ -76,12 +79,12 @@ class Runner:
         rows = [(0, 0, self._start(each), 0, each.seat) for each, _, _, width in batch.entries for _ in range(width)]
         decode = await self._programs.decode(len(rows), batch.depth, drafts=len(rows) > len(batch.entries))
         self._write_step(step_bytes(np.array(rows, ROW), round=-1))
-        self._unsent = [decode.program]
+        self._unsent = [decode]
 
     def flush(self) -> None:
         """Submits the forward pass now, because sampling must wait. Only a batch of one step ever waits."""
         if self._unsent:
-            self._device.submit(self._unsent)
+            self._device.submit([each.program for each in self._unsent])
             self._unsent = []
 
     def set_masks(self, graph: MaskGraph, slots: dict[int, int]) -> None:
@@ -96,11 +99,10 @@ class Runner:
 
     async def sample(self, batch: Batch) -> "asyncio.Future[bytes]":
         """Submits the rest of a batch, and the readback of its results."""
-        programs, self._unsent, rows = self._unsent, [], sum(entry.samples for entry in batch.entries)
-        if rows:
-            sample = (await self._programs.sample(rows, batch.stages)).program
-            # Recording the sampler may have moved a buffer, but none that the forward pass is bound to.
-            programs = [*programs, sample] * batch.steps
+        recorded, self._unsent, rows = self._unsent, [], sum(entry.samples for entry in batch.entries)
+        if rows:  # The sampler is linked first, since that may move a buffer of the forward pass.
+            recorded.append(await self._programs.sample(rows, batch.stages))
+        programs = [(await each).program for each in recorded] * batch.steps
         size = 4 * max(batch.steps * rows * batch.stages.result_words, 1)
         return asyncio.ensure_future(self._device.read(self._sampler.results.buffer, size, programs))
 
@@ -142,7 +144,7 @@ class Runner:
             await self._read_logits(entry, first_row)
             first_row += len(entry.positions)
         if last_rows:
-            self._unsent = [(await self._programs.head(len(last_rows))).program]
+            self._unsent = [await self._programs.head(len(last_rows))]
             self._write_step(step_bytes(np.array(last_rows, ROW)))
 
     async def _read_logits(self, entry: Entry, first_row: int) -> None:
@@ -156,7 +158,7 @@ class Runner:
             row, rows = first_row + position - positions.start, 1 if len(wanted) == 1 else MAX_SEQUENCES
             head = await self._programs.head(rows)
             self._write_step(step_bytes(causal_rows(range(row, row + len(wanted)), 0)))
-            data = await self._device.read(self._programs.logits(rows).buffer, wanted.nbytes, [head.program])
+            data = await self._device.read(self._programs.logits.buffer, wanted.nbytes, [head.program])
             wanted[:] = np.frombuffer(data, np.float32).reshape(wanted.shape)
             if not np.isfinite(wanted).all():
                 sequence.failure = DeviceError(NOT_FINITE_MESSAGE)

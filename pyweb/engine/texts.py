@@ -1,19 +1,18 @@
 """Checks, tokenizes and truncates the texts to embed and the pairs to rerank, as sentence-transformers does."""
 
-import asyncio
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyweb.errors import BadArgument, ContextOverflow, Error, TextFault
-from pyweb.text.tokenizer import Tokenizer, pair_template
+from pyweb.text.tokenizer import Tokenizer, encode_batch, pair_template
 from pyweb.weights.pack import Pack
 
-_TOKENIZING_SECONDS = 0.002
-"""Tokenizing many texts lets other requests run this often."""
+_BATCH_TEXTS = 256
+_BATCH_CHARACTERS = 20_000
+"""Texts are tokenized in batches that end at either limit, which take a few milliseconds each."""
 
 
 class Text(NamedTuple):
@@ -31,7 +30,7 @@ class TextBuilder:
         """The most tokens that a text, or a pair, may have."""
         self._noun = "document" if pack.pooling.reranker else "text"
 
-    async def texts(self, texts: Iterable[str], kind: str, prefix: str | None, truncate: bool) -> list[Text]:
+    def texts(self, texts: Iterable[str], kind: str, prefix: str | None, truncate: bool) -> Iterator[list[Text]]:
         if kind not in ("query", "document"):
             raise BadArgument(f"kind must be query or document, not {kind!r:.60}")
         if not isinstance(prefix, str | None):
@@ -43,8 +42,7 @@ class TextBuilder:
         closing = len(wrapped) - opening - len(bare)  # and after it
         skipped = len(tokenizer.encode(prompt)) - closing if prompt and not pooling.includes_prompt else 0
 
-        def prepare(index: int, text: str) -> Text:
-            tokens = self._encode(prompt + text, add_special_tokens=True)
+        def prepare(index: int, tokens: list[int]) -> Text:
             self._check(index, tokens, truncate)
             cut = opening if pooling.truncates_left else self.longest - closing
             del tokens[cut : cut + max(len(tokens) - self.longest, 0)]
@@ -52,19 +50,18 @@ class TextBuilder:
                 self._refuse(BadArgument, index, "has no tokens to pool; leave empty texts out")
             return self._text(tokens, own)
 
-        return await self._prepare_each(texts, prepare)
+        return self._prepare(texts, prepare, prompt, add_special_tokens=True)
 
-    async def pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Text]:
+    def pairs(self, query: str, documents: Iterable[str], truncate: bool) -> Iterator[list[Text]]:
         if not isinstance(query, str):
             raise BadArgument(f"the query must be a string, not {type(query).__name__}")
         reranker = self._pooling.reranker
         assert reranker is not None
-        template, first = pair_template(self._tokenizer), self._encode(reranker.prompt + query)
+        template, (first,) = pair_template(self._tokenizer), self._encode([reranker.prompt + query])
         if (room := self.longest - len(template.join([], []))) < 2:
             raise ContextOverflow(f"a context of {self.longest} tokens has no room for a pair; load with a larger one")
 
-        def prepare(index: int, document: str) -> Text:
-            second = self._encode(document)
+        def prepare(index: int, second: list[int]) -> Text:
             self._check(index, [token for token, _ in template.join(first, second)], truncate)
             # Transformers' `longest_first`: the shorter text keeps up to half the room, and the longer one the rest.
             shorter = min(len(first), len(second), room // 2)
@@ -74,25 +71,37 @@ class TextBuilder:
             tokens = [token + kind * self._vocabulary * reranker.token_types for token, kind in pair]
             return self._text(tokens, range(len(tokens)))
 
-        return await self._prepare_each(documents, prepare)
+        return self._prepare(documents, prepare)
 
-    async def _prepare_each(self, texts: Iterable[str], prepare: Callable[[int, str], Text]) -> list[Text]:
+    def _prepare(
+        self,
+        texts: Iterable[str],
+        prepare: Callable[[int, list[int]], Text],
+        prompt: str = "",
+        add_special_tokens: bool = False,
+    ) -> Iterator[list[Text]]:
+        """Reads and tokenizes a batch at a time. `prepare` is given each text's index and tokens."""
         if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
             cause = f"{self._noun}s must be a list of strings, not {type(texts).__name__}"
             raise BadArgument(f"{cause}; put a single {self._noun} in a list")
-        prepared, pause_at = [], time.perf_counter() + _TOKENIZING_SECONDS
-        for index, text in enumerate(texts):
+        numbered = enumerate(texts)
+        while batch := self._next_batch(numbered, prompt):
+            yield [*map(prepare, batch, self._encode(batch.values(), add_special_tokens))]
+
+    def _next_batch(self, numbered: Iterator[tuple[int, str]], prompt: str) -> dict[int, str]:
+        batch, characters = {}, 0
+        for index, text in numbered:
             if not isinstance(text, str):
                 self._refuse(BadArgument, index, f"is {type(text).__name__}, not a string")
-            prepared.append(prepare(index, text))
-            if time.perf_counter() > pause_at:
-                await asyncio.sleep(0)
-                pause_at = time.perf_counter() + _TOKENIZING_SECONDS
-        return prepared
+            batch[index] = prompt + text
+            if (characters := characters + len(batch[index])) >= _BATCH_CHARACTERS or len(batch) == _BATCH_TEXTS:
+                break
+        return batch
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        text = text.lower() if self._pooling.lowercase else text
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    def _encode(self, texts: Iterable[str], add_special_tokens: bool = False) -> list[list[int]]:
+        return encode_batch(
+            self._tokenizer, map(str.lower, texts) if self._pooling.lowercase else texts, add_special_tokens
+        )
 
     def _check(self, index: int, tokens: list[int], truncate: bool) -> None:
         if len(tokens) > self.longest and not truncate:

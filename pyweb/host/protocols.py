@@ -70,6 +70,8 @@ class TokenizerBinding(Protocol):
 
     def encode(self, text: str, *, add_special: bool) -> list[int]: ...
 
+    def encode_batch(self, texts: Sequence[str], *, add_special: bool) -> list[list[int]]: ...
+
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         """The ids of two texts with their special tokens, and the token type of each id."""
 

@@ -11,7 +11,7 @@ from pyweb.errors import Unsupported
 from pyweb.nn.graph import Tensor, Workspace
 from pyweb.nn.head import Dense, HostArray
 from pyweb.nn.ops import DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm
-from pyweb.nn.step import MAX_ROWS
+from pyweb.nn.step import MAX_ROWS, USUAL_ROWS
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats, TensorSpec
 from pyweb.weights.pooling import Pooling
@@ -46,7 +46,7 @@ class Blueprint:
     ) -> None:
         self.family, self.context, self.embeds, self.dash, self.pooling = family, context, embeds, dash, pooling
         self.causal = True
-        self.slots = max(context, slots, MAX_ROWS)
+        self.slots = max(context, slots, MAX_ROWS if embeds else USUAL_ROWS)
         """The most tokens that the KV cache may hold: at least a whole context, and a whole step of short texts."""
         self.specs: dict[str, TensorSpec] = {}
         self.stacks: dict[Matrix | Tensor, list[str]] = {}

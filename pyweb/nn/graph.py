@@ -5,10 +5,12 @@ call of its NumPy reference.
 """
 
 import asyncio
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,10 +46,15 @@ class Tensor:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
+    def storage(self) -> Buffer:
+        """The buffer that its values are in now."""
+        return self.buffer
+
+    @property
     def array(self) -> NDArray[Any]:
         """The values, on the `cpu` device."""
-        assert self.buffer is not None
-        return np.ndarray(self.shape, self.dtype, self.buffer)
+        assert self.storage is not None
+        return np.ndarray(self.shape, self.dtype, self.storage)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,6 +62,12 @@ class Value(Tensor):
     """A tensor that flows through a recording: one row for each row of the step."""
 
     graph: "Graph" = field(repr=False)
+    base: Tensor | None = field(default=None, repr=False)
+    """The tensor whose buffer it lies in. Linking a program enlarges that tensor if it is too small."""
+
+    @property
+    def storage(self) -> Buffer:
+        return self.base.buffer if self.base else self.buffer
 
     @property
     def rows(self) -> int:
@@ -66,8 +79,7 @@ class Value(Tensor):
 
     def store_in(self, tensor: Tensor) -> None:
         """Makes this a result that outlives the program, rather than a temporary."""
-        assert self.nbytes <= tensor.nbytes
-        self.buffer = tensor.buffer
+        self.base = tensor
 
 
 class Workspace:
@@ -78,7 +90,7 @@ class Workspace:
         self.moves = 0
         """Counts the tensors that got a new buffer. A program that was linked before a move must be linked again."""
         self._tensors: set[Tensor] = set()
-        self._scratch: dict[tuple[int, int], Buffer] = {}
+        self._scratch: list[Tensor] = []
         self._pipelines: dict[str, Pipeline] = {}
 
     @property
@@ -125,23 +137,30 @@ class Workspace:
             self.device.free(tensor.buffer)
             tensor.buffer = None
 
-    def scratch(self, size: int, index: int) -> Buffer:
-        """The `index`th temporary buffer of this size. Programs run one after another, so they all share these."""
-        if (size, index) not in self._scratch:
-            self._scratch[size, index] = self.allocate(Tensor((size,), np.uint8)).buffer
-        return self._scratch[size, index]
+    def scratch(self, rank: int) -> Tensor:
+        """The `rank`th largest buffer for temporaries. Programs run one after another, so they all share these."""
+        while len(self._scratch) <= rank:
+            self._scratch.append(Tensor((0, 16), np.uint8))
+        return self._scratch[rank]
 
     async def synchronize(self) -> None:
         """Waits for all submitted work, and raises any error that it caused."""
-        await self.device.read(self.scratch(16, 0), 4)
+        self.enlarge(scratch := self.scratch(0), 1)
+        await self.device.read(scratch.buffer, 4)
+
+    def uncompiled(self, launches: Iterable["Launch"]) -> list[wgsl.Shader]:
+        shaders = {launch.shader.source: launch.shader for launch in launches}
+        return [shader for source, shader in shaders.items() if source not in self._pipelines]
+
+    async def compile(self, shader: wgsl.Shader) -> None:
+        pipeline = await self.device.compile(shader.name, shader.source, [*shader.buffers.values()])
+        self._pipelines[shader.source] = pipeline
 
     async def dispatches(self, launches: Sequence["Launch"]) -> list[Dispatch]:
         """Turns launches into the device's dispatches, compiling any new shaders in parallel."""
-        new = {each.shader.source: each.shader for each in launches if each.shader.source not in self._pipelines}
-        compiling = (self.device.compile(each.name, each.source, [*each.buffers.values()]) for each in new.values())
-        self._pipelines.update(zip(new, await asyncio.gather(*compiling), strict=True))
+        await asyncio.gather(*map(self.compile, self.uncompiled(launches)))
         return [
-            Dispatch(self._pipelines[launch.shader.source], [tensor.buffer for tensor in launch.tensors], launch.grid)
+            Dispatch(self._pipelines[launch.shader.source], [tensor.storage for tensor in launch.tensors], launch.grid)
             for launch in launches
         ]
 
@@ -218,7 +237,7 @@ class Graph:
 
     def view(self, tensor: Tensor, rows: int | None = None) -> Value:
         """A tensor that another program stored, or its first `rows` rows, as an input of this one."""
-        return Value((rows or tensor.shape[0], *tensor.shape[1:]), tensor.dtype, tensor.buffer, graph=self)
+        return Value((rows or tensor.shape[0], *tensor.shape[1:]), tensor.dtype, graph=self, base=tensor)
 
     def launch(
         self, kernel: str, grid: Sequence[int], tensors: Mapping[str, Tensor | None], why: str, /, **constants: Hashable
@@ -236,29 +255,42 @@ class Graph:
         """Records a call of a NumPy reference, which gets arrays in place of tensors, cut to the step's rows."""
         self._calls.append(_Call(out, reference, arguments, self.step, self._stage))
 
+    @cached_property
+    def footprint(self) -> dict[Tensor, int]:
+        """The bytes that the finished program's values take of each tensor that they lie in, scratch or other."""
+        for nodes in self._calls, self.launches:
+            nodes.sort(key=lambda node: node.stage)
+        uses = [[each for each in node.tensors if isinstance(each, Value)] for node in self._calls or self.launches]
+        self._place_temporaries(uses)
+        by_size = sorted(itertools.chain(*uses), key=lambda value: value.nbytes)
+        return {value.base: value.nbytes for value in by_size if value.base}
+
     async def link(self) -> Program:
         (program,) = await self.link_pieces(1)
         return program
 
     async def link_pieces(self, count: int) -> list[Program]:
         """The program cut into at most `count` pieces, to be submitted in order."""
-        for nodes in self._calls, self.launches:
-            nodes.sort(key=lambda node: node.stage)
-        self._place_temporaries([node.tensors for node in self._calls or self.launches])
+        for base, size in self.footprint.items():
+            self._workspace.enlarge(base, ceil_div(size, Tensor(base.shape[1:], base.dtype).nbytes))
         dispatches = [Dispatch(call.bind(), (), (1, 1, 1)) for call in self._calls]
         dispatches += await self._workspace.dispatches(self.launches)
         share = ceil_div(len(dispatches), count)
         return [self._workspace.device.link(dispatches[i : i + share]) for i in range(0, len(dispatches), share)]
 
-    def _place_temporaries(self, uses: Sequence[Sequence[Tensor]]) -> None:
-        """Plans memory: each temporary gets a scratch buffer, which is reused after the temporary's last use."""
-        last_use = {tensor: when for when, tensors in enumerate(uses) for tensor in tensors if tensor.buffer is None}
-        tenants: defaultdict[int, list[Tensor]] = defaultdict(list)
-        for now, tensors in enumerate(uses):
-            for tensor in tensors:
-                if tensor.buffer is None:
-                    size = power_of_two(max(tensor.nbytes, 256))
-                    held = tenants[size]
-                    index = next((i for i, tenant in enumerate(held) if last_use[tenant] < now), len(held))
-                    held[index : index + 1] = [tensor]
-                    tensor.buffer = self._workspace.scratch(size, index)
+    def _place_temporaries(self, uses: Sequence[Sequence[Value]]) -> None:
+        """Plans memory: largest first, each temporary gets the first scratch buffer that is free while it lives.
+
+        They cannot lie side by side in one buffer, since a dispatch may not both read and write bindings of a buffer.
+        """
+        first_use: dict[Value, int] = {}
+        lifetimes: dict[Value, int] = {}  # a bit for each launch, from the first use to the last
+        for now, values in enumerate(uses):
+            for value in values:
+                if value.base is None:
+                    lifetimes[value] = (2 << now) - (1 << first_use.setdefault(value, now))
+        taken: defaultdict[int, int] = defaultdict(int)
+        for value in sorted(lifetimes, key=lambda value: -value.nbytes):
+            rank = next(rank for rank in itertools.count() if not taken[rank] & lifetimes[value])
+            taken[rank] |= lifetimes[value]
+            value.base = self._workspace.scratch(rank)

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from pyweb.nn import wgsl
 
-MAX_ROWS = 512
+USUAL_ROWS = 512
+"""The rows of a prompt's step on a GPU. A fast one takes up to `MAX_ROWS`, where memory allows."""
+MAX_ROWS = 4096
 MAX_SEQUENCES = 32
 """The sequences that can run at once. Each has a seat: its part of the page table and of the sampler's buffers."""
 PAGE = 64
@@ -56,7 +58,7 @@ def causal_rows(tokens: Sequence[int] | NDArray[np.uint32], first_position: int,
 
 def step_bytes(rows: Rows, round: int = 0) -> bytes:
     """The bytes of a step up to its last row. Only an embedding step may have more sequences than `firsts` lists."""
-    firsts = [each.start for each in sequences_of(rows)][:MAX_SEQUENCES]
+    firsts = _firsts(rows)[:MAX_SEQUENCES]
     header = [len(rows), len(firsts), round % 2**32, *firsts, *[len(rows)] * (MAX_SEQUENCES + 1 - len(firsts))]
     return np.array(header, "<u4").tobytes() + rows.tobytes()
 
@@ -68,6 +70,9 @@ def live_rows(step: Step) -> Rows:
 
 def sequences_of(rows: Rows) -> list[slice]:
     """Where each sequence's rows are."""
-    starts = rows["start"].tolist()
-    firsts = [i for i, start in enumerate(starts) if i == 0 or start != starts[i - 1]]
-    return [slice(first, stop) for first, stop in pairwise([*firsts, len(rows)])]
+    return [slice(first, stop) for first, stop in pairwise([*_firsts(rows), len(rows)])]
+
+
+def _firsts(rows: Rows) -> list[int]:
+    starts = rows["start"]
+    return [0, *(np.flatnonzero(starts[1:] != starts[:-1]) + 1).tolist()][: len(rows)]

@@ -106,6 +106,10 @@ def escaping_encoder(tokenizer: Tokenizer, tokens: Sequence[str], mark: str) -> 
     return lambda text: encode(_checked_text(text))
 
 
+def encode_batch(tokenizer: Tokenizer, texts: Iterable[str], add_special_tokens: bool) -> list[list[int]]:
+    return tokenizer._binding.encode_batch([*map(_checked_text, texts)], add_special=add_special_tokens)
+
+
 def encode_with_one_bos(tokenizer: Tokenizer, text: str) -> list[int]:
     """The ids of a text with the special tokens that go around it, but with no BOS added if it begins with one."""
     ids = tokenizer.encode(text)

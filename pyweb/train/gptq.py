@@ -24,7 +24,7 @@ from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div
 from pyweb.nn.ops import Matrix
 from pyweb.nn.ops.linear import product_reference
 from pyweb.nn.ops.matrix import Part
-from pyweb.nn.step import MAX_ROWS, PAGE, causal_rows, identity_pages, step_bytes, step_type
+from pyweb.nn.step import PAGE, USUAL_ROWS, causal_rows, identity_pages, step_bytes, step_type
 from pyweb.results import Progress
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.train.corpus import calibration_windows, check_vocabulary
@@ -56,7 +56,7 @@ class GptqCalibrator:
             raise Unsupported("a mixture of experts cannot be calibrated; leave --calibrate out")
         self._network = network
         tokenizer = Tokenizer(NativeTokenizer(MemoryBlob(memoryview(tokenizer_definition))))
-        windows = calibration_windows(tokenizer, texts, min(MAX_ROWS, self._blueprint.context))
+        windows = calibration_windows(tokenizer, texts, min(USUAL_ROWS, self._blueprint.context))
         check_vocabulary(windows, network.vocabulary)
         # The tokens are renumbered from 0, so that only their rows of the embedding table need be read.
         self._tokens = sorted({token for window in windows for token in window})

@@ -49,6 +49,17 @@ def test_ids_and_text_are_the_native_ones(python, name):
     compare(python, name, *awkward_inputs(native_tokenizer(name)))
 
 
+def test_a_batch_has_the_ids_of_each_text_alone(python):
+    native = native_tokenizer("minilm")
+    texts, _ = awkward_inputs(native)
+    code = """
+tokenizer = await host.open_tokenizer(await host.open_folder("tokenizers").fetch("minilm"))
+result = [tokenizer.encode_batch(texts, add_special=special) for special in (False, True)]
+"""
+    expected = [[native.encode(text, add_special=special) for text in texts] for special in (False, True)]
+    assert python.run(code, texts=texts) == expected
+
+
 @pytest.mark.parametrize("name", ["qwen", "minilm"])
 def test_unusual_characters_are_classed_as_they_are_natively(python, name):
     # The two native versions disagree with each other about later punctuation.

@@ -29,11 +29,12 @@ def test_many_lines_keep_their_order():
     np.testing.assert_allclose(result_of(*EMBED, piped=b"a\nb\n\nc\n" * 50)["embeddings"], three * 50, atol=1e-5)
 
 
-def test_a_line_that_is_too_long_is_named_before_any_is_embedded(monkeypatch):
+def test_a_line_that_is_too_long_is_named_without_waiting_for_the_work(monkeypatch):
     reads, read = [], CpuDevice.read
     monkeypatch.setattr(CpuDevice, "read", lambda *arguments: reads.append(1) or read(*arguments))
     assert "line 1 has 202 tokens" in error_of(*EMBED, piped=b"~" * 200)
     for_loading = len(reads)
     error = error_of(*EMBED, piped=b"a\n\n" * 2000 + b"~" * 200)
     assert "line 4001 has 202 tokens and the model takes 100" in error
-    assert len(reads) == 2 * for_loading
+    # The good lines fill 47 steps, of which at most two begin while each of 8 batches is tokenized.
+    assert len(reads) - 2 * for_loading <= 16

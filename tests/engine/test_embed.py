@@ -101,6 +101,34 @@ async def test_one_text_overtakes_many_and_cancelling_those_ends_their_work():
     assert least_cosine(found, EXPECTED["bert document"][:1]) >= 0.9999
 
 
+async def test_steps_run_while_texts_are_read_and_a_bad_text_is_refused_before_any_progress():
+    async with await pyweb.load(TINY / "bert", quant="f16", device="cpu") as model:
+        steps, reports = watch_steps(model), []
+
+        def texts():
+            yield from ["the sky is"] * 1000
+            assert steps
+            yield "~" * 200
+
+        with pytest.raises(pyweb.ContextOverflow, match="text 1000 has"):
+            await model.embed(texts(), lambda *report: reports.append(report))
+        async with model._engine.lock.take():
+            assert (reports, sum(steps) < 500) == ([], True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+async def test_large_steps_over_several_batches_of_the_tokenizer(device):
+    async with await pyweb.load(TINY / "bert", quant="f16", device=device) as model:
+        engine, steps, reports = model._engine, watch_steps(model), []
+        engine.scheduler.chunk_rows, engine.programs.largest_bucket, engine.pace.longest_step = 512, 1024, 1e6
+        short = [i for i, text in enumerate(TEXTS) if model.count_tokens(text) < 12]
+        picks = np.random.default_rng(0).choice(short, 600)
+        found = await model.embed((TEXTS[i] for i in picks), lambda *report: reports.append(report))
+        assert engine.programs.embed(1024, 1).pieces
+    assert least_cosine(found, EXPECTED["bert document"][picks]) >= 0.9999
+    assert (reports[0], reports[-1], sum(steps)) == (("embed", 0, 600), ("embed", 600, 600), 600)
+
+
 async def test_cancelling_a_long_text_ends_its_work():
     async with await pyweb.load(TINY / "qwen3_embedding", quant="f16", device="cpu") as model:
         model._engine.scheduler.chunk_rows = 4

@@ -107,17 +107,3 @@ async def test_a_profile_of_more_dispatches_than_a_query_set_can_time(monkeypatc
         launches = (await model._engine.programs.decode(1, 1)).graph.launches
         launches *= 2048 // len(launches) + 1
         assert sum(row["seconds"] for row in await profile(model)) > len(launches)
-
-
-async def test_scratch_memory_does_not_grow_with_the_prompt():
-    async with await pyweb.load(TINY / "qwen3", device="gpu") as model:
-        model._engine.scheduler.chunk_rows = 32
-
-        async def besides_the_cache(length):
-            await model.logits([length % 300] * length, last=1)
-            caches = model._engine.programs._blueprint.caches
-            return model.info.gpu_bytes - sum(part.nbytes for cache in caches for part in cache.parts.values())
-
-        # In different classes of depth, or the second would only replay the first's programs.
-        assert await besides_the_cache(300) == await besides_the_cache(1100)
-    assert model.info.gpu_bytes == 0

@@ -36,7 +36,7 @@ await fetch("outcome", { method: "POST", body: JSON.stringify(outcome) });
 """
 
 
-def run_python(program: str, packs: Sequence[Pack], seconds: float = 300) -> Any:
+def run_python(program: str, packs: Sequence[Pack], seconds: float = 300, browser: str | None = None) -> Any:
     """Runs `program` in Pyodide, in a worker. Its last expression must be a JSON string, which is returned parsed.
 
     What it prints is printed here, line by line.
@@ -52,11 +52,20 @@ def run_python(program: str, packs: Sequence[Pack], seconds: float = 300) -> Any
         Route("/job.py", Response(program)),
         Route("/printed", show, methods=["POST"]),
     ]
-    return visit(app, _PAGE, seconds=seconds)
+    return visit(app, _PAGE, seconds=seconds, browser=browser)
 
 
-def visit(app: Starlette, page: str, headers: Mapping[str, str] | None = None, seconds: float = 300) -> Any:
-    """Serves the HTML `page` beside `app`, and waits until it posts `{json}` or `{error}` to /outcome."""
+def visit(
+    app: Starlette,
+    page: str,
+    headers: Mapping[str, str] | None = None,
+    seconds: float = 300,
+    browser: str | None = None,
+) -> Any:
+    """Serves the HTML `page` beside `app`, and waits until it posts `{json}` or `{error}` to /outcome.
+
+    `browser` is a program to run in place of Chromium. It gets the page's URL as its last argument.
+    """
     outcome: Future[dict[str, str]] = Future()
 
     async def receive(request: Request) -> Response:
@@ -71,14 +80,14 @@ def visit(app: Starlette, page: str, headers: Mapping[str, str] | None = None, s
         flags = [*FLAGS, "--headless", "--remote-debugging-port=0", f"--user-data-dir={profile}"]
         if os.geteuid() == 0:
             flags.append("--no-sandbox")
-        command = [os.environ.get("CHROMIUM", "chromium"), *flags, url + "job.html"]
-        browser = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
+        command = [browser or os.environ.get("CHROMIUM", "chromium"), *flags, url + "job.html"]
+        process = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True)
         try:
             result = outcome.result(seconds)
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(browser.pid, signal.SIGKILL)
-            browser.wait()
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
     if "error" in result:
         raise RuntimeError(f"in the browser: {result['error']}")
     return json.loads(result["json"])

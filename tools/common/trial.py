@@ -1,7 +1,9 @@
 """Checks and times a model. This file's source is also sent to Pyodide, so it imports nothing from tools."""
 
 import asyncio
+import random
 import statistics
+import time
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,15 @@ import numpy as np
 import pyweb
 from pyweb import host
 from pyweb.benchmark import Timer, kv_cache_tokens, measure, profile
+from pyweb.engine.engine import Engine
 from pyweb.loader import load_pack, open_pack
+from pyweb.nn.ops import Matrix
+from pyweb.stream import read_to_end
 
 _PROMPT = [(token * 7919) % 1000 for token in range(300)]
 _DECODED = 3
 _TOLERANCE = 5e-3
+_STALL_PROMPTS = 12, 30, 100, 400, 1500
 
 
 async def sample_logits(model: pyweb.Model) -> list[list[float]]:
@@ -62,6 +68,15 @@ def summarize(samples: dict[str, list[float]]) -> dict[str, Any]:
     return medians | {f"{name}_range": [min(values), max(values)] for name, values in samples.items()}
 
 
+def overhead_mb(engine: Engine) -> float:
+    """The GPU memory beyond the weights and the caches."""
+    blueprint = engine.programs._blueprint
+    stored = {tensor for cache in blueprint.caches for tensor in cache.tensors}
+    for handle in blueprint.stacks:
+        stored.update([part.tensor for part in handle.parts] if isinstance(handle, Matrix) else [handle])
+    return (engine.workspace.allocated_bytes - sum(tensor.nbytes for tensor in stored)) / 1e6
+
+
 async def trial(source: str, sizes: dict[str, int], features: bool = True, sampled: bool = False) -> dict[str, Any]:
     """`sizes` are arguments of `measure`. Without `features`, the device keeps to WebGPU's default limits."""
     device = await host.open_device("gpu", features=features)
@@ -72,7 +87,7 @@ async def trial(source: str, sizes: dict[str, int], features: bool = True, sampl
         if device.capabilities.timestamps:
             result["decode_profile"] = await profile(model, sizes["depth"] + sizes["tokens"] // 2)
             result["prefill_profile"] = await profile(model, sizes["depth"], sizes["prompt_tokens"])
-        return result
+        return result | {"overhead_mb": overhead_mb(model._engine)}
 
 
 async def batched_trial(source: str, counts: list[int], tokens: int, runs: int) -> dict[str, Any]:
@@ -85,4 +100,24 @@ async def batched_trial(source: str, counts: list[int], tokens: int, runs: int) 
             result |= summarize({f"decode_{streams}_tok_s": await Timer(model, runs=runs).decode(tokens, streams)})
         for streams in counts if model._engine.workspace.device.capabilities.timestamps else ():
             result[f"decode_{streams}_profile"] = await profile(model, 128 + tokens // 2, streams=streams)
-        return result
+        return result | {"overhead_mb": overhead_mb(model._engine)}
+
+
+async def stall_trial(source: str, idle_seconds: float) -> dict[str, Any]:
+    """How much longer the first short answer to a prompt of each length takes than later ones, after one pause."""
+
+    async def answer_seconds(length: int) -> float:
+        model._engine.scheduler.blocks.clear()
+        prompt, started = random.choices(range(256), k=length), time.perf_counter()
+        await read_to_end(model._stream("", prompt, {"max_tokens": 8}, frozenset()))
+        return time.perf_counter() - started
+
+    async with await pyweb.load(source, device="gpu") as model:
+        await asyncio.sleep(idle_seconds)
+        warm_up = model._engine.warm_up
+        result: dict[str, Any] = {"warmed_up": bool(warm_up and warm_up.finished), "adapter": model.info.adapter}
+        for length in _STALL_PROMPTS:
+            first, *later = [await answer_seconds(length) for _ in range(4)]
+            result[f"warm_{length}_s"] = statistics.median(later)
+            result[f"stall_{length}_s"] = first - statistics.median(later)
+        return result | {"logits": await sample_logits(model), "overhead_mb": overhead_mb(model._engine)}

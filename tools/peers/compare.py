@@ -23,7 +23,8 @@ from tools.common.trial import summarize
 from tools.peers import embedding, gguf_files, llama_cpp, wllama
 
 DEEP = 16_384
-RUNNERS = ["native", "Chromium", "llama.cpp", "wllama"]
+RUNNERS = ["native", "Chromium", "Firefox", "llama.cpp", "wllama"]
+_HOSTS = "native", "Chromium", "Firefox"
 _FIRST_TOKEN = """
 import sys, time, pyweb.sync
 print(time.time())
@@ -50,12 +51,15 @@ def _beside_llama_cpp(shape: str) -> list[Case]:
     return [
         Case(shape, "Q4_0", "llama.cpp"),
         Case(shape, "Q4_0", "llama.cpp", "no matrix cores"),
-        Case(shape, "Q4_0", "native"),
-        Case(shape, "Q4_0", "Chromium"),
-        *(Case(shape, "Q4_0", runner, "batched") for runner in ("llama.cpp", "native", "Chromium")),
+        *(Case(shape, "Q4_0", runner) for runner in _HOSTS),
+        *(Case(shape, "Q4_0", runner, "batched") for runner in ("llama.cpp", *_HOSTS)),
         Case(shape, "Q4_K_M", "native"),
         Case(shape, "q4tp", "native"),
     ]
+
+
+def _first_answers(shape: str) -> list[Case]:
+    return [Case(shape, "Q4_0", "native", "start"), *(Case(shape, "Q4_0", runner, "stall") for runner in _HOSTS)]
 
 
 CASES = [
@@ -64,11 +68,12 @@ CASES = [
     *(Case("qwen3-0.6b", "Q4_0", runner, "sampled") for runner in ("native", "Chromium")),
     Case("qwen3-0.6b", "Q4_0", "native", "default limits"),
     *(Case("qwen3-0.6b", "Q4_0", runner, "deep") for runner in ("llama.cpp", "native")),
-    Case("qwen3-0.6b", "Q4_0", "native", "start"),
+    *_first_answers("qwen3-0.6b"),
     *_beside_llama_cpp("qwen3-4b"),
     *(Case(shape, "q4tp", runner) for runner in ("native", "Chromium") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
     *_beside_llama_cpp("tiny"),  # for trying the tool without a GPU
-    Case("tiny", "Q4_0", "native", "start"),
+    *_first_answers("tiny"),
+    Case("tiny", "Q4_0", "wllama"),
 ]
 
 
@@ -130,11 +135,14 @@ async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[
     job, arguments = trial.trial, (sizes, case.condition != "default limits", case.condition == "sampled")
     if case.condition == "batched":
         job, arguments = trial.batched_trial, batches
+    if case.condition == "stall":
+        job, arguments = trial.stall_trial, (options.idle,)
     if case.runner == "native":
         result = await job(pack.folder.location, *arguments)
     else:
         call = f"import json\njson.dumps(await {job.__name__}({pack.name!r}, *{arguments}))"
-        result = chromium.run_python(Path(trial.__file__).read_text() + call, [pack])
+        browser = os.environ["FIREFOX"] if case.runner == "Firefox" else None
+        result = chromium.run_python(Path(trial.__file__).read_text() + call, [pack], browser=browser)
     error = trial.check_logits(str(case), result.pop("logits"), model.logits)
     return result | {"error": error, "weight_bytes": pack.size}
 
@@ -148,6 +156,8 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
         spans = [
             "{} {:,.5g} ({:,.5g} to {:,.5g})".format(name, result[name], *result[f"{name}_range"]) for name in figures
         ]
+        spans += [f"{name} {result[name]:.3f}" for name in result if name.startswith(("overhead", "stall", "warm_"))]
+        spans += [f"{name} {result[name]}" for name in result if name.endswith(("flash_attention", "warmed_up"))]
         print(f"{' '.join(case):<48}", *spans, flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
@@ -174,6 +184,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--streams", nargs="+", type=int, default=[8, 32], help="the sequences of the batched rows")
     parser.add_argument("--batched-runs", type=int, default=3, help="timed runs of the batched rows")
+    parser.add_argument("--idle", type=float, default=5, help="the seconds from loading to the stall rows' prompts")
     parser.add_argument("--folder", type=Path, help="where to keep the models for the next run")
     parser.add_argument("--wllama", type=Path, help="the unpacked npm package @wllama/wllama")
     parser.add_argument("--prompt-tokens", type=int, default=512)
@@ -183,9 +194,13 @@ def main() -> None:
     options = parser.parse_args()
     if "wllama" in options.runners and "plain" in options.rows and options.wllama is None:
         parser.error("give --wllama, or leave wllama out of --runners")
+    if "Firefox" in options.runners and "FIREFOX" not in os.environ:
+        parser.error(
+            "set $FIREFOX to a program that opens its last argument in Firefox, or leave Firefox out of --runners"
+        )
     with tempfile.TemporaryDirectory() as temporary:
         (folder := Path(options.folder or temporary).resolve()).mkdir(parents=True, exist_ok=True)
-        runtime = ensure_runtime().parent if "Chromium" in options.runners else None
+        runtime = ensure_runtime().parent if {"Chromium", "Firefox"} & {*options.runners} else None
         os.environ["PYWEB_CACHE"] = str(folder)  # The synthetic packs must not stay in the user's cache.
         if runtime and not (folder / runtime.name).exists():
             (folder / runtime.name).symlink_to(runtime)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyweb.sync
 from tools.common.synthetic import write_minilm
-from tools.common.trial import summarize
+from tools.common.trial import overhead_mb, summarize
 
 _TEXTS = 4000
 _BATCH = 256
@@ -25,7 +25,7 @@ def measure(folder: Path) -> list[tuple[str, str, dict[str, Any]]]:
         cosine = float((model.embed(texts) * expected).sum(axis=1).min())
         if not cosine >= 0.999:
             raise SystemExit(f"pyweb's vectors differ from sentence-transformers': a cosine of {cosine}")
-        ours = _speed(lambda: model.embed(texts)) | {"cosine": cosine}
+        ours = _speed(lambda: model.embed(texts)) | {"cosine": cosine, "overhead_mb": overhead_mb(model._inner._engine)}
     return [("f32", "sentence-transformers", theirs), (model.info.quantization, "native", ours)]
 
 

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 BARS = {
     ("native", ""): ("pyweb, native", "#2563eb"),
     ("Chromium", ""): ("pyweb, Chromium", "#60a5fa"),
+    ("Firefox", ""): ("pyweb, Firefox", "#bfdbfe"),
     ("llama.cpp", ""): ("llama.cpp", "#57534e"),
     ("llama.cpp", "no matrix cores"): ("llama.cpp, no matrix cores", "#a8a29e"),
     ("wllama", ""): ("wllama, Chromium", "#d97706"),

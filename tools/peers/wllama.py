@@ -15,8 +15,16 @@ _PAGE = """<!doctype html><script type="module">
 let outcome;
 try {
   const { Wllama } = await import("./wllama/esm/index.js");
-  const engine = new Wllama({ default: "./wllama/esm/wasm/wllama.wasm" });
+  const log = [];
+  const note = (...parts) => log.push(parts.join(" "));
+  const logger = { debug: note, log: note, warn: note, error: note };
+  const engine = new Wllama({ default: "./wllama/esm/wasm/wllama.wasm" }, { logger });
   await engine.loadModelFromUrl(`${location.origin}/model.gguf`, { n_ctx: 2048, n_parallel: 1 });
+  // Without a usable adapter, wllama quietly runs on the CPU. Only llama.cpp's log tells where the layers went.
+  const placement = log.filter((line) => /offloaded|buffer size/.test(line)).join("\\n");
+  if (!/offloaded (\\d+)\\/\\1 layers/.test(placement) || !/WebGPU\\S* +model buffer/.test(placement)) {
+    throw new Error(`wllama is not wholly on WebGPU; use a browser whose adapter has shader-f16\\n${placement}`);
+  }
   const speeds = { prefill_tok_s: [], decode_tok_s: [] };
   const fixed = { temperature: 0, cache_prompt: false, ignore_eos: true };
   for (let run = 0; run < 3; run++) {

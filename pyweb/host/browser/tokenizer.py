@@ -28,6 +28,10 @@ class BrowserTokenizer:
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special).to_py())
 
+    def encode_batch(self, texts: Sequence[str], *, add_special: bool) -> list[list[int]]:
+        ids: list[list[int]] = json.loads(self._tokenizer.encodeBatch(json.dumps(texts), add_special))
+        return ids
+
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         ids, types = self._tokenizer.encodePair(first, second).to_py()
         return ids, types

@@ -11,6 +11,7 @@ from pyweb.host.protocols import Blob, Vocabulary
 
 _LONG_TEXT = 20_000
 """A text of this many characters takes `tokenizers` 0.23 about 15 ms to encode."""
+_MANY_TEXTS = 16
 
 
 class NativeTokenizer:
@@ -35,7 +36,10 @@ class NativeTokenizer:
         return self._size
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        return _encode(self._tokenizer, text, add_special)
+        return _encode(self._tokenizer, [text], add_special)[0]
+
+    def encode_batch(self, texts: Sequence[str], *, add_special: bool) -> list[list[int]]:
+        return _encode(self._tokenizer, texts, add_special)
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
         is_0_x = hasattr(self._tokenizer, "no_padding")
@@ -74,17 +78,14 @@ class NativeTokenizer:
         own = [definition["normalizer"]] if definition.get("normalizer") else []
         definition["normalizer"] = {"type": "Sequence", "normalizers": [drop_mark, *own]}
         variant, _ = _load(json.dumps(definition))
-        return lambda text: _encode(variant, text, add_special=False)
+        return lambda text: _encode(variant, [text], add_special=False)[0]
 
 
-def _encode(tokenizer: Any, text: str, add_special: bool) -> list[int]:
-    # 0.23 releases the GIL only for a batch. That starts a pool of threads, which short texts can do without.
-    if len(text) > _LONG_TEXT and hasattr(tokenizer, "encode_batch_fast"):
-        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special)
-    else:
-        encoding = tokenizer.encode(text, add_special_tokens=add_special)
-    ids: list[int] = encoding.ids
-    return ids
+def _encode(tokenizer: Any, texts: Sequence[str], add_special: bool) -> list[list[int]]:
+    # 0.23 releases the GIL only for a batch. That starts a pool of threads, which a few short texts can do without.
+    if (len(texts) > _MANY_TEXTS or sum(map(len, texts)) > _LONG_TEXT) and hasattr(tokenizer, "encode_batch_fast"):
+        return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=add_special)]
+    return [tokenizer.encode(text, add_special_tokens=add_special).ids for text in texts]
 
 
 def _load(definition: str) -> tuple[Any, Any]:

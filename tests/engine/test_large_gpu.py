@@ -1,0 +1,103 @@
+"""What models of real shapes ask of a large GPU: memory, the size of steps, and compiling."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from pyweb.engine import warm_up
+from pyweb.engine.sequence import Sequence
+from pyweb.nn.ops.sampler import Sampling, Stages
+from pyweb.nn.step import MAX_SEQUENCES, USUAL_ROWS
+from tests.engine.stub import LARGE_GPU, StubDevice, stub_engine
+from tools.common.shapes import SHAPES
+from tools.common.trial import overhead_mb
+
+LAYERS = 6  # enough for one of each kind; the others reuse their memory
+SAMPLING = Sampling(temperature=0.7, top_k=40, top_p=0.9)
+
+
+async def answer(engine, length):
+    """Returns the rows of each prefill step."""
+    steps, send = [], engine.scheduler.prefill_sent
+    engine.scheduler.prefill_sent = lambda batch: steps.append(len(batch.entries[0].positions)) or send(batch)
+    sequence = Sequence([length] * length, max_tokens=4, sampling=SAMPLING)
+    assert len([token async for token in engine.generate(sequence)]) == 4
+    del engine.scheduler.prefill_sent
+    return steps
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_memory_beyond_the_weights_and_the_cache(shape):
+    embeds = shape == "minilm"
+    engine = await stub_engine(
+        shape, 512 if embeds else 18_432 if shape == "qwen3-0.6b" else 8192, LAYERS, embeds=embeds
+    )
+    programs = engine.programs
+    for recorded in programs.likely(Stages.of([SAMPLING])):
+        await recorded
+    for rows in () if embeds else (8, 16, MAX_SEQUENCES):
+        await programs.decode(rows, 2048)
+        await programs.sample(rows, Stages.of([SAMPLING])._replace(logprobs=True))
+    assert overhead_mb(engine) <= 150
+
+
+async def test_scratch_memory_does_not_grow_with_the_prompt():
+    """It grows at first, as attention is split into more chunks, but only until those occupy the GPU."""
+    engine = await stub_engine("qwen3-0.6b", 32_768, layers=1)
+    await answer(engine, 4000)
+    before = overhead_mb(engine)
+    await answer(engine, 32_000)
+    assert overhead_mb(engine) == before
+
+
+async def test_a_long_prompt_takes_large_steps_only_while_they_are_quick():
+    engine = await stub_engine("qwen3-0.6b", 8192, layers=1)
+    engine.pace.longest_step, large = 1e6, engine.programs.largest_bucket
+    assert large > USUAL_ROWS
+    assert await answer(engine, USUAL_ROWS + 2 * large) == [USUAL_ROWS, large, large]
+    engine.pace.longest_step = 0
+    assert await answer(engine, large + 2 * USUAL_ROWS) == [large, USUAL_ROWS, USUAL_ROWS]
+
+
+async def test_a_software_adapter_keeps_small_steps_and_compiles_nothing_ahead():
+    engine = await stub_engine("tiny", 8192, device=StubDevice(dataclasses.replace(LARGE_GPU, kind="software")))
+    engine.pace.longest_step = 1e6
+    engine.start_warm_up(SAMPLING)
+    assert (set(await answer(engine, 1024)), engine.warm_up) == ({32}, None)
+
+
+@pytest.mark.parametrize("shape", ["tiny", "qwen3.5-0.8b"])
+async def test_after_a_pause_no_answer_compiles_anything(shape, monkeypatch):
+    monkeypatch.setattr(warm_up, "_IDLE_SECONDS", 1e-3)
+    engine = await stub_engine(shape, 4096, layers=4)
+    engine.pace.longest_step, compiled = 1e6, engine.workspace.device.compiled
+    loaded = len(compiled)
+    engine.start_warm_up(SAMPLING)
+    async with engine.lock.take():  # as a request does
+        await asyncio.sleep(10 * warm_up._IDLE_SECONDS)
+        assert len(compiled) == loaded
+    while not engine.warm_up.finished:
+        await asyncio.sleep(0)
+    compiled.clear()
+    for length in 1, 3, 12, 30, 100, 200, 400, 700, 1500, 4000:
+        await answer(engine, length)
+        await answer(engine, length)  # from the prefix cache
+    assert compiled == []
+
+
+async def test_closing_waits_for_the_shader_in_hand_and_ends_the_warm_up(monkeypatch):
+    monkeypatch.setattr(warm_up, "_IDLE_SECONDS", 0)
+    engine, events, begun = await stub_engine("tiny", 512), [], asyncio.Event()
+
+    async def compile_slowly(*shader):
+        begun.set()
+        for _ in range(20):
+            await asyncio.sleep(0)
+        events.append("compiled")
+
+    engine.workspace.device.compile, engine.workspace.device.close = compile_slowly, lambda: events.append("closed")
+    engine.start_warm_up(SAMPLING)
+    await begun.wait()
+    await engine.close()
+    assert events == ["compiled", "closed"]
