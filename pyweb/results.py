@@ -104,7 +104,7 @@ class Reply:
     finish_reason: "stop", "tool_calls", "cancelled", or "length" if `max_tokens` or the context ran out, or a stop
         string cut a schema's answer short.
     usage: token counts and times, as a `Usage`.
-    reasoning: what the model wrote between <think> and </think> before its answer.
+    reasoning: what the model wrote between marks such as <think> and </think> before its answer.
     tool_calls: a `ToolCall` for each tool that the model asks you to run.
     parsed: the answer's JSON value, if there was a `schema` and the reply ended with "stop"; otherwise None.
     logprobs: a `TokenLogprob` for each of `token_ids`, if the request set `logprobs`; otherwise None.

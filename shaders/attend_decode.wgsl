@@ -20,6 +20,7 @@ const OWN_OCTETS = (OCTETS + LANES - 1u) / LANES;
 # include "lib/read_set.wgsl"
 # endif
 # include "lib/online_softmax.wgsl"
+# include "lib/position_bias.wgsl"
 {{ writes("cache", "array<vec4u>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
 
@@ -30,7 +31,19 @@ const PADDED_OCTETS = OWN_OCTETS * LANES;
 var<workgroup> exchange: array<Octet, max(TEAMS, TOGETHER) * PADDED_OCTETS>;
 var<workgroup> softmaxes: array<vec2f, TEAMS>;
 
-# if folded
+# if folded and not heads.appends
+// The cache is an earlier layer's, so a workgroup only prepares its queries.
+fn prologue(row: u32, first_head: u32, kv_head: u32, slots: vec2u, thread: u32) {
+    for (var first_job = 0u; first_job < TOGETHER; first_job += TEAMS) {
+        let job = first_job + thread / LANES;
+        var octets = prepare_head(head_of(row, QUERY, first_head + min(job, TOGETHER - 1u)), thread);
+        for (var i = 0u; i < OWN_OCTETS; i++) {
+            if job < TOGETHER { exchange[job * PADDED_OCTETS + i * LANES + thread % LANES] = octets[i]; }
+        }
+    }
+    workgroupBarrier();
+}
+# elif folded
 // Every workgroup prepares its own queries, and stores those keys and values of the step that are in `slots`. A row
 // that follows others of its sequence, as a draft does, prepares theirs again, since it cannot wait for their workgroups.
 fn prologue(row: u32, first_head: u32, kv_head: u32, slots: vec2u, thread: u32) {
@@ -144,7 +157,11 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
             terms[{{ p }}] = add_dot(terms[{{ p }}], query{{ h }}_{{ i }}, key{{ p }}_{{ i }});
             # endfor
             # endfor
-            let scores = select(vec4f(UNSEEN), team_sum(terms, thread){{ " + four.prior" if dash }}, seen);
+            var scores = team_sum(terms, thread){{ " + four.prior" if dash }};
+            # if heads.bias_buckets
+            scores += position_biases(vec4u(first_head + {{ h }}u), vec4u(start + step.rows[row].position), slots);
+            # endif
+            scores = select(vec4f(UNSEEN), scores, seen);
             let largest = max(max(largest{{ h }}, scores.x), max(max(scores.y, scores.z), scores.w));
             let weights = select(vec4f(), exp(scores - largest), seen);
             let fade = exp(largest{{ h }} - largest);

@@ -5,6 +5,7 @@
 # include "lib/heads.wgsl"
 # include "lib/kv.wgsl"
 # include "lib/online_softmax.wgsl"
+# include "lib/position_bias.wgsl"
 {{ reads("queries", "array<Octet>") }}
 {{ reads("cache", "array<vec4u>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
@@ -53,6 +54,9 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     stops[{{ q }}] = step.rows[rows[{{ q }}]].start + step.rows[rows[{{ q }}]].visible;
     {% for i in own %}var values{{ q }}_{{ i }} = Octet(); {% endfor +%}
     # endfor
+    # if heads.bias_buckets
+    let own_slots = vec4u({% for q in "xyzw" %}step.rows[rows.{{ q }}].start + step.rows[rows.{{ q }}].position, {% endfor %});
+    # endif
     var largest = vec4f(UNSEEN);
     var total = vec4f();
 
@@ -78,6 +82,9 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
             var new_largest = largest;
             # for p in range(4)
             let slot{{ p }} = vec4u(stride + {{ p }}u * LANES + lane);
+            # if heads.bias_buckets
+            scores{{ p }} += position_biases(heads, own_slots, slot{{ p }});
+            # endif
             let seen{{ p }} = (slot{{ p }} >= firsts) & (slot{{ p }} < stops) & in_run;
             new_largest = max(new_largest, select(vec4f(UNSEEN), scores{{ p }}, seen{{ p }}));
             # endfor

@@ -7,21 +7,23 @@
 {{ writes("queries", "array<Octet>") }}
 {{ writes("cache", "array<vec4u>") }}
 
+// Each KV head has a job for each of its queries. If the layer appends, one for its key and one for its value follow.
+const JOBS = GROUP + {{ 2 if heads.appends else 0 }}u;
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let row = workgroup_id.y;
     if row >= step.count { return; }
     let thread = {{ team.thread(teams) }};
 
-    // Each KV head has a job for each of its queries, then one for its key and one for its value.
     let job = workgroup_id.x * TEAMS + thread / LANES;
-    let kv_head = min(job / (GROUP + 2u), KV_HEADS - 1u);
-    let member = job % (GROUP + 2u);
+    let kv_head = min(job / JOBS, KV_HEADS - 1u);
+    let member = job % JOBS;
     let kind = max(member + 1u, GROUP) - GROUP;
     let index = select(FIRST_KV_HEAD + kv_head, (FIRST_KV_HEAD + kv_head) * GROUP + member, kind == QUERY);
     var octets = prepare_head(head_of(row, kind, index), thread);
 
-    if job >= KV_HEADS * (GROUP + 2u) { return; }
+    if job >= KV_HEADS * JOBS { return; }
     let key = key_index(kv_head, step.rows[row].start + step.rows[row].position);
     for (var octet = thread % LANES; octet < OCTETS; octet += LANES) {
         if kind == QUERY {

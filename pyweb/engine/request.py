@@ -77,7 +77,7 @@ class RequestBuilder:
         self._tokenizer, self._engine, self._context = tokenizer, engine, context
         self._embeds = pack.pooling is not None
         self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config)
-        self._reasons = reasoning.can_reason(self._template, tokenizer)
+        self._marks = reasoning.marks_of(self._template, tokenizer)
         self._tags_answers = reasoning.tags_answers(self._template)
         self._sampling = default_sampling(pack.generation_config)
         self._end_tokens = end_token_ids(pack.config, pack.generation_config, pack.tokenizer_config, tokenizer)
@@ -119,17 +119,17 @@ class RequestBuilder:
             with about("logit_bias"):
                 raise BadArgument(f"logit_bias names the token {biased}; this model's ids are 0 to {size - 1}")
         stops = stop_strings(settings)
-        reasons = self._reasons and not settings.get("raw")
+        marks = None if settings.get("raw") else self._marks
         tagged = self._tags_answers and not settings.get("raw")
         parser = reasoning.TaggedAnswerParser if tagged else reasoning.ReasoningParser
-        reasoning_parser = parser(text, reasons, continued or "")
+        reasoning_parser = parser(text, marks, continued or "")
         structure = answer_structure(settings)
         with about("tools"):
-            rule = reply_rule(reasoning_parser.part, structure, (self._calling.format, tools) if tools else None)
+            rule = reply_rule(reasoning_parser, structure, (self._calling.format, tools) if tools else None)
         with about("tools" if structure is None else "schema"):
             matcher = None if rule is None else self._grammars.matcher(rule, tokens)
 
-        shown = self._tags if rule is not None or tools else reasoning.TAGS if reasons else ()
+        shown = self._tags if rule is not None or tools else marks.tags if marks else ()
         tool_parser = None
         if tools:
             tool_parser = ToolCallParser(
@@ -188,7 +188,7 @@ class RequestBuilder:
     @cached_property
     def _tags(self) -> tuple[str, ...]:
         """The special tokens, such as <think>, that the grammar and the detokenizer must both read as plain text."""
-        tags: tuple[str, ...] = reasoning.TAGS if self._reasons else ()
+        tags: tuple[str, ...] = self._marks.tags if self._marks else ()
         with suppress(Unsupported):  # A model with no chat template can still follow a schema.
             tags += self._calling.format.tags
         return tags

@@ -3,8 +3,7 @@
 EmbeddingGemma is the same network as an encoder, whose window is shared between the two sides of a token.
 """
 
-from pyweb.nn import Attention, Blueprint, Config, Decoder, GatedMlp, head_shape, layer_weights
-from pyweb.nn.graph import Value
+from pyweb.nn import Attention, Blueprint, Config, Decoder, GatedMlp, SandwichBlock, head_shape, layer_weights
 from pyweb.nn.ops import HeadNorm, Heads
 
 # The multimodal checkpoints leave out all that equals Transformers' defaults.
@@ -28,24 +27,16 @@ DEFAULTS = {
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-class Block:
-    def __init__(self, weights: Blueprint, config: Config, kind: str) -> None:
-        queries, kv, width = head_shape(config)
-        scale = config.number("query_pre_attn_scalar") ** -0.5
-        window = config.size("sliding_window") if kind == SLIDING else None
-        if window and not weights.causal:
-            window = window // 2 + 1
-        heads = Heads(queries, kv, width, scale, rotated=width, norm=HeadNorm(config.eps, offset=1.0), window=window)
-        self.attention = Attention(weights / "self_attn", config, heads, rope=_rope(config, kind))
-        self.mlp = GatedMlp(weights / "mlp", config, activation="hidden_activation")
-        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
-            weights.rms_norm(f"{name}_layernorm", config.hidden, config.eps, offset=1.0)
-            for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        )
-
-    def __call__(self, x: Value) -> Value:
-        x = self.after_attention(self.attention(self.before_attention(x))).computed(residual=x)
-        return self.after_mlp(self.mlp(self.before_mlp(x))).computed(residual=x)
+def _block(weights: Blueprint, config: Config, kind: str) -> SandwichBlock:
+    queries, kv, width = head_shape(config)
+    scale = config.number("query_pre_attn_scalar") ** -0.5
+    window = config.size("sliding_window") if kind == SLIDING else None
+    if window and not weights.causal:
+        window = window // 2 + 1
+    heads = Heads(queries, kv, width, scale, rotated=width, norm=HeadNorm(config.eps, offset=1.0), window=window)
+    attention = Attention(weights / "self_attn", config, heads, rope=_rope(config, kind))
+    mlp = GatedMlp(weights / "mlp", config, activation="hidden_activation")
+    return SandwichBlock(weights, config, attention, mlp, norm_offset=1.0)
 
 
 def network(config: Config, weights: Blueprint) -> Decoder:
@@ -54,7 +45,7 @@ def network(config: Config, weights: Blueprint) -> Decoder:
         weights.attend_both_ways()
     period = config.size("sliding_window_pattern")
     kinds = config.layer_types((FULL, SLIDING), [SLIDING if (i + 1) % period else FULL for i in range(config.layers)])
-    blocks = [Block(layer, config, kind) for layer, kind in zip(layer_weights(weights, config), kinds, strict=True)]
+    blocks = [_block(layer, config, kind) for layer, kind in zip(layer_weights(weights, config), kinds, strict=True)]
     return Decoder(weights, config, blocks, norm_offset=1.0, table_scale=config.hidden**0.5)
 
 

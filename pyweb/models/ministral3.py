@@ -1,6 +1,5 @@
-"""Ministral 3: Mistral with YaRN. Past its original context it also scales the queries, which pyweb does not run."""
+"""Ministral 3: Mistral with YaRN. Past its original context it also scales the queries up, as Llama 4 does."""
 
-from pyweb.errors import Unsupported
 from pyweb.models import mistral
 from pyweb.nn import Blueprint, Config, Decoder, rope_settings
 
@@ -19,9 +18,5 @@ DEFAULTS = mistral.DEFAULTS | {
 def network(config: Config, weights: Blueprint) -> Decoder:
     rope = rope_settings(config)
     unscaled = rope.size("original_max_position_embeddings", config.size("max_position_embeddings"))
-    if rope.get("llama_4_scaling_beta", float, 0.0) and weights.context > unscaled:
-        raise Unsupported(
-            f"llama_4_scaling_beta in config.json is not supported, and takes effect after {unscaled} tokens; "
-            "ask for a context of that or less"
-        )
-    return mistral.network(config, weights)
+    beta = rope.get("llama_4_scaling_beta", float, 0.0) and rope.number("llama_4_scaling_beta")
+    return mistral.network(config, weights, (beta, unscaled) if beta and weights.context > unscaled else None)

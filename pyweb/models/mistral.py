@@ -15,11 +15,11 @@ DEFAULTS = {
 }
 
 
-def network(config: Config, weights: Blueprint) -> Decoder:
+def network(config: Config, weights: Blueprint, temperature: tuple[float, int] | None = None) -> Decoder:
     queries, kv, width = head_shape(config)
 
     def block(layer: Blueprint, window: int | None) -> Block:
-        heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width, window=window)
+        heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width, window=window, temperature=temperature)
         return Block(layer, config, Attention(layer / "self_attn", config, heads), GatedMlp(layer / "mlp", config))
 
     windows = layer_windows(config, enabled=not config.is_null("sliding_window"))

@@ -43,7 +43,7 @@ class GatedDeltaNet:
             values=config.size("linear_num_value_heads"),
             key_width=config.size("linear_key_head_dim", most=256),
             value_width=config.size("linear_value_head_dim"),
-            taps=config.size("linear_conv_kernel_dim", most=16),
+            taps=config.size("linear_conv_kernel_dim", most=ops.MAX_TAPS),
         )
         if heads.values % heads.keys or heads.key_width % 4 or heads.value_width % 4:
             raise Unsupported(

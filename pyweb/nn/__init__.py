@@ -3,8 +3,18 @@
 from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config
 from pyweb.nn.experts import SparseMlp
-from pyweb.nn.layers import Attention, Block, Decoder, GatedMlp, head_shape, layer_weights, layer_windows, qwen_windows
-from pyweb.nn.rope import rope_settings
+from pyweb.nn.layers import (
+    Attention,
+    Block,
+    Decoder,
+    GatedMlp,
+    SandwichBlock,
+    head_shape,
+    layer_weights,
+    layer_windows,
+    qwen_windows,
+)
+from pyweb.nn.rope import layer_rope, rope_settings
 
 __all__ = [
     "Attention",
@@ -13,8 +23,10 @@ __all__ = [
     "Config",
     "Decoder",
     "GatedMlp",
+    "SandwichBlock",
     "SparseMlp",
     "head_shape",
+    "layer_rope",
     "layer_weights",
     "layer_windows",
     "qwen_windows",

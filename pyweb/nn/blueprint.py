@@ -10,7 +10,7 @@ import numpy as np
 from pyweb.errors import Unsupported
 from pyweb.nn.graph import Tensor, Workspace
 from pyweb.nn.head import Dense, HostArray
-from pyweb.nn.ops import DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RmsNorm
+from pyweb.nn.ops import DeltaHeads, DeltaState, Heads, KvCache, LayerNorm, Linear, Matrix, RecurrentState, RmsNorm
 from pyweb.nn.step import MAX_ROWS, USUAL_ROWS
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats, TensorSpec
@@ -172,6 +172,10 @@ class Blueprint:
 
     def delta_state(self, heads: DeltaHeads) -> DeltaState:
         self.caches.append(state := DeltaState(heads))
+        return state
+
+    def recurrent_state(self, size: int) -> RecurrentState:
+        self.caches.append(state := RecurrentState(size))
         return state
 
     def _stack(self, handle: Matrix | Tensor, specs: Mapping[str, TensorSpec], rows: range | None = None) -> None:

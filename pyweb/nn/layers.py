@@ -8,11 +8,12 @@ from pyweb.errors import LoadError, Unsupported
 from pyweb.nn import ops
 from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config
-from pyweb.nn.graph import Graph, Value
+from pyweb.nn.graph import Graph, Tensor, Value
 from pyweb.nn.ops.activations import ACTIVATIONS
 from pyweb.nn.rope import longest_context, rope_settings, rotations
 
-_WIDEST_HEAD = 256
+_WIDEST_HEAD = 512
+_GEMMAS_NORMS = [f"{name}_layernorm" for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")]
 
 
 def head_shape(config: Config) -> tuple[int, int, int]:
@@ -60,23 +61,31 @@ class Attention:
         qkv_bias: bool = False,
         norm_names: tuple[str, str] = ("q_norm", "k_norm"),
         fused: str | None = None,
+        out: str = "o_proj",
+        source: "Attention | None" = None,
     ) -> None:
+        """`source` is the earlier layer whose keys and values this one reads, if it has none of its own."""
         if heads.rotated % 2 or heads.rotated > heads.width:
             raise LoadError(
                 f"config.json would rotate {heads.rotated} of a head's {heads.width} channels; "
                 f"RoPE needs an even number up to {heads.width}"
             )
         kv, bias = heads.kv * heads.width, config.flag("attention_bias")
-        projections = {"q_proj": heads.queries * heads.query_stride, "k_proj": kv, "v_proj": kv}
+        projections = {"q_proj": heads.queries * heads.query_stride}
+        projections |= dict.fromkeys(["k_proj", "v_proj"][: heads.kv_projections], kv)
         if fused:  # the one module that has all three
             projections = {fused: sum(projections.values())}
         self.router = _router(weights, heads)
         index = {"router.qk_proj": 2 * self.router.dash.width} if self.router else {}
-        self.qkv = weights.linear(config.hidden, projections | index, bias or qkv_bias, unbiased=len(index))
-        self.qk_norm = weights.vector({f"{name}.weight": heads.width for name in norm_names}) if heads.norm else None
+        unbiased = ({"g_proj": heads.queries} if heads.head_gates else {}) | index
+        self.qkv = weights.linear(config.hidden, projections | unbiased, bias or qkv_bias, unbiased=len(unbiased))
+        norms = {f"{name}.weight": heads.width for name in norm_names[: 1 + heads.appends]}
+        self.qk_norm = weights.vector(norms) if heads.norm else None
         self.rotations = rotations(rope or rope_settings(config), heads.rotated, weights) if heads.rotated else None
         self.cache = weights.kv_cache(replace(heads, spare=sum(index.values())))
-        self.out = weights.linear(heads.queries * heads.width, {"o_proj": config.hidden}, bias)
+        if source:
+            self.cache.parts = source.cache.parts
+        self.out = weights.linear(heads.queries * heads.width, {out: config.hidden}, bias)
 
     def __call__(self, x: ops.Normed, residual: Value | None = None) -> Value:
         return self.attend(ops.linear(x, self.qkv), residual)
@@ -109,6 +118,8 @@ class GatedMlp:
         bias: bool = False,
         activation: str = "hidden_act",
         fused: str | None = None,
+        gate: str = "gate_proj",
+        up: str = "up_proj",
         down: str = "down_proj",
     ) -> None:
         """`fused` names the one module that has both the gate and the up projection, if they are stored so."""
@@ -117,8 +128,8 @@ class GatedMlp:
         if fused:
             self.gate, self.up = weights.linear_halves(config.hidden, fused, inner)
         else:
-            self.gate = weights.linear(config.hidden, {"gate_proj": inner}, bias)
-            self.up = weights.linear(config.hidden, {"up_proj": inner}, bias)
+            self.gate = weights.linear(config.hidden, {gate: inner}, bias)
+            self.up = weights.linear(config.hidden, {up: inner}, bias)
         self.down = weights.linear(inner, {down: config.hidden}, bias)
 
     def __call__(self, x: Value | ops.Normed, residual: Value | None = None) -> Value:
@@ -129,14 +140,43 @@ class GatedMlp:
 class Block:
     """A layer that mixes tokens and then an MLP, each of which reads the normalized residual stream and adds to it."""
 
-    def __init__(self, weights: Blueprint, config: Config, mixer: Layer, mlp: Layer, norm_offset: float = 0.0) -> None:
+    def __init__(
+        self,
+        weights: Blueprint,
+        config: Config,
+        mixer: Layer,
+        mlp: Layer,
+        norm_offset: float = 0.0,
+        norms: Sequence[str] = ("input_layernorm", "post_attention_layernorm"),
+    ) -> None:
         self.mixer, self.mlp = mixer, mlp
-        self.mixer_norm = weights.rms_norm("input_layernorm", config.hidden, config.eps, norm_offset)
-        self.mlp_norm = weights.rms_norm("post_attention_layernorm", config.hidden, config.eps, norm_offset)
+        self.mixer_norm, self.mlp_norm = (weights.rms_norm(n, config.hidden, config.eps, norm_offset) for n in norms)
 
     def __call__(self, x: Value) -> Value:
         x = self.mixer(self.mixer_norm(x), residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
+
+
+class SandwichBlock:
+    """A `Block` that also normalizes each layer's output before it is added. `norms` are in the order of their use."""
+
+    def __init__(
+        self,
+        weights: Blueprint,
+        config: Config,
+        mixer: Layer,
+        mlp: Layer,
+        norm_offset: float = 0.0,
+        norms: Sequence[str] = _GEMMAS_NORMS,
+    ) -> None:
+        self.mixer, self.mlp = mixer, mlp
+        self.before_mixer, self.after_mixer, self.before_mlp, self.after_mlp = (
+            weights.rms_norm(name, config.hidden, config.eps, norm_offset) for name in norms
+        )
+
+    def __call__(self, x: Value, scale: Tensor | None = None) -> Value:
+        x = self.after_mixer(self.mixer(self.before_mixer(x))).computed(residual=x)
+        return self.after_mlp(self.mlp(self.before_mlp(x))).computed(residual=x, scale=scale)
 
 
 def layer_weights(weights: Blueprint, config: Config) -> list[Blueprint]:
@@ -165,6 +205,7 @@ class Decoder:
         config: Config,
         blocks: Sequence[Callable[[Value], Value]],
         *,
+        norm: str = "model.norm",
         norm_offset: float = 0.0,
         table_scale: float = 1.0,
         logit_scale: float = 1.0,
@@ -176,7 +217,7 @@ class Decoder:
         self.vocabulary, self.hidden = config.size("vocab_size"), config.hidden
         self.table, self.table_scale = weights.table("model.embed_tokens", self.vocabulary, self.hidden), table_scale
         self.blocks = blocks
-        self.norm = weights.rms_norm("model.norm", self.hidden, config.eps, norm_offset)
+        self.norm = weights.rms_norm(norm, self.hidden, config.eps, norm_offset)
         if logit_scale != 1 and not weights.embeds:  # The last norm's weights scale the logits at no cost.
             weights.scales[self.norm.weight] = logit_scale
         own_head = not (config.flag("tie_word_embeddings") or weights.embeds)

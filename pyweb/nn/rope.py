@@ -35,11 +35,17 @@ def longest_context(config: Config) -> int:
 
 
 def usual_context(config: Config) -> int:
-    """The longest context to give unasked. LongRoPE and Ministral 3 change their maths past the original context."""
+    """The longest context to give unasked. LongRoPE changes its maths past the original context."""
     rope, longest = rope_settings(config), longest_context(config)
-    if _kind(rope) == "longrope" or rope.has("llama_4_scaling_beta"):
+    if _kind(rope) == "longrope":
         return min(longest, rope.size("original_max_position_embeddings", longest))
     return longest
+
+
+def layer_rope(config: Config, kind: str) -> Config:
+    """The settings for one type of layer, in the families whose `rope_parameters` has a section for each."""
+    config.refuse("rope_scaling")
+    return Config(config.section("rope_parameters").get(kind, dict)).over(config)
 
 
 def rotations(rope: Config, channels: int, blueprint: Blueprint) -> Tensor:
@@ -73,6 +79,12 @@ def _unscaled(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, floa
 
 def _linear(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
     return frequencies / rope.number("factor"), 1.0
+
+
+def _proportional(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
+    """Only the fastest pairs turn. Unlike a partial rotation, this keeps the frequencies and pairs of a whole one."""
+    turning = int(rope.number("partial_rotary_factor", 1.0) * len(frequencies))
+    return frequencies * (np.arange(len(frequencies)) < turning) / rope.number("factor", 1.0), 1.0
 
 
 def _factors(frequencies: Frequencies, rope: Config) -> tuple[Frequencies, float]:
@@ -135,5 +147,6 @@ _SCALINGS = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
     "factors": _factors,
 }

@@ -1,18 +1,38 @@
-"""Separates a model's reasoning, which it writes between `<think>` and `</think>`, from its answer."""
+"""Separates a model's reasoning, which it writes between marks such as `<think>` and `</think>`, from its answer."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.tokenizer import Tokenizer
 
-OPEN, CLOSE = TAGS = "<think>", "</think>"
 ANSWER_OPEN, ANSWER_CLOSE = "<answer>", "</answer>"
 
 Part = Literal["undecided", "reasoning", "answer"]
 
 
-def can_reason(template: ChatTemplate, tokenizer: Tokenizer) -> bool:
-    return any(template.mentions(tag) or tokenizer.token_id(tag) is not None for tag in TAGS)
+class Marks(NamedTuple):
+    """What a model writes around its reasoning."""
+
+    open: str
+    close: str
+
+    @property
+    def tags(self) -> tuple[str, str]:
+        """The parts that a vocabulary may have as special tokens."""
+        return self.open[: self.open.index(">") + 1], self.close
+
+
+THINK = Marks("<think>", "</think>")
+CHANNEL = Marks("<|channel>thought", "<channel|>")
+"""Gemma 4's."""
+
+
+def marks_of(template: ChatTemplate, tokenizer: Tokenizer) -> Marks | None:
+    """None for a model that cannot reason."""
+    for marks in CHANNEL, THINK:
+        if any(template.mentions(tag) or tokenizer.token_id(tag) is not None for tag in marks.tags):
+            return marks
+    return None
 
 
 def tags_answers(template: ChatTemplate) -> bool:
@@ -24,18 +44,19 @@ class ReasoningParser:
     """Splits streamed text into reasoning and answer, and drops the white space around the tags.
 
     Reasoning can only come first: in an answer the tags are plain text. The chat template may already have ended
-    `prompt_text` with either tag. Unless `enabled`, all of the text is answer. `continued` is the start of the
+    `prompt_text` with either tag. With no `marks`, all of the text is answer. `continued` is the start of the
     reply, where the caller wrote one: the rest goes on in the same part, and keeps its leading space.
     """
 
-    def __init__(self, prompt_text: str, enabled: bool, continued: str = "") -> None:
-        self.part: Part = "undecided" if enabled else "answer"
-        self._after_tag = enabled and prompt_text.rstrip().endswith(TAGS)
-        if enabled and continued.strip():
-            is_open = continued.lstrip().startswith(OPEN) and CLOSE not in continued
+    def __init__(self, prompt_text: str, marks: Marks | None, continued: str = "") -> None:
+        self.marks = marks or THINK
+        self.part: Part = "undecided" if marks else "answer"
+        self._after_tag = marks is not None and prompt_text.rstrip().endswith(marks)
+        if marks and continued.strip():
+            is_open = continued.lstrip().startswith(self.marks.open) and self.marks.close not in continued
             self.part, self._after_tag = "reasoning" if is_open else "answer", False
         elif self._after_tag:
-            self.part = "reasoning" if prompt_text.rstrip().endswith(OPEN) else "answer"
+            self.part = "reasoning" if prompt_text.rstrip().endswith(self.marks.open) else "answer"
         self._held = ""
 
     def push(self, text: str) -> tuple[str, str]:
@@ -62,19 +83,19 @@ class ReasoningParser:
 
     def _decide(self) -> None:
         start = self._held.lstrip()
-        if start.startswith(OPEN):
-            self.part, self._held, self._after_tag = "reasoning", start.removeprefix(OPEN), True
-        elif not OPEN.startswith(start):
+        if start.startswith(self.marks.open):
+            self.part, self._held, self._after_tag = "reasoning", start.removeprefix(self.marks.open), True
+        elif not self.marks.open.startswith(start):
             self.part = "answer"
 
     def _take_reasoning(self) -> str:
         self._drop_space_after_tag()
-        reasoning, closed, rest = self._held.partition(CLOSE)
+        reasoning, closed, rest = self._held.partition(self.marks.close)
         if closed:
             self.part, self._held, self._after_tag = "answer", rest, True
             return reasoning.rstrip()
         before, bracket, after = reasoning.rpartition("<")
-        safe = (before if bracket and CLOSE.startswith(bracket + after) else reasoning).rstrip()
+        safe = (before if bracket and self.marks.close.startswith(bracket + after) else reasoning).rstrip()
         self._held = reasoning[len(safe) :]
         return safe
 
@@ -87,9 +108,9 @@ class ReasoningParser:
 class TaggedAnswerParser(ReasoningParser):
     """Also drops the `<answer>` and `</answer>` around HunYuan's answers. Inside an answer they are plain text."""
 
-    def __init__(self, prompt_text: str, enabled: bool, continued: str = "") -> None:
-        super().__init__(prompt_text, enabled, continued)
-        self._begun = self.part == "answer" and bool(continued.rpartition(CLOSE)[2].strip())
+    def __init__(self, prompt_text: str, marks: Marks | None, continued: str = "") -> None:
+        super().__init__(prompt_text, marks, continued)
+        self._begun = self.part == "answer" and bool(continued.rpartition(self.marks.close)[2].strip())
         self._untagged = False
         self._answer = ""
 

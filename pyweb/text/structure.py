@@ -1,6 +1,7 @@
 """What `schema=` or `regex=` asks of an answer: a grammar while it is written, and a check once it has ended."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,12 +10,12 @@ from pyweb.text.grammar.automata import Pattern, automaton
 from pyweb.text.grammar.patterns import matching
 from pyweb.text.grammar.rules import NOTHING, Rule
 from pyweb.text.grammar.schema import Enforce, fault_finder, json_value
-from pyweb.text.reasoning import ANSWER_OPEN, OPEN
+from pyweb.text.reasoning import ANSWER_OPEN, CHANNEL, THINK
 from pyweb.text.tools.hints import as_schema
 from pyweb.text.tools.pydantic_types import class_fault, involves_pydantic
 
 # The output parser or the tokenizer may take these off the start of an answer.
-_DROPPED_START = Pattern(rf"^(\s|{OPEN}|{ANSWER_OPEN})", wanted=False)
+_DROPPED_START = Pattern(rf"^(\s|{THINK.open}|{re.escape(CHANNEL.open)}|{ANSWER_OPEN})", wanted=False)
 
 
 class Structure(NamedTuple):

@@ -22,6 +22,7 @@ from pyweb.host.native.tokenizer import NativeTokenizer
 from pyweb.host.protocols import MemoryBlob
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div
 from pyweb.nn.ops import Matrix
+from pyweb.nn.ops.attention import append_reference, attention_reference
 from pyweb.nn.ops.linear import product_reference
 from pyweb.nn.ops.matrix import Part
 from pyweb.nn.step import PAGE, USUAL_ROWS, causal_rows, identity_pages, step_bytes, step_type
@@ -151,7 +152,8 @@ class GptqCalibrator:
 class _PairedGraph(Graph):
     """Runs each op eagerly on all windows, in both networks. `fetch` gives a matrix's weights, which are not kept.
 
-    A window is one step from position 0, so it never reads what another window left in a KV cache.
+    A window is one step from position 0, so it never reads what another window left in a KV cache. For a layer that
+    reads an earlier layer's cache, that layer's keys and values are stored again.
     """
 
     def __init__(
@@ -171,6 +173,8 @@ class _PairedGraph(Graph):
         self._matrices = {id(matrix.expanded.buffer): matrix for matrix in matrices}
         self._fetch, self._heartbeat = fetch, heartbeat
         self._values: WeakKeyDictionary[Value, _Pair] = WeakKeyDictionary()
+        self._appended: dict[str, Sequence[Any]] = {}
+        """The arguments of the last layer that appended, for full attention and for sliding windows."""
 
     def values(self, value: Value) -> _Pair:
         """The activations of `value` for all windows, `[tokens, ...]`. They are freed when the network drops it."""
@@ -182,6 +186,11 @@ class _PairedGraph(Graph):
         x = residual = None
         if reference is product_reference:
             x, residual = (each and self.values(each) for each in (arguments[0], arguments[2]))
+        earlier: Sequence[Any] = ()
+        if reference is attention_reference and (heads := arguments[0]).appends:
+            self._appended[heads.pool] = arguments[:6]
+        elif reference is attention_reference:
+            earlier = self._appended[heads.pool]
         weights = {
             each: self._fetch(self._matrices[id(each.buffer)], x, residual)
             for each in arguments
@@ -190,12 +199,14 @@ class _PairedGraph(Graph):
         for step, (start, stop) in zip(self._steps, itertools.pairwise(self._bounds), strict=True):
             self.step.buffer[: len(step)] = step
             for side in range(2):
+                if earlier:
+                    append_reference(*(self._operand(each, weights, side, slice(start, stop)) for each in earlier))
                 result = reference(*(self._operand(each, weights, side, slice(start, stop)) for each in arguments))
                 if out:
                     self.values(out)[side][start:stop] = result
             self._heartbeat()
 
-    def _operand(self, argument: object, weights: Mapping[Tensor, _Pair], side: int, rows: slice) -> object:
+    def _operand(self, argument: object, weights: Mapping[Tensor, _Pair], side: int, rows: slice) -> Any:
         if isinstance(argument, Value):
             return self.values(argument)[side][rows]
         if isinstance(argument, Tensor):

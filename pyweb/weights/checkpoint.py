@@ -30,6 +30,7 @@ _OTHER_NAMES = {
     "LayerNorm.weight": "LayerNorm.gamma",
     "LayerNorm.bias": "LayerNorm.beta",
     "router.layer.weight": "router.weight",
+    "self_attn.g_proj.weight": "self_attn.gate_proj.weight",
 }
 _COMPARED_AT_ONCE = 1 << 22
 _USUAL_HEADER_BYTES = 1 << 16
@@ -207,7 +208,7 @@ def spellings(tensor: str) -> list[str]:
     found = []
     for name in tensor, *(tensor.replace(new, old) for new, old in _OTHER_NAMES.items() if tensor.endswith(new)):
         nested = [nesting + name.removeprefix("model.") for nesting in _NESTINGS]
-        found += [name, *nested, *(f"{wrapper}.{name}" for wrapper in ("language_model", "bert", "roberta"))]
+        found += [name, *nested, *(f"{wrapper}.{name}" for wrapper in ("language_model", "bert", "roberta", "mpnet"))]
     return found
 
 

@@ -17,7 +17,9 @@ _MODULES, _POOLING, _TRANSFORMER, _PROMPTS = (
 POOLING_FILES = (_MODULES, _POOLING, _TRANSFORMER, _PROMPTS, *(f"{folder}/config.json" for folder in DENSE_FOLDERS))
 _MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 """The supported pooling modes, keyed by the `pooling_mode_*` flag that older files use for each."""
-_CROSS_ENCODERS = [f"{family}ForSequenceClassification" for family in ("Bert", "Roberta", "XLMRoberta", "ModernBert")]
+_CROSS_ENCODERS = [
+    f"{family}ForSequenceClassification" for family in ("Bert", "Roberta", "XLMRoberta", "ModernBert", "MPNet")
+]
 
 _Read = Callable[[str], dict[str, Any]]
 """Parses one of the model's JSON files. One that is missing is empty."""

@@ -11,6 +11,7 @@ from pyweb.weights.parsing import damaged, json_object
 ADDED_TOKENS = "added_tokens.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _USUAL_CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
+_USUAL_CLASSES |= {"mpnet": "MPNetTokenizer"}
 _CLASSLESS = ("granite", "granitemoehybrid", "ministral3", "mistral", "mistral3", "modernbert", "olmo2", "phi3")
 """The model types whose `tokenizer_class` Transformers ignores."""
 _FURTHER = "additional_special_tokens"
@@ -80,7 +81,7 @@ def _stages(definition: _Json, config: _Json, model_type: object) -> _Json:
     normalizer, splitter = (definition.get(name) or {"type": None} for name in ("normalizer", "pre_tokenizer"))
     prefix_space = config.get("add_prefix_space")
     match (config.get("tokenizer_class") or _USUAL_CLASSES.get(str(model_type), "")).removesuffix("Fast"):
-        case "BertTokenizer" if normalizer["type"] == "BertNormalizer":
+        case "BertTokenizer" | "MPNetTokenizer" if normalizer["type"] == "BertNormalizer":
             own = {
                 "lowercase": config.get("do_lower_case", True),
                 "strip_accents": config.get("strip_accents"),

@@ -20,14 +20,20 @@ fn partial_index(row: u32, head: u32, chunk: u32) -> u32 {
 }
 
 # if chunks == 1 or merges is defined
-{{ reads("qkv", "array<f32>") if heads.gated and reads_qkv is not defined }}
+{{ reads("qkv", "array<f32>") if (heads.gated or heads.head_gates) and reads_qkv is not defined }}
 {{ writes("out", "array<f32>") }}
 
 fn emit(row: u32, head: u32, chunk: u32, quad: u32, result: Partial) {
     # for k in range(4)
     if quad * 4u + {{ k }}u < WIDTH {
         let channel = quad * 4u + {{ k }}u;
-        let gate = {{ "sigmoid(qkv[row * PROJECTED + head * QUERY_STRIDE + WIDTH + channel])" if heads.gated else "1.0" }};
+        # if heads.head_gates
+        let gate = sigmoid(qkv[row * PROJECTED + {{ heads.first_head_gate }}u + head]);
+        # elif heads.gated
+        let gate = sigmoid(qkv[row * PROJECTED + head * QUERY_STRIDE + WIDTH + channel]);
+        # else
+        let gate = 1.0;
+        # endif
         out[(row * QUERY_HEADS + head) * WIDTH + channel] = result.values[{{ k }}] / result.total * gate;
     }
     # endfor

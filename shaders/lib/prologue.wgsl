@@ -14,7 +14,8 @@ struct Head { kind: u32, first: u32, position: u32 }
 
 // Locates a row's `index`th query, key or value head in `qkv`.
 fn head_of(row: u32, kind: u32, index: u32) -> Head {
-    let kv_column = QUERY_HEADS * QUERY_STRIDE + ((max(kind, KEY) - KEY) * {{ heads.kv }}u + index) * WIDTH;
+    const KEYS_TO_VALUES = {{ heads.kv if heads.kv_projections == 2 else 0 }}u;
+    let kv_column = QUERY_HEADS * QUERY_STRIDE + ((max(kind, KEY) - KEY) * KEYS_TO_VALUES + index) * WIDTH;
     return Head(kind, row * PROJECTED + select(kv_column, index * QUERY_STRIDE, kind == QUERY), step.rows[row].position);
 }
 
@@ -62,10 +63,14 @@ fn prepare_head(head: Head, thread: u32) -> array<Octet, OWN_OCTETS> {
         # endfor
         octets[i] = Octet({% for k in range(8) %}channel{{ k }}.x, {% endfor %});
     }
-    var factor = select(1.0, {{ heads.scale }}, head.kind == QUERY);
+    var scale = {{ heads.scale }};
+    # if heads.temperature
+    scale *= 1.0 + {{ heads.temperature[0] }} * log(f32(1u + head.position / {{ heads.temperature[1] }}u));
+    # endif
+    var factor = select(1.0, scale, head.kind == QUERY);
     # if heads.norm
     let mean = team_sum(vec4f(squares), thread).x / f32(WIDTH);
-    factor *= select(inverseSqrt(mean + {{ heads.norm.eps }}), 1.0, head.kind == VALUE);
+    factor *= select(inverseSqrt(mean + {{ heads.norm.eps }}), 1.0, {{ "false" if heads.norm.values else "head.kind == VALUE" }});
     # endif
     for (var i = 0u; i < OWN_OCTETS; i++) { octets[i] *= factor; }
     return octets;

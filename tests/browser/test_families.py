@@ -20,7 +20,8 @@ from tests.support import DATA, LOGITS_TOLERANCE, TINY, altered, relative_error,
 from tests.text.tools.support import calling_model
 from tools.common.driven_python import Python
 
-DECODERS = ["gemma3", "qwen3_5", "olmo2", "granite4"]  # the others add nothing to these and to the page's tests
+DECODERS = ["gemma3", "gemma4", "qwen3_5", "lfm3", "olmo2", "granite4"]
+"""The others add nothing to these and to the page's tests."""
 EMBEDDERS = ["bert", "qwen3_embedding"]
 
 
@@ -51,7 +52,7 @@ def python(browser, routed, calling, ending):
         routed,
         calling,
         ending[0],
-        *(TINY / name for name in [*DECODERS, *EMBEDDERS, "bert_reranker", "modernbert"]),
+        *(TINY / name for name in [*DECODERS, *EMBEDDERS, "bert_reranker", "modernbert", "mpnet"]),
     ]
     with hosted(create_app([finish(open_pack(source, "f16")) for source in sources])) as url:
         yield Python(browser.new_page(), url)
@@ -105,6 +106,16 @@ async with await pyweb.load("modernbert") as model:
 """
     found = np.array(python.run(code, text=ENCODED_TEXTS[3]), np.float32)
     np.testing.assert_allclose(found, ENCODED["modernbert"][3:4], atol=VECTOR_TOLERANCE)
+
+
+def test_a_relative_position_bias(python):
+    code = """
+import pyweb
+async with await pyweb.load("mpnet") as model:
+    result = (await model.embed(texts)).tolist()
+"""
+    found = np.array(python.run(code, texts=ENCODED_TEXTS[:3]), np.float32)
+    np.testing.assert_allclose(found, ENCODED["mpnet"][:3], atol=VECTOR_TOLERANCE)
 
 
 def test_an_adapter_is_not_left_out_silently(python):

@@ -14,8 +14,9 @@ from tests.support import TINY
 
 STORY = "Once there was a little model, and it was running in a tab. "
 SYSTEM = {"role": "system", "content": "0123456789 " * 14}
-CACHE_KINDS = ["llama", "gemma3", "qwen3_5"]
-"""Full attention alone, with sliding windows, and with recurrent states."""
+CACHE_KINDS = ["llama", "gemma3", "qwen3_5", "gemma4", "lfm3"]
+"""Full attention alone, with sliding windows, with recurrent states, with layers that share a cache, and with all three
+pools."""
 MIXED = [
     ("Hello", {"temperature": 0}),
     ("Hello", {"temperature": 1.0, "top_k": 20, "repetition_penalty": 1.3, "seed": 1}),

@@ -3,8 +3,9 @@
 import pytest
 
 import pyweb.sync
-from tests.engine.test_structured import script
+from tests.engine.test_structured import TOOLS, script
 from tests.support import altered
+from tests.text.real_templates import real_sources
 from tests.text.tools.support import calling_model, tool
 
 TEMPLATE = "{{ messages[-1].content }}{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
@@ -117,3 +118,42 @@ def test_a_call_in_reasoning_that_is_cut_off_stays_reasoning(qwen3_5):
     limit = len(qwen3_5.tokenizer.encode(roll(6), add_special_tokens=False))
     reply = qwen3_5.generate("Roll.", tools=[tool("roll")], max_tokens=limit)
     assert (reply.reasoning, reply.tool_calls, reply.finish_reason) == (roll(6), [], "length")
+
+
+GEMMAS_TAGS = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'
+GEMMAS_CALL = '<|tool_call>call:enrol{age:7,name:<|"|>Al<|"|>}<tool_call|>'
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """A Gemma 4 with its published template, and with its tags as special tokens in the spare rows of a tiny Qwen."""
+    extra = {"extra_special_tokens": GEMMAS_TAGS}
+    folder = altered("qwen3", tmp_path_factory.mktemp("gemma") / "model", "tokenizer_config.json", **extra)
+    (folder / "chat_template.jinja").write_text(real_sources()["gemma4_v10"], "utf-8")
+    with pyweb.sync.load(folder, device="cpu") as model:
+        assert all(model.count_tokens(tag, raw=True) == 1 for tag in GEMMAS_TAGS)
+        yield model
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_gemma_4_reasons_calls_and_goes_on_from_the_result(gemma, tool_choice):
+    messages, settings = [{"role": "user", "content": "Who?"}], {"tools": TOOLS, "thinking": True}
+    script(gemma, f"<|channel>thought\nAl is 7.\n<channel|>{GEMMAS_CALL}")
+    reply = gemma.generate(messages, tool_choice=tool_choice, **settings)
+    (call,) = reply.tool_calls
+    assert (reply.reasoning, reply.text, call.arguments) == ("Al is 7.", "", {"age": 7, "name": "Al"})
+
+    # After a result, the template opens the channel itself.
+    messages += reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Done."}
+    script(gemma, "It worked.\n<channel|>Enrolled.")
+    reply = gemma.generate(messages, **settings)
+    assert (reply.reasoning, reply.text) == ("It worked.", "Enrolled.")
+
+
+def test_gemma_4_with_no_tools_and_with_thinking_off(gemma):
+    script(gemma, "<|channel>thought\nHm.<channel|>Blue.")
+    reply = gemma.generate("Why?", thinking=True)
+    assert (reply.reasoning, reply.text) == ("Hm.", "Blue.")
+    script(gemma, "Blue.")
+    reply = gemma.generate("Why?", thinking=False)
+    assert (reply.reasoning, reply.text) == ("", "Blue.")

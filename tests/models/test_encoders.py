@@ -21,7 +21,9 @@ def embedded(folder, texts=ENCODED_TEXTS, device="cpu"):
         return model.embed(texts, truncate=True)
 
 
-@pytest.mark.parametrize(("name", "longest"), [("xlm_roberta", 600), ("modernbert", 2048), ("embeddinggemma", 2048)])
+@pytest.mark.parametrize(
+    ("name", "longest"), [("xlm_roberta", 600), ("mpnet", 600), ("modernbert", 2048), ("embeddinggemma", 2048)]
+)
 async def test_short_and_long_texts_of_several_callers(name, longest):
     async with await pyweb.load(TINY / name, quant="f16", device="cpu") as model:
         assert model.info.context == longest
@@ -33,9 +35,10 @@ async def test_short_and_long_texts_of_several_callers(name, longest):
     np.testing.assert_allclose(backwards[::-1], ENCODED[name], atol=VECTOR_TOLERANCE)
 
 
-def test_the_kernels_with_short_and_long_texts():
-    found = embedded(TINY / "embeddinggemma", ENCODED_TEXTS[:4], "gpu")
-    np.testing.assert_allclose(found, ENCODED["embeddinggemma"][:4], atol=VECTOR_TOLERANCE)
+@pytest.mark.parametrize("name", ["embeddinggemma", "mpnet"])
+def test_the_kernels_with_short_and_long_texts(name):
+    found = embedded(TINY / name, ENCODED_TEXTS[:4], "gpu")
+    np.testing.assert_allclose(found, ENCODED[name][:4], atol=VECTOR_TOLERANCE)
 
 
 def test_modernberts_config_as_it_was_published(tmp_path):
@@ -61,7 +64,7 @@ def test_an_encoder_that_was_only_pretrained_is_pooled_by_its_mean(tmp_path):
     [
         ("xlm_roberta", "2_Dense/config.json", {"use_residual": True}, "use_residual in"),
         ("xlm_roberta", "2_Dense/config.json", {"activation_function": "torch.nn.Mish"}, "activation 'mish'"),
-        ("xlm_roberta", "config.json", {"model_type": "mpnet"}, "'mpnet' is not supported.* xlm-roberta"),
+        ("xlm_roberta", "config.json", {"model_type": "deberta"}, "'deberta' is not supported.* xlm-roberta"),
         ("modernbert", "config.json", {"norm_bias": True}, "norm_bias in"),
     ],
 )

@@ -15,6 +15,7 @@ from tests.support import DATA, LOGITS_TOLERANCE, SMOLLM, TINY, altered, relativ
 # Every tiny checkpoint that has logits, so that a new family is tested as soon as its fixture is written.
 FAMILIES = sorted(path.parent.name for path in TINY.glob("*/expected.npz") if "logits" in np.load(path))
 SAME_KERNELS = {"granite", "granite4", "ministral3", "mistral", "phi3"} | {each for each in FAMILIES if "moe" in each}
+SAME_KERNELS |= {"gemma4", "gemma4_12b", "lfm2"}
 """These add no kernel that other tests lack, and a real GPU's kernels take a software adapter long to build."""
 NEAR_TIE = 0.02
 

@@ -62,7 +62,9 @@ def test_qwen2s_output_has_no_bias_whatever_its_config_says(tmp_path):
         ("gemma3", "final_logit_softcapping", 30.0),
         ("qwen3_embedding", "is_causal", False),
         ("llama", "use_bidirectional_attention", True),
-        ("olmo2", "num_key_value_heads", 2),
+        ("gemma4_12b", "enable_moe_block", True),
+        ("gemma4_12b", "use_bidirectional_attention", "all"),
+        ("lfm3", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),
     ],
 )
 def test_an_option_that_is_not_supported_is_named(tmp_path, family, option, value):
@@ -88,11 +90,31 @@ def test_longrope_has_transformers_factors_on_each_side_of_its_original_context(
     assert relative_error(found, expected["long"]) < LOGITS_TOLERANCE
 
 
-def test_ministral_stops_where_its_queries_would_be_scaled():
-    with pyweb.sync.load(TINY / "ministral3", device="cpu") as model:
-        assert model.info.context == 1024
-    with pytest.raises(pyweb.Unsupported, match="llama_4_scaling_beta"):
-        pyweb.sync.load(TINY / "ministral3", device="cpu", context=1025)
+def test_ministral_scales_its_queries_past_its_original_context():
+    expected = np.load(TINY / "ministral3" / "expected.npz")
+    with pyweb.sync.load(TINY / "ministral3", quant="f16", device="cpu") as model:
+        found = model.logits(np.resize(expected["token_ids"], 2050).tolist(), last=4)
+    assert relative_error(found, expected["long"]) < LOGITS_TOLERANCE
+
+
+def test_gemma_4s_full_layers_as_its_configs_were_published(tmp_path):
+    published = {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1}
+    assert error_against("gemma4_12b", altered("gemma4_12b", tmp_path / "12b", **published)) < LOGITS_TOLERANCE
+    # The number of global KV heads counts only where the keys give the values.
+    text = json.loads((TINY / "gemma4" / "config.json").read_text())["text_config"]
+    text |= {"per_layer_config": None, "num_global_key_value_heads": 2}
+    assert error_against("gemma4", altered("gemma4", tmp_path / "small", text_config=text)) < LOGITS_TOLERANCE
+
+
+def test_gemma_4_needs_a_layer_of_each_type_with_keys_to_share(tmp_path):
+    with pytest.raises(pyweb.LoadError, match=r"num_kv_shared_layers.*no full_attention layer"):
+        pyweb.sync.load(altered("gemma4_12b", tmp_path / "model", num_kv_shared_layers=1))
+
+
+def test_lfm2s_config_as_it_was_published(tmp_path):
+    older = dict.fromkeys(["layer_types", "rope_parameters", "intermediate_size", "tie_word_embeddings"])
+    folder = altered("lfm2", tmp_path / "model", **older, block_ff_dim=130, tie_embedding=True)
+    assert error_against("lfm2", folder) < LOGITS_TOLERANCE
 
 
 @pytest.mark.parametrize("nested", [False, True])

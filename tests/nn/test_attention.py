@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,8 @@ SHAPES = {
     "qwen3": Heads(4, 2, 128, 0.09, rotated=128, norm=HeadNorm(1e-6)),
     "wide-gated-partial": Heads(2, 1, 256, 0.06, rotated=64, norm=HeadNorm(1e-6, offset=1.0), gated=True),
     "ragged-window": Heads(3, 1, 44, 0.2, rotated=12, norm=HeadNorm(1e-5, after_rotation=True), window=37),
+    "keys-as-values": Heads(4, 2, 24, 0.2, 24, HeadNorm(1e-2, values=True), kv_projections=1, head_gates=True),
+    "biased-warming": Heads(6, 2, 16, 0.2, rotated=0, temperature=(0.5, 20), bias_buckets=(0, 1, 2, 5, 30)),
 }
 
 
@@ -24,14 +28,16 @@ class Layer:
         self.rig, self.heads = rig, heads
         angles = normal(0, SLOTS, heads.rotated // 2) * 3
         self.rotations = rig.tensor(np.stack([np.cos(angles), np.sin(angles)], -1)) if heads.rotated else None
-        self.norm_weight = heads.norm and rig.tensor(1 + normal(1, 2 * heads.width) / 3)
+        self.norm_weight = heads.norm and rig.tensor(1 + normal(1, (1 + heads.appends) * heads.width) / 3)
+        self.bias = rig.tensor(normal(2, 2 * len(heads.bias_buckets), heads.queries)) if heads.bias_buckets else None
         self.cache = ops.KvCache(heads, context)
 
     def attend(self, rows, depth):
         qkv = normal(int(rows["position"][0]), len(rows), self.heads.projected)
 
         def describe(graph):
-            return ops.attention(self.rig.input(graph, qkv), self.cache, self.rotations, self.norm_weight)
+            given = self.rig.input(graph, qkv)
+            return ops.attention(given, self.cache, self.rotations, self.norm_weight, position_bias=self.bias)
 
         return self.rig.run(describe, rows, depth=depth)
 
@@ -56,6 +62,8 @@ def check(both, rows, depth):
         ("naga-portable", "wide-gated-partial"),
         ("naga-software", "llama"),
         ("tint-software", "wide-gated-partial"),
+        ("naga-subgroups", "keys-as-values"),
+        ("tint-portable", "biased-warming"),
     ],
     indirect=["device"],
 )
@@ -73,6 +81,22 @@ def test_prompt_chunks_and_decoding_over_shuffled_pages(gpu, cpu, shape):
     found, expected = (layer.rig.read(*layer.cache.parts.values()).astype(np.float32) for layer in both)
     assert np.flatnonzero(found.any(axis=(1, 2, 3, 4))).tolist() == sorted(pages[:2])
     assert relative_error(found, expected) < TOLERANCE
+
+
+@only_on("naga-portable")
+def test_a_layer_of_512_wide_heads_that_reads_anothers_cache_leaves_it_as_it_is(gpu, cpu):
+    heads = Heads(8, 1, 512, 0.04, rotated=512, norm=HeadNorm(1e-6, values=True))
+    writers = layers(gpu, cpu, heads)
+    readers = [Layer(rig, replace(heads, kv_projections=0)) for rig in (gpu, cpu)]
+    for reader, writer in zip(readers, writers, strict=True):
+        reader.cache.parts = writer.cache.parts
+    check(writers, causal_rows([0] * 20, 0), 256)
+    stored = gpu.read(*writers[0].cache.tensors)
+    # In the deep program heads share a workgroup, which must still fit the default limit on its memory.
+    for rows, depth in (causal_rows([0] * 20, 0), 256), (causal_rows([0], 19), 65_536):
+        check(readers, rows, depth)
+    assert gpu.launches[0].constants["together"] > 1
+    np.testing.assert_array_equal(gpu.read(*writers[0].cache.tensors), stored)
 
 
 @only_on("naga-subgroups", "tint-portable")

@@ -154,3 +154,20 @@ class DeltaRule:
 def test_the_delta_rule(gpu, cpu):
     # The convolution's threads take a second turn only in a chunk of more than 128 rows.
     check(gpu, cpu, DeltaRule, 1e-4, [*STEPS, (512, False, {6: 2, 2: 150})])
+
+
+class GatedConvolution:
+    CHANNELS, TAPS = 70, 7
+    comparable = staticmethod(np.asarray)
+
+    def __init__(self, rig):
+        self.taps, self.bias = rig.tensor(normal(0, self.CHANNELS, 1, self.TAPS)), rig.tensor(normal(1, self.CHANNELS))
+        self.width, self.caches = 3 * self.CHANNELS, [ops.RecurrentState((self.TAPS - 1) * self.CHANNELS)]
+
+    def __call__(self, projected):
+        return ops.gated_convolution(projected, *self.caches, self.taps, self.bias)
+
+
+@only_on("naga-subgroups", "tint-portable")
+def test_the_gated_convolution(gpu, cpu):
+    check(gpu, cpu, GatedConvolution, 1e-5, [*STEPS, (512, False, {6: 2, 2: 150})])

@@ -57,6 +57,31 @@ def test_layer_norm_of_embeddings_with_positions_then_an_rms_norm_and_a_residual
     assert relative_error(run(gpu), run(cpu)) < 1e-5
 
 
+def test_norms_of_uneven_parts_and_of_heads_and_a_scaled_residual(gpu, cpu):
+    def run(rig):
+        def describe(graph):
+            given = rig.input(graph, normal(0, 3, 720) * np.linspace(1, 9, 720))
+            x = ops.norm_first_parts(given, ops.RmsNorm(rig.tensor(normal(1, 590)), 1e-6), (530, 60))
+            x = ops.head_norm(x, ops.RmsNorm(rig.tensor(normal(2, 240)), 1e-6), residual=x)
+            return ops.RmsNorm(rig.tensor(normal(3, 720)), 1e-6)(x).computed(x, scale=rig.tensor(np.float32([0.3])))
+
+        return rig.run(describe, 3)
+
+    assert relative_error(run(gpu), run(cpu)) < 1e-5
+
+
+@only_on("naga-portable", "tint-portable")
+def test_multiplying_by_some_columns_and_soft_capping(gpu, cpu):
+    x, factors = normal(0, 3, 70) * 30, normal(1, 3, 200)
+    x[0, :3] = 1e30, -1e30, np.nan
+    for rig in gpu, cpu:
+
+        def describe(graph, rig=rig):
+            return ops.soft_cap(ops.multiply(rig.input(graph, x), rig.input(graph, factors), first=90), 30.0)
+
+        np.testing.assert_allclose(rig.run(describe, 3), 30 * np.tanh(x * factors[:, 90:160] / 30), atol=1e-4)
+
+
 @only_on("naga-portable", "tint-portable")
 def test_sum_rows(gpu, cpu):
     x, spans = normal(0, 11, 70), np.zeros((32, 2), np.uint32)

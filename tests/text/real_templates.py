@@ -14,9 +14,14 @@ EXPECTED = json.loads((DATA / "trl.json").read_bytes())
 
 
 @functools.cache
-def real_templates():
+def real_sources():
     with tempfile.TemporaryDirectory() as folder:
         pip("download", f"--dest={folder}", f"trl=={EXPECTED['version']}")
         with zipfile.ZipFile(*Path(folder).glob("*.whl")) as wheel:
             files = [file for file in zipfile.Path(wheel, "trl/chat_templates/").iterdir() if file.suffix == ".jinja"]
-            return {file.stem: ChatTemplate(file.read_text("utf-8"), EXPECTED["tokenizer_config"]) for file in files}
+            return {file.stem: file.read_text("utf-8") for file in files}
+
+
+@functools.cache
+def real_templates():
+    return {name: ChatTemplate(source, EXPECTED["tokenizer_config"]) for name, source in real_sources().items()}

@@ -9,7 +9,7 @@ import pytest
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text import chat
 from pyweb.text.messages import as_messages
-from pyweb.text.reasoning import ReasoningParser
+from pyweb.text.reasoning import THINK, ReasoningParser
 from tests.text.real_templates import EXPECTED, real_templates
 
 
@@ -52,7 +52,7 @@ def test_every_template_renders_as_in_transformers(templates, monkeypatch):
     ],
 )
 def test_the_prompt_tells_whether_the_reply_begins_with_reasoning(templates, name, thinking, opening):
-    parser = ReasoningParser(templates[name].render(as_messages("Why?"), thinking=thinking), enabled=True)
+    parser = ReasoningParser(templates[name].render(as_messages("Why?"), thinking=thinking), THINK)
     assert (parser.part == "answer") == (opening is None)
     if opening is not None:
         assert parser.push(opening + "Hm.\n</think>\n\nBecause.") == ("Hm.", "Because.")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pyweb.errors import BadArgument
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.detokenizer import Detokenizer
-from pyweb.text.reasoning import TAGS, ReasoningParser, can_reason
+from pyweb.text.reasoning import CHANNEL, THINK, ReasoningParser, marks_of
 from pyweb.text.tokenizer import Tokenizer
 from tests.text.properties import cut_anywhere, examples
 from tests.text.vocabularies import binding_for, definition_of, tokenizer_of
@@ -19,8 +19,8 @@ CLOSED = PLAIN + "<think>\n\n</think>\n\n"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def split(prompt, pieces, enabled=True):
-    parser = ReasoningParser(prompt, enabled)
+def split(prompt, pieces, marks=THINK):
+    parser = ReasoningParser(prompt, marks)
     reasoning, answer = zip(*map(parser.push, pieces), parser.flush(), strict=True)
     return "".join(reasoning), "".join(answer)
 
@@ -59,7 +59,7 @@ def test_the_parts_are_the_same_however_the_reply_is_cut(prompt, reply, reasonin
 
 
 @examples(150)
-@given(st.sampled_from([PLAIN, OPENED]), cut_anywhere([*TAGS, "<", "</th", "think>", "a", " ", "\n", "\u3000"]))
+@given(st.sampled_from([PLAIN, OPENED]), cut_anywhere([*THINK.tags, "<", "</th", "think>", "a", " ", "\n", "\u3000"]))
 def test_any_reply_is_split_as_a_regular_expression_splits_the_whole(prompt, pieces):
     reply = "".join(pieces)
     opening = r"\s*<think>" if prompt == PLAIN else ""
@@ -69,14 +69,28 @@ def test_any_reply_is_split_as_a_regular_expression_splits_the_whole(prompt, pie
 
 @pytest.mark.parametrize("prompt", [PLAIN, OPENED, CLOSED])
 def test_when_disabled_everything_is_answer_at_once(prompt):
-    parser = ReasoningParser(prompt, enabled=False)
+    parser = ReasoningParser(prompt, None)
     assert parser.part == "answer"
     for piece in ["\n", "<think>", "a", "</think>", " b"]:
         assert parser.push(piece) == ("", piece)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "reply", "reasoning", "answer"),
+    [
+        ("", "<|channel>thought\n1 <c\n<channel|>Yes.", "1 <c", "Yes."),
+        ("", "<think>a</think>", "", "<think>a</think>"),
+        ("<|channel>thought\n", "Hm.<channel|>Yes.", "Hm.", "Yes."),
+        ("<|channel>thought\n<channel|>", "Yes.", "", "Yes."),
+    ],
+)
+def test_gemma_4s_channel(prompt, reply, reasoning, answer):
+    for pieces in cuts(reply):
+        assert split(prompt, pieces, CHANNEL) == (reasoning, answer), pieces
+
+
 def test_only_what_may_lead_to_a_tag_is_held():
-    parser = ReasoningParser(PLAIN, enabled=True)
+    parser = ReasoningParser(PLAIN, THINK)
     steps = [
         ("<th", "", "", False),
         ("ink>\nA ", "A", "", False),
@@ -86,12 +100,12 @@ def test_only_what_may_lead_to_a_tag_is_held():
         ("\nYes ", "", "Yes ", True),
     ]
     assert [(piece, *parser.push(piece), parser.part == "answer") for piece, *_ in steps] == steps
-    assert ReasoningParser(CLOSED, enabled=True).part == "answer"
+    assert ReasoningParser(CLOSED, THINK).part == "answer"
 
 
 def with_special_tags(kind):
     definition = definition_of(kind)
-    for tag in TAGS:
+    for tag in THINK.tags:
         token_id = definition["model"]["vocab"][tag] = len(definition["model"]["vocab"])
         definition["added_tokens"].append(definition["added_tokens"][0] | {"id": token_id, "content": tag})
     return Tokenizer(binding_for(definition))
@@ -102,16 +116,17 @@ def test_tags_that_are_marked_special_reach_the_parser(kind):
     tokenizer = with_special_tags(kind)
     ids = tokenizer.encode("<think>雨</think>a<|im_end|><think> a")
     assert tokenizer.decode(ids, skip_special_tokens=True) == "雨a a"
-    detokenizer = Detokenizer(tokenizer, shown=TAGS)
+    detokenizer = Detokenizer(tokenizer, shown=THINK.tags)
     assert split(PLAIN, [*map(detokenizer.push, ids), detokenizer.flush()]) == ("雨", "a<think> a")
 
 
 def test_a_model_reasons_if_its_template_or_vocabulary_knows_a_tag():
     plain, tagless = ChatTemplate("{{ messages }}", {}), tokenizer_of("byte level")
-    assert not can_reason(plain, tagless)
-    assert not can_reason(ChatTemplate(None, {}), tagless)
-    assert can_reason(ChatTemplate("{{ messages }}</think>", {}), tagless)
-    assert can_reason(plain, with_special_tags("byte level"))
+    assert not marks_of(plain, tagless)
+    assert not marks_of(ChatTemplate(None, {}), tagless)
+    assert marks_of(ChatTemplate("{{ messages }}</think>", {}), tagless) == THINK
+    assert marks_of(ChatTemplate("{{ messages }}<|channel>", {}), tagless) == CHANNEL
+    assert marks_of(plain, with_special_tags("byte level"))
 
 
 def test_thinking_sets_the_templates_switches_or_leaves_them_undefined():

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import shutil
 from functools import partial
 
@@ -57,22 +58,25 @@ def test_the_two_networks_match_transformers_and_the_pack(family, tmp_path, monk
     # The first window must leave no trace in a cache or a recurrent state.
     monkeypatch.setattr(gptq, "calibration_windows", lambda *_: [ids[::-1] + ids[:5], ids])
     states = []
+    kind = type(gptq.models.build(json.loads((TINY / family / "config.json").read_text()))[0])
 
-    def forward(network, graph, original=gptq.models.Decoder.forward):
+    def forward(network, graph, original=kind.forward):
         states.extend(stream[-len(ids) :] for stream in graph.values(network.states(original(network, graph))))
 
     with monkeypatch.context() as patch:
-        patch.setattr(gptq.models.Decoder, "forward", forward)
+        patch.setattr(kind, "forward", forward)
         pack = calibrate(TINY / family, tmp_path / "pack")
     exact, rounded = states
     head = "lm_head.weight" if "lm_head.weight" in pack.tensors else "model.embed_tokens.weight"
-    scaling = pack.config.get("logits_scaling", 1)
-    exact, rounded = exact / scaling, rounded / scaling
-    assert relative_error(exact @ decoded(save(TINY / family, tmp_path / "f16", "f16"))[head].T, expected) < (
-        LOGITS_TOLERANCE
-    )
+    config = pack.config.get("text_config", pack.config)
+
+    def logits(states, pack):
+        plain = states @ decoded(pack)[head].T / config.get("logits_scaling", 1)
+        return cap * np.tanh(plain / cap) if (cap := config.get("final_logit_softcapping")) else plain
+
+    assert relative_error(logits(exact, save(TINY / family, tmp_path / "f16", "f16")), expected) < LOGITS_TOLERANCE
     packs = with_models(lambda model: model.logits(ids), (tmp_path / "pack", "auto"))
-    assert relative_error(rounded @ decoded(pack)[head].T, packs) < LOGITS_TOLERANCE
+    assert relative_error(logits(rounded, pack), packs) < LOGITS_TOLERANCE
 
 
 @pytest.fixture

@@ -111,7 +111,21 @@ def test_pooling(files):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama3", "qwen2", "qwen3_5", "gemma3", "hunyuan", "smollm3", "granite4", "phi3", "bert"]
+    "family",
+    [
+        "llama3",
+        "qwen2",
+        "qwen3_5",
+        "gemma3",
+        "hunyuan",
+        "smollm3",
+        "granite4",
+        "phi3",
+        "bert",
+        "gemma4",
+        "lfm2",
+        "lfm3",
+    ],
 )
 @examples(40)
 @given(data=st.data())

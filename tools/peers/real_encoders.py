@@ -13,6 +13,7 @@ from sentence_transformers import SentenceTransformer
 import pyweb.sync
 
 MODELS = ["FacebookAI/xlm-roberta-base", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]
+MODELS += ["sentence-transformers/all-mpnet-base-v2"]
 TEXTS = [
     "Why is the sky blue?",
     "  Température: 5 °C, 雨\tand\na new line ",

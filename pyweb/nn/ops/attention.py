@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyweb.nn import wgsl
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div, power_of_two
@@ -36,11 +37,13 @@ class HeadNorm:
     eps: float
     offset: float = 0.0
     after_rotation: bool = False
+    values: bool = False
+    """Whether the value heads are normalized too, with no weight."""
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The shape of an attention layer. A row of its QKV projection is the query heads, the keys, then the values."""
+    """The shape of an attention layer. A row of its projection is the queries, keys, values and any head gates."""
 
     queries: int
     kv: int
@@ -54,7 +57,19 @@ class Heads:
     window: int | None = None
     """How many positions back a token sees, its own included. In an encoder it sees as far ahead."""
     spare: int = 0
-    """Columns after the value heads that attention skips. A DASH router's projection shares the QKV product."""
+    """The last columns, which attention skips. A DASH router's projection shares the QKV product."""
+    head_gates: bool = False
+    """Whether each query head has one gate for all its channels."""
+    kv_projections: int = 2
+    """2 for keys and values, 1 if the keys' projection gives the values too, and 0 to read another layer's cache."""
+    temperature: tuple[float, int] | None = None
+    """Llama 4's `(beta, period)`, which scale a query by `1 + beta * log(1 + position // period)`."""
+    bias_buckets: tuple[int, ...] = ()
+    """For a relative position bias, the least distance in each bucket. Keys ahead of the query have a second set."""
+
+    @property
+    def appends(self) -> bool:
+        return self.kv_projections > 0
 
     @property
     def group(self) -> int:
@@ -75,8 +90,12 @@ class Heads:
         return self.width * (2 if self.gated else 1)
 
     @property
+    def first_head_gate(self) -> int:
+        return self.queries * self.query_stride + self.kv_projections * self.kv * self.width
+
+    @property
     def projected(self) -> int:
-        return self.queries * self.query_stride + 2 * self.kv * self.width + self.spare
+        return self.first_head_gate + self.queries * self.head_gates + self.spare
 
     def products(self, depth: int) -> int:
         """The multiplications that one token takes with `depth` tokens in the cache."""
@@ -85,7 +104,7 @@ class Heads:
 
 @dataclass(eq=False)
 class KvCache:
-    """One layer's keys and values, in f16."""
+    """One layer's keys and values, in f16. A layer that appends none has another layer's `parts`."""
 
     heads: Heads
     slots: int
@@ -99,7 +118,7 @@ class KvCache:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*self.parts.values()]
+        return [*self.parts.values()] if self.heads.appends else []
 
     def grow(self, workspace: Workspace, pages: int) -> None:
         device, width = workspace.device.capabilities, self.heads.octets * 8
@@ -120,28 +139,31 @@ def attention(
     rotations: Tensor | None,
     norm_weight: Tensor | None = None,
     reads: ReadSet | None = None,
+    position_bias: Tensor | None = None,
 ) -> Value:
     """Appends the step's keys and values to `cache`, and attends to all of it, or to `reads`.
 
-    `rotations` is `[position, pair, cos or sin]`; `norm_weight` is the queries' weight, then the keys'.
+    `rotations` is `[position, pair, cos or sin]`; `norm_weight` is the queries' weight, then the keys';
+    `position_bias` is `[bucket, query head]`.
     """
     graph, heads = qkv.graph, cache.heads
     assert qkv.width == heads.projected
     assert (rotations is None, norm_weight is None) == (heads.rotated == 0, heads.norm is None)
+    assert (position_bias is None) == (not heads.bias_buckets)
     out = graph.value(qkv.rows, heads.queries * heads.width)
     dash, blocks = (reads.dash.without_layers(), reads.blocks) if reads else (None, None)
     step = graph.window_step if heads.window else graph.step
     folded = graph.decodes or (qkv.rows <= _MAX_UNTILED_ROWS and not dash)
     for kv_heads, stored in cache.parts.items():
         inputs = {"step": step, "qkv": qkv, "cache": stored, "rotations": rotations, "norm_weight": norm_weight}
-        tensors = inputs | {"out": out}
+        tensors = inputs | {"position_bias": position_bias, "out": out}
         if graph.on_cpu and graph.chunked:
             graph.compute(None, append_reference, heads, *inputs.values())
         elif not (graph.on_cpu or folded):
             tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
         graph.barrier()  # Each chunk of an encoder's long text reads the keys of all the others.
         if graph.on_cpu:
-            graph.compute(out, attention_reference, heads, *inputs.values(), dash, blocks)
+            graph.compute(out, attention_reference, heads, *inputs.values(), dash, blocks, position_bias)
         elif not (folded or dash):
             _prefill(graph, heads, kv_heads, tensors)
         else:
@@ -153,7 +175,7 @@ def attention(
 def _decode(
     graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], dash: DashConfig | None
 ) -> None:
-    lanes = Teams.of(graph.gpu, 256, power_of_two(heads.octets)).lanes
+    lanes = Teams.of(graph.gpu, 256, min(32, power_of_two(heads.octets))).lanes
     teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(256, 32 * lanes), lanes)
     own_octets = ceil_div(heads.octets, teams.lanes)
     while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes > graph.gpu.workgroup_bytes:
@@ -176,7 +198,7 @@ def _decode(
 def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> Value:
     queries = graph.value(graph.rows, heads.queries, heads.octets * 8)
     teams = Teams.of(graph.gpu, 64, 1 if graph.gpu.kind == "software" else min(64, power_of_two(heads.octets)))
-    grid = (ceil_div(len(kv_heads) * (heads.group + 2), teams.count), graph.rows)
+    grid = (ceil_div(len(kv_heads) * (heads.group + 2 * heads.appends), teams.count), graph.rows)
     graph.launch(
         "prologue", grid, tensors | {"queries": queries}, str(teams), heads=heads, kv_heads=kv_heads, teams=teams
     )
@@ -230,6 +252,7 @@ def attention_reference(
     norm_weight: Floats | None,
     dash: DashConfig | None = None,
     blocks: Floats | None = None,
+    position_bias: Floats | None = None,
 ) -> Floats:
     rows = live_rows(step)
     q, gate = append_reference(heads, step, qkv, cache, rotations, norm_weight)
@@ -248,11 +271,18 @@ def attention_reference(
             group = slice(kv_head * heads.group, (kv_head + 1) * heads.group)
             scores = q[own, group].transpose(1, 0, 2) @ seen[:, kv_head, 0].T * heads.scale  # [group, rows, positions]
             scores += bias
+            if position_bias is not None:
+                scores += position_bias.T[group][:, _buckets(heads, positions - position[own, None])]
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             out[own, group] = (weights @ seen[:, kv_head, 1] / weights.sum(axis=-1, keepdims=True)).transpose(1, 0, 2)
-    if heads.gated:
+    if gate.size:
         out *= sigmoid(gate)
     return out.reshape(len(rows), -1)
+
+
+def _buckets(heads: Heads, ahead: NDArray[np.int64]) -> NDArray[np.intp]:
+    """The bucket of the position bias for each key that is so far `ahead` of its query."""
+    return np.searchsorted(heads.bias_buckets, abs(ahead), side="right") - 1 + len(heads.bias_buckets) * (ahead > 0)
 
 
 def append_reference(
@@ -261,9 +291,10 @@ def append_reference(
     """Stores the step's keys and values, and returns its queries and their gates."""
     rows = live_rows(step)
     q, gate, k, v = prologue_reference(heads, rows, qkv, rotations, norm_weight)
-    slots = rows["start"] + rows["position"]
-    new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
-    cache[step["pages"][heads.pool][slots // PAGE], :, :, slots % PAGE, : heads.width] = new
+    if heads.appends:
+        slots = rows["start"] + rows["position"]
+        new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
+        cache[step["pages"][heads.pool][slots // PAGE], :, :, slots % PAGE, : heads.width] = new
     return q, gate
 
 
@@ -271,9 +302,15 @@ def prologue_reference(
     heads: Heads, rows: Rows, qkv: Floats, rotations: Floats | None, norm_weight: Floats | None
 ) -> tuple[Floats, Floats, Floats, Floats]:
     """Queries, their gates, keys and values, each `[rows, heads, width]`."""
-    q, kv, _ = np.split(qkv, [heads.queries * heads.query_stride, heads.projected - heads.spare], axis=1)
+    cuts = [heads.queries * heads.query_stride, heads.first_head_gate, heads.projected - heads.spare]
+    q, kv, head_gates, _ = np.split(qkv, cuts, axis=1)
     q, gate = np.split(q.reshape(len(rows), heads.queries, -1), [heads.width], -1)
-    k, v = np.split(kv.reshape(len(rows), -1, heads.width), 2, axis=1)
+    kv = kv.reshape(len(rows), heads.kv_projections * heads.kv, heads.width)
+    k, v = kv[:, : heads.kv], kv[:, -heads.kv :]
+    if heads.norm and heads.norm.values:
+        v = norm_reference(v, np.ones(heads.width, np.float32), heads.norm.eps, offset=0.0)
+    if heads.head_gates:
+        gate = head_gates[..., None]
 
     def rotate(x: Floats) -> Floats:
         if rotations is None:
@@ -285,9 +322,13 @@ def prologue_reference(
     def prepare(x: Floats, which: int) -> Floats:
         if heads.norm is None or norm_weight is None:
             return rotate(x)
-        weight = norm_weight.reshape(2, -1)[which]
+        weight = norm_weight.reshape(-1, heads.width)[which]
         if heads.norm.after_rotation:
             return norm_reference(rotate(x), weight, heads.norm.eps, heads.norm.offset)
         return rotate(norm_reference(x, weight, heads.norm.eps, heads.norm.offset))
 
-    return prepare(q, 0), gate, prepare(k, 1), v
+    q = prepare(q, 0)
+    if heads.temperature:
+        beta, period = heads.temperature
+        q = q * (1 + beta * np.log1p((rows["position"] // period).astype(np.float32)))[:, None, None]
+    return q, gate, prepare(k, -1), v

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyweb.nn import wgsl
-from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div, power_of_two
+from pyweb.nn.graph import Tensor, Value, ceil_div, power_of_two
 from pyweb.nn.ops.activations import sigmoid, silu
+from pyweb.nn.ops.convolution import RecurrentState, convolve, convolve_reference, states_of
 from pyweb.nn.ops.teams import Teams
-from pyweb.nn.step import MAX_SEQUENCES, PAGE, Step, live_rows, sequences_of
+from pyweb.nn.step import MAX_SEQUENCES, Step
 from pyweb.weights.formats import Floats
 
-_CONVOLUTION_THREADS = 64
-_CONVOLUTION_ROWS = 16
 _L2_EPS = 1e-6
 wgsl.share(L2_EPS=_L2_EPS)
 
@@ -46,21 +45,12 @@ class DeltaHeads:
         return self.memory + (self.taps - 1) * self.channels
 
 
-@dataclass(eq=False)
-class DeltaState:
-    """A layer's recurrent state. Unlike a KV cache it cannot be rewound; a step that begins at position 0 resets it."""
+class DeltaState(RecurrentState):
+    """A page is one sequence's memory, `[value head, value channel, key channel]`, then its convolution's inputs."""
 
-    heads: DeltaHeads
-    pool = "state"
-
-    def __post_init__(self) -> None:
-        self.tensor = Tensor((0, self.heads.state))
-        """A page is one sequence's memory, `[value head, value channel, key channel]`, and then the convolution's last
-        inputs, `[row, channel]`."""
-        self.tensors = [self.tensor]
-
-    def grow(self, workspace: Workspace, pages: int) -> None:
-        workspace.enlarge(self.tensor, pages)
+    def __init__(self, heads: DeltaHeads) -> None:
+        super().__init__(heads.state)
+        self.heads = heads
 
 
 def delta_rule(projected: Value, state: DeltaState, taps: Tensor, decay: Tensor) -> Value:
@@ -71,15 +61,11 @@ def delta_rule(projected: Value, state: DeltaState, taps: Tensor, decay: Tensor)
     if graph.on_cpu:
         graph.compute(out, delta_rule_reference, heads, graph.step, projected, state.tensor, taps, decay)
         return out
-    tensors = {"projected": projected, "state": state.tensor, "taps": taps, "decay": decay, "out": out}
-    tensors["mixed"] = graph.value(projected.rows, heads.channels)
-    sequences, longest = min(graph.rows, MAX_SEQUENCES), 1 if graph.decodes else graph.rows
-    grid = ceil_div(heads.channels, _CONVOLUTION_THREADS), sequences, min(ceil_div(longest, _CONVOLUTION_ROWS), 8)
-    shape = {"heads": heads, "threads": _CONVOLUTION_THREADS, "rows": _CONVOLUTION_ROWS}
-    graph.launch("delta_convolve", grid, tensors, "a thread a channel", **shape)
+    mixed = convolve(projected, state, taps, None, gated=False, history=heads.memory)
+    tensors = {"projected": projected, "mixed": mixed, "state": state.tensor, "decay": decay, "out": out}
     lanes = min(16, power_of_two(heads.key_width // 4))
     teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else 128, lanes)
-    grid = ceil_div(heads.value_width, teams.count), heads.values, sequences
+    grid = ceil_div(heads.value_width, teams.count), heads.values, min(graph.rows, MAX_SEQUENCES)
     graph.launch("delta_rule", grid, tensors, str(teams), heads=heads, teams=teams)
     return out
 
@@ -87,23 +73,14 @@ def delta_rule(projected: Value, state: DeltaState, taps: Tensor, decay: Tensor)
 def delta_rule_reference(
     heads: DeltaHeads, step: Step, projected: Floats, states: Floats, taps: Floats, decay: Floats
 ) -> Floats:
-    rows, results = live_rows(step), []
-    for own in sequences_of(rows):
-        state = states[step["pages"]["state"][rows["start"][own.start] // PAGE]]
-        if rows["position"][own.start] == 0:
-            state[:] = 0
-        results.append(_one_sequence(heads, projected[own], state, taps, decay))
+    results = [_one_sequence(heads, projected[own], state, taps, decay) for own, state in states_of(step, states)]
     return np.concatenate(results)
 
 
 def _one_sequence(heads: DeltaHeads, projected: Floats, state: Floats, taps: Floats, decay: Floats) -> Floats:
     rows = len(projected)
     memory = state[: heads.memory].reshape(heads.values, heads.value_width, heads.key_width)
-    history = state[heads.memory :].reshape(heads.taps - 1, heads.channels)
-
-    inputs = np.concatenate([history, projected[:, : heads.channels]])
-    history[:] = inputs[rows:]
-    mixed = silu(np.sum([inputs[tap : tap + rows] * taps[:, 0, tap] for tap in range(heads.taps)], axis=0))
+    mixed = silu(convolve_reference(projected[:, : heads.channels], state[heads.memory :], taps))
     queries_and_keys, values = np.split(mixed, [2 * heads.keys * heads.key_width], axis=1)
     unit = queries_and_keys.reshape(rows, 2, heads.keys, heads.key_width).repeat(heads.values // heads.keys, axis=2)
     unit /= np.sqrt((unit * unit).sum(axis=-1, keepdims=True) + _L2_EPS)

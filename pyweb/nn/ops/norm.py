@@ -1,8 +1,8 @@
 """RMS and layer normalization."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -32,8 +32,9 @@ class Normed:
     x: Value
     norm: RmsNorm
 
-    def computed(self, residual: Value | None = None) -> Value:
-        return _normalize(self.x, self.norm, residual=residual)
+    def computed(self, residual: Value | None = None, scale: Tensor | None = None) -> Value:
+        """`(norm(x) + residual) * scale`, where `scale` holds one number."""
+        return _normalize(self.x, self.norm, residual=residual, scale=scale)
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,19 @@ def gated_head_norm(x: Value, norm: RmsNorm, gates: Value, first_gate: int) -> V
     return _normalize(x, norm, gates=gates, first_gate=first_gate)
 
 
-def norm_first_parts(x: Value, norms: Sequence[RmsNorm], zeros: Tensor) -> Value:
-    """Cuts each row into parts as wide as `zeros`, normalizes part `i` with `norms[i]`, and keeps the others.
+def head_norm(x: Value, norm: RmsNorm, residual: Value) -> Value:
+    """Normalizes each head of `x` alone, and adds `residual`."""
+    return _normalize(x, norm, residual=residual)
 
-    The kernel has one weight for all the parts that it runs on, and begins at the first. So it runs on fewer parts each
-    time, over its earlier results. The first run is a copy: a weight of zero, with `x` as the residual.
-    """
-    out = x.graph.value(*x.shape)
+
+def norm_first_parts(x: Value, norm: RmsNorm, widths: tuple[int, ...]) -> Value:
+    """Normalizes each of a row's first parts alone, and keeps the rest. `norm` has the parts' weights side by side."""
+    assert norm.weight.shape == (sum(widths),)
+    out, cuts = x.graph.value(*x.shape), (0, *accumulate(widths))
     if x.graph.on_cpu:
-        operands = [operand for norm in norms for operand in (norm.weight, norm.eps, norm.offset)]
-        x.graph.compute(out, first_parts_reference, x, *operands)
-        return out
-    _launch(x, RmsNorm(zeros, eps=1.0), out, residual=x)
-    for count in range(len(norms), 0, -1):
-        _launch(x, norms[count - 1], out, parts=count)
+        x.graph.compute(out, first_parts_reference, x, norm.weight, norm.eps, norm.offset, cuts)
+    else:
+        _launch(x, norm, len(cuts), {"out": out}, cuts=(*cuts, x.width), gates=None)
     return out
 
 
@@ -78,50 +78,38 @@ def _normalize(
     residual: Value | None = None,
     gates: Value | None = None,
     first_gate: int = 0,
+    scale: Tensor | None = None,
 ) -> Value:
     out = x.graph.value(*x.shape)
     if x.graph.on_cpu:
-        x.graph.compute(out, norm_reference, x, norm.weight, norm.eps, norm.offset, bias, residual, gates, first_gate)
+        operands = norm.weight, norm.eps, norm.offset, bias, residual, gates, first_gate, scale
+        x.graph.compute(out, norm_reference, x, *operands)
     else:
-        _launch(x, norm, out, bias, residual, gates, first_gate)
+        tensors = {"bias": bias, "residual": residual, "gates": gates, "scale": scale, "out": out}
+        _launch(x, norm, x.width // norm.weight.shape[0], tensors, cuts=None, gates=gates and (first_gate, gates.width))
     return out
 
 
-def _launch(
-    x: Value,
-    norm: RmsNorm,
-    out: Value,
-    bias: Tensor | None = None,
-    residual: Value | None = None,
-    gates: Value | None = None,
-    first_gate: int = 0,
-    parts: int | None = None,
-) -> None:
-    graph, (width,) = x.graph, norm.weight.shape
-    teams = Teams.of(graph.gpu, *(1, 1) if graph.gpu.kind == "software" else (128, 16))
-    graph.launch(
+def _launch(x: Value, norm: RmsNorm, parts: int, tensors: dict[str, Tensor | None], **constants: Hashable) -> None:
+    teams = Teams.of(x.graph.gpu, *(1, 1) if x.graph.gpu.kind == "software" else (128, 16))
+    x.graph.launch(
         "norm",
-        (parts or x.width // width, x.rows),
-        {"x": x, "norm_weight": norm.weight, "bias": bias, "residual": residual, "gates": gates, "out": out},
+        (parts, x.rows),
+        tensors | {"x": x, "norm_weight": norm.weight},
         f"a workgroup a row: {teams}",
         teams=teams,
-        cols=width,
-        heads=x.width // width,
+        width=x.width,
+        weights=norm.weight.shape[0],
         eps=norm.eps,
         norm_offset=norm.offset,
-        centered=bias is not None,
-        residual=residual is not None,
-        gates=gates and (first_gate, gates.width),
+        **{name: tensors.get(name) is not None for name in ("bias", "residual", "scale")},
+        **constants,
     )
 
 
-def first_parts_reference(x: Floats, *norms: Any) -> Floats:
-    """`norms` has a weight, an epsilon and an offset for each part."""
-    y = x.copy()
-    for part, (weight, eps, offset) in enumerate(zip(norms[::3], norms[1::3], norms[2::3], strict=True)):
-        columns = slice(part * len(weight), (part + 1) * len(weight))
-        y[:, columns] = norm_reference(x[:, columns], weight, eps, offset)
-    return y
+def first_parts_reference(x: Floats, weight: Floats, eps: float, offset: float, cuts: tuple[int, ...]) -> Floats:
+    parts = [norm_reference(x[:, first:stop], weight[first:stop], eps, offset) for first, stop in pairwise(cuts)]
+    return np.hstack([*parts, x[:, cuts[-1] :]])
 
 
 def norm_reference(
@@ -133,6 +121,7 @@ def norm_reference(
     residual: Floats | None = None,
     gates: Floats | None = None,
     first_gate: int = 0,
+    scale: Floats | None = None,
 ) -> Floats:
     heads = x.reshape(-1, len(weight))
     if bias is not None:
@@ -145,4 +134,4 @@ def norm_reference(
     for addend in bias, residual:
         if addend is not None:
             y += addend
-    return y
+    return y if scale is None else y * scale

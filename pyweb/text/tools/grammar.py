@@ -16,13 +16,15 @@ from pyweb.text.grammar.rules import (
     text_until,
     text_without,
 )
-from pyweb.text.reasoning import CLOSE, OPEN, Part
+from pyweb.text.reasoning import ReasoningParser
 from pyweb.text.structure import Structure
 from pyweb.text.tools.definitions import Tool, ToolSet
 from pyweb.text.tools.formats import CallFormat
 
 
-def reply_rule(begins_in: Part, structure: Structure | None, calling: tuple[CallFormat, ToolSet] | None) -> Rule | None:
+def reply_rule(
+    reasoning: ReasoningParser, structure: Structure | None, calling: tuple[CallFormat, ToolSet] | None
+) -> Rule | None:
     """Combines the answer's structure, tool calls and reasoning. Returns None if nothing constrains the reply."""
     answer = structure.rule if structure else None
     if calling:
@@ -37,12 +39,13 @@ def reply_rule(begins_in: Part, structure: Structure | None, calling: tuple[Call
             answer = _text_and_calls(format, _any_call(format, tool_set.tools.values()))
     if answer is None:
         return None
-    if begins_in == "reasoning":
-        return sequence(text_until(CLOSE), SPACE, answer)
+    opening, closing = reasoning.marks
+    if reasoning.part == "reasoning":
+        return sequence(text_until(closing), SPACE, answer)
     # White space before an answer is dropped only after reasoning. It does no harm to JSON, but would to a regex.
     lead = SPACE if structure is None or structure.is_json else EMPTY
-    if begins_in == "undecided":
-        lead = choice(lead, sequence(SPACE, literal(OPEN), text_until(CLOSE), SPACE))
+    if reasoning.part == "undecided":
+        lead = choice(lead, sequence(SPACE, literal(opening), text_until(closing), SPACE))
     return sequence(lead, answer)
 
 

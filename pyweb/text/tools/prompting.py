@@ -34,8 +34,8 @@ _SYSTEM = {"role": "system", "content": "Hush!"}
 _QUESTION = {"role": "user", "content": "Why?"}
 _ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT: Message = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Found!"}
-_NO_THOUGHT = "<|channel>thought<channel|>"  # how Gemma 4 ends a prompt when reasoning is off
-_OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.TAGS, *Llama3.tags, _NO_THOUGHT))))
+_NO_THOUGHT = "".join(reasoning.CHANNEL)  # how Gemma 4 ends a prompt when reasoning is off
+_OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.THINK, *Llama3.tags, _NO_THOUGHT))))
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ _NEUTRAL = {
     "rope.scaling.attn_factor": 1.0,
     "rope.scaling.yarn_log_multiplier": 0.0,
 }
+_KV_HEADS, _INNER = "attention.head_count_kv", "feed_forward_length"
+"""These may have a number for each layer. Only an architecture that `reads` one lets its layers differ."""
 _YARN_EXTRAS = ("yarn_ext_factor", "yarn_attn_factor")
 
 
@@ -35,6 +37,8 @@ class Architecture(NamedTuple):
     """The keys and RoPE tensors that it reads, and that most others may not have."""
     interleaved: bool = False
     """Whether llama.cpp permutes its query and key rows, so that RoPE pairs neighbours instead of halves."""
+    unused: str = "(?!)"
+    """A pattern for the names of the tensors that its files may have and that a text model has no use for."""
 
 
 def architecture(metadata: Metadata) -> str:
@@ -58,10 +62,12 @@ def model_config(metadata: Metadata, tensors: Mapping[str, TensorInfo], factors:
         "model_type": own.model_type,
         "vocab_size": rows,
         "hidden_size": hidden,
-        "intermediate_size": model.size("feed_forward_length"),
+        "intermediate_size": None if _INNER in own.reads else model.size(_INNER),
         "num_hidden_layers": model.size("block_count", most=_MAX_LAYERS),
         "num_attention_heads": heads,
-        "num_key_value_heads": _kv_heads(model, heads),
+        "num_key_value_heads": None
+        if _KV_HEADS in own.reads
+        else _same(model, _KV_HEADS, _by_layer(model, _KV_HEADS, heads)),
         "head_dim": width,
         "max_position_embeddings": model.size("context_length"),
         "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon", eps),
@@ -70,18 +76,25 @@ def model_config(metadata: Metadata, tensors: Mapping[str, TensorInfo], factors:
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
         "rope_parameters": {"rope_theta": model.number("rope.freq_base", 10_000.0), **_scaling(model, factors)},
     }
-    return config | own.settings(model, config, factors)
+    config |= own.settings(model, config, factors)
+    if name == "gemma4":  # Only a missing tensor says that the full layers' keys give their values too.
+        config["attention_k_eq_v"] = f"blk.{config['layer_types'].index('full_attention')}.attn_v.weight" not in tensors
+    return config
 
 
-def _kv_heads(model: Metadata, heads: int) -> int:
-    """Granite 4's files have a count for each layer."""
-    key = "attention.head_count_kv"
+def _by_layer(model: Metadata, key: str, default: int | None = None) -> list[int]:
+    layers = model.size("block_count", most=_MAX_LAYERS)
     if not model.is_list(key):
-        return model.size(key, heads)
-    first, *others = counts = model.numbers(key, model.size("block_count"))
-    if type(first) is not int or first <= 0 or any(count != first for count in others):
-        raise model.unsupported(key, counts, "only models with the same number in every layer")
-    return first
+        return [model.size(key, default)] * layers
+    if any(type(size) is not int or size < 0 for size in model.numbers(key, layers)):
+        raise model.wrong(key, "a list of whole numbers")
+    return [*map(int, model.numbers(key, layers))]
+
+
+def _same(model: Metadata, key: str, sizes: Sequence[int]) -> int:
+    if not sizes[0] or len(set(sizes)) > 1:
+        raise model.unsupported(key, sizes, "only models with the same number in every layer")
+    return sizes[0]
 
 
 def _refuse_variants(model: Metadata, width: int, reads: tuple[str, ...]) -> None:
@@ -151,6 +164,54 @@ def _gemma3(model: Metadata, config: Json, factors: Factors) -> Json:
     }
 
 
+def _gemma4(model: Metadata, config: Json, factors: Factors) -> Json:
+    """Settings with no `_swa` are the full layers'. Huge divisors in `rope_freqs` keep most pairs from turning."""
+    layers, width = config["num_hidden_layers"], model.size("attention.key_length_swa")
+    for key in "attention.value_length_swa", "rope.dimension_count_swa":
+        if (value := model.whole(key, width)) != width:
+            raise model.unsupported(key, value, f"only {width}")
+    sliding, shared = (
+        model.numbers("attention.sliding_window_pattern", layers),
+        model.whole("attention.shared_kv_layers", 0),
+    )
+    if sliding[-1]:
+        raise model.unsupported("attention.sliding_window_pattern", sliding, "only models that end with a full layer")
+    inner, kv = _by_layer(model, _INNER), _by_layer(model, _KV_HEADS, config["num_attention_heads"])
+    double_wide = inner[-1] != inner[0]
+    if inner != [inner[0] * (1 + (double_wide and i >= layers - shared)) for i in range(layers)]:
+        raise model.unsupported(_INNER, inner, "only one size, or twice that in the layers that share keys")
+    widths = [width if slides else config["head_dim"] for slides in sliding]
+    return {
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": double_wide,
+        "num_kv_shared_layers": shared,
+        "hidden_size_per_layer_input": model.whole("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "final_logit_softcapping": model.number("final_logit_softcapping", 0.0) or None,
+        "sliding_window": model.size("attention.sliding_window"),
+        "layer_types": ["sliding_attention" if slides else "full_attention" for slides in sliding],
+        "per_layer_config": {str(i): {"head_dim": widths[i], "num_key_value_heads": kv[i]} for i in range(layers)},
+        "rope_parameters": {
+            "full_attention": config["rope_parameters"],
+            "sliding_attention": {"rope_type": "default", "rope_theta": model.number("rope.freq_base_swa", 10_000.0)},
+        },
+    }
+
+
+def _lfm2(model: Metadata, config: Json, factors: Factors) -> Json:
+    """A layer with no KV heads is a convolution."""
+    if window := model.whole("attention.sliding_window", 0):
+        raise model.unsupported("attention.sliding_window", window, "only LFM2 models without it")
+    kv = _by_layer(model, _KV_HEADS, config["num_attention_heads"])
+    return {
+        "layer_types": ["full_attention" if count else "conv" for count in kv],
+        "num_key_value_heads": _same(model, _KV_HEADS, [count for count in kv if count] or kv),
+        "conv_L_cache": model.size("shortconv.l_cache"),
+        "norm_eps": config["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
 def _granite(model: Metadata, config: Json, factors: Factors) -> Json:
     """A Granite 4 with no Mamba layers or experts is stored as a Granite 3. A multiplier of zero means none."""
     if not model.flag("rope.scaling.finetuned", True):  # Granite's switch for RoPE
@@ -193,7 +254,12 @@ ARCHITECTURES = {
     "llama": Architecture("llama", reads=(_FREQUENCIES,), interleaved=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "gemma3": Architecture("gemma3_text", _gemma3),
+    "gemma3": Architecture("gemma3_text", _gemma3, unused=r"(v|mm)\..*"),  # the image encoder in Ollama's files
+    # Files may keep the checkpoint's key and value weights of the layers that share another's.
+    "gemma4": Architecture(
+        "gemma4_text", _gemma4, (_KV_HEADS, _INNER, _FREQUENCIES), unused=r"blk\.\d+\.attn_(k|v|k_norm)\.weight"
+    ),
+    "lfm2": Architecture("lfm2", _lfm2, (_KV_HEADS,)),
     "smollm3": Architecture("smollm3", interleaved=True),
     "granite": Architecture("granite", _granite, ("attention.scale",), interleaved=True),
     "olmo2": Architecture("olmo2", _olmo2),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,8 +33,7 @@ from pyweb.weights.writer import PackWriter
 
 BLOCK_BYTES = 1 << 20
 """How many bytes are repacked at a time: few enough to stay in a core's cache."""
-_VISION = ("v.", "mm.")
-"""Ollama keeps Gemma 3's image encoder in the same file, under these prefixes."""
+_SUFFIXES = (".weight", ".bias")
 _LABELS = {kind.value: kind.name.partition("_")[2].lower().replace("q8_0", "q8") for kind in LlamaFileType}
 
 
@@ -92,7 +92,9 @@ class GgufConversion:
         values = source.vector()
         if self._architecture == "gemma3" and name.endswith("norm.weight"):
             values -= 1  # llama.cpp stores Gemma's `1 + w`.
-        writer.add_tensor(name, StoredTensor(values.shape, F32), lambda *rows: {"values": values[None].view(np.uint8)})
+        tensor = StoredTensor(self._specs[name].shape, F32)
+        rows = values.reshape(tensor.rows, -1).view(np.uint8)
+        writer.add_tensor(name, tensor, lambda start, stop: {"values": rows[start:stop]})
 
     def _whole_config(self, paths: Mapping[str, Path]) -> dict[str, Any]:
         """The config with its RoPE factors, which are not in the header."""
@@ -117,8 +119,11 @@ class GgufConversion:
         """Maps each tensor that the model needs to its GGUF name. Missing, misshapen and extra tensors are errors."""
         where = self._metadata.where
         names = get_tensor_name_map(MODEL_ARCH[self._architecture.upper()], self._config["num_hidden_layers"])
-        stored_names = {name: names.get_name(name, (".weight", ".bias")) or name for name in self._specs}
+        # llama.cpp adds a suffix to a name that has none, and drops the axis of 1 from a convolution's weight.
+        suffixed = {name: name if name.endswith(_SUFFIXES) else f"{name}.weight" for name in self._specs}
+        stored_names = {name: names.get_name(whole, _SUFFIXES) or name for name, whole in suffixed.items()}
         shapes = {stored: self._specs[name].shape for name, stored in stored_names.items()}
+        shapes |= {stored: shape[::2] for stored, shape in shapes.items() if stored.endswith(".conv.weight")}
         rotated = self._metadata.under(self._architecture).size("rope.dimension_count", self._config["head_dim"])
         shapes |= dict.fromkeys(self._rope_tensors, (rotated // 2,))
         for stored, shape in shapes.items():
@@ -126,8 +131,8 @@ class GgufConversion:
                 raise damaged(where, f"it lacks the tensor {stored}")
             if (found := self._entries[stored].shape) != shape:
                 raise damaged(where, f"its {stored} has the shape {list(found)}, and its settings imply {list(shape)}")
-        unused = _VISION if self._architecture == "gemma3" else ()
-        if extra := [stored for stored in self._entries if stored not in shapes and not stored.startswith(unused)]:
+        unused = re.compile(ARCHITECTURES[self._architecture].unused)
+        if extra := [stored for stored in self._entries if stored not in shapes and not unused.fullmatch(stored)]:
             cause = f"{where} has the tensor {extra[0]!r:.60}, which pyweb's {self._architecture} models lack"
             raise Unsupported(f"{cause}; use the plain model")
         return stored_names

@@ -25,6 +25,8 @@ _END_TOKENS = (
     "<|endoftext|>",
     "<|end|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<eos>",
     "<EOT>",
     "_<EOT>",
@@ -71,7 +73,7 @@ def _split(pattern: str) -> tuple[Json, ...]:
 
 _LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
 PRE_TOKENIZERS = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), PreTokenizer(_LLAMA3.steps)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_words(r"\p{N}"))),
     **dict.fromkeys(("smollm", "refact"), PreTokenizer(({"type": "Digits", "individual_digits": True}, _GPT2))),
@@ -83,7 +85,7 @@ PRE_TOKENIZERS = {
 
 def pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
     """Returns None for a SentencePiece vocabulary, which has no pre-tokenizer."""
-    if metadata.choice("tokenizer.ggml.model", ("gpt2", "llama")) == "llama":
+    if metadata.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4")) != "gpt2":
         return None
     if "tokenizer.ggml.pre" not in metadata:
         cause = f"{metadata.where} does not say how its text is split (tokenizer.ggml.pre)"
@@ -96,6 +98,7 @@ class GgufVocabulary:
         """Tokens past the token table's `rows` are left out."""
         self._metadata, self._settings = metadata, metadata.under("tokenizer.ggml")
         self._pre = pre_tokenizer(metadata)
+        self._is_gemma4 = self._settings.text("model") == "gemma4"  # SentencePiece's pieces, with ranked merges
         tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(self._settings.texts("tokens"))]
         self._listed, tokens = len(tokens), tokens[:rows]
         self._kinds = self._settings.numbers("token_type", self._listed)
@@ -164,13 +167,16 @@ class GgufVocabulary:
 
     def _end_ids(self) -> list[int]:
         tokens = [*(self._roles.get(role) for role in _END_ROLES), *_END_TOKENS, *_INFILL_ENDS]
-        if "</s>" in self._ids and self._kinds[self._ids["</s>"]] == TokenType.CONTROL:  # Gemma's is HTML's tag.
+        if "<|tool_response>" in self._ids:  # Gemma's `</s>` is HTML's tag, whatever Gemma 4's files say of it.
+            tokens = [token for token in tokens if token != "</s>"]
+        elif "</s>" in self._ids and self._kinds[self._ids["</s>"]] == TokenType.CONTROL:
             tokens.append("</s>")
         return sorted({self._ids[token] for token in tokens if token in self._ids})
 
     def _post_processor(self) -> Json | None:
         def added(role: str, default: bool) -> list[str]:
-            if not self._settings.flag(f"add_{role}_token", default):
+            # Gemma 4's first files wrongly say to add no BOS, and llama.cpp overrules them.
+            if not (self._settings.flag(f"add_{role}_token", default) or (role == "bos" and self._is_gemma4)):
                 return []
             if role not in self._roles:
                 raise damaged(self._metadata.where, f"it adds a token to each text, and has no {role}_token_id")
@@ -190,11 +196,15 @@ class GgufVocabulary:
         pair = around("A") + around("B")
         return {"type": "TemplateProcessing", "single": around("A"), "pair": pair, "special_tokens": tokens}
 
-    def _byte_level(self, pre: PreTokenizer) -> Json:
+    def _listed_merges(self) -> list[list[str]]:
         merges = [merge.split(" ") for merge in self._settings.texts("merges")]
         for merge in merges:
             if len(merge) != 2 or not (merge[0] in self._ids and merge[1] in self._ids and "".join(merge) in self._ids):
                 raise damaged(self._metadata.where, f"its merge {' '.join(merge)!r:.60} is not made of its tokens")
+        return merges
+
+    def _byte_level(self, pre: PreTokenizer) -> Json:
+        merges = self._listed_merges()
         return {
             "normalizer": None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
@@ -213,15 +223,16 @@ class GgufVocabulary:
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
-        if self._settings.flag("add_space_prefix", True):  # The space goes before each run of non-special text.
+        if self._settings.flag("add_space_prefix", not self._is_gemma4):  # It goes before each run of non-special text.
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         model = {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": self._roles.get("unknown")}
+        merges = self._listed_merges() if self._is_gemma4 else self._merges_by_score()
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "pre_tokenizer": None,
             "decoder": {"type": "Sequence", "decoders": decoders},
-            "model": model | {"vocab": self._ids, "merges": self._merges_by_score()},
+            "model": model | {"vocab": self._ids, "merges": merges},
         }
 
     def _merges_by_score(self) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.messages import as_messages
-from pyweb.text.reasoning import ReasoningParser
+from pyweb.text.reasoning import THINK, ReasoningParser
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.prompting import detect_calling
 from tests.text.real_templates import real_templates
@@ -78,7 +78,7 @@ def written(template, *calls, content=""):
     messages = as_messages([*QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}])
     whole = template.render(messages, tools=TOOLS, add_generation_prompt=False)
     turn = re.split(r"assistant(?:<\|end_header_id\|>)?|\[/INST\]", whole)[-1].strip()
-    return ReasoningParser("", enabled=True).push(re.sub(r"(<\|im_end\|>|<\|eot_id\|>|</s>)$", "", turn))[1]
+    return ReasoningParser("", THINK).push(re.sub(r"(<\|im_end\|>|<\|eot_id\|>|</s>)$", "", turn))[1]
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -8,6 +8,7 @@ import pytest
 from pyweb.errors import Unsupported
 from pyweb.text.grammar.derivatives import accepts, derivative
 from pyweb.text.grammar.rules import NOTHING
+from pyweb.text.reasoning import THINK, ReasoningParser
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.grammar import reply_rule
 from tests.text.grammar.support import in_free_text, walk
@@ -18,8 +19,8 @@ STRICT = tool("f", ["a"], a={"type": "string", "maxLength": 2}, on={"type": "str
 STRICT["function"]["strict"] = True
 
 
-def rule_for(format, *others, begins_in="answer"):
-    return reply_rule(begins_in, None, (format, as_tool_set([STRICT, *others], "auto")))
+def rule_for(format, *others, marks=None):
+    return reply_rule(ReasoningParser("", marks), None, (format, as_tool_set([STRICT, *others], "auto")))
 
 
 @pytest.mark.parametrize("format", CALLS)
@@ -42,7 +43,7 @@ def test_an_answer_that_opens_like_a_bare_call_is_one():
 
 
 def test_reasoning_may_speak_of_calls():
-    rule, thought = rule_for(QWEN, begins_in="undecided"), "<think>Use <tool_call>?</think>\n\n"
+    rule, thought = rule_for(QWEN, marks=THINK), "<think>Use <tool_call>?</think>\n\n"
     assert accepts(rule, thought + CALLS[QWEN]) and derivative(rule, f"{thought}<tool_call>?".encode()) is NOTHING
 
 

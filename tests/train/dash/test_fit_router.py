@@ -161,8 +161,8 @@ def test_what_cannot_be_fitted_is_refused(pack, tmp_path, monkeypatch):
         fit(pack, "Too short.")
     with pytest.raises(pyweb.Unsupported, match="embedding model"):
         fit(make_pack(TINY / "bert", tmp_path / "bert"))
-    with pytest.raises(pyweb.Unsupported, match="DASH is not supported for OLMo 2"):
-        fit(make_pack(TINY / "olmo2", tmp_path / "olmo2"))
+    with pytest.raises(pyweb.Unsupported, match="DASH is not supported for Gemma 4"):
+        fit(make_pack(TINY / "gemma4", tmp_path / "gemma4"))
     with pytest.raises(pyweb.Unsupported, match="only 128 tokens"):
         fit(make_pack(altered("llama", tmp_path / "short", max_position_embeddings=128), tmp_path / "short-pack"))
     monkeypatch.chdir(pack)

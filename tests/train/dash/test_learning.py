@@ -110,7 +110,7 @@ def test_the_prior_is_used_only_where_it_helps():
     assert sigma(np.where(blocks == 1, -1, 1)) == _SIGMAS[0]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "hunyuan", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "hunyuan", "qwen3_5", "olmo2", "lfm3"])
 def test_a_block_at_a_time_gives_the_logits_of_transformers(family, monkeypatch):
     monkeypatch.setattr(teacher, "_CHUNK", 13)
     tokens, expected = transformers_logits(family)

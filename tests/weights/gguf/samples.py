@@ -15,6 +15,7 @@ MIXED = RECORDED / "mixed.gguf"
 LLAMA_CPP_ROUNDING = 0.03
 """llama.cpp rounds the inputs of quantized products to 8 bits, and we do not."""
 FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "gemma3", "smollm3", "granite", "olmo2", "ministral3", "phi3")
+FAMILIES += ("gemma4", "gemma4_12b", "lfm2")
 
 TEXTS = [
     "Hello there, the theatre's open: we'll see THEY'RE in, and I'd've gone.",
@@ -70,21 +71,35 @@ def sentence_piece(added=(), **others):
     return _settings(kinds, model="llama", scores=[scores.get(token, 0.0) for token in kinds], **others)
 
 
+def gemma4():
+    """SentencePiece's tokens with ranked merges, as the first files had them: they say to add no BOS."""
+    settings = sentence_piece(add_space_prefix=False, add_bos_token=False)
+    tokens = settings["tokenizer.ggml.tokens"] = [*settings["tokenizer.ggml.tokens"], "\n", "\n\n"]
+    settings["tokenizer.ggml.token_type"] += [int(TokenType.NORMAL)] * 2
+    merges = [f"{token[:-1]} {token[-1]}" for token in tokens if token[:-1] in tokens and token[-1] in tokens]
+    return settings | {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": merges, "tokenizer.ggml.scores": None}
+
+
 PRE_TOKENIZERS = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "qwen2", "deepseek-r1-qwen", "smollm", "gpt-2")
-PRE_TOKENIZERS += ("dbrx", "refact", "tekken", "gpt-4o")
+PRE_TOKENIZERS += ("dbrx", "refact", "tekken", "gpt-4o", "lfm2")
 VOCABULARIES = {
     **{pre: lambda pre=pre: byte_level(pre) for pre in PRE_TOKENIZERS},
     "llama2": sentence_piece,
+    "gemma4": gemma4,
     "with-eos": lambda: sentence_piece(add_eos_token=True),
     "phi3": lambda: sentence_piece(["<|endoftext|>"]) | {"general.name": "Phi 3 Mini, or Phi3"},
     "gemma": lambda: sentence_piece(["\n", "\n\n", *(" " * n for n in range(2, 32))], add_space_prefix=False),
 }
 
 
-def with_end_tokens():
+def with_end_tokens(*more):
     """A vocabulary with tokens that end a reply by their spelling or by the file's word, and some that do not."""
     ends = ["<end_of_turn>", "<eos>", "<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
+    ends += more
     return sentence_piece([*ends, "<|fim_prefix|>", "<|fim_middle|>", "<pad>", "<|im_start|>"], eot_token_id=4)
+
+
+END_TOKENS = {"end tokens": (), "gemma4's end tokens": ("<turn|>", "<|tool_response>")}
 
 
 def with_vocabulary(vocabulary):

@@ -17,6 +17,7 @@ from pyweb.weights.gguf.vocabulary import PRE_TOKENIZERS
 from pyweb.weights.writer import PackWriter
 from tests.support import LOGITS_TOLERANCE, TINY, relative_error, transformers_logits
 from tests.weights.gguf.samples import (
+    END_TOKENS,
     FAMILIES,
     LLAMA_CPP_ROUNDING,
     MIXED,
@@ -110,11 +111,12 @@ def test_a_chat_goes_as_with_the_checkpoint(path):
     assert replies[0] == replies[1]
 
 
-def test_end_tokens_and_sampler_settings(path):
-    metadata, tensors = with_vocabulary(with_end_tokens())
+@pytest.mark.parametrize("name", END_TOKENS)
+def test_end_tokens_and_sampler_settings(name, path):
+    metadata, tensors = with_vocabulary(with_end_tokens(*END_TOKENS[name]))
     metadata |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
     pack = load(write_gguf(path, metadata, tensors))
-    ends = LLAMA_CPP_IDS["end tokens"]
+    ends = LLAMA_CPP_IDS[name]
     assert pack.generation_config == {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "eos_token_id": ends}
     assert pack.chat_template == metadata["tokenizer.chat_template"]
 
@@ -131,6 +133,13 @@ def test_a_phi_file_has_the_long_factors_too(path):
     with pyweb.sync.load(write_gguf(path, *from_checkpoint(TINY / "phi3")), device="cpu", context=1025) as model:
         found = model.logits(np.resize(expected["token_ids"], 1025).tolist(), last=4)
     assert relative_error(found, expected["long"]) < LOGITS_TOLERANCE
+
+
+def test_a_gemma_4_file_may_keep_the_keys_and_values_of_layers_that_share_them(path):
+    metadata, tensors = from_checkpoint(TINY / "gemma4")
+    tensors |= {f"blk.4.attn_{part}.weight": tensors[f"blk.2.attn_{part}.weight"] for part in ("k", "v", "k_norm")}
+    with pyweb.sync.load(write_gguf(path, metadata, tensors), device="cpu") as model:
+        assert relative_error(prompt_logits(model, "gemma4"), LLAMA_CPP_LOGITS["gemma4"]) < LOGITS_TOLERANCE
 
 
 def test_gemma_as_ollama_writes_it(path):

@@ -141,7 +141,15 @@ def test_what_is_unsupported_is_named_before_the_download(settings, more, messag
 
 @pytest.mark.parametrize(
     ("family", "key", "value"),
-    [("olmo2", "attention.sliding_window", 16), ("granite", "rope.scaling.finetuned", False)],
+    [
+        ("olmo2", "attention.sliding_window", 16),
+        ("granite", "rope.scaling.finetuned", False),
+        ("gemma4", "expert_count", 4),
+        ("gemma4", "feed_forward_length", [64, 64, 96, 128, 128]),
+        ("gemma4", "rope.dimension_count_swa", 8),
+        ("lfm2", "attention.sliding_window", 16),
+        ("lfm2", "attention.head_count_kv", [0, 2, 4]),
+    ],
 )
 def test_a_relative_that_borrows_an_architectures_name_is_refused(family, key, value, path):
     metadata, tensors = from_checkpoint(TINY / family)

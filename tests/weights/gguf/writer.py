@@ -14,6 +14,9 @@ ARCHITECTURES |= {
     "olmo2": "OLMO2",
     "ministral3": "MISTRAL3",
     "phi3": "PHI3",
+    "gemma4_text": "GEMMA4",
+    "gemma4_unified_text": "GEMMA4",
+    "lfm2": "LFM2",
 }
 PERMUTED = ("llama", "smollm3", "granite", "mistral3")
 CONTROL, USER_DEFINED, NORMAL, UNUSED = (
@@ -53,9 +56,10 @@ def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     tensors = {}
     for original, values in _tensors(folder):
-        if original.startswith(("vision_tower.", "multi_modal_projector.")):
+        if "vision" in original or original.startswith("multi_modal_projector."):
             continue
-        original = original.removeprefix("language_model.")
+        original = original.replace("language_model.", "").replace("layer_scalar", "layer_scalar.weight")
+        values = values[:, 0] if original.endswith("conv.conv.weight") else values
         if name in PERMUTED and (count := heads.get(original.split(".")[-2])):
             values = values.reshape(count, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
         if name == "gemma3" and original.endswith("norm.weight"):
@@ -63,6 +67,10 @@ def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
             if "q_norm" in original:  # GGUF has no setting for the queries' scale.
                 values *= (config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5
         tensors[names.get_name(original, [".weight", ".bias"])] = values.astype(dtype) if values.ndim > 1 else values
+    if name == "gemma4":
+        pairs = metadata["gemma4.attention.key_length"] // 2
+        turning = np.arange(pairs) < pairs * _rope(config)["partial_rotary_factor"]
+        tensors["rope_freqs.weight"] = np.where(turning, 1, 1e30).astype(np.float32)
     if (rope := _rope(config)).get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_factors(rope, _head_width(config))
     if rope.get("rope_type") == "longrope":
@@ -97,7 +105,7 @@ def _settings(config):
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": _head_width(config),
         "attention.value_length": _head_width(config),
-        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps") or config["norm_eps"],
         "rope.freq_base": float(rope["rope_theta"]),
     }
     if rope.get("rope_type") in ("linear", "yarn"):
@@ -108,6 +116,13 @@ def _settings(config):
         settings["attention.sliding_window"] = config["sliding_window"]
         settings["attention.sliding_window_pattern"] = config["layer_types"].index("full_attention") + 1
         settings["rope.freq_base_swa"] = float(_rope(config, "sliding_attention")["rope_theta"])
+    if config["model_type"].startswith("gemma4"):
+        settings |= _gemma4_settings(config)
+    if config["model_type"] == "lfm2":
+        counts = [config["num_key_value_heads"] * (kind != "conv") for kind in config["layer_types"]]
+        inner = -(-(2 * config["intermediate_size"] // 3) // config["block_multiple_of"]) * config["block_multiple_of"]
+        settings |= {"attention.head_count_kv": counts, "feed_forward_length": inner}
+        settings["shortconv.l_cache"] = config["conv_L_cache"]
     if config["model_type"] == "granite":
         keys = {"attention.scale": "attention_multiplier", "embedding_scale": "embedding_multiplier"}
         keys |= {"residual_scale": "residual_multiplier", "logit_scale": "logits_scaling"}
@@ -122,6 +137,25 @@ def _settings(config):
         settings["rope.dimension_count"] = int(_head_width(config) * rope["partial_rotary_factor"])
         settings["attention.sliding_window"] = 0
     return settings
+
+
+def _gemma4_settings(config):
+    sliding = [kind == "sliding_attention" for kind in config["layer_types"]]
+    full, shared = config | next(iter(config["per_layer_config"].values())), config["num_kv_shared_layers"]
+    doubled = [config["use_double_wide_mlp"] and i >= len(sliding) - shared for i in range(len(sliding))]
+    widths = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    return {
+        **dict.fromkeys(widths, full["head_dim"]),
+        **{f"{key}_swa": config["head_dim"] for key in widths},
+        "feed_forward_length": [config["intermediate_size"] * (1 + each) for each in doubled],
+        "attention.head_count_kv": [(config if slides else full)["num_key_value_heads"] for slides in sliding],
+        "attention.shared_kv_layers": shared,
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": sliding,
+        "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input", 0),
+        "final_logit_softcapping": config["final_logit_softcapping"],
+        "rope.freq_base_swa": float(_rope(config, "sliding_attention")["rope_theta"]),
+    }
 
 
 def _llama3_factors(rope, width):

@@ -1,13 +1,16 @@
-// The short causal convolution before the delta rule. A thread takes one channel of some of a sequence's rows.
+// A short causal convolution: LFM's, which is gated on both sides, or else the delta rule's, which a SiLU follows.
+// A thread takes one channel of some of a sequence's rows. A sequence's state has its last inputs from `history` on.
 # include "lib/step.wgsl"
 # include "lib/activations.wgsl"
 {{ reads("projected", "array<f32>") }}
 {{ reads("taps", "array<f32>") }}
+{{ reads("bias", "array<f32>") if bias }}
 {{ writes("state", "array<f32>") }}
-{{ writes("mixed", "array<f32>") }}
+{{ writes("out", "array<f32>") }}
 
-const CHANNELS = {{ heads.channels }}u;
-const TAPS = {{ heads.taps }}u;
+const CHANNELS = {{ channels }}u;
+const TAPS = {{ taps }}u;
+const WIDTH = {{ width }}u;
 const ROWS = {{ rows }}u;  // at least TAPS - 1, so that only a channel's first thread meets the history
 
 // The rows of one sequence, and where its last inputs are in the state.
@@ -15,7 +18,10 @@ struct Span { first: u32, count: u32, history: u32 }
 
 // One input of the convolution. `index` counts the TAPS - 1 remembered inputs first, and then the sequence's rows.
 fn input(span: Span, index: u32, channel: u32) -> f32 {
-    if index >= TAPS - 1u { return projected[(span.first + index - (TAPS - 1u)) * {{ heads.projected }}u + channel]; }
+    if index >= TAPS - 1u {
+        let at = (span.first + index - (TAPS - 1u)) * WIDTH + channel;
+        return projected[at]{{ " * projected[at + 2u * CHANNELS]" if gated }};
+    }
     return select(state[span.history + index * CHANNELS + channel], 0.0, step.rows[span.first].position == 0u);
 }
 
@@ -25,14 +31,18 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) grid:
     if channel >= CHANNELS || id.y >= step.sequences { return; }
     let first = step.firsts[id.y];
     let page = step.pages[step.rows[first].start / {{ PAGE }}u].state;
-    let span = Span(first, step.firsts[id.y + 1u] - first, page * {{ heads.state }}u + {{ heads.memory }}u);
+    let span = Span(first, step.firsts[id.y + 1u] - first, page * {{ state }}u + {{ history }}u);
     for (var run = id.z * ROWS; run < span.count; run += grid.z * ROWS) {
         for (var row = run; row < min(run + ROWS, span.count); row++) {
-            var sum = 0.0;
-            # for tap in range(heads.taps)
+            var sum = {{ "bias[channel]" if bias else "0.0" }};
+            # for tap in range(taps)
             sum += taps[channel * TAPS + {{ tap }}u] * input(span, row + {{ tap }}u, channel);
             # endfor
-            mixed[(first + row) * CHANNELS + channel] = silu(sum);
+            # if gated
+            out[(first + row) * CHANNELS + channel] = sum * projected[(first + row) * WIDTH + CHANNELS + channel];
+            # else
+            out[(first + row) * CHANNELS + channel] = silu(sum);
+            # endif
         }
     }
     if id.z == 0u {
