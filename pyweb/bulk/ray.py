@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import pyweb.sync
 from pyweb.engine.window import WINDOW
-from pyweb.errors import BadArgument, ContextOverflow, TextFault, Unsupported
+from pyweb.errors import BadArgument, ContextOverflow, InvalidReply, TextFault, Unsupported
 
 Row = dict[str, Any]
 
@@ -54,7 +54,7 @@ class Predictor:
     def _row(self, value: object) -> Row:
         try:
             return self._predict(_plain(value)) | {"error": ""}
-        except (BadArgument, ContextOverflow, Unsupported) as error:
+        except (BadArgument, ContextOverflow, InvalidReply, Unsupported) as error:
             problem = f"the text {error.__cause__.problem}" if isinstance(error.__cause__, TextFault) else str(error)
             return self._empty | {"error": problem}
 

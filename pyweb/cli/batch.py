@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import json
 import os
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -73,5 +74,6 @@ def batch(
                 progress("batch", done, total)
             os.fsync(file.fileno())
     if failed == done:
-        raise Error(f"every request was refused; see why in {output}, and remove it before you try again")
+        last = json.loads(record)["error"]["message"]
+        raise Error(f"every request was refused, as in {last}; then remove {output}, and try again")
     notice(f"{output} is complete: {done - failed:,} answered, {failed:,} refused.")

@@ -26,7 +26,7 @@ from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.control_tokens import ControlTokens
 from pyweb.text.detokenizer import Detokenizer
-from pyweb.text.grammar import GrammarCompiler
+from pyweb.text.grammar import GrammarCompiler, Rule
 from pyweb.text.grammar.schema import fault_finder
 from pyweb.text.messages import as_messages
 from pyweb.text.output_parser import OutputParser
@@ -101,8 +101,6 @@ class RequestBuilder:
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             with about("prompt", BadArgument):
                 messages, definitions = self._calling.prepare(messages, tools)
-            if tools and self._calling.described_in:  # The model was not trained to write these calls.
-                tools = replace(tools, strict=True)
         render = self._template.render_unfinished if continues else self._template.render_fitted
         with about("chat_template", Unsupported):
             rendered = render(messages, tools=definitions, **variables)
@@ -123,9 +121,7 @@ class RequestBuilder:
         tagged = self._tags_answers and not settings.get("raw")
         parser = reasoning.TaggedAnswerParser if tagged else reasoning.ReasoningParser
         reasoning_parser = parser(text, marks, continued or "")
-        structure = answer_structure(settings)
-        with about("tools"):
-            rule = reply_rule(reasoning_parser, structure, (self._calling.format, tools) if tools else None)
+        structure, rule = self.compile(settings, reasoning_parser)
         with about("tools" if structure is None else "schema"):
             matcher = None if rule is None else self._grammars.matcher(rule, tokens)
 
@@ -144,6 +140,17 @@ class RequestBuilder:
         speculate = speculates(settings)
         sequence = Sequence(tokens, max_tokens, sampling, end_tokens, matcher, boundaries, speculate)
         return Request(sequence, output_parser, structure, tools if matcher else None)
+
+    def compile(self, settings: Settings, parser: reasoning.ReasoningParser) -> tuple[Structure | None, Rule | None]:
+        """The answer's structure and the reply's grammar. Any thread may call this.
+
+        Equal rules are one object, so while the result is kept, a request with these settings compiles nothing again.
+        """
+        structure, tools = answer_structure(settings), tool_set(settings)
+        if tools and self._calling.described_in:  # The model was not trained to write these calls.
+            tools = replace(tools, strict=True)
+        with about("tools"):
+            return structure, reply_rule(parser, structure, (self._calling.format, tools) if tools else None)
 
     @about("prompt", BadArgument)
     @about("context", ContextOverflow)

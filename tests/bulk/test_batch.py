@@ -183,7 +183,7 @@ def test_a_second_run_a_folder_and_a_job_with_no_answer_are_errors(files):
     files.write("[]")
     with locked(files.output, None):
         assert "another run" in error_in(files.run(*LLAMA))
-    assert "every request was refused" in error_in(files.run(*LLAMA))
+    assert "every request was refused, as in line 1: the body is JSON but not an object" in error_in(files.run(*LLAMA))
     files.output = files.output.parent
     assert "not a regular file" in error_in(files.run(*LLAMA))
 

@@ -12,6 +12,7 @@ from pyweb.errors import about
 from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Event, Reply, openai_call
 from pyweb.server.openai.errors import api_errors
+from pyweb.server.openai.grammars import compiled
 from pyweb.server.openai.logprobs import ChatLogprobs, CompletionLogprobs
 from pyweb.server.openai.parameters import Json
 from pyweb.server.openai.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
@@ -51,15 +52,16 @@ async def chat(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
         return _choice(index, reply.finish_reason, logprobs.take(), message=reply.message), reply
 
     with api_errors("messages"):
-        streams = (served.model.stream(request.messages, **each) for each in _seeded(request.settings(), request.n))
-        return writer.finish(await _answer_all(streams, answer), request.n)
+        async with compiled(served.model, settings := request.settings()):
+            streams = (served.model.stream(request.messages, **each) for each in _seeded(settings, request.n))
+            return writer.finish(await _answer_all(streams, answer), request.n)
 
 
 async def complete(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     request = CompletionRequest.from_body(body)
     served = catalog.generator(request.model)
     writer = _ResponseWriter(request, emit, "cmpl", "text_completion", "text_completion")
-    settings = request.sampling() | {"raw": True, "max_tokens": request.max_tokens or 1, "logprobs": request.logprobs}
+    settings = request.settings()
     scoring = asyncio.Lock()  # A prompt's logits are large, so only one prompt has them at a time.
     with api_errors("prompt"), about("prompt"):
         texts = [each if isinstance(each, str) else served.model.tokenizer.decode(each) for each in request.prompt]
@@ -91,8 +93,9 @@ async def complete(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
         send("", finish_reason)
         return _choice(index, finish_reason, logprobs.take(), text=echo + reply.text), reply
 
-    with api_errors("prompt"):
-        return writer.finish(await _answer_all(streams(), answer), request.n)
+    with api_errors("prompt", schema="structured_outputs"):
+        async with compiled(served.model, settings):
+            return writer.finish(await _answer_all(streams(), answer), request.n)
 
 
 def _seeded(settings: Json, n: int) -> list[Any]:

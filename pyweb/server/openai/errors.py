@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from pyweb.engine.scheduler import NOT_FINITE_MESSAGE
-from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, Unsupported
+from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, InvalidReply, Unsupported
 
 _LOG = logging.getLogger("pyweb")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -34,10 +34,11 @@ class ApiError(Error):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.param, self.headers = status, code, param, headers
+        self.details: dict[str, Any] = {}
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code} | self.details}
 
     def response(self) -> Response:
         return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
@@ -82,6 +83,10 @@ def as_api_error(error: BaseException, param: str | None = None) -> ApiError:
             code = "context_length_exceeded" if isinstance(error, ContextOverflow) else "unsupported_value"
             cause, way_out = str(error).rsplit("; ", 1)[0], _WAYS_OUT.get(error._subject)
             return ApiError(400, code, f"{cause}; {way_out}" if way_out else str(error), param)
+        case InvalidReply():
+            refusal = ApiError(422, "invalid_reply", str(error))
+            refusal.details["reply"] = error.reply.message
+            return refusal
         case DeviceError():
             message = f"the server's device failed ({error}); restart the server if that goes on"
             _LOG.error("%s", message)

@@ -53,6 +53,12 @@ class Parameters(pydantic.BaseModel, strict=True, extra="forbid"):
     def _drop_nulls(cls, given: object) -> object:
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _whole_floats_are_ints(cls, value: object) -> object:
+        """JSON has one kind of number, and pandas writes 3 as 3.0."""
+        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
     @field_validator("*")
     @classmethod
     def _check_refused(cls, value: object, info: ValidationInfo) -> object:

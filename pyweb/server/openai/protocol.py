@@ -50,7 +50,7 @@ class StreamOptions(Parameters):
 
 class JsonSchema(Parameters):
     json_schema: Json | None = Field(default=None, alias="schema")  # `schema` is a method of Pydantic's models.
-    strict: Any = None  # A schema is always enforced.
+    strict: bool | None = None
     name: Ignored = None
     description: Ignored = None
 
@@ -95,9 +95,31 @@ class SamplingParams(Parameters):
         return {name: getattr(self, name) for name in SamplingParams.model_fields}
 
 
+class StructuredOutputs(Parameters):
+    """vLLM's way to constrain an answer."""
+
+    json_schema: Json | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+
 class GenerationRequest(Request, SamplingParams):
+    enforce: Literal["all", "supported"] | None = None
+    regex: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    def _structure(self, schema: Json | None = None, strict: bool = True) -> Json:
+        """The settings that constrain the answer, given the route's own `schema`, if any."""
+        outputs = self.structured_outputs
+        choices = outputs.choice and "|".join(map(re.escape, outputs.choice))
+        given: list[tuple[str, object]] = [("schema", schema), ("schema", outputs.json_schema)]
+        given += (("regex", each) for each in (self.regex, outputs.regex, choices))
+        if len(given := [(name, value) for name, value in given if value is not None]) > 1:
+            param = "structured_outputs" if self.regex is None else "regex"
+            raise invalid(param, "is not the only constraint on the answer; give one of them")
+        return {**dict(given), "enforce": self.enforce or ("all" if strict else "supported")}
 
 
 class CompletionRequest(GenerationRequest):
@@ -124,6 +146,11 @@ class CompletionRequest(GenerationRequest):
             raise invalid("n", f"asks for {choices} answers over all prompts; ask for at most {MAX_CHOICES}")
         return self
 
+    def settings(self) -> Json:
+        """The keywords for `Model.stream`. A stream for no tokens is checked as for one, and never read."""
+        own = {"raw": True, "max_tokens": self.max_tokens or 1, "logprobs": self.logprobs}
+        return self.sampling() | self._structure() | own
+
 
 class ConversationRequest(GenerationRequest):
     """What the two routes that use the chat template share. The library checks messages, tools and schemas."""
@@ -132,7 +159,7 @@ class ConversationRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     thinking: bool | None = None
     tool_choice: Any = None
-    tools: list[Any] | None = None
+    tools: list[Any] = []
     top_logprobs: Alternatives = 0
     metadata: Ignored = None
     prompt_cache_key: Ignored = None
@@ -151,33 +178,38 @@ class ConversationRequest(GenerationRequest):
         level = {"reasoning_effort": effort} if effort and thinking else {}
         return {"thinking": thinking, "chat_template_kwargs": level | self.chat_template_kwargs | variables}
 
+    def _constraints(self, kind: str, described: JsonSchema, tools: list[Any], choice: object) -> Json:
+        """The settings for a format of the type `kind`, and for tools in the chat route's form.
 
-def format_settings(kind: str, described: JsonSchema) -> Json:
-    """The settings that hold an answer to a format of the type `kind`."""
-    if kind == "text":
-        return {}
-    return {"schema": {"type": "object"} if described.json_schema is None else described.json_schema}
+        Only if all of them are `strict` is a schema refused for what cannot be enforced. Otherwise that is validated.
+        """
+        schema = described.json_schema if kind == "json_schema" else None
+        if schema is None and kind != "text":
+            schema = {"type": "object"}
+        strict = (schema is None or bool(described.strict)) and all(_function(tool).get("strict") for tool in tools)
+        return self._structure(schema, strict) | _tool_settings(tools, choice)
 
 
-def tool_settings(tools: list[Any] | None, choice: object) -> Json:
-    """The settings for tools in the chat route's form. With `allowed_tools`, the model is shown only those."""
+def _tool_settings(tools: list[Any], choice: object) -> Json:
+    """With `allowed_tools`, the model is shown only those. They are made strict, so that it can call no other."""
     match choice:
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
-            names, known = [*map(_tool_name, allowed)], [*map(_tool_name, tools or ())]
+            names, known = ([_function(tool).get("name") for tool in each] for each in (allowed, tools))
             for name in names:
                 if name is None or name not in known:
                     raise invalid("tool_choice", f"allows {name!r:.60}, which is not a function in tools; name one")
-            return {"tools": [tool for tool in tools or () if _tool_name(tool) in names], "tool_choice": mode}
+            kept = [tool for tool, name in zip(tools, known, strict=True) if name in names]
+            tools, choice = [tool | {"function": tool["function"] | {"strict": True}} for tool in kept], mode
         case {"type": "allowed_tools"}:
             raise invalid("tool_choice", 'has allowed_tools in an unknown form; give its "mode" and its "tools"')
     return {"tools": tools, "tool_choice": choice}
 
 
-def _tool_name(tool: object) -> str | None:
+def _function(tool: object) -> Json:
     match tool:
-        case {"function": {"name": str(name)}}:
-            return name
-    return None
+        case {"function": dict(function)}:
+            return function
+    return {}
 
 
 class ChatCompletionRequest(ConversationRequest):
@@ -225,12 +257,12 @@ class ChatCompletionRequest(ConversationRequest):
 
     def settings(self) -> Json:
         """The keywords for `Model.stream`."""
+        format = self.response_format
         variables = {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
         return {
             **self.sampling(),
             **self._reasoning(self.reasoning_effort, **variables),
-            **format_settings(self.response_format.type, self.response_format.json_schema),
-            **tool_settings(self.tools, self.tool_choice),
+            **self._constraints(format.type, format.json_schema, self.tools, self.tool_choice),
             "continue_message": self.continue_final_message,
             "logprobs": self.top_logprobs if self.logprobs else None,
             "max_tokens": self.max_completion_tokens or self.max_tokens,

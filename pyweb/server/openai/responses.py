@@ -7,6 +7,7 @@ import time
 
 from pyweb.results import Event, Reply, ToolCall, openai_call
 from pyweb.server.openai.errors import ApiError, api_errors
+from pyweb.server.openai.grammars import compiled
 from pyweb.server.openai.logprobs import ResponseLogprobs
 from pyweb.server.openai.parameters import Json
 from pyweb.server.openai.responses_protocol import ResponseRequest
@@ -33,7 +34,8 @@ async def respond(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
             writer.text(event.text, taken["content"] if taken else [])
 
     with api_errors("input", schema="text.format"):
-        stream = served.model.stream(request.messages(), **request.settings())
+        async with compiled(served.model, settings := request.settings()):
+            stream = served.model.stream(request.messages(), **settings)
         logprobs = ResponseLogprobs(served, stream)
         reply = await served.read(stream, on_event, request.parallel_tool_calls)
     response = writer.finish(reply, reasoning_tokens)
@@ -63,7 +65,7 @@ class _ItemWriter:
             "incomplete_details": None,
             "output": self._items,
             "usage": None,
-            "tools": request.tools or [],
+            "tools": request.tools,
             "tool_choice": request.tool_choice or "auto",
             "text": request.text.model_dump(by_alias=True, exclude_none=True),
             "reasoning": {"effort": request.reasoning.effort, "summary": None},

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from pyweb.server.openai.errors import ApiError, invalid, unsupported
 from pyweb.server.openai.parameters import Ignored, Json, Parameters, Refused
-from pyweb.server.openai.protocol import ConversationRequest, Count, Effort, JsonSchema, format_settings, tool_settings
+from pyweb.server.openai.protocol import ConversationRequest, Count, Effort, JsonSchema
 
 _FUNCTION_KEYS = "name", "description", "parameters", "strict"
 
@@ -78,12 +78,12 @@ class ResponseRequest(ConversationRequest):
 
     def settings(self) -> Json:
         """The keywords for `Model.stream`."""
+        format = self.text.format
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return {
             **self.sampling(),
             **self._reasoning(self.reasoning.effort),
-            **format_settings(self.text.format.type, self.text.format),
-            **tool_settings([*map(_nested, self.tools or ())], _nested(self.tool_choice)),
+            **self._constraints(format.type, format, [*map(_nested, self.tools)], _nested(self.tool_choice)),
             "logprobs": self.top_logprobs if wants_logprobs else None,
             "max_tokens": self.max_output_tokens,
         }

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from pyweb.errors import BadArgument, Unsupported
+from pyweb.errors import BadArgument, InvalidReply, Unsupported
 from pyweb.host.native.loop import LoopThread
 from pyweb.loader import load
 from pyweb.model import Model
@@ -65,7 +65,11 @@ class ServedModel:
             self.meter.add_generated(max(reply.usage.completion_tokens - counted, 0))
             self.meter.prompt_tokens += reply.usage.prompt_tokens
             self.meter.cached_tokens += reply.usage.cached_tokens
-        return replace(reply, finish_reason="tool_calls") if reply.tool_calls and not parallel_calls else reply
+        if reply.tool_calls and not parallel_calls:
+            reply = replace(reply, finish_reason="tool_calls")
+            if fault := stream._request.fault(reply):  # A cancelled stream does not check its reply.
+                raise InvalidReply(f"{fault}; ask again", reply)
+        return reply
 
     def listing(self) -> dict[str, object]:
         return {"id": self.name, "object": "model", "created": self.created, "owned_by": "pyweb"}

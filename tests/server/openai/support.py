@@ -25,6 +25,10 @@ def asking(text="Why?", **settings):
     return {"model": CHAT, "messages": [{"role": "user", "content": text}], **settings}
 
 
+def call_to(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 CHATS = "chat/completions"
 BODIES = {
     CHATS: asking(max_tokens=3, seed=1),
@@ -130,11 +134,12 @@ class Script:
     """A tiny model cannot be made to think, wait or fail, so this stands in for its engine's tokens."""
 
     def __init__(self, model, steps):
-        self.prompts, self.finished = [], 0
+        self.prompts, self.sequences, self.finished = [], [], 0
         self._tokenizer, self._steps = model.tokenizer, steps
 
     async def generate(self, sequence):
         self.prompts.append(prompt := self._tokenizer.decode(sequence.tokens))
+        self.sequences.append(sequence)
         room = sequence.max_length - len(sequence.tokens)
         try:
             for step in (step(prompt) if callable(step) else step for step in self._steps):

@@ -1,13 +1,12 @@
 """Real clients, each on its default settings but for the server's address and tracing: chat, stream, JSON and tools."""
 
-import json
 import os
 
 import openai
 import pydantic
 import pytest
 
-from tests.server.openai.support import CHAT, EMBEDDER, scripted
+from tests.server.openai.support import CHAT, EMBEDDER, call_to, scripted
 
 TEXT = "Air scatters blue light."
 THOUGHT = "<think>\nHm.\n</think>\n\n"
@@ -26,16 +25,12 @@ def weather(city: str) -> str:
     return f"Sleet in {city}."
 
 
-def call(name, arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
 def model_says(prompt):
     """What a good model would. It repeats the tool's result only once it has seen that after its own call."""
     if "Report!" in prompt:  # pydantic-ai asks for JSON through a tool.
-        answer = call("final_result", REPORT.model_dump()) if "final_result" in prompt else REPORT.model_dump_json()
+        answer = call_to("final_result", REPORT.model_dump()) if "final_result" in prompt else REPORT.model_dump_json()
     elif "Weather?" in prompt:
-        asked = call("weather", {"city": "Oslo"})
+        asked = call_to("weather", {"city": "Oslo"})
         answer = "Sleet." if f"{asked}<|im_end|>\n<|im_start|>tool\n{weather('Oslo')}" in prompt else asked
     else:
         answer = TEXT

@@ -13,8 +13,9 @@ from pyweb.server.openai.routes import MAX_BYTES
 from tests.server.openai.support import BODIES, CHAT, CHATS, EMBEDDER, TABLES, asking, refusal, scripted, table_of
 
 OURS = {"top_k", "min_p", "repetition_penalty", "speculate", "thinking", "continue_final_message", "kind", "truncate"}
+OURS |= {"regex", "enforce", "structured_outputs"}
 OURS |= {"add_generation_prompt", "chat_template_kwargs", "keep_alive", "cache_prompt", "priority", "request_id"}
-OBJECTS = {"stream_options", "chat_template_kwargs", "reasoning", "text"}
+OBJECTS = {"structured_outputs", "stream_options", "chat_template_kwargs", "reasoning", "text"}
 UNPARSABLE_CALL = {"function": {"name": "f", "arguments": "{"}}
 # For each parameter that we do not support, a value that would change the result at OpenAI.
 CHANGING = {
@@ -116,6 +117,10 @@ def test_a_parameter_is_refused_by_name_unless_it_asks_for_nothing(api, path):
         ),
         (CHATS, {"add_generation_prompt": True, "continue_final_message": True}, "add_generation_prompt"),
         (CHATS, {"n": 129}, "n"),
+        (CHATS, {"n": 1.5}, "n"),
+        (CHATS, {"regex": "("}, "regex"),
+        (CHATS, {"regex": "a", "response_format": {"type": "json_object"}}, "regex"),
+        (CHATS, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
         (CHATS, {"reasoning_effort": "none", "thinking": True}, "thinking"),
         (CHATS, {"stream_options": {"usage": True}}, "stream_options.usage"),
         (CHATS, {"top_k": -1}, "top_k"),
@@ -182,6 +187,10 @@ def test_a_malformed_body(api, body, cause):
 def test_a_byte_order_mark_a_surrogate_pair_and_huge_numbers_are_taken(api):
     body = asking("😀", max_tokens=10**30, seed=10**30, top_k=10**30, stop=[*"etaoins"])
     assert api.http.post(CHATS, content=json.dumps(body).encode("utf-8-sig")).status_code == 200
+
+
+def test_a_whole_number_may_have_a_point(api):
+    assert api.chat(max_tokens=2.0, seed=1.0).json()["choices"] == api.chat(max_tokens=2, seed=1).json()["choices"]
 
 
 def test_a_large_body_is_refused_before_its_end(api):

@@ -1,6 +1,8 @@
 """`response_format` and tools."""
 
 import json
+import re
+import threading
 from typing import Literal
 
 import openai
@@ -8,7 +10,9 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.server.openai.support import asking, events, refusal, scripted, strictly
+from pyweb.text.grammar import schema as schemas
+from pyweb.text.grammar.derivatives import accepts
+from tests.server.openai.support import CHAT, PATIENCE, asking, call_to, events, refusal, scripted, strictly
 
 
 class Weather(pydantic.BaseModel):
@@ -19,18 +23,71 @@ class Weather(pydantic.BaseModel):
 STRICT = openai.pydantic_function_tool(Weather, name="weather")
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": Weather.model_json_schema()}}]
 ARGUMENTS = [{"city": "Oslo", "hourly": True}, {"city": "Zürich", "hourly": False}]
-CALLS = "Let me see.\n" + "\n".join(
-    f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': each})}\n</tool_call>" for each in ARGUMENTS
-)
+CALLS = "Let me see.\n" + "\n".join(call_to("weather", each) for each in ARGUMENTS)
 # Reasoning is off, so the schema constrains the answer from its first token.
 DIRECT = {"reasoning_effort": "none", "seed": 1, "max_tokens": 200}
 MISNAMED_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"json_schema": {}}}}
 UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-BAD_TOOL = {"type": "function", "function": {"name": "a", "parameters": UNIQUE}}
+BACKTRACKING = {"properties": {"a": {"pattern": r"(a+)+\1b"}}}
+BAD_TOOL = {"type": "function", "function": {"name": "a", "parameters": UNIQUE, "strict": True}}
 
 
-def with_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "any", "schema": schema}}}
+def with_schema(schema, strict=True):
+    described = {"name": "any", "schema": schema, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": "[0-9]{3}-x"}, "[0-9]{3}-x"),
+        ({"structured_outputs": {"regex": "[0-9]{3}"}}, "[0-9]{3}"),
+        ({"structured_outputs": {"choice": ["a+b (é) #1-2&~", "c|d\n."]}}, r"a\+b \(é\) #1-2&~|c\|d\n\."),
+        ({"structured_outputs": {"json": {"type": "boolean"}}}, r"\s*(true|false)"),
+    ],
+)
+def test_random_weights_keep_to_a_regex_or_to_vllms_constraints(api, constraint, pattern):
+    chat = api.chat(**DIRECT, **constraint).json()["choices"][0]["message"]["content"]
+    body = {"model": CHAT, "prompt": "Once", "seed": 1, "max_tokens": 99, **constraint}
+    completion = api.http.post("completions", json=body).json()["choices"][0]["text"]
+    assert re.fullmatch(pattern, chat) and re.fullmatch(pattern, completion)
+
+
+@pytest.mark.parametrize(
+    "loose",
+    [
+        with_schema(UNIQUE, strict=False),
+        with_schema(UNIQUE) | {"enforce": "supported"},
+        {"tools": [BAD_TOOL, *TOOLS]},
+        {"tools": [BAD_TOOL, *TOOLS], "parallel_tool_calls": False},
+    ],
+)
+def test_without_strict_what_cannot_be_enforced_is_validated(api, loose):
+    def answer(items):
+        with scripted(api, call_to("a", {"a": items}) if "tools" in loose else json.dumps({"a": items})):
+            return api.chat(**loose)
+
+    assert answer([1, 2]).status_code == 200
+    error = (response := answer([1, 1])).json()["error"]
+    assert (response.status_code, error["code"]) == (422, "invalid_reply") and "[1, 1]" in json.dumps(error["reply"])
+    assert "uniqueItems" in refusal(api.chat(**loose | {"enforce": "all"})).message
+
+
+def test_other_requests_are_answered_while_a_schema_is_compiled(api, monkeypatch):
+    entered, released, read_schema, reads = threading.Event(), threading.Event(), schemas.read_schema, []
+
+    def slowly(*arguments):
+        entered.set()
+        reads.append(released.wait(PATIENCE))
+        return read_schema(*arguments)
+
+    monkeypatch.setattr(schemas, "read_schema", slowly)
+    slow = api.send(asking(**with_schema({"const": "slow"}), max_tokens=1, n=2))
+    try:
+        assert entered.wait(PATIENCE) and api.chat(max_tokens=1).status_code == 200
+    finally:
+        released.set()
+    assert slow.getresponse().status == 200 and reads == [True]
 
 
 def allowing(mode, name):
@@ -45,6 +102,8 @@ def test_only_allowed_tools_are_shown_and_called(api):
     with scripted(api, "No.") as script:
         assert api.chat(tools=tools, tool_choice=allowing("auto", "tide")).json()["choices"][0]["message"]["content"]
     assert "tide" in script.prompts[0] and "weather" not in script.prompts[0]
+    matcher = script.sequences[0].matcher
+    assert [accepts(matcher.state, call_to(name, {})) for name in ("tide", "weather")] == [True, False]
 
 
 @pytest.mark.parametrize(("stop", "text", "ending"), [("Observation:", '{"a": 1}', "stop"), ("}", '{"a": 1', "length")])
@@ -113,6 +172,12 @@ def test_a_call_and_its_result_go_back_to_the_model(api):
         (with_schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (with_schema({"$ref": "#/nowhere"}), "response_format", "nowhere"),
         (with_schema("object"), "response_format.json_schema.schema", "an object"),
+        (with_schema(BACKTRACKING, strict=False), "response_format", "/properties/a"),
+        (
+            {"tools": [BAD_TOOL, {"type": "function", "function": {"name": "b", "parameters": BACKTRACKING}}]},
+            "tools",
+            "/a",
+        ),
         (MISNAMED_SCHEMA, "response_format.json_schema.json_schema", "no parameter"),
         ({"tools": [BAD_TOOL], **with_schema({"type": "object"})}, "tools", "uniqueItems"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "json_schema"),
