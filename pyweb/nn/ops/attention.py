@@ -197,7 +197,9 @@ def _decode(
 
 def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> Value:
     queries = graph.value(graph.rows, heads.queries, heads.octets * 8)
-    teams = Teams.of(graph.gpu, 64, 1 if graph.gpu.kind == "software" else min(64, power_of_two(heads.octets)))
+    # A software adapter prefers lone threads, but would take minutes to compile one that holds a wide head.
+    alone = graph.gpu.kind == "software" and heads.octets <= 16
+    teams = Teams.of(graph.gpu, 64, 1 if alone else min(64, power_of_two(heads.octets)))
     grid = (ceil_div(len(kv_heads) * (heads.group + 2 * heads.appends), teams.count), graph.rows)
     graph.launch(
         "prologue", grid, tensors | {"queries": queries}, str(teams), heads=heads, kv_heads=kv_heads, teams=teams
