@@ -47,7 +47,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, place: Place) {
 
     for (var row = first_row; row < step.firsts[workgroup.z + 1u]; row++) {
         let first = row * {{ heads.channels // 4 }}u;
-        let query = first + head / (VALUE_HEADS / KEY_HEADS) * KEY_QUADS;
+        let query = first + {{ "head % KEY_HEADS" if heads.tiled else "head / (VALUE_HEADS / KEY_HEADS)" }} * KEY_QUADS;
         let value = mixed[first + 2u * KEY_HEADS * KEY_QUADS + channel / 4u][channel % 4u];
         let controls = (row + 1u) * {{ heads.projected }}u - 2u * VALUE_HEADS + head;
         let beta = sigmoid(projected[controls]);

@@ -44,6 +44,7 @@ class GatedDeltaNet:
             key_width=config.size("linear_key_head_dim", most=256),
             value_width=config.size("linear_value_head_dim"),
             taps=config.size("linear_conv_kernel_dim", most=ops.MAX_TAPS),
+            tiled=config.flag("linear_value_heads_tiled"),
         )
         if heads.values % heads.keys or heads.key_width % 4 or heads.value_width % 4:
             raise Unsupported(

@@ -26,6 +26,8 @@ class DeltaHeads:
     key_width: int
     value_width: int
     taps: int
+    tiled: bool = False
+    """Whether value heads take the key heads in turn, as in GGUF files, and not each key head several in a row."""
 
     @property
     def channels(self) -> int:
@@ -82,7 +84,8 @@ def _one_sequence(heads: DeltaHeads, projected: Floats, state: Floats, taps: Flo
     memory = state[: heads.memory].reshape(heads.values, heads.value_width, heads.key_width)
     mixed = silu(convolve_reference(projected[:, : heads.channels], state[heads.memory :], taps))
     queries_and_keys, values = np.split(mixed, [2 * heads.keys * heads.key_width], axis=1)
-    unit = queries_and_keys.reshape(rows, 2, heads.keys, heads.key_width).repeat(heads.values // heads.keys, axis=2)
+    owners = [head % heads.keys if heads.tiled else head * heads.keys // heads.values for head in range(heads.values)]
+    unit = queries_and_keys.reshape(rows, 2, heads.keys, heads.key_width)[:, :, owners]
     unit /= np.sqrt((unit * unit).sum(axis=-1, keepdims=True) + _L2_EPS)
     betas, dt = np.split(projected[:, -2 * heads.values :], 2, axis=1)
     a_log, dt_bias = np.split(decay, 2)

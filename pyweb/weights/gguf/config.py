@@ -25,6 +25,7 @@ _NEUTRAL = {
 }
 _KV_HEADS, _INNER = "attention.head_count_kv", "feed_forward_length"
 """These may have a number for each layer. Only an architecture that `reads` one lets its layers differ."""
+_EXPERTS, _ROTATED = "expert_count", "rope.dimension_count"
 _YARN_EXTRAS = ("yarn_ext_factor", "yarn_attn_factor")
 
 
@@ -37,6 +38,8 @@ class Architecture(NamedTuple):
     """The keys and RoPE tensors that it reads, and that most others may not have."""
     interleaved: bool = False
     """Whether llama.cpp permutes its query and key rows, so that RoPE pairs neighbours instead of halves."""
+    norm_offset: float = 0.0
+    """What llama.cpp adds to the weights of its norms."""
     unused: str = "(?!)"
     """A pattern for the names of the tensors that its files may have and that a text model has no use for."""
 
@@ -99,7 +102,7 @@ def _same(model: Metadata, key: str, sizes: Sequence[int]) -> int:
 
 def _refuse_variants(model: Metadata, width: int, reads: tuple[str, ...]) -> None:
     """Refuses models that borrow a supported architecture's name but compute something else, such as Mixtral."""
-    for key, usual in {"expert_count": 0, "attention.value_length": width, "rope.dimension_count": width}.items():
+    for key, usual in {_EXPERTS: 0, "attention.value_length": width, _ROTATED: width}.items():
         if key not in reads and (value := model.whole(key, usual)) != usual:
             raise model.unsupported(key, value, f"only {usual}")
     for key, neutral in _NEUTRAL.items():
@@ -224,6 +227,45 @@ def _granite(model: Metadata, config: Json, factors: Factors) -> Json:
     }
 
 
+def _experts(model: Metadata) -> Json:
+    return {"num_local_experts": model.size(_EXPERTS), "num_experts_per_tok": model.size("expert_used_count")}
+
+
+def _granite_moe(model: Metadata, config: Json, factors: Factors) -> Json:
+    return _granite(model, config, factors) | _experts(model)
+
+
+def _qwen3_moe(model: Metadata, config: Json, factors: Factors) -> Json:
+    inner = model.size("expert_feed_forward_length")
+    return _experts(model) | {"moe_intermediate_size": inner, "norm_topk_prob": True}
+
+
+def _qwen35(model: Metadata, config: Json, factors: Factors) -> Json:
+    ssm, values = model.under("ssm"), model.size("ssm.time_step_rank")
+    return {
+        "num_hidden_layers": config["num_hidden_layers"] - model.whole("nextn_predict_layers", 0),
+        "full_attention_interval": model.size("full_attention_interval", 4),
+        "linear_num_key_heads": ssm.size("group_count"),
+        "linear_num_value_heads": values,
+        "linear_key_head_dim": ssm.size("state_size"),
+        "linear_value_head_dim": ssm.size("inner_size") // values,
+        "linear_conv_kernel_dim": ssm.size("conv_kernel"),
+        "linear_value_heads_tiled": True,
+        "rope_parameters": _partial_rope(model, config),
+    }
+
+
+def _qwen35_moe(model: Metadata, config: Json, factors: Factors) -> Json:
+    shared = {"shared_expert_intermediate_size": model.size("expert_shared_feed_forward_length")}
+    return _qwen35(model, config, factors) | _qwen3_moe(model, config, factors) | shared
+
+
+def _partial_rope(model: Metadata, config: Json) -> Json:
+    """With half a channel more, the family's rounding down cannot lose one."""
+    rotated = model.size(_ROTATED, config["head_dim"])
+    return {**config["rope_parameters"], "partial_rotary_factor": min((rotated + 0.5) / config["head_dim"], 1.0)}
+
+
 def _olmo2(model: Metadata, config: Json, factors: Factors) -> Json:
     if window := model.whole("attention.sliding_window", 0):
         raise model.unsupported("attention.sliding_window", window, "OLMo 2, which has none, but not OLMo 3")
@@ -239,9 +281,7 @@ def _mistral3(model: Metadata, config: Json, factors: Factors) -> Json:
 
 
 def _phi3(model: Metadata, config: Json, factors: Factors) -> Json:
-    rotated = model.size("rope.dimension_count", config["head_dim"])
-    # With half a channel more, the family's rounding down cannot lose one.
-    rope = config["rope_parameters"] | {"partial_rotary_factor": min((rotated + 0.5) / config["head_dim"], 1.0)}
+    rope = _partial_rope(model, config)
     if factors:
         rope |= {"rope_type": "longrope", "short_factor": factors.get(_SHORT), "long_factor": factors.get(_LONG)}
         rope["attention_factor"] = model.number("rope.scaling.attn_factor", 1.0)
@@ -254,7 +294,12 @@ ARCHITECTURES = {
     "llama": Architecture("llama", reads=(_FREQUENCIES,), interleaved=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "gemma3": Architecture("gemma3_text", _gemma3, unused=r"(v|mm)\..*"),  # the image encoder in Ollama's files
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe, (_EXPERTS, _INNER)),
+    "qwen35": Architecture("qwen3_5_text", _qwen35, (_ROTATED,), norm_offset=1.0),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35_moe, (_ROTATED, _EXPERTS, _INNER), norm_offset=1.0),
+    "gemma3": Architecture(
+        "gemma3_text", _gemma3, norm_offset=1.0, unused=r"(v|mm)\..*"
+    ),  # the image encoder in Ollama's files
     # Files may keep the checkpoint's key and value weights of the layers that share another's.
     "gemma4": Architecture(
         "gemma4_text", _gemma4, (_KV_HEADS, _INNER, _FREQUENCIES), unused=r"blk\.\d+\.attn_(k|v|k_norm)\.weight"
@@ -262,9 +307,10 @@ ARCHITECTURES = {
     "lfm2": Architecture("lfm2", _lfm2, (_KV_HEADS,)),
     "smollm3": Architecture("smollm3", interleaved=True),
     "granite": Architecture("granite", _granite, ("attention.scale",), interleaved=True),
+    "granitemoe": Architecture("granitemoe", _granite_moe, ("attention.scale", _EXPERTS), interleaved=True),
     "olmo2": Architecture("olmo2", _olmo2),
     "mistral3": Architecture(
         "ministral3", _mistral3, ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"), interleaved=True
     ),
-    "phi3": Architecture("phi3", _phi3, ("rope.dimension_count", "rope.scaling.attn_factor", _SHORT, _LONG)),
+    "phi3": Architecture("phi3", _phi3, (_ROTATED, "rope.scaling.attn_factor", _SHORT, _LONG)),
 }

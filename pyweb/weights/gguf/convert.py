@@ -1,4 +1,4 @@
-"""Turns a GGUF model into a pack, with Hugging Face's names, and undoes llama.cpp's changes to the tensors."""
+"""Turns a GGUF model into a pack, whose tensors have Hugging Face's names and order."""
 
 import json
 import math
@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf.constants import MODEL_ARCH, LlamaFileType
-from gguf.tensor_mapping import get_tensor_name_map
-from numpy.typing import NDArray
+from gguf.constants import LlamaFileType
 
 from pyweb.errors import LoadError, Unsupported
 from pyweb.results import Progress
@@ -24,6 +22,7 @@ from pyweb.weights.gguf import CONVERTER
 from pyweb.weights.gguf.blocks import Bytes, repack
 from pyweb.weights.gguf.config import ARCHITECTURES, ROPE_TENSORS, architecture, model_config
 from pyweb.weights.gguf.reader import Header, TensorInfo, read_header
+from pyweb.weights.gguf.tensors import Layout, layouts
 from pyweb.weights.gguf.vocabulary import GgufVocabulary, pre_tokenizer
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.pack import TOKENIZER
@@ -33,7 +32,7 @@ from pyweb.weights.writer import PackWriter
 
 BLOCK_BYTES = 1 << 20
 """How many bytes are repacked at a time: few enough to stay in a core's cache."""
-_SUFFIXES = (".weight", ".bias")
+_AS_STORED = Layout("", ())
 _LABELS = {kind.value: kind.name.partition("_")[2].lower().replace("q8_0", "q8") for kind in LlamaFileType}
 
 
@@ -53,10 +52,10 @@ class GgufConversion:
         self._entries = self._joined_entries()
         self._config = model_config(self._metadata, self._entries, {})
         own = ARCHITECTURES[self._architecture]
-        self._interleaved = own.interleaved
         self._rope_tensors = [name for name in ROPE_TENSORS if name in own.reads and name in self._entries]
         self._specs = wanted_tensors(self._config)
-        self._stored_names = self._match_tensors()
+        self._layouts = layouts(self._architecture, self._config, self._specs, self._entries)
+        self._check_tensors()
         pre_tokenizer(self._metadata)  # Refuses an unsupported tokenizer.
         self.quant = self._label()
         self.revision = repository.revision
@@ -72,29 +71,17 @@ class GgufConversion:
         paths = {name: originals / part for part, header in self._headers.items() for name in header.tensors}
         _add_json(writer, "config.json", self._whole_config(paths))
 
-        done, total = 0, sum(self._entries[stored].size for stored in self._stored_names.values())
-        for name, stored in self._stored_names.items():
+        done, total = 0, sum(self._entries[name].size for name in {layout.name for layout in self._layouts.values()})
+        for name, layout in self._layouts.items():
             progress("convert", done, total)
-            interleaved = self._interleaved and name.split(".")[-2] in ("q_proj", "k_proj")
-            source = _GgufTensor(
-                paths[stored], self._entries[stored], self._config["head_dim"] if interleaved else None
-            )
-            if self._specs[name].role == "vector":
-                self._add_vector(writer, name, source)
+            source, spec = _GgufTensor(paths[layout.name], self._entries[layout.name], layout), self._specs[name]
+            if spec.role == "vector":
+                _add_vector(writer, name, StoredTensor(spec.shape, F32), source.vector())
             else:
-                tensor = StoredTensor(source.entry.shape, FORMATS[source.entry.kind.format])
-                writer.add_tensor(name, tensor, source.planes)
-            done += source.entry.size
+                writer.add_tensor(name, StoredTensor(spec.shape, FORMATS[source.entry.kind.format]), source.planes)
+            done += source.entry.size // (1 if layout.half is None else 2)
         progress("convert", total, total)
         writer.finish(self._name, self.quant)
-
-    def _add_vector(self, writer: PackWriter, name: str, source: "_GgufTensor") -> None:
-        values = source.vector()
-        if self._architecture == "gemma3" and name.endswith("norm.weight"):
-            values -= 1  # llama.cpp stores Gemma's `1 + w`.
-        tensor = StoredTensor(self._specs[name].shape, F32)
-        rows = values.reshape(tensor.rows, -1).view(np.uint8)
-        writer.add_tensor(name, tensor, lambda start, stop: {"values": rows[start:stop]})
 
     def _whole_config(self, paths: Mapping[str, Path]) -> dict[str, Any]:
         """The config with its RoPE factors, which are not in the header."""
@@ -115,15 +102,9 @@ class GgufConversion:
             raise damaged(self._metadata.where, "two of its parts hold the same tensor")
         return entries
 
-    def _match_tensors(self) -> dict[str, str]:
-        """Maps each tensor that the model needs to its GGUF name. Missing, misshapen and extra tensors are errors."""
-        where = self._metadata.where
-        names = get_tensor_name_map(MODEL_ARCH[self._architecture.upper()], self._config["num_hidden_layers"])
-        # llama.cpp adds a suffix to a name that has none, and drops the axis of 1 from a convolution's weight.
-        suffixed = {name: name if name.endswith(_SUFFIXES) else f"{name}.weight" for name in self._specs}
-        stored_names = {name: names.get_name(whole, _SUFFIXES) or name for name, whole in suffixed.items()}
-        shapes = {stored: self._specs[name].shape for name, stored in stored_names.items()}
-        shapes |= {stored: shape[::2] for stored, shape in shapes.items() if stored.endswith(".conv.weight")}
+    def _check_tensors(self) -> None:
+        """Missing, misshapen and extra tensors are errors."""
+        where, shapes = self._metadata.where, {layout.name: layout.shape for layout in self._layouts.values()}
         rotated = self._metadata.under(self._architecture).size("rope.dimension_count", self._config["head_dim"])
         shapes |= dict.fromkeys(self._rope_tensors, (rotated // 2,))
         for stored, shape in shapes.items():
@@ -131,11 +112,12 @@ class GgufConversion:
                 raise damaged(where, f"it lacks the tensor {stored}")
             if (found := self._entries[stored].shape) != shape:
                 raise damaged(where, f"its {stored} has the shape {list(found)}, and its settings imply {list(shape)}")
-        unused = re.compile(ARCHITECTURES[self._architecture].unused)
+        # Layers past the model's own are those that predict further tokens, for llama.cpp's drafts.
+        spare = range(self._config["num_hidden_layers"], self._metadata.under(self._architecture).size("block_count"))
+        unused = re.compile("|".join([ARCHITECTURES[self._architecture].unused, *(rf"blk\.{i}\..*" for i in spare)]))
         if extra := [stored for stored in self._entries if stored not in shapes and not unused.fullmatch(stored)]:
             cause = f"{where} has the tensor {extra[0]!r:.60}, which pyweb's {self._architecture} models lack"
             raise Unsupported(f"{cause}; use the plain model")
-        return stored_names
 
     def _label(self) -> str:
         """The quantization's name, such as q4_k_m: `general.file_type`, or else the type of most of the weights."""
@@ -149,16 +131,15 @@ class GgufConversion:
 class _GgufTensor:
     path: Path
     entry: TensorInfo
-    interleaved: int | None = None
-    """The head size, if llama.cpp permuted each head's rows so that RoPE pairs neighbours instead of halves."""
+    layout: Layout = _AS_STORED
 
     def planes(self, start: int, stop: int) -> Planes:
-        format, (rows, cols) = FORMATS[self.entry.kind.format], self.entry.shape
+        format, rows, cols = FORMATS[self.entry.kind.format], math.prod(self.entry.shape[:-1]), self.entry.shape[-1]
         planes = format.empty(stop - start, cols)
         row_bytes = self.entry.size // rows
         step = max(BLOCK_BYTES // row_bytes, 1)
         for first in range(start, stop, step):
-            stored = self._stored_rows(first, min(first + step, stop))
+            stored = self.layout.stored_rows(first, min(first + step, stop))
             low, high = int(stored.min()), int(stored.max()) + 1
             blocks = self._read(low * row_bytes, high * row_bytes).reshape(-1, row_bytes)[stored - low]
             for name, plane in repack(format.name, blocks).items():
@@ -168,16 +149,7 @@ class _GgufTensor:
     def vector(self) -> Floats:
         format = FORMATS[self.entry.kind.format]
         values = format.decode(repack(format.name, self._read(0, self.entry.size)[None]))
-        return values.ravel()[self._stored_rows(0, values.size)]
-
-    def _stored_rows(self, start: int, stop: int) -> NDArray[np.int64]:
-        rows = np.arange(start, stop, dtype=np.int64)
-        if self.interleaved is None:
-            return rows
-        channels = rows % self.interleaved
-        halves, pairs = np.divmod(channels, self.interleaved // 2)
-        stored: NDArray[np.int64] = rows - channels + 2 * pairs + halves
-        return stored
+        return self.layout.vector(values.ravel())
 
     def _read(self, start: int, stop: int) -> Bytes:
         return read_array(self.path, "u1", stop - start, self.entry.start + start)
@@ -188,6 +160,11 @@ def _read_header(repository: Repository, file: str) -> Header:
         raise LoadError(f"{repository.name} lacks {file}, which is one of the model's parts; download all of them")
     with repository.stream(file) as (size, chunks):
         return read_header(chunks, size, f"{repository.name}/{file}")
+
+
+def _add_vector(writer: PackWriter, name: str, tensor: StoredTensor, values: Floats) -> None:
+    rows = values.reshape(tensor.rows, -1).view(np.uint8)
+    writer.add_tensor(name, tensor, lambda start, stop: {"values": rows[start:stop]})
 
 
 def _add_json(writer: PackWriter, name: str, value: object) -> None:

@@ -56,8 +56,8 @@ class PreTokenizer:
     adds_bos: bool = False
 
 
-def _words(digits: str) -> tuple[Json, ...]:
-    return _split(rf"{_CONTRACTION}|{_BEFORE_WORD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}")
+def _words(digits: str, letters: str = r"\p{L}") -> tuple[Json, ...]:
+    return _split(rf"{_CONTRACTION}|{_BEFORE_WORD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}")
 
 
 def _cased_words(digits: str, ending: str = "") -> tuple[Json, ...]:
@@ -77,6 +77,7 @@ PRE_TOKENIZERS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), PreTokenizer(_LLAMA3.steps)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer(_words(r"\p{N}"))),
     **dict.fromkeys(("smollm", "refact"), PreTokenizer(({"type": "Digits", "individual_digits": True}, _GPT2))),
+    "qwen35": PreTokenizer(_words(r"\p{N}", r"\p{L}\p{M}")),
     "tekken": PreTokenizer(_cased_words(r"\p{N}"), ignore_merges=True, adds_bos=True),
     "gpt-4o": PreTokenizer(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     "gpt-2": PreTokenizer((_GPT2,)),

@@ -15,7 +15,7 @@ MIXED = RECORDED / "mixed.gguf"
 LLAMA_CPP_ROUNDING = 0.03
 """llama.cpp rounds the inputs of quantized products to 8 bits, and we do not."""
 FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "gemma3", "smollm3", "granite", "olmo2", "ministral3", "phi3")
-FAMILIES += ("gemma4", "gemma4_12b", "lfm2")
+FAMILIES += ("gemma4", "gemma4_12b", "lfm2", "granitemoe", "qwen3_moe", "qwen3_5_moe")
 
 TEXTS = [
     "Hello there, the theatre's open: we'll see THEY'RE in, and I'd've gone.",
@@ -81,7 +81,7 @@ def gemma4():
 
 
 PRE_TOKENIZERS = ("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "qwen2", "deepseek-r1-qwen", "smollm", "gpt-2")
-PRE_TOKENIZERS += ("dbrx", "refact", "tekken", "gpt-4o", "lfm2")
+PRE_TOKENIZERS += ("dbrx", "refact", "tekken", "gpt-4o", "lfm2", "qwen35")
 VOCABULARIES = {
     **{pre: lambda pre=pre: byte_level(pre) for pre in PRE_TOKENIZERS},
     "llama2": sentence_piece,

@@ -58,6 +58,24 @@ def test_a_family_gives_the_logits_of_llama_cpp_and_transformers(family, device,
         assert relative_error(prompt_logits(model, family), LLAMA_CPP_LOGITS[family]) < LOGITS_TOLERANCE
 
 
+def test_a_dense_qwen35_with_a_layer_for_drafts(path):
+    metadata, tensors = from_checkpoint(TINY / "qwen3_5")
+    metadata |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    tensors["blk.3.nextn.enorm.weight"] = tensors["output_norm.weight"]
+    ids, expected = transformers_logits("qwen3_5")
+    with pyweb.sync.load(write_gguf(path, metadata, tensors), device="gpu", context=128) as model:
+        assert relative_error(model.logits(ids[:30]), expected[:30]) < LOGITS_TOLERANCE
+
+
+def test_experts_whose_gate_and_up_projections_are_fused(path):
+    metadata, tensors = from_checkpoint(TINY / "qwen3_5_moe")
+    halves = [tensors.pop(f"blk.1.ffn_{side}_exps.weight") for side in ("gate", "up")]
+    tensors["blk.1.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1)
+    ids, expected = transformers_logits("qwen3_5_moe")
+    with pyweb.sync.load(write_gguf(path, metadata, tensors), device="cpu", context=128) as model:
+        assert relative_error(model.logits(ids), expected) < LOGITS_TOLERANCE
+
+
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_a_file_from_llama_quantize_keeps_its_values(device, path):
     metadata, _ = wide()

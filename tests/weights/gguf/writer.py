@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import gguf
 import numpy as np
@@ -17,8 +18,12 @@ ARCHITECTURES |= {
     "gemma4_text": "GEMMA4",
     "gemma4_unified_text": "GEMMA4",
     "lfm2": "LFM2",
+    "granitemoe": "GRANITE_MOE",
+    "qwen3_moe": "QWEN3MOE",
+    "qwen3_5_text": "QWEN35",
+    "qwen3_5_moe_text": "QWEN35MOE",
 }
-PERMUTED = ("llama", "smollm3", "granite", "mistral3")
+PERMUTED = ("llama", "smollm3", "granite", "granitemoe", "mistral3")
 CONTROL, USER_DEFINED, NORMAL, UNUSED = (
     gguf.TokenType[name] for name in ("CONTROL", "USER_DEFINED", "NORMAL", "UNUSED")
 )
@@ -55,8 +60,8 @@ def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     tensors = {}
-    for original, values in _tensors(folder):
-        if "vision" in original or original.startswith("multi_modal_projector."):
+    for original, values in _with_stacked_experts(_tensors(folder)):
+        if "vision" in original or "visual" in original or original.startswith("multi_modal_projector."):
             continue
         original = original.replace("language_model.", "").replace("layer_scalar", "layer_scalar.weight")
         values = values[:, 0] if original.endswith("conv.conv.weight") else values
@@ -66,7 +71,10 @@ def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
             values = values + 1
             if "q_norm" in original:  # GGUF has no setting for the queries' scale.
                 values *= (config["head_dim"] / config["query_pre_attn_scalar"]) ** 0.5
-        tensors[names.get_name(original, [".weight", ".bias"])] = values.astype(dtype) if values.ndim > 1 else values
+        if name.startswith("qwen35"):
+            original, values = _qwen35_tensor(config, original, values)
+        stored = names.get_name(original, [".weight", ".bias"])
+        tensors[stored] = values.astype(dtype) if values.ndim > 1 and "_inp" not in stored else values
     if name == "gemma4":
         pairs = metadata["gemma4.attention.key_length"] // 2
         turning = np.arange(pairs) < pairs * _rope(config)["partial_rotary_factor"]
@@ -85,6 +93,47 @@ def _tensors(folder):
         yield name, gguf.quants.dequantize(data, gguf.GGMLQuantizationType[tensor["dtype"]]).reshape(tensor["shape"])
 
 
+def _with_stacked_experts(tensors):
+    separate = {}
+    for name, values in tensors:
+        if found := re.fullmatch(r"(.+\.experts)\.(\d+)(\..+)", name):
+            separate.setdefault(found[1] + found[3], {})[int(found[2])] = values
+        elif found := re.fullmatch(r"(.+)\.block_sparse_moe\.(in|out)put_linear\.weight", name):
+            sides = ("gate", "up") if found[2] == "in" else ("down",)
+            for side, part in zip(sides, np.split(values, len(sides), axis=1), strict=True):
+                yield f"{found[1]}.mlp.experts.{side}_proj.weight", np.ascontiguousarray(part)
+        else:
+            yield name, values
+    for name, experts in separate.items():
+        yield name, np.stack([experts[i] for i in range(len(experts))])
+
+
+def _qwen35_tensor(config, name, values):
+    keys, count, width = (config[f"linear_{key}"] for key in ("num_key_heads", "num_value_heads", "value_head_dim"))
+    heads = np.arange(count).reshape(keys, -1).T.ravel()
+    channels = (heads[:, None] * width + np.arange(width)).ravel()
+    first_value = 2 * keys * config["linear_key_head_dim"]
+    mixed = np.concatenate([np.arange(first_value), first_value + channels])
+    match name.partition("linear_attn.")[2].removesuffix(".weight"):
+        case "in_proj_qkv":
+            return name, values[mixed]
+        case "conv1d":
+            return name, values[mixed, 0]
+        case "in_proj_z":
+            return name, values[channels]
+        case "in_proj_a" | "in_proj_b":
+            return name, values[heads]
+        case "out_proj":
+            return name, np.ascontiguousarray(values[:, channels])
+        case "A_log":
+            return name, -np.exp(values[heads])
+        case "dt_bias":
+            return name.replace("dt_bias", "dt_proj.bias"), values[heads]
+        case "" if name.endswith("norm.weight"):
+            return name, values + 1
+    return name, values[0] if "shared_expert_gate" in name else values
+
+
 def _head_width(config):
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
@@ -100,7 +149,7 @@ def _settings(config):
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
+        "feed_forward_length": config.get("intermediate_size"),
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
         "attention.key_length": _head_width(config),
@@ -123,7 +172,20 @@ def _settings(config):
         inner = -(-(2 * config["intermediate_size"] // 3) // config["block_multiple_of"]) * config["block_multiple_of"]
         settings |= {"attention.head_count_kv": counts, "feed_forward_length": inner}
         settings["shortconv.l_cache"] = config["conv_L_cache"]
-    if config["model_type"] == "granite":
+    if "moe" in config["model_type"]:
+        settings["expert_count"] = config.get("num_local_experts") or config["num_experts"]
+        settings["expert_used_count"] = config["num_experts_per_tok"]
+        settings["expert_feed_forward_length"] = config.get("moe_intermediate_size")
+        settings["expert_shared_feed_forward_length"] = config.get("shared_expert_intermediate_size")
+    if config["model_type"].startswith("qwen3_5"):
+        keys = {"conv_kernel": "conv_kernel_dim", "state_size": "key_head_dim", "group_count": "num_key_heads"}
+        settings |= {f"ssm.{key}": config[f"linear_{name}"] for key, name in keys.items()}
+        settings["ssm.time_step_rank"] = config["linear_num_value_heads"]
+        settings["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        settings["full_attention_interval"] = config["layer_types"].index("full_attention") + 1
+        settings["rope.dimension_count"] = int(_head_width(config) * rope["partial_rotary_factor"])
+        settings["rope.dimension_sections"] = [*rope["mrope_section"], 0]
+    if config["model_type"] in ("granite", "granitemoe"):
         keys = {"attention.scale": "attention_multiplier", "embedding_scale": "embedding_multiplier"}
         keys |= {"residual_scale": "residual_multiplier", "logit_scale": "logits_scaling"}
         settings |= {key: config[name] for key, name in keys.items()}
