@@ -16,6 +16,7 @@ from pyweb.engine.settings import checked_progress, default_sampling, whole_numb
 from pyweb.errors import BadArgument, LoadError, Unsupported
 from pyweb.host.protocols import Device, Folder
 from pyweb.model import Model
+from pyweb.nn.ops.attention import KV_CACHE_TYPES
 from pyweb.results import Progress, no_progress
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.manifest import MANIFEST, is_manifest
@@ -55,6 +56,7 @@ async def load(
     device: str = "auto",
     context: int | None = None,
     attention: str = "dense",
+    kv_cache: str = "f16",
     kv_cache_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
@@ -69,11 +71,12 @@ async def load(
             is one and otherwise the CPU.
         context: The most tokens in a prompt and its answer. The default is the model's own limit, up to 8,192.
         attention: "dense", or "dash" for sparse attention with the pack's routers.
+        kv_cache: "f16", or "q8" to round the keys and values further, so that they take half the GPU memory.
         kv_cache_tokens: The most tokens that the KV cache holds, over all requests. The default, and the least, is
             one full context. More lets more long requests run at once, and keeps more conversations cached.
         progress: Called with `stage, done, total` while the model loads.
     """
-    context = check_options(context, attention, device)
+    context = check_options(context, attention, device, kv_cache)
     budget = 0 if kv_cache_tokens is None else whole_number("kv_cache_tokens", kv_cache_tokens, least=1)
     own_progress = checked_progress(progress)
 
@@ -86,7 +89,8 @@ async def load(
         own_progress(stage, done, total)
 
     async def read() -> _Parts:
-        return await _parts(await open_pack(source, quant, report, adapter, revision), context, attention, budget)
+        pack = await open_pack(source, quant, report, adapter, revision)
+        return await _parts(pack, context, attention, kv_cache, budget)
 
     # The driver starts while the files are read. If there is no GPU, that error cancels the download.
     opening, reading = asyncio.ensure_future(host.open_device(device)), asyncio.ensure_future(read())
@@ -122,21 +126,27 @@ async def shared(source: Source | None = None, *, progress: Progress | None = No
 
 
 async def load_pack(
-    pack: Pack, device: Device, context: int | None = None, attention: str = "dense", kv_cache_tokens: int = 0
+    pack: Pack,
+    device: Device,
+    context: int | None = None,
+    attention: str = "dense",
+    kv_cache_tokens: int = 0,
+    kv_cache: str = "f16",
 ) -> Model:
     """`load` for tools and tests, which open the pack and the device themselves."""
-    return await _start(await _parts(pack, context, attention, kv_cache_tokens), device, no_progress)
+    return await _start(await _parts(pack, context, attention, kv_cache, kv_cache_tokens), device, no_progress)
 
 
-def check_options(context: object, attention: object, device: object = "auto") -> int | None:
+def check_options(context: object, attention: object, device: object = "auto", kv_cache: object = "f16") -> int | None:
     """Refuses bad options before anything is downloaded, and returns the context."""
     _check_choice("device", device, "auto", "gpu", "cpu")
     _check_choice("attention", attention, "dense", "dash")
+    _check_choice("kv_cache", kv_cache, *KV_CACHE_TYPES)
     return None if context is None else whole_number("context", context, least=2)
 
 
 def build_network(
-    pack: Pack, context: int | None, attention: str, kv_cache_tokens: int = 0
+    pack: Pack, context: int | None, attention: str, kv_cache: str = "f16", kv_cache_tokens: int = 0
 ) -> tuple[models.Network, models.Blueprint]:
     dash = pack.dash if attention == "dash" else None
     if attention == "dash" and pack.pooling:
@@ -145,7 +155,9 @@ def build_network(
         raise Unsupported(
             f"{pack.name} has no DASH routers; give its pack some with `pyweb fit-router`, or attend densely"
         )
-    network, blueprint = models.build(pack.config, context, dash=dash, slots=kv_cache_tokens, pooling=pack.pooling)
+    network, blueprint = models.build(
+        pack.config, context, dash=dash, slots=kv_cache_tokens, pooling=pack.pooling, kv_cache=kv_cache
+    )
     if 0 < kv_cache_tokens < blueprint.context:
         raise BadArgument(
             f"kv_cache_tokens is {kv_cache_tokens}, and one request may need the whole context of {blueprint.context}; "
@@ -163,8 +175,8 @@ def _check_choice(name: str, value: object, *choices: str) -> None:
         raise BadArgument(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
 
 
-async def _parts(pack: Pack, context: int | None, attention: str, kv_cache_tokens: int) -> _Parts:
-    return _Parts(pack, *build_network(pack, context, attention, kv_cache_tokens), await open_tokenizer(pack))
+async def _parts(pack: Pack, context: int | None, attention: str, kv_cache: str, kv_cache_tokens: int) -> _Parts:
+    return _Parts(pack, *build_network(pack, context, attention, kv_cache, kv_cache_tokens), await open_tokenizer(pack))
 
 
 async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:

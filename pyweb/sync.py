@@ -52,6 +52,7 @@ def load(
     device: str = "auto",
     context: int | None = None,
     attention: str = "dense",
+    kv_cache: str = "f16",
     kv_cache_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> "Model":
@@ -64,6 +65,7 @@ def load(
             device=device,
             context=context,
             attention=attention,
+            kv_cache=kv_cache,
             kv_cache_tokens=kv_cache_tokens,
             progress=progress,
         )

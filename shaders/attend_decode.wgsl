@@ -21,7 +21,7 @@ const OWN_OCTETS = (OCTETS + LANES - 1u) / LANES;
 # endif
 # include "lib/online_softmax.wgsl"
 # include "lib/position_bias.wgsl"
-{{ writes("cache", "array<vec4u>") }}
+{{ writes("cache", "array<PackedOctet>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
 
 const TOGETHER = {{ together }}u;

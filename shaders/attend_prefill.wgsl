@@ -7,7 +7,7 @@
 # include "lib/online_softmax.wgsl"
 # include "lib/position_bias.wgsl"
 {{ reads("queries", "array<Octet>") }}
-{{ reads("cache", "array<vec4u>") }}
+{{ reads("cache", "array<PackedOctet>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
 
 const STRIDE = LANES * 4u;  // divides a page

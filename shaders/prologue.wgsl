@@ -5,7 +5,7 @@
 # include "lib/kv.wgsl"
 # include "lib/prologue.wgsl"
 {{ writes("queries", "array<Octet>") }}
-{{ writes("cache", "array<vec4u>") }}
+{{ writes("cache", "array<PackedOctet>") }}
 
 // Each KV head has a job for each of its queries. If the layer appends, one for its key and one for its value follow.
 const JOBS = GROUP + {{ 2 if heads.appends else 0 }}u;

@@ -13,7 +13,8 @@ async function start({ site, url }) {
   const page = self.pyodide.pyimport("pyweb.page.chat").Page((json) => postMessage(JSON.parse(json)));
   progress("python", 1, 1);
   self.onmessage = ({ data }) => page.obey(JSON.stringify(data));
-  await page.obey(JSON.stringify({ type: "load", url, context: site.context, attention: site.attention }));
+  const { context, attention, kv_cache } = site;
+  await page.obey(JSON.stringify({ type: "load", url, context, attention, kv_cache }));
 }
 
 self.onmessage = ({ data }) =>

@@ -20,6 +20,7 @@ SLOW = [
     "engine/test_default_limits.py",
     "engine/test_embed.py",
     "engine/test_programs.py",
+    "engine/test_q8_cache.py*gpu",
     "engine/test_recurrent.py*gpu",
     "engine/test_sampling.py*gpu",
     "engine/test_soak.py",

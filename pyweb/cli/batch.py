@@ -26,6 +26,7 @@ def batch(
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
+    kv_cache: options.KvCacheOption = "f16",
     kv_cache_tokens: options.KvCacheTokensOption = None,
 ) -> None:
     """Answer a file of requests, and resume if stopped."""
@@ -38,7 +39,7 @@ def batch(
     def refuse_second_run() -> NoReturn:
         raise BadArgument(f"another run is writing {output}; wait for it, or name another output file")
 
-    check_options(context, attention, device)
+    check_options(context, attention, device, kv_cache)
     for path in requests, output:
         if path.exists() and not path.is_file():
             raise BadArgument(f"{path} is not a regular file, which a job needs in order to resume; name one")
@@ -62,7 +63,9 @@ def batch(
             packs = [asyncio.run(open_pack(sources[0], quant, progress, adapter, revision))]
             packs += [asyncio.run(open_pack(source, quant, progress)) for source in sources[1:]]
             for source, pack in zip(sources, packs, strict=True):
-                runner.load(pack, device, *load_options(pack, packs, context, attention), progress, kv_cache_tokens)
+                runner.load(
+                    pack, device, *load_options(pack, packs, context, attention, kv_cache), progress, kv_cache_tokens
+                )
                 runner.catalog.aliases[source] = pack.name
             file = stack.enter_context(output.open("ab"))
             progress("batch", done, total)

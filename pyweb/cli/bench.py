@@ -24,6 +24,7 @@ def bench(
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
+    kv_cache: options.KvCacheOption = "f16",
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens already in the KV cache.")] = 0,
@@ -37,7 +38,7 @@ def bench(
     trial = Trial(prompt_tokens, tokens, depth, runs, profile, streams)
     if context is None and trial.context > DEFAULT_CONTEXT:
         context = trial.context
-    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention)
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache)
 
     async def natively() -> dict[str, Any]:
         budget = max(trial.kv_cache_tokens, context or DEFAULT_CONTEXT) if streams > 1 else None
@@ -74,9 +75,16 @@ def _in_browser(trial: Trial, chosen: options.LoadOptions) -> dict[str, Any]:
 
     find_chromium()
     with progress_bars() as progress:
-        model, adapter, revision, quant, _, context, attention = chosen
+        model, adapter, revision, quant, _, context, attention, kv_cache = chosen
         site = build_site(
-            [model], quant, context, progress=progress, attention=attention, adapter=adapter, revision=revision
+            [model],
+            quant,
+            context,
+            progress=progress,
+            attention=attention,
+            adapter=adapter,
+            revision=revision,
+            kv_cache=kv_cache,
         )
         app = create_app(site, ensure_runtime(progress))
     with open_in_chromium(app) as page:

@@ -15,6 +15,7 @@ def export(
     quant: options.QuantOption = "auto",
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
+    kv_cache: options.KvCacheOption = "f16",
     script: options.ScriptOption = None,
     page: options.PageOption = None,
     include: options.IncludeOption = None,
@@ -40,6 +41,7 @@ def export(
             attention,
             adapter=adapter,
             revision=revision,
+            kv_cache=kv_cache,
         )
         size = write_site(site_files(site, ensure_runtime(progress)), out, progress)
     models = ", ".join(pack.name for pack in site.packs) or "no model"

@@ -26,6 +26,7 @@ ContextOption = Annotated[
     int | None, typer.Option(help="Most tokens in a conversation.", show_default="the model's, at most 8192")
 ]
 AttentionOption = Annotated[str, typer.Option(help="dense, or dash for a pack with routers.")]
+KvCacheOption = Annotated[str, typer.Option(help="f16, or q8 for a KV cache of half the size.")]
 KvCacheTokensOption = Annotated[
     int | None, typer.Option(help="Most tokens in each native model's KV cache.", show_default="one context")
 ]
@@ -42,6 +43,7 @@ class LoadOptions(NamedTuple):
     device: str
     context: int | None
     attention: str
+    kv_cache: str
 
 
 # `serve` and `export` describe a site with these.

@@ -28,6 +28,7 @@ def perplexity(
     device: options.DeviceOption = "auto",
     context: Annotated[int | None, typer.Option(help="Tokens in each window.", show_default=str(_WINDOW))] = None,
     attention: options.AttentionOption = "dense",
+    kv_cache: options.KvCacheOption = "f16",
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Read only this many tokens of the text.")] = None,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -39,7 +40,13 @@ def perplexity(
             progress = stack.enter_context(progress_bars())
             load = partial(pyweb.load, context=context, progress=progress)
             tested = await load(
-                model, adapter=adapter, revision=revision, quant=quant, device=device, attention=attention
+                model,
+                adapter=adapter,
+                revision=revision,
+                quant=quant,
+                device=device,
+                attention=attention,
+                kv_cache=kv_cache,
             )
             await stack.enter_async_context(tested)
             window, reference = min(context or _WINDOW, tested.info.context), None

@@ -1,4 +1,3 @@
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,14 +20,19 @@ def rerank(
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
+    kv_cache: options.KvCacheOption = "f16",
     top: Annotated[int | None, typer.Option(min=1, help="Print only this many lines.")] = None,
     truncate: Annotated[bool, typer.Option(help="Cut a pair that is too long for the model, or refuse it.")] = True,
     as_json: options.JsonOption = False,
 ) -> None:
     """Print the lines of a text with their scores for a query, the best first."""
     query, lines = as_typed(query, "the query"), read_lines(file)
-    load = partial(pyweb.sync.load, adapter=adapter, revision=revision, quant=quant, device=device, context=context)
-    with progress_bars() as progress, load(model, progress=progress) as loaded, naming_lines(lines):
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, "dense", kv_cache)
+    with (
+        progress_bars() as progress,
+        pyweb.sync.load(**chosen._asdict(), progress=progress) as loaded,
+        naming_lines(lines),
+    ):
         progress("rerank", 0, len(lines))  # The bar shows while the lines are checked, too.
         scores = loaded.rerank(query, lines.values(), progress, truncate=truncate)
     numbers = list(lines)

@@ -32,6 +32,7 @@ def run(
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
+    kv_cache: options.KvCacheOption = "f16",
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     thinking: Annotated[bool | None, typer.Option(help="Turn a reasoning model's thinking on or off.")] = None,
@@ -83,7 +84,7 @@ def run(
         enforce=enforce,
     )
     check_before_loading(settings)
-    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention)
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache)
     with terminal.progress_bars() as progress:
         loaded = pyweb.sync.load(**chosen._asdict(), progress=progress)
     with loaded:

@@ -27,6 +27,7 @@ def serve(
     quant: options.QuantOption = "auto",
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
+    kv_cache: options.KvCacheOption = "f16",
     script: options.ScriptOption = None,
     page: options.PageOption = None,
     includes: options.IncludeOption = None,
@@ -77,7 +78,7 @@ def serve(
         raise BadArgument("--device is for the API, since the page uses the visitor's GPU; add --api, or leave it out")
     elif kv_cache_tokens is not None:
         raise BadArgument("--kv-cache-tokens is for the API's models, not the page's; add --api, or leave it out")
-    check_options(context, attention, device)
+    check_options(context, attention, device, kv_cache)
     if kv_cache_tokens is not None:
         whole_number("--kv-cache-tokens", kv_cache_tokens, least=context or 1)
     if check:
@@ -99,6 +100,7 @@ def serve(
             opened,
             adapter,
             revision,
+            kv_cache,
         )
         return dataclasses.replace(site, reloads=reload)
 
@@ -126,7 +128,11 @@ def serve(
                     raise BadArgument("--api has no model to run; name one with --model")
                 for pack in site.packs:
                     runner.load(
-                        pack, device, *load_options(pack, site.packs, context, attention), progress, kv_cache_tokens
+                        pack,
+                        device,
+                        *load_options(pack, site.packs, context, attention, kv_cache),
+                        progress,
+                        kv_cache_tokens,
                     )
         if listener is None:
             for finding in check_site(app, site):

@@ -29,6 +29,7 @@ def build_site(
     opened: dict[Origin, Pack] | None = None,
     adapter: str | Path | None = None,
     revision: str | None = None,
+    kv_cache: str = "f16",
 ) -> Site:
     """Checks the flags and the developer's files before any download. With `api`, the models also run natively.
 
@@ -36,14 +37,14 @@ def build_site(
     `adapter` and `revision` go with the first source.
     """
     opened = {} if opened is None else opened
-    context = check_options(context, attention)
+    context = check_options(context, attention, kv_cache=kv_cache)
 
     def open_packs(default: list[str]) -> dict[Origin, Pack]:
         named = sources or ([adapter] if adapter else default)
         if revision and not named:
             raise BadArgument("--revision goes with a --model, and this site has none; name one")
         origins = [Origin(source) if i else Origin(source, adapter, revision) for i, source in enumerate(named)]
-        return _open_packs(origins, quant, context, attention, progress, opened)
+        return _open_packs(origins, quant, context, attention, kv_cache, progress, opened)
 
     if script is None:
         for flag, value in ("--page", page), ("--include", includes), ("--package", packages):
@@ -52,10 +53,11 @@ def build_site(
         served = list(open_packs([DEFAULT_MODEL]).values())
         if not api and all(pack.pooling for pack in served):  # Not an error: other sites may load these packs.
             notice("An embedding model or a reranker cannot chat; add a --model that can, or call it from a --script.")
-        return Site(served, context, attention=attention)
+        return Site(served, context, attention=attention, kv_cache=kv_cache)
 
-    if not api and (name := "context" if context is not None else "attention" if attention != "dense" else None):
-        raise BadArgument(f"--{name} is for the chat; in a script, pass {name}= to pyweb.load")
+    given = {"context": context is not None, "attention": attention != "dense", "kv_cache": kv_cache != "f16"}
+    if not api and (name := next(filter(given.get, given), None)):
+        raise BadArgument(f"--{name.replace('_', '-')} is for the chat; in a script, pass {name}= to pyweb.load")
     application = read_application(script, page, includes or (), packages or (), progress)
     if application.packages:
         notice(f"Packages: {', '.join(f'{each.name} {each.version}' for each in application.packages)}.")
@@ -71,9 +73,12 @@ def build_site(
     return Site(list(packs.values()), None, application, aliases)
 
 
-def load_options(pack: Pack, packs: Iterable[Pack], context: int | None, attention: str) -> tuple[int | None, str]:
-    """Returns a pack's context and attention. If a chat model is served, those flags do not apply to embedders."""
-    return (None, "dense") if pack.pooling and not all(other.pooling for other in packs) else (context, attention)
+def load_options(
+    pack: Pack, packs: Iterable[Pack], context: int | None, attention: str, kv_cache: str
+) -> tuple[int | None, str, str]:
+    """Returns a pack's context, attention and KV cache. If a chat model is served, embedders get the defaults."""
+    beside_a_chat = pack.pooling and not all(other.pooling for other in packs)
+    return (None, "dense", "f16") if beside_a_chat else (context, attention, kv_cache)
 
 
 def _open_packs(
@@ -81,6 +86,7 @@ def _open_packs(
     quant: str,
     context: int | None,
     attention: str,
+    kv_cache: str,
     progress: Progress,
     opened: dict[Origin, Pack],
 ) -> dict[Origin, Pack]:
@@ -90,5 +96,5 @@ def _open_packs(
     packs = {origin: opened[origin] for origin in origins}
     for pack in packs.values():
         # Building the network raises now for a context or config that would otherwise fail in the visitor's tab.
-        build_network(pack, *load_options(pack, packs.values(), context, attention))
+        build_network(pack, *load_options(pack, packs.values(), context, attention, kv_cache))
     return packs

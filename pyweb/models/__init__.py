@@ -28,6 +28,7 @@ def build(
     dash: DashConfig | None = None,
     slots: int = 0,
     pooling: Pooling | None = None,
+    kv_cache: str = "f16",
 ) -> tuple[Network, Blueprint]:
     """The network that a `config.json` describes, and the list of all that it needs on a device.
 
@@ -45,7 +46,7 @@ def build(
     if context is not None and context > longest:
         raise BadArgument(f"a context of {context} tokens is more than this model's {longest}; ask for that or less")
     context = context or min(usual_context(config), DEFAULT_CONTEXT)
-    blueprint = Blueprint(family, context, embeds or bool(pooling), dash, slots, pooling)
+    blueprint = Blueprint(family, context, embeds or bool(pooling), dash, slots, pooling, kv_cache)
     network = module.network(config, blueprint)
     if pooling:
         blueprint.head += _head(pooling, blueprint, network.hidden)

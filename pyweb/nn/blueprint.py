@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -43,9 +44,10 @@ class Blueprint:
         dash: DashConfig | None = None,
         slots: int = 0,
         pooling: Pooling | None = None,
+        kv_cache: str = "f16",
     ) -> None:
         self.family, self.context, self.embeds, self.dash, self.pooling = family, context, embeds, dash, pooling
-        self.causal = True
+        self.causal, self._kv_cache = True, kv_cache
         self.slots = max(context, slots, MAX_ROWS if embeds else USUAL_ROWS)
         """The most tokens that the KV cache may hold: at least a whole context, and a whole step of short texts."""
         self.specs: dict[str, TensorSpec] = {}
@@ -166,6 +168,7 @@ class Blueprint:
 
     def kv_cache(self, heads: Heads) -> KvCache:
         """An encoder never reads a layer's keys again once the layer is done, so its layers share a cache."""
+        heads = replace(heads, kv_cache=self._kv_cache)
         alike = (each for each in self.caches if isinstance(each, KvCache) and each.heads == heads and not self.causal)
         self.caches.append(cache := next(alike, KvCache(heads, self.slots)))
         return cache

@@ -61,15 +61,16 @@ class Page:
     def __init__(self, post: Callable[[str], object]) -> None:
         self._post = post
         self._model: pyweb.Model
-        self._url = self._attention = ""
+        self._url = ""
+        self._options: dict[str, Any] = {}
         self._stop: Callable[[], object] = lambda: None
 
     async def obey(self, message: str) -> None:
         """Runs one command. Calls may overlap, since a `stop` arrives while its job is still running."""
         try:
             match json.loads(message):
-                case {"type": "load", "url": url, "context": context, "attention": attention}:
-                    await self._load(url, context, attention)
+                case {"type": "load", "url": url, **options}:
+                    await self._load(url, options)
                 case {"type": "answer", "system": system, "messages": messages, "settings": settings}:
                     await self._answer(system, messages, settings)
                 case {"type": "run", "source": source}:
@@ -86,12 +87,12 @@ class Page:
             traceback.print_exc()
             self._send("error", name=type(error).__name__, text=f"{error!r}; see the browser's console for the details")
 
-    async def _load(self, url: str, context: int | None, attention: str) -> None:
+    async def _load(self, url: str, options: dict[Any, Any]) -> None:
         def progress(stage: str, done: int, total: int) -> None:
             self._send("progress", stage=stage, done=done, total=total)
 
-        self._model = await pyweb.load(url, context=context, attention=attention, progress=progress)
-        self._url, self._attention = url, attention
+        self._model = await pyweb.load(url, **options, progress=progress)
+        self._url, self._options = url, options
         self._send("ready", info=asdict(self._model.info))
 
     async def _answer(self, system: str, messages: Messages, settings: Settings) -> None:
@@ -110,10 +111,7 @@ class Page:
         trial.check_context(self._model)
         if holds(self._model, trial.streams, trial.tokens, trial.depth):
             return await trial.run(self._model)
-        context, budget = self._model.info.context, trial.kv_cache_tokens
-        async with await pyweb.load(
-            self._url, context=context, attention=self._attention, kv_cache_tokens=budget
-        ) as model:
+        async with await pyweb.load(self._url, **self._options, kv_cache_tokens=trial.kv_cache_tokens) as model:
             return await trial.run(model)
 
     async def _run(self, source: str) -> None:

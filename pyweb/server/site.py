@@ -41,6 +41,7 @@ class Site:
     aliases: Mapping[str, Pack] = field(default_factory=dict)
     """Other names by which the script loads the packs, such as `./model`."""
     attention: str = "dense"
+    kv_cache: str = "f16"
     reloads: bool = False
     """Whether an open page reloads itself when the server has another version of the site."""
 
@@ -53,6 +54,7 @@ def site_files(site: Site, runtime: Path) -> Files:
         "packs": [_add_pack(files, pack, site.aliases) for pack in site.packs],
         "context": site.context,
         "attention": site.attention,
+        "kv_cache": site.kv_cache,
         "runtime": add_runtime(files, runtime),
     }
     if site.application:

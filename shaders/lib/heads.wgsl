@@ -10,7 +10,7 @@ const KV_HEADS = {{ kv_heads | length }}u;
 const QUERY_STRIDE = {{ heads.query_stride }}u;
 const PROJECTED = {{ heads.projected }}u;
 
-// An octet is eight channels of a head, which take 16 bytes of the cache.
+// An octet is eight channels of a head.
 alias Octet = mat2x4f;
 
 fn first_visible(row: Row) -> u32 {

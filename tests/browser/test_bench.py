@@ -6,7 +6,7 @@ from tests.routers import write_routed_pack
 
 
 def test_bench_measures_in_chromium_with_the_attention_asked_for(tmp_path):
-    model = ["--model", finish(write_routed_pack(tmp_path)), "--attention=dash"]
+    model = ["--model", finish(write_routed_pack(tmp_path)), "--attention=dash", "--kv-cache=q8"]
     result = result_of("bench", *model, "--browser", "--prompt-tokens=8", "--tokens=4", "--runs=1")
     assert result["dispatches_per_token"] == 2 * 5 + 5 + 2  # the last two are the one router's
     assert result["device"] == "gpu"

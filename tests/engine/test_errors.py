@@ -43,6 +43,7 @@ def test_a_bad_config(tmp_path, changes, error, message):
         {"quant": "q2"},
         {"attention": "sparse"},
         {"context": 0},
+        {"kv_cache": "q4"},
         {"context": 10**7},
         {"progress": 1},
         {"kv_cache_tokens": 0},

@@ -118,6 +118,7 @@ def test_options_that_would_do_nothing_or_break_the_site_are_refused(project):
         ({"page": page}, "--page belongs to a script"),
         ({"script": project / "caf\udce9.py"}, "rename the file"),
         ({"script": script, "context": 100}, "pass context= to pyweb.load"),
+        ({"script": script, "kv_cache": "q8"}, "--kv-cache is for the chat; in a script, pass kv_cache="),
         ({"script": script, "attention": "dash"}, "pass attention= to pyweb.load"),
         ({"script": script, "includes": [project / "none"]}, "no folder or file"),
         ({"script": script, "page": page, "includes": [project / "packs"]}, "packs/a.txt, which the site needs"),

@@ -27,7 +27,12 @@ _UNSPLIT_POSITIONS = 256
 """A context this short is not split, which saves the merge's dispatch."""
 _MAX_UNTILED_ROWS = 16
 """Drafts and short chunks of a prompt would leave most of a tile empty, so each of their rows attends alone."""
-wgsl.share(LARGEST_F16=_LARGEST_F16)
+_Q8_BIAS = (127 - 15) << 3
+"""The top 12 bits of the f32 number 2 ** -15, which is a q8 cache's smallest scale."""
+wgsl.share(LARGEST_F16=_LARGEST_F16, Q8_BIAS=_Q8_BIAS)
+
+KV_CACHE_TYPES = {"f16": np.float16, "q8": np.int8}
+"""The formats of a KV cache, and what a channel takes in each."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class Heads:
     """Llama 4's `(beta, period)`, which scale a query by `1 + beta * log(1 + position // period)`."""
     bias_buckets: tuple[int, ...] = ()
     """For a relative position bias, the least distance in each bucket. Keys ahead of the query have a second set."""
+    kv_cache: str = "f16"
+    """One of `KV_CACHE_TYPES`."""
 
     @property
     def appends(self) -> bool:
@@ -104,7 +111,7 @@ class Heads:
 
 @dataclass(eq=False)
 class KvCache:
-    """One layer's keys and values, in f16. A layer that appends none has another layer's `parts`."""
+    """One layer's keys and values. A layer that appends none has another layer's `parts`."""
 
     heads: Heads
     slots: int
@@ -122,11 +129,12 @@ class KvCache:
 
     def grow(self, workspace: Workspace, pages: int) -> None:
         device, width = workspace.device.capabilities, self.heads.octets * 8
+        stored = KV_CACHE_TYPES[self.heads.kv_cache]
         # The heads are split as the largest pool will need, so that growing is one copy of each part.
-        head_bytes = ceil_div(self.slots, PAGE) * 2 * PAGE * width * 2
+        head_bytes = ceil_div(self.slots, PAGE) * 2 * PAGE * width * np.dtype(stored).itemsize
         together = max(1, device.binding_bytes // head_bytes)
-        # NumPy has no fast f16, so the cpu device keeps f32 values that were rounded to it.
-        dtype = np.float32 if device.kind == "cpu" else np.float16
+        # NumPy has no fast f16, so the cpu device keeps f32 values that were rounded to the format.
+        dtype = np.float32 if device.kind == "cpu" else stored
         for first in range(0, self.heads.kv, together):
             kv_heads = range(first, min(first + together, self.heads.kv))
             part = self.parts.setdefault(kv_heads, Tensor((0, len(kv_heads), 2, PAGE, width), dtype))
@@ -295,9 +303,30 @@ def append_reference(
     q, gate, k, v = prologue_reference(heads, rows, qkv, rotations, norm_weight)
     if heads.appends:
         slots = rows["start"] + rows["position"]
-        new = np.stack([k, v], axis=2).clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
-        cache[step["pages"][heads.pool][slots // PAGE], :, :, slots % PAGE, : heads.width] = new
+        new = np.stack([k, v], axis=2)
+        cache[step["pages"][heads.pool][slots // PAGE], :, :, slots % PAGE, : heads.width] = _rounded(heads, new)
     return q, gate
+
+
+def _rounded(heads: Heads, x: Floats) -> Floats:
+    if heads.kv_cache == "f16":
+        return x.clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16).astype(np.float32)
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -heads.width % 8)])
+    return round_to_q8(padded.reshape(-1, 8)).reshape(padded.shape)[..., : heads.width]
+
+
+def round_to_q8(octets: Floats) -> Floats:
+    """What a q8 cache keeps of `[octets, 8]`: each channel is a signed byte, times its octet's scale over 127.
+
+    The scale is the largest magnitude, rounded up to a float of 5 + 3 bits. It takes no room of its own: channel `i`
+    is rounded to the nearest odd number if bit `i` of the scale is set, and otherwise to the nearest even one.
+    """
+    largest = np.minimum(np.abs(octets).max(axis=1, keepdims=True), _LARGEST_F16).astype(np.float32)
+    top_bits = np.maximum((largest.view(np.uint32) + 0xFFFFF) >> 20, _Q8_BIAS)
+    scale, odd = (top_bits << 20).view(np.float32), ((top_bits - _Q8_BIAS) >> np.arange(8) & 1).astype(np.float32)
+    nearest = 2 * np.round((octets / scale * 127 - odd) / 2) + odd
+    rounded: Floats = np.clip(nearest, -126 - odd, 126 + odd) / 127 * scale
+    return rounded
 
 
 def prologue_reference(

@@ -123,6 +123,7 @@ class Runner:
         device: str,
         context: int | None,
         attention: str,
+        kv_cache: str = "f16",
         progress: Progress = no_progress,
         kv_cache_tokens: int | None = None,
     ) -> None:
@@ -133,6 +134,7 @@ class Runner:
             device=device,
             context=context,
             attention=attention,
+            kv_cache=kv_cache,
             kv_cache_tokens=None if pack.pooling else kv_cache_tokens,
             progress=progress,
         )
