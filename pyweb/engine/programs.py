@@ -17,7 +17,7 @@ from pyweb.nn.ops.sampler import Sampler, Stages, sample
 from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, PAGE, PAGES_OFFSET, USUAL_ROWS, identity_pages, step_type
 
 _SHORTEST_DEPTH = 256
-_PRODUCTS_PER_SUBMIT = 25 * 10**9
+PRODUCTS_PER_SUBMIT = 25 * 10**9
 """A submit is kept to about 50 ms of a one-teraflop GPU, because a desktop may not redraw until it ends."""
 _LARGE_STEP_BYTES = 90 * 10**6
 """The most memory for the temporaries and results of a step of more than `USUAL_ROWS`."""
@@ -204,7 +204,7 @@ class Programs:
     def _pieces(self, rows: int, depth: int) -> int:
         caches = (cache for cache in self._blueprint.caches if isinstance(cache, ops.KvCache))
         products = rows * (self._blueprint.active_parameters + sum(cache.heads.products(depth) for cache in caches))
-        return ceil_div(products, _PRODUCTS_PER_SUBMIT)
+        return ceil_div(products, PRODUCTS_PER_SUBMIT)
 
     def _store_logits(self, x: Value) -> None:
         assert isinstance(self._network, Decoder)

@@ -2,6 +2,7 @@
 
 from pyweb.nn.blueprint import Blueprint
 from pyweb.nn.config import Config
+from pyweb.nn.encoder import EncoderBlock, Mlp
 from pyweb.nn.experts import SparseMlp
 from pyweb.nn.layers import (
     Attention,
@@ -22,7 +23,9 @@ __all__ = [
     "Blueprint",
     "Config",
     "Decoder",
+    "EncoderBlock",
     "GatedMlp",
+    "Mlp",
     "SandwichBlock",
     "SparseMlp",
     "head_shape",

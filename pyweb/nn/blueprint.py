@@ -107,6 +107,12 @@ class Blueprint:
         self._stack(biases, {f"{name}.bias": TensorSpec((outputs[name],), "vector") for name in biased})
         return Linear(weight, biases)
 
+    def convolution(self, name: str, inputs: int, outputs: int, *kernel: int, bias: bool = False) -> Linear:
+        """A convolution as a product. A row of its input is the window that it sees, as `[channel, *kernel]`."""
+        weight = Matrix(outputs, inputs * math.prod(kernel))
+        self._stack(weight, {f"{name}.weight": TensorSpec((outputs, inputs, *kernel), "matrix")})
+        return Linear(weight, self.array(f"{name}.bias", outputs) if bias else None)
+
     def linear_halves(self, inputs: int, name: str, outputs: int) -> tuple[Linear, Linear]:
         """Two products, of `outputs` each, whose weights are stored one under the other as the module `name`."""
         halves = Matrix(outputs, inputs), Matrix(outputs, inputs)

@@ -216,6 +216,9 @@ class Graph:
         """The step as layers with a sliding window read it. It differs only if the window reaches both ways."""
         self.chunked = False
         """Whether the rows attend to those of other steps in the same program."""
+        self.strided_steps: Mapping[int, Tensor] = {}
+        """In an encoder's stage, the step for each factor by which `stride` may have thinned its rows."""
+        self.strided = 1
         self.gpu = workspace.device.capabilities
         self.on_cpu = self.gpu.kind == "cpu"
         self.launches: list[Launch] = []
@@ -226,6 +229,11 @@ class Graph:
     def begin_step(self, step: Tensor, window_step: Tensor, chunked: bool) -> None:
         """Records what follows for another step. The steps of one program take turns, from barrier to barrier."""
         self.step, self.window_step, self.chunked, self._stage = step, window_step, chunked, 0
+
+    def stride(self, factor: int) -> None:
+        """What follows has one row for each `factor` rows so far."""
+        self.rows, self.depth, self.strided = self.rows // factor, self.depth // factor, self.strided * factor
+        self.step = self.strided_steps[self.strided]
 
     def barrier(self) -> None:
         """Every step of the program gets this far before any goes on."""

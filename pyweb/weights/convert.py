@@ -77,7 +77,7 @@ def automatic_quant(parameters: int) -> str:
 def choose_format(spec: TensorSpec, quant: str) -> Format:
     if spec.role == "vector":
         return F32
-    if spec.shape[-1] % GROUP:
+    if math.prod(spec.shape[1:]) % GROUP:
         return F16
     return Q8 if spec.role == "table" and quant == Q4TP.name else FORMATS[quant]
 

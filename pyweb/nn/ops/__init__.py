@@ -9,7 +9,8 @@ from pyweb.nn.ops.experts import Experts, mix_experts
 from pyweb.nn.ops.linear import Linear, gated, linear
 from pyweb.nn.ops.matrix import Matrix
 from pyweb.nn.ops.norm import LayerNorm, Normed, RmsNorm, gated_head_norm, head_norm, norm_first_parts
-from pyweb.nn.ops.rows import copy_page, embed, sum_rows, take_rows
+from pyweb.nn.ops.rows import copy_page, embed, put_rows, sum_rows, take_rows
+from pyweb.nn.ops.unfold import unfold
 
 __all__ = [
     "MAX_TAPS",
@@ -39,7 +40,9 @@ __all__ = [
     "mix_experts",
     "multiply",
     "norm_first_parts",
+    "put_rows",
     "soft_cap",
     "sum_rows",
     "take_rows",
+    "unfold",
 ]

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,21 +54,34 @@ def embed_reference(step: Step, table: Floats, scale: float, positions: Floats |
     return x
 
 
-def take_rows(graph: Graph, source: Tensor) -> Value:
-    """Gathers rows of `source`, which an earlier step stored. This step's tokens are their indices."""
+def take_rows(graph: Graph, source: Tensor, by: Literal["token", "position"] = "token") -> Value:
+    """Gathers rows of `source`. Their indices are the step's tokens, or its positions."""
     width = source.shape[1]
     out = graph.value(graph.rows, width)
     if graph.on_cpu:
-        graph.compute(out, take_rows_reference, graph.step, source)
+        graph.compute(out, take_rows_reference, graph.step, source, by)
     else:
         grid, tensors = (ceil_div(width, _THREADS), graph.rows), {"x": source, "out": out}
-        graph.launch("take_rows", grid, tensors, "a thread a number", cols=width, threads=_THREADS)
+        graph.launch("take_rows", grid, tensors, "a thread a number", cols=width, by=by, threads=_THREADS)
     return out
 
 
-def take_rows_reference(step: Step, source: Floats) -> Floats:
-    taken: Floats = source[live_rows(step)["token"]]
+def take_rows_reference(step: Step, source: Floats, by: str) -> Floats:
+    taken: Floats = source[live_rows(step)[by]]
     return taken
+
+
+def put_rows(x: Value, target: Tensor) -> None:
+    """Scatters rows into `target`. Their indices are the step's tokens."""
+    if x.graph.on_cpu:
+        x.graph.compute(None, put_rows_reference, x.graph.step, x, target)
+    else:
+        grid, tensors = (ceil_div(x.width, _THREADS), x.rows), {"x": x, "out": target}
+        x.graph.launch("put_rows", grid, tensors, "a thread a number", cols=x.width, threads=_THREADS)
+
+
+def put_rows_reference(step: Step, x: Floats, target: Floats) -> None:
+    target[live_rows(step)["token"]] = x
 
 
 def copy_page(graph: Graph, pages: Tensor, order: Tensor) -> None:
