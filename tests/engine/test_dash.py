@@ -27,7 +27,10 @@ async def test_chunked_prefill_equals_decoding_and_both_differ_from_dense(tmp_pa
 
 @pytest.mark.parametrize(
     ("family", "layer", "device"),
-    [("llama", 1, "cpu"), ("qwen2", 0, "cpu"), ("olmo2", 1, "cpu"), ("lfm3", 3, "cpu"), ("qwen3_5", 1, "gpu")],
+    [
+        *[("llama", 1, "cpu"), ("qwen2", 0, "cpu"), ("olmo2", 1, "cpu"), ("lfm3", 3, "cpu"), ("qwen3_5", 1, "gpu")],
+        *[(family, 1, "cpu") for family in ("granitemoe", "qwen3_moe", "qwen3_5_moe")],
+    ],
 )
 async def test_reading_every_block_with_no_prior_is_transformers_attention(tmp_path, family, layer, device):
     tokens, expected = transformers_logits(family)

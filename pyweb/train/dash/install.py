@@ -17,6 +17,7 @@ from pyweb.weights.quantize import encode
 from pyweb.weights.writer import PackWriter
 
 ROUTER = ".router."  # A router's tensors are named LAYER.router.NAME.
+_OF_DASH = "self_attn" + ROUTER  # Granite's experts are chosen by a module that is called `router` too.
 
 
 def pack_folder(source: Path) -> Path:
@@ -42,12 +43,13 @@ def pack_folder(source: Path) -> Path:
 
 
 def without_routers(manifest: Manifest) -> Manifest:
-    shards = [Shard(each.file, [span for span in each.slices if ROUTER not in span.tensor]) for each in manifest.shards]
+    tensors = {name: tensor for name, tensor in manifest.tensors.items() if _OF_DASH not in name}
+    shards = [Shard(each.file, [span for span in each.slices if span.tensor in tensors]) for each in manifest.shards]
     dropped = {ROUTERS, *(shard.file for shard in shards if not shard.slices)}
     return replace(
         manifest,
         files={name: file for name, file in manifest.files.items() if name not in dropped},
-        tensors={name: tensor for name, tensor in manifest.tensors.items() if ROUTER not in name},
+        tensors=tensors,
         shards=[shard for shard in shards if shard.slices],
     )
 

@@ -80,8 +80,8 @@ def test_only_layers_of_full_attention_get_routers(family, kinds, tmp_path):
     assert [*fit(make_pack(TINY / family, tmp_path / "pack")).layers] == full
 
 
-@pytest.mark.parametrize("family", ["smollm3", "phi3"])
-def test_layers_that_do_not_rotate_or_are_fused_get_routers_too(family, tmp_path):
+@pytest.mark.parametrize("family", ["smollm3", "phi3", "granitemoe"])
+def test_layers_that_do_not_rotate_are_fused_or_have_experts_get_routers_too(family, tmp_path):
     source = altered(family, tmp_path / "model", use_sliding_window=False)
     layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
     assert [*fit(make_pack(source, tmp_path / "pack")).layers] == [f"model.layers.{i}.self_attn" for i in range(layers)]
