@@ -20,7 +20,7 @@ from tests.support import DATA, LOGITS_TOLERANCE, TINY, altered, relative_error,
 from tests.text.tools.support import calling_model
 from tools.common.driven_python import Python
 
-DECODERS = ["gemma3", "gemma4", "qwen3_5", "lfm3", "olmo2", "granite4"]
+DECODERS = ["gemma3", "gemma4", "qwen3_5", "lfm3", "olmo2", "granite4_moe"]
 """The others add nothing to these and to the page's tests."""
 EMBEDDERS = ["bert", "qwen3_embedding"]
 

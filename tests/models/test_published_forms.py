@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import pyweb
 import pyweb.sync
 from pyweb import models
 from tests.support import LOGITS_TOLERANCE, TINY, altered, relative_error, rename_tensors, transformers_logits
+from tests.weights.support import checkpoint_tensors
 
 
 def error_against(family, folder):
@@ -50,6 +52,27 @@ def test_tied_embeddings_that_were_saved_as_the_head(tmp_path):
     folder = altered("llama", tmp_path / "model")
     rename_tensors(folder / "model.safetensors", lambda name: name.replace("model.embed_tokens", "lm_head"))
     assert error_against("llama", folder) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe_mixed", "qwen3_5_moe"])
+def test_experts_fused_as_transformers_5_holds_them(tmp_path, family):
+    """The fixtures have a tensor for each expert, as the Hub's Qwen3 has."""
+    folder, tensors = altered(family, tmp_path / "model"), checkpoint_tensors(TINY / family)
+    for module in [name.removesuffix(".0.up_proj.weight") for name in tensors if name.endswith(".0.up_proj.weight")]:
+        gate, up, down = (
+            np.stack([tensors.pop(f"{module}.{expert}.{side}_proj.weight") for expert in range(5)])
+            for side in ("gate", "up", "down")
+        )
+        tensors |= {f"{module}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{module}.down_proj": down}
+    assert any(name.endswith("experts.gate_up_proj") for name in tensors)
+    save_file(tensors, folder / "model.safetensors")
+    assert error_against(family, folder) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize("count", [4, 6])
+def test_a_config_with_another_number_of_experts_than_its_checkpoint(tmp_path, count):
+    with pytest.raises(pyweb.LoadError, match=r"with shape \[\d+, 64\], but its config.json implies"):
+        pyweb.sync.load(altered("qwen3_moe", tmp_path / "model", num_local_experts=count), device="cpu")
 
 
 def test_qwen2s_output_has_no_bias_whatever_its_config_says(tmp_path):

@@ -20,6 +20,7 @@ from tests.train.support import DECODERS, HELD_OUT, result_of, with_models
 from tests.weights.support import checkpoint_tensors, decoded, refused, save
 
 QWEN = TINY / "qwen3"
+DENSE = [family for family in DECODERS if "moe" not in family]
 TEXT = corpus.built_in_text()[:3000]
 
 
@@ -39,7 +40,7 @@ def changed(folder, name, change):
     return folder
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", DENSE)
 def test_every_family_comes_closer_on_other_text_in_the_same_format(family, tmp_path):
     calibrated, plain = calibrate(TINY / family, tmp_path / "better"), save(TINY / family, tmp_path / "plain", "q4tp")
     assert (calibrated.quant, calibrated.tensors) == ("q4tp", plain.tensors)
@@ -52,7 +53,7 @@ def test_every_family_comes_closer_on_other_text_in_the_same_format(family, tmp_
     assert better < 0.8 * worse
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", DENSE)
 def test_the_two_networks_match_transformers_and_the_pack(family, tmp_path, monkeypatch):
     ids, expected = transformers_logits(family)
     # The first window must leave no trace in a cache or a recurrent state.
@@ -174,6 +175,9 @@ def test_what_cannot_be_calibrated(tmp_path):
         calibrate(tmp_path / "pack", out)
     with refused("only decoders can be calibrated, not bert", Unsupported):
         calibrate(TINY / "bert", out)
+    for family in {*DECODERS} - {*DENSE}:
+        with refused("a mixture of experts cannot be calibrated", Unsupported):
+            calibrate(TINY / family, out)
     with refused("vocab_size of 50"):
         calibrate(altered("qwen3", tmp_path / "small", vocab_size=50), out)
     with refused(f"{name}.*not finite"):

@@ -124,6 +124,7 @@ def test_an_adapter_on_the_hub_cannot_name_a_folder_here(hub, qwen3, plain):
         ({"init_lora_weights": "pissa"}, "'init_lora_weights' set to 'pissa'", Unsupported),
         ({"trainable_token_indices": [0]}, "trainable_token_indices", Unsupported),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens", Unsupported),
+        ({"target_parameters": ["gate_up_proj", "down_proj"]}, "target_parameters", Unsupported),
         ({"some_later_option": True}, "some_later_option", Unsupported),
         ({"r": 4}, "does not fit: for model.layers.0.self_attn.q_proj.weight", LoadError),
         ({"use_dora": True}, "does not fit.*magnitude_vector", LoadError),
@@ -154,6 +155,13 @@ def test_an_adapter_that_does_not_fit_its_source(plain, ready):
     (plain / "adapter_model.safetensors").rename(plain / "adapter_model.bin")
     with refused("only pickled weights", Unsupported):
         load(plain)
+
+
+def test_an_adapter_of_single_experts_is_named(plain):
+    """Transformers 4 had a module for each expert, which PEFT adapted like any other."""
+    rename_tensors(plain / "adapter_model.safetensors", lambda name: name.replace("self_attn.v_", "mlp.experts.3.up_"))
+    with refused(r"adapts single experts, such as '[\w.]+experts.3.up_proj.weight'.*merge_and_unload", Unsupported):
+        error_from("plain", TINY / "qwen3_moe", adapter=plain)
 
 
 def test_the_commands(pyweb, plain, tmp_path):
