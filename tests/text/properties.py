@@ -7,13 +7,13 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 # PYWEB_TEST_EFFORT=100 tries a hundred times as many examples, and new ones each time.
-_EFFORT = int(os.environ.get("PYWEB_TEST_EFFORT", "1"))
+EFFORT = int(os.environ.get("PYWEB_TEST_EFFORT", "1"))
 
 
 def examples(count):
     return settings(
-        max_examples=count * _EFFORT,
-        derandomize=_EFFORT == 1,
+        max_examples=count * EFFORT,
+        derandomize=EFFORT == 1,
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),

@@ -103,7 +103,7 @@ def measure(engine: Ours | Llguidance, rows: list[Any], encode: Callable[[str], 
     )
 
 
-def walk(rule: Rule, rng: random.Random) -> str | None:
+def random_text(rule: Rule, rng: random.Random) -> str | None:
     """A random text of the rule, which tends to close what it has opened, or None if it grows too long."""
     text = bytearray()
     while len(text) < _WALK_BYTES:
@@ -129,7 +129,7 @@ def check_walks(rows: list[Any], count: int) -> str:
         validator = jsonschema.validators.validator_for(row["schema"])(
             row["schema"], format_checker=checker, registry=offline
         )
-        for text in filter(None, (walk(rule, rng) for _ in range(count))):
+        for text in filter(None, (random_text(rule, rng) for _ in range(count))):
             ended += 1
             if error := next(validator.iter_errors(json.loads(text)), None):
                 invalid += 1

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -12,6 +13,7 @@ from pyweb.text.grammar.automata import MAX_WORK, Automaton, Pattern, automaton
 from pyweb.text.grammar.cases import (
     Case,
     Splitter,
+    allowed_types,
     constants,
     is_closed,
     listed_names,
@@ -179,8 +181,8 @@ class Merger:
         parts = [[part for each in case for part in each.item(index)] for index in range(count + 1)]
         *prefix, items = map(self._value, parts)
         if any(values_of(case, "uniqueItems")) and (most is None or most > 1):
-            listed, strings = self._constants(parts[-1])
-            if not (prefix or strings or len(listed) > _MAX_DISTINCT):
+            listed, unlisted = self._constants(parts[-1])
+            if not (prefix or unlisted or len(listed) > _MAX_DISTINCT):
                 choices = [_set_constants(self._new(items.path), [each]) for each in listed]
                 return [DistinctArray([], items, least, most, choices)] if least <= len(choices) else []
             problem = f"is enforced only for an enum of up to {_MAX_DISTINCT} values; remove it"
@@ -192,33 +194,42 @@ class Merger:
         found: dict[Hashable, Any] = {}
         others = []
         for case in self._splitter.cases(parts):
-            if (listed := constants(case)) is None:
-                others.append(case)
-            else:
+            if (listed := constants(case)) is not None:
                 found |= {json_key(each): each for each in self._valid(list(listed.values()), parts, case)}
+            elif allowed_types(case):
+                others.append(case)
         return list(found.values()), others
 
     def _object(self, case: Case) -> list[Object]:
+        case = tuple(map(self._with_enforceable_patterns, case))
         names, required, (least, most) = listed_names(case), set(required_names(case)), size_limits(case, "object")
         naming = values_of(case, "propertyNames")
         choices, kinds_of_name = self._constants([_A_STRING, *naming]) if naming else ([], [()])
-        if not is_closed(case):
-            names = list(dict.fromkeys([*names, *choices]))
-        allowed = set(self._valid(names, naming, case) if naming else names)
-        others: list[tuple[String, JsonValue]] = []
-        unpatterned = [each for each in case if "patternProperties" not in each.keywords]
-        parts = {name: [part for each in unpatterned for part in each.member(name, bool)] for name in names}
         if values_of(case, "patternProperties") or not is_closed(case):
-            with self._reading_patterns("patternProperties", case):
-                parts = {name: member_parts(case, name)[1] for name in names}
-                others = [each for kind in kinds_of_name for each in self._other_members(case, kind, names)]
-        properties = [(name, self._value(parts[name] if name in allowed else [IMPOSSIBLE])) for name in names]
+            names = list(dict.fromkeys([*names, *choices]))
+        else:
+            kinds_of_name = []
+        allowed = set(self._valid(names, naming, case) if naming else names)
+        properties = [
+            (name, self._value(member_parts(case, name)[1] if name in allowed else [IMPOSSIBLE])) for name in names
+        ]
+        others = []
+        with self._reading_patterns("patternProperties", case):
+            others = [each for kind in kinds_of_name for each in self._other_members(case, kind, names)]
         if most is not None and most < max(least, len(required)):
             return []
         if least > len(names) + bool(others):  # A model could repeat the name of an additional property.
             self._refuse_keyword("minProperties", case, "is enforced only up to the properties listed; list more")
             least = 0
         return [Object(properties, frozenset(required), others, least, most)]
+
+    def _with_enforceable_patterns(self, schema: Subschema) -> Subschema:
+        """If lenient, `patternProperties` that have no automaton give way to any additional property."""
+        with self._reading_patterns("patternProperties", (schema,)):
+            for source, wanted in product(schema.keywords.get("patternProperties", ()), (True, False)):
+                self._automaton(frozenset({Pattern(source, wanted)}))
+            return schema
+        return replace(schema, keywords=schema.keywords | {"patternProperties": {}, "additionalProperties": ANYTHING})
 
     def _other_members(self, case: Case, naming: Case, listed: list[str]) -> Iterator[tuple[String, JsonValue]]:
         """The names and values of unlisted properties, for each set of `patternProperties` that a name can match."""
