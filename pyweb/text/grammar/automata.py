@@ -145,7 +145,7 @@ class _Nfa:
 
         Where the dialects differ, they take what `surely` matches in both, or else what may match in either.
         """
-        self._spend(2 + len(tree.ecma) // 4 + len(tree.python) // 4 if isinstance(tree, Chars) else 2)
+        self._spend(2 + len(tree.python) // 64 if isinstance(tree, Chars) else 2)
         match tree:
             case Chars():
                 return self._node(_Read(tree.members(surely), then))
@@ -191,8 +191,8 @@ class _Nfa:
             if (thread := stack.pop()) in seen:
                 continue
             seen.add(thread)
-            self._spend(1)
             node, conditions = self._nodes[thread[0]], thread[1]
+            self._spend(1 + len(conditions) // 2)
             if isinstance(node, _Read):
                 found.add(thread)
             elif isinstance(node, list):
@@ -212,6 +212,7 @@ class _Nfa:
             moved = []
             for index, conditions in threads:
                 if character in self._classes_of[index] and isinstance(node := self._nodes[index], _Read):
+                    self._spend(len(conditions))
                     undecided = _undecided([(self._step(body, character), wanted) for body, wanted in conditions])
                     if undecided is not None:
                         moved.append((node.then, undecided))

@@ -7,6 +7,7 @@ has shown which, the rest of its white space is forced, and so is all the text b
 import json
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -14,9 +15,13 @@ from typing import Any
 
 from pyweb.text.grammar.rules import (
     EMPTY,
+    MANY_LITERALS,
     NOTHING,
     Lazy,
+    Literals,
+    Restricted,
     Rule,
+    Table,
     branch_on_byte,
     choice,
     free_text,
@@ -110,7 +115,9 @@ class JsonValue:
                 layout.scalars(value),
                 *(container.rule(each) for container in value.containers for each in inner),
             ]
-        return choice(*options)
+        # A union of constants is one set of literals, as an `enum` is.
+        texts = (text for option in options if isinstance(option, Literals) for text in option.texts)
+        return choice(literals(texts), *(option for option in options if not isinstance(option, Literals)))
 
     def leaves(self) -> list["JsonValue"]:
         """The cases of a union, or else the value itself."""
@@ -266,10 +273,18 @@ class _Members:
             return sequence(
                 literals([self._keys[within.start][offset:]]), Lazy(self._from_value, (within.start, count))
             )
-        return sequence(literals([node.prefix[offset:]]), Lazy(self._branches, (node, within, count)))
+        arguments = node, within, count
+        many = stop - first > MANY_LITERALS
+        rest = Table(self._branches, arguments, self._entries) if many else Lazy(self._branches, arguments)
+        return sequence(literals([node.prefix[offset:]]), rest)
 
     def _branches(self, node: _Trie, allowed: range, count: int) -> Rule:
         return choice(*(self._keys_within(child, len(node.prefix), allowed, count) for child in node.children))
+
+    def _entries(self, node: _Trie, allowed: range, count: int) -> tuple[list[bytes], Callable[[int], Rule]]:
+        indices = [index for index in node.indices if index in allowed]
+        rests = [self._keys[index][len(node.prefix) :] for index in indices]
+        return rests, lambda entry: Lazy(self._from_value, (indices[entry], count))
 
     def _from_value(self, index: int, count: int) -> Rule:
         start, count = index + 1, count + 1 if self._most is not None else min(count + 1, self._least)
@@ -285,12 +300,14 @@ def to_json(value: object) -> str:
 
 def _name_except(names: frozenset[bytes], state: int) -> Rule:
     """The rest of a string that is none of `names`. No escape, which could disguise a name, comes until it differs."""
-    if not names:
-        return free_text(json_string(), state=state)
-    rests = {}
-    for byte in range(256):
-        reached, _ = json_string().step(state, byte)
-        tails = frozenset(name[1:] for name in names if name[0] == byte)
-        if byte != ord("\\") and b"" not in tails:
-            rests[byte] = Lazy(_name_except, (tails, reached)) if tails else free_text(json_string(), state=reached)
-    return branch_on_byte(rests)
+    anything = free_text(json_string(), state=state)
+    return Restricted(_branches_except, (names, state), anything, b'"\\') if names else anything
+
+
+def _branches_except(names: frozenset[bytes], state: int) -> Rule:
+    tails: dict[int, set[bytes]] = {}
+    for name in names:
+        tails.setdefault(name[0], set()).add(name[1:])
+    moves = {byte: (frozenset(tails.get(byte, ())), json_string().step(state, byte)[0]) for byte in range(256)}
+    rests = {move: _name_except(*move) for move in set(moves.values()) if b"" not in move[0]}
+    return branch_on_byte({byte: rests[move] for byte, move in moves.items() if move in rests and byte != ord("\\")})

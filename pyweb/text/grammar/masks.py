@@ -5,7 +5,8 @@ subrules, so the depths of the stack are never visited, and a new schema or coun
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,10 +15,25 @@ from numpy.typing import NDArray
 
 from pyweb.errors import Unsupported
 from pyweb.text.grammar.derivatives import derivative
-from pyweb.text.grammar.rules import ByteClass, Choice, Concat, FreeText, Lazy, Literals, Repeat, Rule, bitset
+from pyweb.text.grammar.rules import (
+    EMPTY,
+    MANY_LITERALS,
+    ByteClass,
+    Choice,
+    Concat,
+    FreeText,
+    Lazy,
+    Literals,
+    Repeat,
+    Restricted,
+    Rule,
+    Table,
+    bitset,
+)
 from pyweb.text.grammar.scanners import ENDED, Integers, Scanner, remaining
 
 _END = 0xFF  # the separator after each token; valid UTF-8 never has this byte
+_INDEX_BYTES = 120  # for each token of an `_Index`
 _ENTRY_BYTES = 700  # a generous overhead for a cache entry: its key, the rules it keeps alive, its arrays' objects
 
 
@@ -47,14 +63,29 @@ class TokenBytes:
         return self._text[self._starts[token] : self._ends[token]] if 0 <= token < len(self._ends) else b""
 
     def ids(self, suffixes: Suffixes) -> Integers:
-        return self._token_at[suffixes.positions]
+        return self._token_at.take(suffixes.positions)
 
     def step(self, suffixes: Suffixes, members: int) -> list[Suffixes]:
         """Advances the tokens whose next byte is in the bitset `members`. Those that end form their own group."""
-        wanted = np.unpackbits(np.frombuffer(members.to_bytes(32, "little"), np.uint8), bitorder="little").view(bool)
-        positions = suffixes.positions[wanted[suffixes.next]] + 1
+        return self.grouped(suffixes.positions[_flags(members).take(suffixes.next)] + 1)
+
+    def grouped(self, positions: Integers) -> list[Suffixes]:
+        """The tokens that end at these positions, and those that go on, where there are any."""
         ended = self.data[positions] == _END
         return [Suffixes(group, self.data) for group in (positions[ended], positions[~ended]) if len(group)]
+
+    def starting_with(self, suffixes: Suffixes, members: int) -> Suffixes:
+        return Suffixes(suffixes.positions[_flags(members).take(suffixes.next)], self.data)
+
+    def split(self, suffixes: Suffixes, special: bytes) -> list[Suffixes]:
+        """The tokens that have none of these bytes left, and those that have."""
+        marks = np.flatnonzero(_flags(bitset([*special, _END])).take(self.data))
+        plain = self.data[marks[np.searchsorted(marks, suffixes.positions)]] == _END
+        return [Suffixes(suffixes.positions[each], self.data) for each in (plain, ~plain)]
+
+    def texts(self, suffixes: Suffixes) -> list[bytes]:
+        ends = self._ends[self.ids(suffixes)]
+        return [self._text[start:end] for start, end in zip(suffixes.positions.tolist(), ends.tolist(), strict=True)]
 
     def scan(self, suffixes: Suffixes, scanner: Scanner, state: int) -> list[tuple[int, int, Suffixes]]:
         """Runs the scanner over all the tokens at once, until each token or the text ends.
@@ -63,11 +94,11 @@ class TokenBytes:
         """
         positions, byte = suffixes.positions, suffixes.next
         states, added = np.full_like(positions, state), np.zeros_like(positions)
-        found_positions, found_keys = [], []
+        found_positions, found_keys = [positions[:0]], [positions[:0]]
         while len(positions):
             states, more = scanner.step_all(states, byte)
             positions, added = positions + 1, added + more
-            byte = self.data[positions]
+            byte = self.data.take(positions)
             ended = byte == _END
             alive = (states > ENDED) & ~ended
             stopped = np.flatnonzero((states >= ENDED) & ~alive)
@@ -75,7 +106,7 @@ class TokenBytes:
             # One sort key packs the characters added, the state, and whether the token has ended.
             found_keys.append((added[stopped] * scanner.size + states[stopped]) * 2 + ended[stopped])
             kept = np.flatnonzero(alive)
-            positions, states, added, byte = positions[kept], states[kept], added[kept], byte[kept]
+            positions, states, added, byte = positions.take(kept), states.take(kept), added.take(kept), byte.take(kept)
 
         keys = np.concatenate(found_keys)
         order = np.argsort(keys, kind="stable")
@@ -85,6 +116,35 @@ class TokenBytes:
             characters, reached = divmod(int(keys[start]) // 2, scanner.size)
             groups.append((reached, characters, Suffixes(positions[start:stop], self.data)))
         return groups
+
+
+def _flags(members: int) -> NDArray[np.bool]:
+    return np.unpackbits(np.frombuffer(members.to_bytes(32, "little"), np.uint8), bitorder="little").view(np.bool)
+
+
+class _Index:
+    """A group of tokens in the order of their remaining bytes, in which to look up many literals."""
+
+    def __init__(self, suffixes: Suffixes, texts: list[bytes]) -> None:
+        self._positions, self._sorted = suffixes.positions, sorted(set(texts))
+        self._longest = max(map(len, texts))
+        self._ranks = {text: rank for rank, text in enumerate(self._sorted)}
+        self._rank_of_token = np.fromiter(map(self._ranks.__getitem__, texts), np.int32, len(texts))
+
+    def within(self, literals: list[bytes]) -> Integers:
+        """The positions of the tokens that are a prefix of one of the literals, or all of it."""
+        prefixes = {text[:stop] for text in literals for stop in range(1, min(len(text), self._longest) + 1)}
+        found = np.zeros(len(self._sorted), bool)
+        found[[self._ranks[text] for text in prefixes if text in self._ranks]] = True
+        return self._positions[found[self._rank_of_token]]
+
+    def beyond(self, literal: bytes) -> Integers | None:
+        """The positions just past `literal` of the longer tokens that begin with it, if there are any."""
+        first = bisect_right(self._sorted, literal)
+        if first == len(self._sorted) or not self._sorted[first].startswith(literal):
+            return None
+        stop = bisect_left(self._sorted, literal + bytes([_END]))
+        return self._positions[(first <= self._rank_of_token) & (self._rank_of_token < stop)] + len(literal)
 
 
 class _Match(NamedTuple):
@@ -108,6 +168,8 @@ class MaskCache:
         self.held_bytes = 0
         self._matches: dict[tuple[Rule, Suffixes], _Match] = {}
         self._scans: dict[tuple[Scanner, int, Suffixes], list[tuple[int, int, Suffixes]]] = {}
+        self._subgroups: dict[tuple[Suffixes, int | bytes], list[Suffixes]] = {}
+        self._indices: dict[Suffixes, _Index] = {}
         self._masks: dict[tuple[frozenset[Suffixes], bool], bytes] = {}
         self._distinct_matches: dict[_Match, _Match] = {}
         self._distinct_masks: dict[bytes, bytes] = {}
@@ -163,6 +225,8 @@ class MaskCache:
                 for reached, added, group in self._scan(scanner, state, suffixes):
                     if scanner.can_end(reached, least - added, remaining(most, added)):
                         (leftover if reached == ENDED and not group.first_bytes >> _END else accepted).add(group)
+            case Literals(texts) if len(texts) > MANY_LITERALS:
+                leftover |= self._look_up([text for text in texts if text], lambda _: EMPTY, suffixes, accepted)
             case Literals(texts):
                 self.held_bytes += sys.getsizeof(texts) + sum(map(sys.getsizeof, texts))
                 shared = rule.first_bytes & suffixes.first_bytes
@@ -185,13 +249,45 @@ class MaskCache:
                     alive, count = self._match_all(each, alive, accepted) - leftover, count + 1
                     if count >= least:
                         leftover |= alive
+            case Table():
+                leftover = self._look_up(*rule.entries(*rule.arguments), suffixes, accepted)
+            case Restricted():
+                plain, special = self._split(suffixes, rule.special)
+                self._match_all(rule.plain, [plain], accepted)
+                leftover = self._match_all(rule.rule, [special], accepted)
             case Lazy():
                 leftover = self._match_all(rule.rule, [suffixes], accepted)
         return leftover
 
+    def _look_up(
+        self, literals: list[bytes], then: Callable[[int], Rule], suffixes: Suffixes, accepted: set[Suffixes]
+    ) -> set[Suffixes]:
+        """`_parse` for a choice of many literals, each with the rule that `then` gives for its index."""
+        if suffixes not in self._indices:
+            self._indices[suffixes] = _Index(suffixes, self._tokens.texts(suffixes))
+            self.held_bytes += _INDEX_BYTES * len(suffixes.positions)
+        index, leftover = self._indices[suffixes], set()
+        accepted.add(within := Suffixes(index.within(literals), self._tokens.data))
+        self._count_memory([within])
+        for entry, literal in enumerate(literals):
+            if (positions := index.beyond(literal)) is not None:
+                self._count_memory(groups := self._tokens.grouped(positions))
+                leftover |= self._match_all(then(entry), groups, accepted)
+        return leftover
+
+    def _split(self, suffixes: Suffixes, special: bytes) -> list[Suffixes]:
+        if (key := (suffixes, special)) not in self._subgroups:
+            self._subgroups[key] = self._tokens.split(suffixes, special)
+            self._count_memory(self._subgroups[key])
+        return self._subgroups[key]
+
     def _scan(self, scanner: Scanner, state: int, suffixes: Suffixes) -> list[tuple[int, int, Suffixes]]:
         if (key := (scanner, state, suffixes)) not in self._scans:
-            self._scans[key] = self._tokens.scan(suffixes, scanner, state)
+            # Many states begin alike, such as with a digit, and so share the few tokens that do.
+            if (start := (suffixes, scanner.next_bytes(state, 0, None))) not in self._subgroups:
+                self._subgroups[start] = [self._tokens.starting_with(*start)]
+                self._count_memory(self._subgroups[start])
+            self._scans[key] = self._tokens.scan(self._subgroups[start][0], scanner, state)
             self._count_memory(group for _, _, group in self._scans[key])
         return self._scans[key]
 

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import NoReturn
 
@@ -31,6 +31,7 @@ class Chars:
     ecma: CharSet
     python: CharSet
 
+    @lru_cache(256)  # noqa: B019 - it is bounded
     def members(self, surely: bool) -> CharSet:
         """The characters that both dialects match, or those that either does."""
         if self.ecma == self.python:

@@ -14,6 +14,8 @@ from pyweb.text.grammar.scanners import DEAD, ENDED, START, Scanner, terminator_
 
 _Result = TypeVar("_Result")
 
+MANY_LITERALS = 32  # Masks follow up to this many byte by byte, which shares work with other schemas.
+
 _INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
@@ -167,6 +169,24 @@ class Lazy(Rule):
     @_cached
     def first_bytes(self) -> int:
         return self.rule.first_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Lazy):
+    """A lazy choice among many literals, each followed by its own rule. Masks look the literals up all at once.
+
+    Given the same arguments as `build`, `entries` returns the literals, and a function from an index to that rule.
+    """
+
+    entries: Callable[..., tuple[list[bytes], Callable[[int], Rule]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Restricted(Lazy):
+    """A lazy rule that allows the same prefixes as `plain`, for as long as none of the `special` bytes comes."""
+
+    plain: Rule
+    special: bytes
 
 
 EMPTY: Rule = Literals(frozenset({b""}))

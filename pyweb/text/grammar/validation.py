@@ -5,9 +5,9 @@ The `jsonschema` package needs a compiled extension, which every page would have
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pyweb.errors import BadArgument, Unsupported
@@ -58,12 +58,22 @@ def _compiles(pattern: str) -> bool:
     return True
 
 
+def _index_branches(union: Subschema, keyword: str) -> tuple[dict[Hashable, list[Subschema]], list[Subschema]]:
+    """The branches by the constants that they list, and those that list none. A union may have thousands."""
+    by_constant: dict[Hashable, list[Subschema]] = {}
+    for branch in union.keywords[keyword]:
+        for key in branch.keywords.get("enum", ()):
+            by_constant.setdefault(key, []).append(branch)
+    return by_constant, [branch for branch in union.keywords[keyword] if "enum" not in branch.keywords]
+
+
 class Validator:
     """Checks values, of which it keeps each verdict, so that a subschema with many references is checked once."""
 
     def __init__(self, search: Search, checks_formats: bool = True) -> None:
         self._search, self._checks_formats = search, checks_formats
         self._verdicts: dict[tuple[int, Subschema], tuple[Any, _Fault | None]] = {}
+        self._indexed = cache(_index_branches)
 
     def fits(self, value: Any, schema: Subschema) -> bool:
         return self.fault(value, schema) is None
@@ -98,8 +108,8 @@ class Validator:
             case "not", _:
                 return not self.fits(value, wanted)
             case "anyOf" | "oneOf", _:
-                key = json_key(value)  # Looking at `enum` first keeps a union of many constants quick.
-                count = sum(self.fits(value, each) for each in wanted if key in each.keywords.get("enum", (key,)))
+                by_constant, others = self._indexed(schema, keyword)
+                count = sum(self.fits(value, each) for each in [*by_constant.get(json_key(value), ()), *others])
                 return count == 1 or (count > 1 and keyword == "anyOf")
             case "multipleOf", "integer" | "number":
                 return Fraction(repr(value)) % Fraction(repr(wanted)) == 0

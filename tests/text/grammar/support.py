@@ -6,7 +6,7 @@ import numpy as np
 
 from pyweb.text.grammar import GrammarCompiler
 from pyweb.text.grammar.derivatives import derivative
-from pyweb.text.grammar.rules import Choice, Concat, FreeText
+from pyweb.text.grammar.rules import NOTHING, Choice, Concat, FreeText
 from pyweb.text.grammar.scanners import json_string
 from pyweb.text.tokenizer import Tokenizer, token_bytes
 from tests.text.vocabularies import binding_for, byte_level_definition
@@ -48,6 +48,12 @@ def allowed(matcher):
 
 def accepts(rule, text):
     return derivative(rule, text if isinstance(text, bytes) else text.encode()).nullable
+
+
+def check_mask(matcher, text):
+    """The mask must be what trying each token gives."""
+    rests = {token: derivative(matcher.state, spelt) for token, spelt in enumerate(spellings()) if spelt}
+    assert set(allowed(matcher)) - {END} == {token for token in rests if rests[token] is not NOTHING}, text
 
 
 def walk(rule, random, most=300, check=lambda matcher, text: None):

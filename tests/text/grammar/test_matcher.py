@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 import tracemalloc
@@ -8,9 +9,18 @@ import pytest
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.text.grammar import json_value
 from pyweb.text.grammar import matcher as matcher_module
-from pyweb.text.grammar.rules import SPACE, literal, optional, sequence, text_until
+from pyweb.text.grammar.rules import SPACE, Rule, literal, optional, sequence, text_until
 from pyweb.text.tokenizer import Tokenizer, token_bytes
-from tests.text.grammar.support import END, accepts, allowed, in_free_text, new_compiler, straddling_tokenizer, walk
+from tests.text.grammar.support import (
+    END,
+    accepts,
+    allowed,
+    check_mask,
+    in_free_text,
+    new_compiler,
+    straddling_tokenizer,
+    walk,
+)
 from tests.text.structures import native_tokenizer
 from tests.text.vocabularies import KINDS, binding_for, definition_of, tokenizer_of
 
@@ -140,6 +150,41 @@ def test_a_counter_does_not_make_memory_grow_without_bound(monkeypatch):
     finally:
         tracemalloc.stop()
     assert peak < 1 << 18
+
+
+WORDS = ["".join(each) for length in (1, 2, 3) for each in itertools.product('ab1"é', repeat=length)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"items": {"enum": [*WORDS, *range(130)]}},
+        {"properties": {word: {"const": 1} for word in WORDS}, "required": [WORDS[100]]},
+        {"properties": {word: {"const": 1} for word in WORDS}, "additionalProperties": {"const": 2}},
+    ],
+    ids=["enum", "keys", "other keys"],
+)
+def test_many_literals_give_the_masks_that_trying_each_token_does(schema):
+    for seed in range(4):
+        walk(json_value(schema), random.Random(seed), most=12, check=check_mask)
+
+
+def test_a_tokens_work_does_not_grow_with_the_optional_properties(monkeypatch):
+    def rules_built(count):
+        tokenizer, compiler = smollm2()
+        names = [tokenizer.decode([token]).strip() + str(token) for token in range(1000, 1000 + count)]
+        schema = {"properties": {name: {"type": "integer"} for name in names}, "additionalProperties": True}
+        matcher, built = compiler.matcher(json_value(schema), [1]), []
+        with monkeypatch.context() as patch:
+            make = type(Rule).__call__
+            patch.setattr(type(Rule), "__call__", lambda *fields: built.append(None) or make(*fields))
+            for token in tokenizer.encode(json.dumps(dict.fromkeys(names[:100:20], 1))):
+                assert token in allowed(matcher)
+                matcher.push(token)
+        assert matcher.finished
+        return len(built)
+
+    assert rules_built(4900) < 5 * rules_built(100)
 
 
 def test_the_largest_schemas_work():

@@ -10,7 +10,6 @@ from jsonschema import Draft202012Validator
 
 from pyweb.errors import BadArgument
 from pyweb.text.grammar import json_value
-from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.grammar.rules import (
     NOTHING,
     SPACE,
@@ -23,7 +22,7 @@ from pyweb.text.grammar.rules import (
     text_without,
 )
 from tests.text.grammar.schemas import SCHEMAS, candidate
-from tests.text.grammar.support import END, accepts, allowed, spellings, walk
+from tests.text.grammar.support import accepts, check_mask, walk
 from tests.text.properties import examples
 
 RANDOM = st.integers(0, 2**32).map(random.Random)
@@ -89,11 +88,4 @@ def test_a_value_in_the_usual_spelling_is_accepted_just_if_it_is_valid(schema, d
 @examples(60)
 @given(SCHEMAS.map(compiled) | RULES | RULES.map(lambda rule: sequence(rule, text_without("</a>"))), RANDOM)
 def test_masks_are_what_trying_each_token_gives(rule, random):
-    def check(matcher, text):
-        rest = derivative(rule, text)
-        expected = {
-            token for token, spelt in enumerate(spellings()) if spelt and derivative(rest, spelt) is not NOTHING
-        }
-        assert set(allowed(matcher)) - {END} == expected, text
-
-    walk(rule, random, most=12, check=check)
+    walk(rule, random, most=12, check=check_mask)

@@ -18,7 +18,7 @@ from pyweb.text.grammar.automata import Pattern, automaton
 from pyweb.text.grammar.derivatives import accepts, derivative
 from pyweb.text.grammar.patterns import matching
 from pyweb.text.grammar.rules import NOTHING
-from tests.text.grammar.support import END, allowed, spellings, walk
+from tests.text.grammar.support import check_mask, walk
 from tests.text.properties import EFFORT
 from tools.benchmarks.real_schemas import random_text
 
@@ -121,12 +121,7 @@ def test_masks_are_what_trying_each_token_gives_and_every_walk_matches():
     for _ in range(25 * EFFORT):
         source, in_json = f"^(?:{expression(rng)})$", rng.random() < 0.5
         rule = matching(frozenset({Pattern(source)}), rng.choice([None, 3]), '"' * in_json, in_json)
-
-        def check(matcher, text):
-            rests = {token: derivative(matcher.state, spelt) for token, spelt in enumerate(spellings()) if spelt}
-            assert set(allowed(matcher)) - {END} == {token for token in rests if rests[token] is not NOTHING}
-
-        if rule is not NOTHING and (text := walk(rule, rng, most=8, check=check)) is not None:
+        if rule is not NOTHING and (text := walk(rule, rng, most=8, check=check_mask)) is not None:
             assert re.search(source, json.loads(f'"{text}') if in_json else text), (source, text)
             ended += 1
     assert ended > 10
