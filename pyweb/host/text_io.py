@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -10,6 +11,7 @@ from typing import BinaryIO
 from pyweb.errors import BadArgument
 
 MAX_FILE_BYTES = 128 << 20
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|meta|script|!--|\?xml)", re.IGNORECASE)
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -61,3 +63,8 @@ def stream_lines(path: Path, max_characters: int) -> Iterator[str]:
         raise BadArgument(f"cannot read {path} ({error.strerror}); name a text file") from error
     except UnicodeDecodeError:
         raise BadArgument(f"{path} is not whole {encoding.upper()} text; save it as UTF-8") from None
+
+
+def is_web_page(beginning: bytes) -> bool:
+    """Captive portals and single-page sites answer any address with HTML and status 200."""
+    return _WEB_PAGE.match(beginning) is not None

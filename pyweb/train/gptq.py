@@ -29,8 +29,9 @@ from pyweb.nn.step import PAGE, USUAL_ROWS, causal_rows, identity_pages, step_by
 from pyweb.results import Progress
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.train.corpus import calibration_windows, check_vocabulary
-from pyweb.weights.convert import ReadRows, choose_format
+from pyweb.weights.convert import choose_format
 from pyweb.weights.formats import F32, GROUP, Q4TP, Floats, Format, Planes
+from pyweb.weights.plan import ReadRows
 from pyweb.weights.quantize import Scales, encode, grouped, nearest_levels
 
 _MAX_TOKEN_NORM = 4.0  # An input is clipped to this many median norms, since outliers are thousands of times larger.

@@ -11,7 +11,8 @@ from pyweb.errors import Error, LoadError
 from pyweb.host.native.files import cache_root, sha256_hex
 from pyweb.weights import gguf
 from pyweb.weights.atomic import beside, file_names, locked
-from pyweb.weights.convert import CONVERTER_VERSION, automatic_quant, check_files, read_manifest
+from pyweb.weights.convert import CONVERTER_VERSION, automatic_quant
+from pyweb.weights.pack_copy import check_files, read_manifest
 
 _KEY = re.compile(
     r"\.?(?P<key>\w[\w.-]*-[0-9a-f]{12}-[0-9a-f]{12}-\w+-(v\d+|gguf\d+|copy))(\.pyweb-(draft|old))?", re.ASCII

@@ -18,9 +18,12 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from pyweb.errors import Error, LoadError
 from pyweb.host.native.download import BUSY_STATUSES, SERVER_ERRORS, back_off
-from pyweb.host.native.files import Unreachable, WebPage, is_web_page, sha256_hex
+from pyweb.host.native.files import Unreachable, WebPage, map_file, sha256_hex
+from pyweb.host.protocols import Blob
+from pyweb.host.text_io import is_web_page
 from pyweb.results import Progress, no_progress
-from pyweb.weights.repository import LocalRepository
+from pyweb.weights.gguf.blocks import Bytes
+from pyweb.weights.local import LocalRepository, read_range
 
 T = TypeVar("T")
 
@@ -44,8 +47,10 @@ class HubRepository:
             info = _retried(request, BUSY_STATUSES)
         self.revision = info.sha or revision or "main"
         self.files: Collection[str] = {sibling.rfilename for sibling in info.siblings or ()}
+        self._fetched: dict[str, Path] = {}
 
-    def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:
+    def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> None:
+        names = [name for name in names if name not in self._fetched]
         weights = {name: self._metadata(name) for name in names if name.endswith(_WEIGHTS)}
         done, total = 0, sum(file.size or 0 for file in weights.values())
 
@@ -57,9 +62,15 @@ class HubRepository:
 
         for name in names:
             file = weights.get(name)
-            path = self._download(name, file.etag if file else None, partial(on_bytes, name))
+            self._fetched[name] = self._download(name, file.etag if file else None, partial(on_bytes, name))
             done += (file.size or 0) if file else 0
-        return path.parents[name.count("/")]
+
+    def read(self, name: str) -> Blob:
+        self.fetch([name])
+        return map_file(self._fetched[name])
+
+    def read_range(self, name: str, start: int, stop: int) -> Bytes:
+        return read_range(self._fetched[name], start, stop)
 
     @contextmanager
     def stream(self, name: str, stop: int | None = None) -> Iterator[tuple[int, Iterator[bytes]]]:
@@ -91,12 +102,11 @@ class HubRepository:
 class Snapshot(LocalRepository):
     """One commit of a repository in the client's cache, for use without a network."""
 
-    def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> Path:
+    def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> None:
         for path in (self.folder / name for name in names if name.endswith(_WEIGHTS)):
             # Where the system has symbolic links, each file is a link to a blob that is named by its ETag.
             if path.is_symlink() and (problem := _problem(path, path.readlink().name)):
                 raise LoadError(f"{path} {problem}; load the model with a network, which fetches it again")
-        return self.folder
 
 
 def newest_snapshot(name: str, gguf: str | None, revision: str | None) -> Snapshot | None:

@@ -11,18 +11,10 @@ import numpy as np
 
 from pyweb.errors import LoadError, Unsupported
 from pyweb.results import Progress
-from pyweb.weights.checkpoint import (
-    HEAD,
-    TABLE,
-    CheckpointTensor,
-    Readable,
-    check_type,
-    open_file,
-    peek_header,
-    spellings,
-)
+from pyweb.weights.checkpoint import HEAD, TABLE, check_type, file_tensor, peek_header, spellings
 from pyweb.weights.formats import Floats
 from pyweb.weights.parsing import damaged, is_positive, json_object
+from pyweb.weights.plan import FileTensor, Readable
 from pyweb.weights.repository import ADAPTER_CONFIG, Repository, read_text
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -106,19 +98,20 @@ class Adapter:
 
     def merge(self, base: Mapping[str, Readable], merged: _Shapes, progress: Progress) -> dict[str, Readable]:
         """The tensors of the merged model. An output head that the base ties begins as the base's token table."""
-        own = open_file(self.repository.fetch([_WEIGHTS], progress) / _WEIGHTS)
+        self.repository.fetch([_WEIGHTS], progress)
         tensors = {name: base[name if name in base else TABLE] for name in merged}
         for name in merged:
             if target := self._target(name):
-                parts = {part: own[key] for part, key in self._changes[target].items()}
+                parts = {part: self._tensor(key) for part, key in self._changes[target].items()}
                 weight = parts.pop("whole", tensors[name])
                 tensors[name] = self._merged(target, weight, parts) if parts else weight
         return tensors
 
-    def _merged(self, target: str, weight: Readable, parts: Mapping[str, CheckpointTensor]) -> "_Merged":
-        arrays = {
-            part: each.read(0, math.prod(each.entry.shape)).reshape(each.entry.shape) for part, each in parts.items()
-        }
+    def _tensor(self, key: str) -> FileTensor:
+        return file_tensor(self.repository, [(_WEIGHTS, self._entries[key])])
+
+    def _merged(self, target: str, weight: Readable, parts: Mapping[str, FileTensor]) -> "_Merged":
+        arrays = {part: tensor.read(0, tensor.rows) for part, tensor in parts.items()}
         # A token table is indexed by its inputs, so its update is the transpose of a linear layer's.
         if "embedding_A" in arrays:
             left, right = arrays["embedding_A"].T, arrays["embedding_B"].T
@@ -170,21 +163,19 @@ class Adapter:
 
 @dataclass(frozen=True)
 class _Merged:
-    """`weight + left @ right`. DoRA then gives each row the length in `magnitudes`. It is read in whole rows."""
+    """`weight + left @ right`. DoRA then gives each row the length in `magnitudes`."""
 
     weight: Readable
     left: Floats
     right: Floats
     magnitudes: Floats | None
 
-    def read(self, start: int, count: int) -> Floats:
-        cols = self.right.shape[1]
-        rows = slice(start // cols, (start + count) // cols)
+    def read(self, start: int, stop: int) -> Floats:
         with np.errstate(all="ignore"):  # The converter reports what is not finite.
-            merged = self.weight.read(start, count).reshape(-1, cols) + self.left[rows] @ self.right
+            merged: Floats = self.weight.read(start, stop) + self.left[start:stop] @ self.right
             if self.magnitudes is not None:
-                merged *= self.magnitudes[rows, None] / np.linalg.norm(merged, axis=1, keepdims=True)
-        return merged.reshape(-1)
+                merged *= self.magnitudes.T[start:stop] / np.linalg.norm(merged, axis=1, keepdims=True)
+        return merged
 
     @property
     def size(self) -> int:

@@ -4,29 +4,31 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeVar
 
 from pyweb.errors import BadArgument, Error, LoadError
-from pyweb.host.native.files import Unreachable, WebPage, map_file, unreadable
+from pyweb.host.native.files import Unreachable, WebPage, unreadable
+from pyweb.host.protocols import MemoryBlob
 from pyweb.results import Progress
 from pyweb.weights import cache
 from pyweb.weights.atomic import file_names, locked, recover, replace
 from pyweb.weights.checkpoint import has_weights
-from pyweb.weights.convert import Calibrate, Conversion, PackCopy, WantedTensors, check_files, read_manifest
+from pyweb.weights.convert import Calibrate, Conversion, WantedTensors
+from pyweb.weights.encode import write_plan
+from pyweb.weights.gguf.convert import GgufConversion
+from pyweb.weights.local import LocalRepository, is_gguf
 from pyweb.weights.lora import base_of
 from pyweb.weights.manifest import MANIFEST, is_manifest
+from pyweb.weights.pack_copy import PackCopy, check_files, read_manifest
 from pyweb.weights.parsing import MAX_BYTES
-from pyweb.weights.repository import ADAPTER_CONFIG, LocalRepository, Repository, gguf_listing, is_gguf
+from pyweb.weights.repository import ADAPTER_CONFIG, Repository, check_not_gguf
 from pyweb.weights.source import Origin, check_quant, hub_gguf, is_hub_id, is_url
-
-if TYPE_CHECKING:
-    from pyweb.weights.gguf.convert import GgufConversion
 
 _LOG = logging.getLogger("pyweb")
 
 T = TypeVar("T")
-Recipe: TypeAlias = "Conversion | PackCopy | GgufConversion"
-"""A source that has been checked, and whose `write` makes a pack of it."""
+Recipe = Conversion | PackCopy | GgufConversion
+"""A source that has been checked, and of which `_write` makes a pack."""
 
 
 def cached_pack(origin: Origin, quant: str, wanted_tensors: WantedTensors, progress: Progress) -> Path:
@@ -43,7 +45,7 @@ def cached_pack(origin: Origin, quant: str, wanted_tensors: WantedTensors, progr
             if not cache.is_intact(path):  # Whoever held the lock may have made it.
                 if isinstance(found, PackCopy):
                     found.earlier = path
-                replace(path, lambda draft: found.write(draft, progress), resumable=isinstance(found, PackCopy))
+                replace(path, lambda draft: _write(found, draft, progress), resumable=isinstance(found, PackCopy))
     return path
 
 
@@ -66,12 +68,23 @@ def write_pack(
     recipe = PackCopy.from_folder(found) if isinstance(found, Path) else found
 
     def write(draft: Path) -> None:
-        recipe.write(draft, progress)
+        _write(recipe, draft, progress)
         _check_replaceable(out)  # Files may have been added to `out` during the conversion.
 
     with locked(out, lambda: progress("wait", 0, 1)):
         replace(out, write)
     return out
+
+
+def _write(recipe: Recipe, folder: Path, progress: Progress) -> None:
+    if isinstance(recipe, PackCopy):
+        recipe.write(folder, progress)
+        return
+    if isinstance(recipe, Conversion):
+        from pyweb.host.native.tokenizer import NativeTokenizer
+
+        NativeTokenizer(MemoryBlob(memoryview(recipe.tokenizer)))  # A bad one is refused before the download.
+    write_plan(recipe.plan(progress), folder, progress)
 
 
 def _normalize(origin: Origin) -> Origin:
@@ -129,14 +142,14 @@ def _identify(source: str | Path) -> str | Path:
     raise LoadError(f"there is no folder {source}; name a checkpoint's or pack's folder, or a Hub id like owner/model")
 
 
-def _find(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> "Path | Recipe":
+def _find(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Path | Recipe:
     """Returns the folder of an intact pack of `origin` if there is one, or else a recipe for it."""
     found: Path | Recipe
     source = origin.source
     if isinstance(source, Path) and source.is_file():
         _check_no_adapter(origin)
         repository = LocalRepository(source.parent, str(source.parent), gguf=source.name)
-        found = _gguf_conversion(repository, source.name, source.name, wanted_tensors)
+        found = GgufConversion(repository, source.name, source.name, wanted_tensors)
     elif isinstance(source, Path):
         found = _in_folder(source, origin, quant, wanted_tensors)
     elif is_url(source):
@@ -160,7 +173,7 @@ def _find_calibrated(origin: Origin, wanted_tensors: WantedTensors, calibrate: C
 def _in_folder(folder: Path, origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Path | Conversion:
     repository = LocalRepository(folder, folder.name)
     if not _holds_pack(repository):
-        _check_not_gguf(repository, str(folder / "FILE"))
+        check_not_gguf(repository, str(folder / "FILE"))
         if ADAPTER_CONFIG in repository.files:
             _check_one_adapter(folder, origin.adapter)
         return Conversion(repository, quant, wanted_tensors, _open_adapter(origin.adapter) if origin.adapter else None)
@@ -178,7 +191,7 @@ def _at_url(url: str, quant: str) -> Path | PackCopy:
         raise
 
 
-def _on_hub_or_outdated(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> "Path | Recipe":
+def _on_hub_or_outdated(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Path | Recipe:
     """A pack that an earlier release made of a GGUF file still opens, if the file itself can no longer be had."""
     try:
         return _on_hub(origin, quant, wanted_tensors)
@@ -196,12 +209,12 @@ def _on_hub(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Recipe
     def recipe(repository: Repository) -> Recipe:
         if file:
             _check_no_adapter(origin)
-            return _gguf_conversion(repository, file, name, wanted_tensors)
+            return GgufConversion(repository, file, name, wanted_tensors)
         if _holds_pack(repository):
             _check_no_adapter(origin)
             return PackCopy.from_repository(repository)
         if not _is_adapter(repository):
-            _check_not_gguf(repository, f"{name}:FILE")
+            check_not_gguf(repository, f"{name}:FILE")
             adapter = _open_adapter(origin.adapter) if origin.adapter else None
             return Conversion(repository, quant, wanted_tensors, adapter)
         # As in Transformers, any weights beside the adapter are left alone. On the Hub they are often merged already.
@@ -247,24 +260,13 @@ def _check_no_adapter(origin: Origin) -> None:
         raise BadArgument(f"{cause}; name the safetensors checkpoint that it was made from")
 
 
-def _gguf_conversion(repository: Repository, file: str, name: str, wanted_tensors: WantedTensors) -> Recipe:
-    from pyweb.weights.gguf.convert import GgufConversion  # The gguf library is slow to import.
-
-    return GgufConversion(repository, file, name, wanted_tensors)
-
-
-def _check_not_gguf(repository: Repository, form: str) -> None:
-    if (files := gguf_listing(repository)) and not any(name.endswith(".safetensors") for name in repository.files):
-        raise LoadError(f"{repository.name} holds GGUF files; name one, as {form}: {files}")
-
-
 def _holds_pack(repository: Repository) -> bool:
     if MANIFEST not in repository.files:
         return False
     # A checkpoint may have another tool's manifest.json. With no checkpoint here, a bad manifest means a broken pack.
     if not has_weights(repository):
         return True
-    file = map_file(repository.fetch([MANIFEST]) / MANIFEST)
+    file = repository.read(MANIFEST)
     return file.size <= MAX_BYTES and is_manifest(file.read())
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from pyweb.errors import Unsupported
 from pyweb.results import no_progress
 from pyweb.weights import convert as conversion
-from pyweb.weights import writer
+from pyweb.weights import encode, writer
 from pyweb.weights.formats import TensorSpec
 from pyweb.weights.resolve import write_pack
 from pyweb.weights.source import Origin
@@ -44,7 +44,7 @@ def split(folder):
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize(("quant", "tolerance"), [("f16", 1e-6), ("q8", 0.007), ("q4tp", 0.1)])
 def test_a_pack_holds_the_checkpoint(family, quant, tolerance, monkeypatch):
-    monkeypatch.setattr(conversion, "BLOCK_WEIGHTS", 1000)
+    monkeypatch.setattr(encode, "BLOCK_WEIGHTS", 1000)
     folder = TINY / family
     pack, expected = load(folder, quant), checkpoint_tensors(folder)
     assert (pack.name, pack.quant, set(pack.tensors)) == (family, quant, set(expected))
@@ -148,8 +148,8 @@ def test_an_index_may_name_only_shards_beside_it(qwen3, llama, home, message):
 def test_memory_does_not_grow_with_a_tensor(qwen3, tmp_path, monkeypatch):
     shape = (32_768, 512)
     save_file({"big": np.ones(shape, np.float16)}, qwen3 / "model.safetensors")
-    monkeypatch.setattr(conversion, "PackWriter", lambda folder: writer.PackWriter(folder, 1 << 20))
-    monkeypatch.setattr(conversion, "MAX_THREADS", 1)
+    monkeypatch.setattr(encode, "PackWriter", lambda folder: writer.PackWriter(folder, 1 << 20))
+    monkeypatch.setattr(encode, "MAX_THREADS", 1)
     tracemalloc.start()
     try:
         write_pack(

@@ -9,8 +9,9 @@ import urllib.request
 from dataclasses import dataclass
 
 from pyweb.errors import LoadError
-from pyweb.host.native.files import OnBytes, Unreachable, WebPage, is_web_page, sha256_hex
+from pyweb.host.native.files import OnBytes, Unreachable, WebPage, sha256_hex
 from pyweb.host.protocols import MemoryBlob
+from pyweb.host.text_io import is_web_page
 from pyweb.version import __version__
 
 ATTEMPTS = 3

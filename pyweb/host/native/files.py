@@ -3,7 +3,6 @@
 import hashlib
 import mmap
 import os
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ import platformdirs
 
 from pyweb.errors import LoadError
 from pyweb.host.protocols import Folder, MemoryBlob
-
-_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|meta|script|!--|\?xml)", re.IGNORECASE)
 
 OnBytes = Callable[[int], object] | None
 
@@ -86,8 +83,3 @@ class _DiskFolder:
         if on_bytes:
             on_bytes(blob.size)
         return blob
-
-
-def is_web_page(beginning: bytes) -> bool:
-    """Captive portals and single-page sites answer any address with HTML and status 200."""
-    return _WEB_PAGE.match(beginning) is not None

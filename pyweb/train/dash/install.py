@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pyweb.errors import BadArgument, LoadError
 from pyweb.weights import atomic
-from pyweb.weights.convert import read_manifest
 from pyweb.weights.dash import ROUTERS, DashConfig
 from pyweb.weights.formats import F16, F32, Floats, Format, Planes
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor
+from pyweb.weights.pack_copy import read_manifest
 from pyweb.weights.quantize import encode
 from pyweb.weights.writer import PackWriter
 

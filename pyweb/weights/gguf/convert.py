@@ -1,39 +1,31 @@
-"""Turns a GGUF model into a pack, whose tensors have Hugging Face's names and order."""
+"""Plans the pack of a GGUF model, whose tensors have Hugging Face's names and order."""
 
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from gguf.constants import LlamaFileType
-
 from pyweb.errors import LoadError, Unsupported
-from pyweb.results import Progress
-from pyweb.weights.atomic import keep_only
-from pyweb.weights.checkpoint import read_array
+from pyweb.results import Progress, no_progress
 from pyweb.weights.convert import WantedTensors
-from pyweb.weights.formats import F32, FORMATS, Floats, Planes
+from pyweb.weights.formats import F32, FORMATS
 from pyweb.weights.gguf import CONVERTER
-from pyweb.weights.gguf.blocks import Bytes, repack
 from pyweb.weights.gguf.config import ARCHITECTURES, ROPE_TENSORS, architecture, model_config
 from pyweb.weights.gguf.reader import Header, TensorInfo, read_header
-from pyweb.weights.gguf.tensors import Layout, layouts
+from pyweb.weights.gguf.tensors import layouts
 from pyweb.weights.gguf.vocabulary import GgufVocabulary, pre_tokenizer
 from pyweb.weights.manifest import StoredTensor
 from pyweb.weights.pack import TOKENIZER
 from pyweb.weights.parsing import damaged, is_positive
+from pyweb.weights.plan import FileTensor, Plan
 from pyweb.weights.repository import Repository, gguf_listing, gguf_parts
-from pyweb.weights.writer import PackWriter
 
-BLOCK_BYTES = 1 << 20
-"""How many bytes are repacked at a time: few enough to stay in a core's cache."""
-_AS_STORED = Layout("", ())
-_LABELS = {kind.value: kind.name.partition("_")[2].lower().replace("q8_0", "q8") for kind in LlamaFileType}
+_LABELS = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 7: "q8", 8: "q5_0", 9: "q5_1", 10: "q2_k", 11: "q3_k_s"}
+_LABELS |= {12: "q3_k_m", 13: "q3_k_l", 14: "q4_k_s", 15: "q4_k_m", 16: "q5_k_s", 17: "q5_k_m", 18: "q6_k"}
+_LABELS |= {21: "q2_k_s", 25: "iq4_nl", 30: "iq4_xs", 32: "bf16"}
+"""The values of `general.file_type` whose tensors pyweb reads."""
 
 
 class GgufConversion:
@@ -60,32 +52,38 @@ class GgufConversion:
         self.quant = self._label()
         self.revision = repository.revision
 
-    def write(self, folder: Path, progress: Progress) -> None:
-        keep_only(folder, ())
-        writer = PackWriter(folder)
+    def plan(self, progress: Progress = no_progress) -> Plan:
+        """Checks the vocabulary, and then fetches the weights where that is a step of its own."""
         vocabulary = GgufVocabulary(self._metadata, self._config["vocab_size"])
-        _add_json(writer, TOKENIZER, vocabulary.tokenizer())
-        _add_json(writer, "tokenizer_config.json", vocabulary.tokenizer_config())
-        _add_json(writer, "generation_config.json", vocabulary.generation_config())
-        originals = self._repository.fetch(list(self._headers), progress)
-        paths = {name: originals / part for part, header in self._headers.items() for name in header.tensors}
-        _add_json(writer, "config.json", self._whole_config(paths))
-
-        done, total = 0, sum(self._entries[name].size for name in {layout.name for layout in self._layouts.values()})
+        files = {
+            TOKENIZER: _json(vocabulary.tokenizer()),
+            "tokenizer_config.json": _json(vocabulary.tokenizer_config()),
+            "generation_config.json": _json(vocabulary.generation_config()),
+        }
+        self._repository.fetch(list(self._headers), progress)
+        files["config.json"] = _json(self._whole_config())
+        tensors, sources = {}, {}
         for name, layout in self._layouts.items():
-            progress("convert", done, total)
-            source, spec = _GgufTensor(paths[layout.name], self._entries[layout.name], layout), self._specs[name]
+            spec, kind = self._specs[name], self._entries[layout.name].kind
+            tensors[name] = tensor = StoredTensor(spec.shape, F32 if spec.role == "vector" else FORMATS[kind.format])
+            source = self._stored(layout.name, tensor.rows, tensor.cols)
             if spec.role == "vector":
-                _add_vector(writer, name, StoredTensor(spec.shape, F32), source.vector())
+                sources[name] = replace(source, adjust=layout.vector)
             else:
-                writer.add_tensor(name, StoredTensor(spec.shape, FORMATS[source.entry.kind.format]), source.planes)
-            done += source.entry.size // (1 if layout.half is None else 2)
-        progress("convert", total, total)
-        writer.finish(self._name, self.quant)
+                sources[name] = replace(source, verbatim=True, order=layout.stored_rows)
+        return Plan(self._name, self.quant, files, tensors, sources)
 
-    def _whole_config(self, paths: Mapping[str, Path]) -> dict[str, Any]:
+    def _stored(self, name: str, rows: int, cols: int) -> FileTensor:
+        file, entry = (
+            next(part for part, header in self._headers.items() if name in header.tensors),
+            self._entries[name],
+        )
+        return FileTensor(self._repository, [(file, entry.start)], entry.kind, rows, cols)
+
+    def _whole_config(self) -> dict[str, Any]:
         """The config with its RoPE factors, which are not in the header."""
-        factors = {name: _GgufTensor(paths[name], self._entries[name]).vector().tolist() for name in self._rope_tensors}
+        stored = {name: self._stored(name, 1, *self._entries[name].shape) for name in self._rope_tensors}
+        factors = {name: tensor.read(0, 1)[0].tolist() for name, tensor in stored.items()}
         for name, values in factors.items():
             if not all(map(is_positive, values)):
                 raise damaged(self._metadata.where, f"its {name} are not all above zero")
@@ -127,34 +125,6 @@ class GgufConversion:
         return _LABELS.get(self._metadata.whole("general.file_type", -1)) or weights.most_common(1)[0][0]
 
 
-@dataclass(frozen=True)
-class _GgufTensor:
-    path: Path
-    entry: TensorInfo
-    layout: Layout = _AS_STORED
-
-    def planes(self, start: int, stop: int) -> Planes:
-        format, rows, cols = FORMATS[self.entry.kind.format], math.prod(self.entry.shape[:-1]), self.entry.shape[-1]
-        planes = format.empty(stop - start, cols)
-        row_bytes = self.entry.size // rows
-        step = max(BLOCK_BYTES // row_bytes, 1)
-        for first in range(start, stop, step):
-            stored = self.layout.stored_rows(first, min(first + step, stop))
-            low, high = int(stored.min()), int(stored.max()) + 1
-            blocks = self._read(low * row_bytes, high * row_bytes).reshape(-1, row_bytes)[stored - low]
-            for name, plane in repack(format.name, blocks).items():
-                planes[name][first - start :][: len(plane)] = plane
-        return planes
-
-    def vector(self) -> Floats:
-        format = FORMATS[self.entry.kind.format]
-        values = format.decode(repack(format.name, self._read(0, self.entry.size)[None]))
-        return self.layout.vector(values.ravel())
-
-    def _read(self, start: int, stop: int) -> Bytes:
-        return read_array(self.path, "u1", stop - start, self.entry.start + start)
-
-
 def _read_header(repository: Repository, file: str) -> Header:
     if file not in repository.files:
         raise LoadError(f"{repository.name} lacks {file}, which is one of the model's parts; download all of them")
@@ -162,10 +132,5 @@ def _read_header(repository: Repository, file: str) -> Header:
         return read_header(chunks, size, f"{repository.name}/{file}")
 
 
-def _add_vector(writer: PackWriter, name: str, tensor: StoredTensor, values: Floats) -> None:
-    rows = values.reshape(tensor.rows, -1).view(np.uint8)
-    writer.add_tensor(name, tensor, lambda start, stop: {"values": rows[start:stop]})
-
-
-def _add_json(writer: PackWriter, name: str, value: object) -> None:
-    writer.add_file(name, json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode())
+def _json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()

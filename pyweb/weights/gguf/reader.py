@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
-from gguf.constants import GGML_QUANT_VERSION, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
-
 from pyweb.errors import LoadError, Unsupported
-from pyweb.host.native.files import is_web_page
+from pyweb.host.text_io import is_web_page
 from pyweb.weights.formats import FORMATS
 from pyweb.weights.gguf.blocks import BLOCK_TYPES, BlockType, stored_bytes
 from pyweb.weights.parsing import check_not_pointer, damaged
@@ -22,6 +20,8 @@ from pyweb.weights.repository import GGUF_MAGIC
 T = TypeVar("T")
 
 _VERSIONS = (2, 3)
+_QUANTIZATION_VERSION = 2
+_USUAL_ALIGNMENT = 32
 # Each limit is several times what the largest real models need.
 MAX_BYTES = 64 << 20
 _MAX_ENTRIES = 1 << 15
@@ -29,8 +29,12 @@ MAX_ITEMS = 1 << 21
 _MAX_AXES = 4
 _LENGTH = struct.Struct("<Q")
 _NUMBERS: Mapping[int, str] = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-"""`struct`'s code for each `GGUFValueType`."""
-_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+"""`struct`'s code for each type of setting that is a number."""
+_STRING, _ARRAY = 8, 9
+_TYPE_NAMES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K"}
+_TYPE_NAMES |= {11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS"}
+_TYPE_NAMES |= {19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 30: "BF16"}
+_TYPE_NAMES |= {34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0"}
 
 
 @dataclass(frozen=True)
@@ -158,11 +162,11 @@ def read_header(chunks: Iterator[bytes], size: int, where: str) -> Header:
         raise damaged(where, "two of its settings or tensors have the same name")
 
     metadata = Metadata(values, where)
-    alignment = metadata.size("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    alignment = metadata.size("general.alignment", _USUAL_ALIGNMENT)
     if alignment % 8:
         raise metadata.wrong("general.alignment", "a multiple of 8")
-    if (layout := metadata.whole("general.quantization_version", GGML_QUANT_VERSION)) != GGML_QUANT_VERSION:
-        raise metadata.unsupported("general.quantization_version", layout, f"only {GGML_QUANT_VERSION}")
+    if (layout := metadata.whole("general.quantization_version", _QUANTIZATION_VERSION)) != _QUANTIZATION_VERSION:
+        raise metadata.unsupported("general.quantization_version", layout, f"only {_QUANTIZATION_VERSION}")
     weights_start = reader.position + -reader.position % alignment
     tensors = {}
     for name, (shape, code, offset) in infos.items():
@@ -219,15 +223,15 @@ class _Reader:
     def value(self) -> object:
         """Reads one metadata value. Strings and arrays stay undecoded until `Metadata` is asked for them."""
         kind = self.number("I")
-        if kind == GGUFValueType.STRING:
+        if kind == _STRING:
             return self.take(self.number("Q"))
-        if kind != GGUFValueType.ARRAY:
+        if kind != _ARRAY:
             return self.number(self._code(kind))
         kind, count = self.number("I"), self.count(self._items_left, "items in one list")
         self._items_left -= count
-        if kind == GGUFValueType.ARRAY:
+        if kind == _ARRAY:
             raise Unsupported(f"{self._where} has a list of lists; like llama.cpp, pyweb reads only flat ones")
-        if kind == GGUFValueType.STRING:
+        if kind == _STRING:
             return Array(None, count, self._strings(count))
         return Array(self._code(kind), count, self.take(count * struct.calcsize(self._code(kind))))
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from gguf.constants import TokenType
-
 from pyweb.errors import Unsupported
 from pyweb.weights.gguf.reader import MAX_ITEMS, Metadata
 from pyweb.weights.parsing import damaged
 
 Json = dict[str, Any]
 
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+"""The values of `token_type` that mark an added token."""
 _SPACE = "▁"
 _LONGEST_PIECE = 256
 """A limit on token length, since finding a token's merges is quadratic in it. SentencePiece's default is 16."""
@@ -116,7 +116,7 @@ class GgufVocabulary:
         self._roles = {role: token for role, token in named.items() if token is not None}
 
     def tokenizer(self) -> Json:
-        added: dict[float, bool] = {TokenType.UNKNOWN: True, TokenType.CONTROL: True, TokenType.USER_DEFINED: False}
+        added: dict[float, bool] = {_UNKNOWN: True, _CONTROL: True, _USER_DEFINED: False}
         special = {index: added[kind] for index, kind in enumerate(self._kinds[: len(self._tokens)]) if kind in added}
         special |= dict.fromkeys(self._end_ids(), True)
         flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
@@ -170,7 +170,7 @@ class GgufVocabulary:
         tokens = [*(self._roles.get(role) for role in _END_ROLES), *_END_TOKENS, *_INFILL_ENDS]
         if "<|tool_response>" in self._ids:  # Gemma's `</s>` is HTML's tag, whatever Gemma 4's files say of it.
             tokens = [token for token in tokens if token != "</s>"]
-        elif "</s>" in self._ids and self._kinds[self._ids["</s>"]] == TokenType.CONTROL:
+        elif "</s>" in self._ids and self._kinds[self._ids["</s>"]] == _CONTROL:
             tokens.append("</s>")
         return sorted({self._ids[token] for token in tokens if token in self._ids})
 

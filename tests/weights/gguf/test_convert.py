@@ -10,7 +10,7 @@ import pyweb.sync
 from pyweb.host.native.files import map_file
 from pyweb.host.native.tokenizer import NativeTokenizer
 from pyweb.text.tokenizer import Tokenizer
-from pyweb.weights.gguf import convert as gguf_tensors
+from pyweb.weights import encode
 from pyweb.weights.gguf.config import model_config
 from pyweb.weights.gguf.reader import Array, Metadata
 from pyweb.weights.gguf.vocabulary import PRE_TOKENIZERS
@@ -95,8 +95,8 @@ def test_a_file_from_llama_quantize_keeps_its_values(device, path):
 @pytest.mark.parametrize("alignment", [32, 4096])
 def test_permuted_rows_come_back_whatever_the_slices(alignment, path, monkeypatch):
     """Neither a block nor a shard ends where a head does."""
-    monkeypatch.setattr(gguf_tensors, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr("pyweb.weights.gguf.convert.PackWriter", lambda folder: PackWriter(folder, 18_000))
+    monkeypatch.setattr(encode, "BLOCK_WEIGHTS", 60)
+    monkeypatch.setattr(encode, "PackWriter", lambda folder: PackWriter(folder, 18_000))
     metadata, tensors = from_checkpoint(TINY / "llama", dtype=np.float16)
     pack = load(write_gguf(path, metadata | {"general.alignment": alignment}, tensors))
     assert pack.quant == "f16"
