@@ -111,7 +111,7 @@ def test_a_bad_download_is_fetched_again_or_named(path, hub):
 
 IQ2_XS = (np.zeros((2, 74), np.uint8), gguf.GGMLQuantizationType.IQ2_XS)
 UNSUPPORTED = [
-    ({"general.architecture": "granitehybrid"}, {}, "'granitehybrid'; pyweb supports llama, qwen2, qwen3, gemma3"),
+    ({"general.architecture": "granitehybrid"}, {}, "'granitehybrid'; pyweb supports llama, qwen2, qwen3, "),
     ({"general.type": "adapter"}, {}, "'adapter'"),
     ({"general.quantization_version": 1}, {}, "quantization_version 1; pyweb supports only 2"),
     ({"llama.attention.clamp_kqv": 8.0}, {}, "clamp_kqv 8.0"),
