@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from urllib.parse import quote
 from pyweb import host, models
 from pyweb.engine.engine import Engine
 from pyweb.engine.settings import checked_progress, default_sampling, whole_number
+from pyweb.engine.vision import Vision
 from pyweb.errors import BadArgument, LoadError, Unsupported
 from pyweb.host.protocols import Device, Folder
 from pyweb.model import Model
@@ -79,10 +81,7 @@ async def load(
     context = check_options(context, attention, device, kv_cache)
     budget = 0 if kv_cache_tokens is None else whole_number("kv_cache_tokens", kv_cache_tokens, least=1)
     own_progress = checked_progress(progress)
-
-    def tell_listeners(stage: str, done: int, total: int) -> None:
-        for listener in listeners:
-            listener(str(source or adapter), stage, done, total)
+    tell_listeners = partial(_tell_listeners, str(source or adapter))
 
     def report(stage: str, done: int, total: int) -> None:
         tell_listeners(stage, done, total)
@@ -186,7 +185,14 @@ async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:
     except BaseException:
         await host.stop_downloads(pack.folder)
         raise
+    if pack.sees:
+        engine.vision = Vision(engine.workspace, pack, partial(_tell_listeners, f"{pack.name}'s vision tower"))
     return Model(pack, blueprint, tokenizer, engine)
+
+
+def _tell_listeners(source: str, stage: str, done: int, total: int) -> None:
+    for listener in listeners:
+        listener(source, stage, done, total)
 
 
 async def open_pack(

@@ -49,7 +49,8 @@ class Model:
         device = workspace.device.capabilities
         if device.kind == "cpu":
             return Info(*self._description, "cpu", device.adapter, 0)
-        return Info(*self._description, "gpu", device.adapter, workspace.allocated_bytes)
+        tower_bytes = self._engine.vision.workspace.allocated_bytes if self._engine.vision else 0
+        return Info(*self._description, "gpu", device.adapter, workspace.allocated_bytes + tower_bytes)
 
     @property
     def closed(self) -> bool:
@@ -58,6 +59,9 @@ class Model:
 
     async def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> Reply:
         """Answers a prompt: a user's message, or a list of OpenAI-style messages.
+
+        For a model that sees, a message's content may be a list with parts such as `{"type": "image", "image": ...}`,
+        whose image is a file's bytes, a `Path`, a `pyweb.File`, a Pillow image, an RGB array or a `data:` URL.
 
         Sampling settings that are left out or None come from the model's `generation_config.json`.
 

@@ -43,13 +43,16 @@ export class Pack {
   #downloads = new AbortController();
 
   /** `manifest` is the text that is stored, and the last argument is that text parsed. */
-  constructor(url, manifest, { name, files, shards }) {
+  constructor(url, manifest, { name, files, shards, tensors = {} }) {
     Object.assign(this, { url, manifest, name });
     const describe = (name) => {
       const { size, sha256 } = files[name];
       return { name, size, sha256, url: fileUrl(url, name), key: fileUrl(url, `${sha256}/${name}`), arrived: 0 };
     };
-    this.#shards = shards.map(({ file }) => describe(file));
+    const isOnDemand = ({ slices = [] }) => slices.length > 0 && slices.every(({ tensor }) => tensors[tensor]?.on_demand);
+    this.#shards = shards.filter((shard) => !isOnDemand(shard)).map(({ file }) => describe(file));
+    /** Shards that only some requests need, such as a vision tower's. They are not in `files`, nor in `size`. */
+    this.onDemand = shards.filter(isOnDemand).map(({ file }) => describe(file));
     const large = new Set(shards.map(({ file }) => file));
     const small = Object.keys(files).filter((name) => !large.has(name));
     this.files = [...small.map(describe), ...this.#shards];
@@ -189,7 +192,7 @@ export class Pack {
     const prepare = async () => {
       if (this.#cannotStore || (await (await storedManifest(this.url))?.text()) === this.manifest) return;
       const cache = await this.#cache();
-      const current = new Set(this.files.map(({ key }) => key));
+      const current = new Set([...this.files, ...this.onDemand].map(({ key }) => key));
       for (const { url } of await cache.keys()) if (!current.has(url)) await cache.delete(url);
       const { quota, usage } = (await navigator.storage?.estimate?.()) ?? {};
       if (quota - usage < this.size - (await this.storedBytes())) throw new Error("it has no room");

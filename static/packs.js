@@ -20,7 +20,7 @@ export async function readFile(folder, name, sha256, onBytes) {
   const url = folderUrl(folder);
   if (name === MANIFEST) return (await readManifest(url)).bytes;
   const pack = packs.get(url);
-  const file = pack?.files.find((file) => file.name === name && file.sha256 === sha256);
+  const file = [...(pack?.files ?? []), ...(pack?.onDemand ?? [])].find((file) => file.name === name && file.sha256 === sha256);
   if (!file) return download(fileUrl(url, name), { sha256, onBytes, cache: "no-cache" });
   return pack.read(file, onBytes).catch((error) => Promise.reject(explainOffline(url, error)));
 }

@@ -19,11 +19,15 @@ from fixtures.rerankers import write_rerankers
 from fixtures.templates import write_trl_hashes
 from fixtures.tiny import write_tiny_checkpoint
 from fixtures.tokenizer_files import write_tokenizer_ids
+from fixtures.vision import VISION_FAMILIES, write_layouts, write_smolvlm_replies, write_vision_checkpoint
 
 DATA = Path(__file__).resolve().parent.parent / "tests" / "data"
 
 WRITERS = {
     **{name: partial(write_tiny_checkpoint, family, DATA / "tiny" / name) for name, family in FAMILIES.items()},
+    **{name: partial(write_vision_checkpoint, name, DATA / "vision" / name) for name in VISION_FAMILIES},
+    "layouts": partial(write_layouts, DATA / "vision" / "layouts.json"),
+    "smolvlm_256m": partial(write_smolvlm_replies, DATA / "vision" / "real"),
     "chats": partial(write_chats, DATA / "chats.json"),
     "trl": partial(write_trl_hashes, DATA / "trl.json"),
     "embedders": partial(write_embedders, DATA),

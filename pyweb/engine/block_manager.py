@@ -6,7 +6,6 @@ a copy of that page. A recurrent state can only go on from where it is, so its p
 """
 
 import hashlib
-from array import array
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,6 +37,7 @@ class BlockTable:
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
+        """What the prefix cache knows each position by: a token's id, or the far longer key of an image."""
         self.pages: dict[str, dict[int, Page]] = {}
         self.reserved = 0
         """It has had pages for the indices before this one."""
@@ -50,8 +50,8 @@ class BlockTable:
     def parent(self, index: int) -> bytes:
         """The hash of all the tokens before page `index`."""
         while len(self._hashes) <= index:
-            tokens = array("I", self.page_tokens(len(self._hashes) - 1))
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
+            tokens = repr(self.page_tokens(len(self._hashes) - 1)).encode()
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens).digest())
         return self._hashes[index]
 
     def page_tokens(self, index: int, stop: int | None = None) -> list[int]:

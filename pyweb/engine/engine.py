@@ -14,8 +14,10 @@ from pyweb.engine.programs import Programs
 from pyweb.engine.runner import Pace, Runner
 from pyweb.engine.scheduler import Batch, Scheduler
 from pyweb.engine.sequence import Sequence
+from pyweb.engine.sequence_images import SequenceImages
 from pyweb.engine.speculation import StepCost
 from pyweb.engine.upload import Weights, upload
+from pyweb.engine.vision import Vision
 from pyweb.engine.warm_up import WarmUp
 from pyweb.errors import DeviceError, Error
 from pyweb.host.protocols import Device
@@ -100,6 +102,7 @@ class Engine:
         self._sent: deque[_Sent] = deque()
         self._received_at = 0.0
         self.warm_up: WarmUp | None = None
+        self.vision: Vision | None = None
 
     @classmethod
     async def start(
@@ -137,6 +140,8 @@ class Engine:
         self.lock.closed = True
         if self.warm_up:
             await self.warm_up.stop()
+        if self.vision:
+            await self.vision.close()
         async with self.lock.take():
             if self.workspace.allocated_bytes:
                 self.workspace.close()
@@ -149,8 +154,7 @@ class Engine:
             sequence.released = len(sequence.tokens)
         else:
             sequence.failure = None  # A failure while it was paused, such as the end of that loop, cost only its cache.
-            self.lock.keep_running(self._work)
-            self.scheduler.add(sequence)
+            self._add(sequence)
         try:
             while True:
                 while sequence.taken < sequence.released:
@@ -160,6 +164,9 @@ class Engine:
                     raise sequence.failure
                 if sequence.finished:
                     return
+                if sequence.images.awaited:
+                    await self._encode_images(sequence.images)
+                    self._add(sequence)
                 sequence.changed.clear()
                 await sequence.changed.wait()
         finally:
@@ -185,6 +192,19 @@ class Engine:
             affordable = rows * self.pace.longest_step / max(seconds, 1e-6)
             fast = affordable > USUAL_ROWS and affordable >= self.programs.largest_bucket
             self.scheduler.chunk_rows = self.programs.largest_bucket if fast else USUAL_ROWS
+
+    def _add(self, sequence: Sequence) -> None:
+        sequence.images.awaited = []
+        self.lock.keep_running(self._work)
+        self.scheduler.add(sequence)
+
+    async def _encode_images(self, images: SequenceImages) -> None:
+        """This runs in the request's own task, so that other requests go on, and a damaged image fails no other."""
+        assert self.vision is not None
+        started = time.perf_counter()
+        for image in images.awaited:
+            images.encoded[image] = await self.vision.encode(image)
+        images.seconds += time.perf_counter() - started
 
     async def _work(self) -> None:
         scheduler = self.scheduler

@@ -79,6 +79,7 @@ class Programs:
         self.sampler = Sampler(workspace, min(vocabulary, network.vocabulary), slots)
         self.copy_order = workspace.allocate(Tensor((2,), np.uint32))
         self._hidden = workspace.allocate(Tensor((1, network.hidden)))
+        self.given_rows = Tensor((0, network.hidden))
         self.logits = Tensor((0, network.vocabulary))
         """Where `decode` and `head` leave their results, for `sample` or for reading."""
         self.pooled_steps: list[PooledStep] = []
@@ -117,9 +118,12 @@ class Programs:
     def forget(self) -> None:
         self._recorded.clear()
 
-    def prefill(self, rows: int, depth: int) -> Recorded:
-        """The program that runs a step's rows, none past position `depth`, and keeps their hidden states."""
-        return self._prefill(self.bucket(rows), depth)
+    def prefill(self, rows: int, depth: int, images: bool = False) -> Recorded:
+        """The program that runs a step's rows, none past position `depth`, and keeps their hidden states.
+
+        With `images`, it takes their rows from `given_rows`.
+        """
+        return self._prefill(self.bucket(rows), depth, images)
 
     def decode(self, rows: int, depth: int, drafts: bool = False) -> Recorded:
         """The program that fills in a decode step's rows and runs them as far as their logits."""
@@ -176,12 +180,13 @@ class Programs:
                 yield from (self.sample(rows, each) for each in (stages, Stages()))
             depth *= 2
 
-    def _prefill(self, bucket: int, depth: int) -> Recorded:
+    def _prefill(self, bucket: int, depth: int, images: bool = False) -> Recorded:
         def describe(graph: Graph) -> None:
+            graph.given_rows = self.given_rows if images else None
             self._network.forward(graph).store_in(self._hidden)
 
         depth = _depth_class(depth)
-        return self._record("prefill", describe, bucket, depth, pieces=self._pieces(bucket, depth))
+        return self._record(("prefill", images), describe, bucket, depth, pieces=self._pieces(bucket, depth))
 
     def _embed(self, bucket: int, depth: int, steps: int = 1) -> Recorded:
         while len(self.pooled_steps) < steps:

@@ -37,6 +37,8 @@ from pyweb.text.tools.definitions import ToolSet
 from pyweb.text.tools.grammar import reply_rule
 from pyweb.text.tools.parser import ToolCallParser
 from pyweb.text.tools.prompting import Calling, detect_calling
+from pyweb.vision.parts import Part, Placement, PromptImage, take_images
+from pyweb.vision.towers import has_tower, wants_parts
 from pyweb.weights.pack import Pack
 
 Prompt = str | abc.Sequence[abc.Mapping[str, Any]]
@@ -70,13 +72,14 @@ class Encoded(NamedTuple):
     tools: ToolSet | None = None
     continued: str | None = None
     """The content of the assistant's message that the reply goes on from."""
+    images: abc.Sequence[PromptImage] = ()
 
 
 class RequestBuilder:
     def __init__(self, pack: Pack, tokenizer: Tokenizer, engine: Engine, context: int) -> None:
         self._tokenizer, self._engine, self._context = tokenizer, engine, context
-        self._embeds = pack.pooling is not None
-        self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config)
+        self._pack, self._embeds = pack, pack.pooling is not None
+        self._template = ChatTemplate(pack.chat_template, pack.tokenizer_config, wants_parts(pack.config))
         self._marks = reasoning.marks_of(self._template, tokenizer)
         self._tags_answers = reasoning.tags_answers(self._template)
         self._sampling = default_sampling(pack.generation_config)
@@ -95,7 +98,9 @@ class RequestBuilder:
             tokens = self._tokenizer.encode(prompt) if self._embeds else encode_with_one_bos(self._tokenizer, prompt)
             return Encoded(prompt, tokens)
         with about("prompt"):
-            messages = [self._control_tokens.escape(message) for message in as_messages(prompt)]
+            marked, parts = take_images(prompt)
+            given, placement = as_messages(marked), self._placement(parts) if parts else None
+            messages = [self._control_tokens.escape(each, placement.token if placement else None) for each in given]
         continued = self._continued(messages[-1], tools) if continues else None
         definitions = None
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
@@ -104,13 +109,15 @@ class RequestBuilder:
         render = self._template.render_unfinished if continues else self._template.render_fitted
         with about("chat_template", Unsupported):
             rendered = render(messages, tools=definitions, **variables)
-        return Encoded(*self._control_tokens.encode(rendered), tools, continued)
+            rendered = placement.expand(rendered) if placement else rendered
+        text, tokens = self._control_tokens.encode(rendered)
+        return Encoded(text, tokens, tools, continued, placement.locate(tokens) if placement else ())
 
     def request(self, prompt: Encoded, settings: Settings, end_tokens: frozenset[int] | None = None) -> Request:
-        text, tokens, tools, continued = prompt
+        text, tokens, tools, continued, images = prompt
         end_tokens = self._end_tokens if end_tokens is None else end_tokens
         self._engine.lock.check_open()
-        self.check_tokens(tokens, room=1)
+        self.check_tokens(tokens, room=1, images=images)
         max_tokens = token_limit(settings, room=self._context - len(tokens))
         sampling = resolve_sampling(settings, self._sampling)
         if (biased := max(dict(sampling.logit_bias), default=0)) >= (size := self._engine.programs.sampler.vocabulary):
@@ -138,7 +145,7 @@ class RequestBuilder:
         output_parser = OutputParser(detokenizer, reasoning_parser, tool_parser, stops, stop_tokens)
         boundaries = message_ends(tokens, end_tokens, self._tokenizer)
         speculate = speculates(settings)
-        sequence = Sequence(tokens, max_tokens, sampling, end_tokens, matcher, boundaries, speculate)
+        sequence = Sequence(tokens, max_tokens, sampling, end_tokens, matcher, boundaries, speculate, images)
         return Request(sequence, output_parser, structure, tools if matcher else None)
 
     def compile(self, settings: Settings, parser: reasoning.ReasoningParser) -> tuple[Structure | None, Rule | None]:
@@ -154,17 +161,29 @@ class RequestBuilder:
 
     @about("prompt", BadArgument)
     @about("context", ContextOverflow)
-    def check_tokens(self, tokens: list[int], room: int) -> None:
+    def check_tokens(self, tokens: list[int], room: int, images: abc.Sequence[PromptImage] = ()) -> None:
         """Checks that the model knows these tokens, and that they fit in its context with `room` more."""
         if not tokens:
             raise BadArgument("the prompt has no tokens; give it at least one")
         if len(tokens) + room > self._context:
+            of_images = f", {sum(len(image.positions) for image in images)} of them for images," if images else ""
             raise ContextOverflow(
-                f"the prompt has {len(tokens)} tokens and the context holds {self._context}"
+                f"the prompt has {len(tokens)} tokens{of_images} and the context holds {self._context}"
                 f"{', the answer included' if room else ''}; shorten the prompt or load with a larger context"
             )
         if max(tokens) >= (vocabulary := self._engine.vocabulary):
             raise BadArgument(f"there is no token {max(tokens)}; this model's ids are 0 to {vocabulary - 1}")
+
+    def _placement(self, parts: abc.Sequence[Part]) -> Placement:
+        if self._engine.vision:
+            return Placement(parts, self._engine.vision.tower, self._tokenizer)
+        name, image = self._pack.name, f"{parts[0].where} is an image"
+        if not has_tower(self._pack.config):
+            raise Unsupported(f"{image}, and {name} reads only text; leave it out, or use a model such as SmolVLM")
+        raise Unsupported(
+            f"{image}, and this pack of {name} was made without its vision tower; download the whole checkpoint, "
+            "with its preprocessor_config.json, to a folder, and load or convert that"
+        )
 
     @about("continue_message", BadArgument)
     def _continued(self, message: abc.Mapping[str, Any], tools: ToolSet | None) -> str:

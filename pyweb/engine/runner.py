@@ -14,6 +14,7 @@ from pyweb.errors import DeviceError
 from pyweb.host.protocols import Device
 from pyweb.nn.graph import Workspace
 from pyweb.nn.step import MAX_SEQUENCES, PAGE, PAGES, PAGES_OFFSET, ROW, causal_rows, step_bytes
+from pyweb.weights.formats import Floats
 
 _SHORTEST_LEAD = 0.012
 _LEAD_PER_SEQUENCE = 0.002
@@ -76,7 +77,8 @@ class Runner:
         if batch.prefill:
             await self._prefill(batch)
             return
-        rows = [(0, 0, self._start(each), 0, each.seat) for each, _, _, width in batch.entries for _ in range(width)]
+        sequences = [each for each, _, _, width in batch.entries for _ in range(width)]
+        rows = [(0, 0, self._start(each), 0, each.seat, each.images.lag, 0) for each in sequences]
         decode = await self._programs.decode(len(rows), batch.depth, drafts=len(rows) > len(batch.entries))
         self._write_step(step_bytes(np.array(rows, ROW), round=-1))
         self._unsent = [decode]
@@ -123,18 +125,22 @@ class Runner:
 
     async def _prefill(self, batch: Batch) -> None:
         chunks, last_rows, count = [], [], 0
+        given: list[tuple[int, Floats]] = []
         for sequence, _, positions, samples in batch.entries:
             assert sequence.seat is not None
             start, tokens = self._start(sequence), sequence.tokens
             chunks.append(causal_rows(tokens[positions.start : positions.stop], positions.start, start, sequence.seat))
+            given += ((count + first, values) for first, values in sequence.images.place(chunks[-1]))
             count += len(positions)
             if samples:
                 if not sequence.remembered:
                     self._sampler.start(sequence.seat, sequence.sampling, sequence.prompt_length)
                 self._sampler.remember(start + sequence.remembered, tokens[sequence.remembered :])
                 sequence.remembered = len(tokens)
-                last_rows.append((count - 1, positions[-1], start, positions.stop, sequence.seat))
-        prefill = await self._programs.prefill(count, batch.depth)
+                last_rows.append((count - 1, positions[-1], start, positions.stop, sequence.seat, 0, 0))
+        prefill = await self._programs.prefill(count, batch.depth, images=bool(given))
+        for first, values in given:
+            self._device.write(self._programs.given_rows.buffer, first * values[0].nbytes, values.tobytes())
         self._write_step(step_bytes(np.concatenate(chunks)))
         for piece in prefill.pieces:
             self._device.submit([piece])

@@ -231,6 +231,11 @@ class Scheduler:
             hit = self.blocks.match(sequence.blocks, sequence.reusable)
             if any(self._await_prefix(sequence, hit.length, leader) for leader in prefilling):
                 continue
+            if missing := sequence.images.missing(hit.length):  # Its caller encodes them, and adds it again.
+                sequence.images.awaited = missing
+                self.abort(sequence)
+                sequence.changed.set()
+                continue
             promised = sum(max(ceil_div(len(each.tokens), PAGE) + 1 - each.blocks.reserved, 0) for each in self.running)
             if self.running and not self.blocks.can_admit(hit, length, promised):
                 return
@@ -239,7 +244,7 @@ class Scheduler:
 
     def _await_prefix(self, sequence: Sequence, cached: int, leader: Sequence) -> bool:
         """Whether to wait for a prefix that `leader` is about to compute. If so, it gets a checkpoint there."""
-        shared = min(common_length(leader.tokens, sequence.tokens), sequence.reusable)
+        shared = min(common_length(leader.blocks.tokens, sequence.blocks.tokens), sequence.reusable)
         stop = max([shared // PAGE * PAGE, *(each for each in leader.checkpoints if each <= shared)])
         if waits := stop > max(leader.computed, cached):
             leader.checkpoints.add(stop)
@@ -296,7 +301,8 @@ class Scheduler:
         sequence.computed, sequence.remembered = hit.length, 0
         sequence.checkpoints.add(hit.length)  # What served this prompt may serve the next.
         if sequence.admitted_at is None:
-            sequence.admitted_at, sequence.cached_tokens = time.perf_counter(), min(hit.length, sequence.prompt_length)
+            sequence.admitted_at = time.perf_counter() - sequence.images.seconds
+            sequence.cached_tokens = min(hit.length, sequence.prompt_length)
 
     def _unseat(self, sequence: Sequence) -> None:
         if sequence.seat is not None:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from pyweb.engine.block_manager import BlockTable
 from pyweb.engine.mask_graph import Node
+from pyweb.engine.sequence_images import SequenceImages
 from pyweb.engine.speculation import DraftPredictor
 from pyweb.nn.ops.sampler import Mask, Sampling
 from pyweb.text.grammar import GrammarMatcher
+from pyweb.vision.parts import PromptImage
 from pyweb.weights.formats import Floats
 
 _KNOWN_LEAD = 10
@@ -40,6 +42,7 @@ class Sequence:
         matcher: GrammarMatcher | None = None,
         boundaries: Iterable[int] = (),
         speculate: bool = False,
+        images: Iterable[PromptImage] = (),
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length, self.max_length = len(self.tokens), len(self.tokens) + max_tokens
@@ -50,6 +53,8 @@ class Sequence:
 
         Recurrent states and sliding windows can only be reused from such places.
         """
+        self.images = SequenceImages(images)
+        self.checkpoints.update(self.images.ends[-1:])  # Another question may be asked about the same images.
         last_message = inside[-1] - (inside[-2] if len(inside) > 1 else 0)
         self.predictor = DraftPredictor(self.tokens, last_message) if speculate and matcher is None else None
 
@@ -66,7 +71,7 @@ class Sequence:
         self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
 
         # What the scheduler keeps.
-        self.blocks = BlockTable(self.tokens)
+        self.blocks = BlockTable(self.images.keyed(self.tokens))
         self.seat: int | None = None
         self.wanted = False
         """Whether a caller is waiting for more of it."""
@@ -150,6 +155,7 @@ class Sequence:
         if self.matcher:
             self.matcher.push(token)
         self.tokens.append(token)
+        self.blocks.tokens.append(token)
         ended = token in self.end_tokens or (self.matcher is not None and self.matcher.finished)
         self.finished = ended or len(self.tokens) == self.max_length
 

@@ -1,9 +1,12 @@
 """Devices, files and tokenizers, each behind one interface with a native and a browser implementation."""
 
+import asyncio
 import sys
 from pathlib import Path
 
-from pyweb.host.protocols import Blob, Device, Folder, TokenizerBinding
+from pyweb.host import pillow
+from pyweb.host.image_files import Size
+from pyweb.host.protocols import Blob, Device, Folder, MemoryBlob, TokenizerBinding
 
 IN_BROWSER: bool = sys.platform == "emscripten"
 DRIVER_ADVICE = (
@@ -63,3 +66,29 @@ async def open_tokenizer(definition: Blob, pack_location: str = "") -> Tokenizer
     from pyweb.host.native.tokenizer import NativeTokenizer
 
     return NativeTokenizer(definition)
+
+
+def measure_image(data: bytes) -> Size:
+    """The size of an image file when it is upright, from its header alone. One that is too large is refused."""
+    if IN_BROWSER:
+        from pyweb.host.browser.images import measure
+
+        return measure(data)
+    return pillow.measure(data)
+
+
+async def decode_image(data: bytes) -> Blob:
+    """The pixels of a file that `measure_image` has passed: upright, over white, and four bytes each."""
+    if IN_BROWSER:
+        from pyweb.host.browser.images import decode
+
+        return await decode(data)
+    return as_blob(await asyncio.to_thread(pillow.decode, data))
+
+
+def as_blob(data: bytes) -> Blob:
+    if IN_BROWSER:
+        from pyweb.host.browser import images
+
+        return images.as_blob(data)
+    return MemoryBlob(memoryview(data))

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from pyweb.errors import BadArgument, Unsupported
@@ -11,6 +12,7 @@ from pyweb.nn.config import Config, check_supported
 from pyweb.nn.head import HEAD_ACTIVATIONS
 from pyweb.nn.layers import Decoder, Network
 from pyweb.nn.rope import longest_context, usual_context
+from pyweb.vision.towers import build_tower, has_tower
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats, TensorSpec
 from pyweb.weights.pooling import Pooling
@@ -53,8 +55,13 @@ def build(
     return network, blueprint
 
 
-def wanted_tensors(settings: Mapping[str, Any], pooling: Pooling | None = None) -> dict[str, TensorSpec]:
-    return build(settings, pooling=pooling)[1].specs
+def wanted_tensors(
+    settings: Mapping[str, Any], pooling: Pooling | None = None, processor: Mapping[str, Any] | None = None
+) -> dict[str, TensorSpec]:
+    """With the settings of an image processor, a vision tower's tensors follow the language model's."""
+    tower = build_tower(settings, processor)[1].specs if processor and has_tower(settings) else {}
+    on_demand = {name: replace(spec, on_demand=True) for name, spec in tower.items()}
+    return build(settings, pooling=pooling)[1].specs | on_demand
 
 
 def _head(pooling: Pooling, weights: Blueprint, width: int) -> Iterator[Callable[[Floats], Floats]]:

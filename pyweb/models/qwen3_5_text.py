@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pyweb.errors import Unsupported
+from pyweb.errors import LoadError, Unsupported
 from pyweb.nn import (
     Attention,
     Block,
@@ -79,7 +79,8 @@ def network(config: Config, weights: Blueprint) -> Decoder:
 def decoder(config: Config, weights: Blueprint, mlp: Callable[[Blueprint], Layer]) -> Decoder:
     queries, kv, width = head_shape(config)
     rotated = int(width * rope_settings(config).number("partial_rotary_factor"))
-    heads = ops.Heads(queries, kv, width, width**-0.5, rotated, norm=ops.HeadNorm(config.eps, offset=1.0), gated=True)
+    norm, axes = ops.HeadNorm(config.eps, offset=1.0), _rope_axes(config, rotated // 2)
+    heads = ops.Heads(queries, kv, width, width**-0.5, rotated, norm=norm, gated=True, rope_axes=axes)
     period = config.size("full_attention_interval")
     kinds = config.layer_types((FULL, LINEAR), [LINEAR if (i + 1) % period else FULL for i in range(config.layers)])
 
@@ -92,3 +93,11 @@ def decoder(config: Config, weights: Blueprint, mlp: Callable[[Blueprint], Layer
         return Block(layer, config, mixer, mlp(layer / "mlp"), norm_offset=1.0)
 
     return Decoder(weights, config, [*map(block, layer_weights(weights, config), kinds)], norm_offset=1.0)
+
+
+def _rope_axes(config: Config, pairs: int) -> tuple[int, ...]:
+    """Pairs of channels turn by time, row and column in rotation, until an image's two axes have had their share."""
+    shares = rope_settings(config).get("mrope_section", list, [11, 11, 10])
+    if len(shares) < 3 or not all(type(share) is int for share in shares):
+        raise LoadError(f"mrope_section in config.json is {shares!r:.60}; it must be three whole numbers")
+    return tuple(pair % 3 if pair < 3 * shares[pair % 3] else 0 for pair in range(pairs))

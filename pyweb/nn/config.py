@@ -15,7 +15,8 @@ _MAX_LAYERS = 1024
 class Config:
     """A setting that is null counts as missing. One that is missing and has no default is an error."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], file: str = "config.json") -> None:
+        self._file = file
         self._settings = {name: value for name, value in settings.items() if value is not None}
         self._nulls = {name: None for name, value in settings.items() if value is None}
 
@@ -29,7 +30,7 @@ class Config:
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         value = self._settings.get(name, default)
         if value is None:
-            raise LoadError(f"config.json has no {name}; use the config that the model was published with")
+            raise LoadError(f"{self._file} has no {name}; use the config that the model was published with")
         if kind is float and type(value) is int and abs(value) < 1e300:
             value = float(value)
         if type(value) is not kind:
@@ -55,11 +56,11 @@ class Config:
         return check_supported(name, self.get(name, str, default), supported)
 
     def section(self, name: str) -> "Config":
-        return Config(self.get(name, dict, {}))
+        return Config(self.get(name, dict, {}), self._file)
 
     def over(self, defaults: "Config") -> "Config":
         """These settings, with the missing ones taken from `defaults`."""
-        merged = Config(defaults._settings | self._settings)
+        merged = Config(defaults._settings | self._settings, self._file)
         merged._nulls = {name: None for name in defaults._nulls if not self.has(name)} | self._nulls
         return merged
 
@@ -91,7 +92,7 @@ class Config:
         return [check_supported("layer type", str(kind), supported) for kind in kinds]
 
     def _wrong(self, name: str, wanted: str) -> LoadError:
-        return LoadError(f"{name} in config.json is {self._settings.get(name)!r:.60}; it must be {wanted}")
+        return LoadError(f"{name} in {self._file} is {self._settings.get(name)!r:.60}; it must be {wanted}")
 
 
 def check_supported(name: str, value: str, supported: Collection[str]) -> str:

@@ -128,10 +128,13 @@ class Workspace:
             self.moves += 1
 
     def close(self) -> None:
+        self.device.close()
+        self.release()
+
+    def release(self) -> None:
         """Frees everything now, since recordings have reference cycles and would be collected much later."""
         self._scratch.clear()
         self._pipelines.clear()
-        self.device.close()
         while self._tensors:
             tensor = self._tensors.pop()
             self.device.free(tensor.buffer)
@@ -216,6 +219,8 @@ class Graph:
         """The step as layers with a sliding window read it. It differs only if the window reaches both ways."""
         self.chunked = False
         """Whether the rows attend to those of other steps in the same program."""
+        self.given_rows: Tensor | None = None
+        """In a prompt's step that has images, the rows that enter the first layer. The host writes the images'."""
         self.strided_steps: Mapping[int, Tensor] = {}
         """In an encoder's stage, the step for each factor by which `stride` may have thinned its rows."""
         self.strided = 1

@@ -224,7 +224,7 @@ class Decoder:
         self.head = ops.Linear(weights.table("lm_head", self.vocabulary, self.hidden) if own_head else self.table)
 
     def embed(self, graph: Graph) -> Value:
-        return ops.embed(graph, self.table, self.table_scale)  # [rows, hidden]
+        return ops.embed(graph, self.table, self.table_scale, given=graph.given_rows)  # [rows, hidden]
 
     def forward(self, graph: Graph) -> Value:
         x = self.embed(graph)

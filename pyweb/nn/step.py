@@ -17,11 +17,16 @@ PAGE = 64
 """Slots in a page of the KV cache. A slot holds one token's keys and values."""
 wgsl.share(PAGE=PAGE)
 
-ROW = wgsl.struct("Row", [(name, "<u4") for name in ("token", "position", "start", "visible", "seat")])
+ROW = wgsl.struct("Row", [(name, "<u4") for name in ("token", "position", "start", "visible", "seat", "lag", "cell")])
 """A token at a `position` of the sequence whose slots begin at `start`, attending to its first `visible` positions.
 
 Slots are virtual: the page table maps them to pages. A sequence's rows are neighbours, in the order of their positions.
+
+Multi-axis RoPE rotates by a time, which is `position - lag`, since time stands still within an image. An image's row
+adds its place in the image to that, on two more axes; `cell` holds it as `row << 16 | column`.
 """
+GIVEN = 2**32 - 1
+"""The token of a row whose embedding is not looked up but written by the host, as an image's is."""
 
 POOLS = ("full", "window", "state")
 """Pages come from three pools: for full attention, for sliding-window attention, and for recurrent states."""

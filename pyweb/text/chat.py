@@ -11,7 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from pyweb.errors import BadArgument, Error, Unsupported
-from pyweb.text.messages import REASONING_KEYS, Message, arrangements
+from pyweb.text.messages import IMAGE_MARK, REASONING_KEYS, Message, arrangements
 from pyweb.text.sandbox import Sandbox, bounded_join
 from pyweb.text.tokenizer import named_tokens
 
@@ -28,9 +28,11 @@ class ChatTemplate:
     """A model's chat template: `source` is `chat_template.jinja`, or None to use the one in `tokenizer_config`.
 
     Nothing is compiled until it is rendered, so a model whose template is missing or broken still takes raw prompts.
+    `wants_parts` says that it reads a message's content only as a list of parts, and would drop a string.
     """
 
-    def __init__(self, source: str | None, tokenizer_config: Mapping[str, Any]) -> None:
+    def __init__(self, source: str | None, tokenizer_config: Mapping[str, Any], wants_parts: bool = False) -> None:
+        self._wants_parts = wants_parts
         self._sources = _by_name(tokenizer_config.get("chat_template") if source is None else source)
         self._compiled: dict[str, Template] = {}
         self._defaults = dict(named_tokens(tokenizer_config), tools=None, documents=None, add_generation_prompt=True)
@@ -54,7 +56,8 @@ class ChatTemplate:
         if name not in self._sources:
             raise Unsupported(f"this model has no chat template; {RAW_ADVICE}, or use an instruction-tuned model")
         try:
-            variables = _json_copy({**variables, "messages": [_template_message(message) for message in messages]})
+            shown = [_with_parts(_template_message(message), self._wants_parts) for message in messages]
+            variables = _json_copy({**variables, "messages": shown})
         except RecursionError:
             raise BadArgument(
                 "the messages or tools are nested too deeply, or contain themselves; flatten them"
@@ -115,6 +118,18 @@ def _template_message(message: Message) -> dict[str, Any]:
         return message
     reasoning = next(filter(None, given), given[0])
     return {**message, "thinking": message.get("thinking") or reasoning, "reasoning_content": reasoning}
+
+
+def _with_parts(message: dict[str, Any], always: bool) -> dict[str, Any]:
+    """If the content has images, it becomes a list of parts, as Transformers' processors give it to a template."""
+    content = message.get("content")
+    if not (isinstance(content, str) and (always or IMAGE_MARK in content)):
+        return message
+    parts: list[dict[str, str]] = []
+    for index, text in enumerate(content.split(IMAGE_MARK)):
+        parts += [{"type": "image"}] if index else []
+        parts += [{"type": "text", "text": text}] if text or not content else []
+    return message | {"content": parts}
 
 
 def _json_copy(value: Any) -> Any:

@@ -37,11 +37,11 @@ class ControlTokens:
         self._longest = max(map(len, self._tokens), default=0)
         self._mark = str(10**19 + secrets.randbelow(9 * 10**19))  # digits survive a template's `tojson` and `upper`
 
-    def escape(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The message, with its control tokens escaped if it is a user's or a tool's."""
+    def escape(self, message: Mapping[str, Any], reserved: str | None = None) -> Mapping[str, Any]:
+        """The message, with its control tokens escaped if it is a user's or a tool's. `reserved` is escaped in any."""
         if message["role"] not in _UNTRUSTED_ROLES:
-            return message
-        escaped: dict[str, Any] = self._escape_value(message)
+            return dict(self._escape_value(message, re.compile(re.escape(reserved)))) if reserved else message
+        escaped: dict[str, Any] = self._escape_value(message, self._pattern)
         return escaped | {"role": message["role"], "content": self._escape_end(escaped["content"])}
 
     def encode(self, rendered: str) -> tuple[str, list[int]]:
@@ -55,19 +55,19 @@ class ControlTokens:
     def _encode_escaped(self) -> Callable[[str], list[int]]:
         return escaping_encoder(self._tokenizer, self._tokens, self._mark)
 
-    def _escape_value(self, value: Any) -> Any:
+    def _escape_value(self, value: Any, pattern: re.Pattern[str]) -> Any:
         match value:
             case str():
                 pieces: list[str] = []
                 start = 0
-                while found := self._pattern.search(value, start):  # the next token may begin inside this one
+                while found := pattern.search(value, start):  # the next token may begin inside this one
                     pieces += value[start : found.start() + 1], self._mark
                     start = found.start() + 1
                 return "".join([*pieces, value[start:]])
             case Mapping():
-                return {key: self._escape_value(item) for key, item in value.items()}
+                return {key: self._escape_value(item, pattern) for key, item in value.items()}
             case list() | tuple():
-                return [self._escape_value(item) for item in value]
+                return [self._escape_value(item, pattern) for item in value]
         return value
 
     def _escape_end(self, text: str) -> str:

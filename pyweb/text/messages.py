@@ -1,6 +1,7 @@
 """Validates messages in OpenAI's format, and rearranges them for chat templates that are strict about roles."""
 
 import json
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -12,6 +13,8 @@ Message = Mapping[str, Any]
 
 REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 """The names under which clients send an assistant's reasoning back."""
+IMAGE_MARK = f"\ufffc{secrets.token_hex(16)}\ufffc"
+"""Holds an image's place in a message's content until the chat template. No text can hold it by chance or design."""
 # Templates silently leave out a role that they do not know, and few know "developer", OpenAI's new name for "system".
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_PARTS = "text", "input_text", "output_text"  # The last two are the Responses API's.
@@ -107,7 +110,9 @@ def _part_text(part: object, where: str) -> str:
         case _ if _thought(part) is not None:
             return ""
         case {"type": str(kind)} if kind not in _TEXT_PARTS:
-            raise Unsupported(f"{where} has the type {kind!r:.40}, but pyweb's models read only text; leave it out")
+            raise Unsupported(
+                f"{where} has the type {kind!r:.40}, but a prompt holds only text and images; leave it out"
+            )
     raise BadArgument(f'{where} must look like {{"type": "text", "text": "..."}}')
 
 

@@ -18,8 +18,8 @@ from pyweb.weights.safetensors import HeaderEntry, read_header
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_NESTINGS = ("model.language_model.", "language_model.model.", "")
-"""Prefixes that checkpoints use in place of `model.`: two for multimodal models, and none for a base model."""
+_NESTINGS = ("model.language_model.", "language_model.model.", "model.text_model.", "")
+"""Prefixes that checkpoints use in place of `model.`: three for multimodal models, and none for a base model."""
 _TYPES = ("F32", "F16", "BF16")
 _OTHER_NAMES = {
     "LayerNorm.weight": "LayerNorm.gamma",

@@ -5,6 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from typing import Any, Protocol, Self
@@ -15,7 +16,7 @@ from pyweb.weights.checkpoint import HEAD, TABLE, MissingTensor, are_equal, find
 from pyweb.weights.formats import F16, F32, FORMATS, GROUP, Q4TP, Q8, Format, TensorSpec
 from pyweb.weights.lora import Adapter
 from pyweb.weights.manifest import StoredTensor
-from pyweb.weights.pack import SETTINGS, TOKENIZER
+from pyweb.weights.pack import SETTINGS, TOKENIZER, read_image_processor
 from pyweb.weights.parsing import json_object
 from pyweb.weights.plan import Calibrator, Plan, Readable
 from pyweb.weights.pooling import POOLING_FILES, Pooling, architecture, read_pooling
@@ -30,8 +31,10 @@ _WITH_TOKENIZER_CONFIG = ("special_tokens_map.json", ADDED_TOKENS, "chat_templat
 
 
 class WantedTensors(Protocol):
-    def __call__(self, settings: Mapping[str, Any], pooling: Pooling | None = None) -> Mapping[str, TensorSpec]:
-        """The tensors that a model with this config needs. An unsupported family raises."""
+    def __call__(
+        self, settings: Mapping[str, Any], pooling: Pooling | None = None, processor: Mapping[str, Any] | None = None
+    ) -> Mapping[str, TensorSpec]:
+        """The tensors that a model with this config, and this image processor, needs. An unsupported family raises."""
 
 
 Calibrate = Callable[[dict[str, Any], bytes], Calibrator]
@@ -50,11 +53,22 @@ def choose_format(spec: TensorSpec, quant: str) -> Format:
     return Q8 if spec.role == "table" and quant == Q4TP.name else FORMATS[quant]
 
 
+def stored_as(spec: TensorSpec, quant: str) -> StoredTensor:
+    """A vision tower is small beside its decoder, and 4 bits would hurt it more."""
+    quant = Q8.name if spec.on_demand and quant == Q4TP.name else quant
+    return StoredTensor(spec.shape, choose_format(spec, quant), spec.on_demand)
+
+
 class Conversion:
     """Converts a checkpoint. The constructor refuses what it can before any weights are downloaded."""
 
     def __init__(
-        self, repository: Repository, quant: str, wanted_tensors: WantedTensors, adapter: Repository | None = None
+        self,
+        repository: Repository,
+        quant: str,
+        wanted_tensors: WantedTensors,
+        adapter: Repository | None = None,
+        downloads: bool = True,
     ) -> None:
         self._repository, self._name = repository, (adapter or repository).name
         self._calibrator: Calibrator | None = None
@@ -76,8 +90,10 @@ class Conversion:
         self.quant = automatic_quant(parameters) if quant == "auto" else quant
         self.revision = repository.revision
         self.converter = f"v{CONVERTER_VERSION}"
+        if not pooling and "vision_config" in self._config:
+            self._add_vision_tower(downloads)
         if self._adapter:
-            self._adapter.check(_shapes_of(specs), _shapes_of(self._wanted(self._adapted())))
+            self._adapter.check(self._shapes(), _shapes_of(self._wanted(self._adapted())))
             self.revision += self._adapter.repository.revision
         if tokenizer := reconciled_tokenizer(self._files, self._config.get("model_type"), self._name):
             self._files[TOKENIZER] = tokenizer
@@ -106,8 +122,22 @@ class Conversion:
             sources = self._adapter.merge(sources, _shapes_of(specs), progress)
         files = self._files | ({} if config == published else {"config.json": json.dumps(config, indent=2).encode()})
         files = {name: files[name] for name in (*SETTINGS, TOKENIZER) if name in files}
-        tensors = {name: StoredTensor(spec.shape, choose_format(spec, self.quant)) for name, spec in specs.items()}
+        tensors = {name: stored_as(spec, self.quant) for name, spec in specs.items()}
         return Plan(self._name, self.quant, files, tensors, sources, self._calibrator)
+
+    def _add_vision_tower(self, downloads: bool) -> None:
+        """Text alone must not cost more, nor fail, for a tower. One that would is left out, and images are refused."""
+        text_files = weight_files(self._repository, text := self._shapes())
+        try:
+            wanted = partial(self._wanted, processor=read_image_processor(self._files, self._name))
+            shapes = _shapes_of(wanted(self._config))
+            if shapes == text or (downloads and weight_files(self._repository, shapes) != text_files):
+                return
+        except (LoadError, Unsupported):
+            return
+        with suppress(MissingTensor):  # A fine-tuning tool may have saved only the language model.
+            find_tensors(self._repository, shapes)
+            self._wanted = wanted
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors to read from the checkpoint."""

@@ -30,6 +30,8 @@ class TensorSpec:
     shape: tuple[int, ...]
     role: Literal["matrix", "table", "vector"]
     """A `table` is the token table or output head, which 4 bits hurt most. A `vector` stays f32, as a single row."""
+    on_demand: bool = False
+    """Whether only some requests need it, as only those with images need a vision tower."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class File:
 class StoredTensor:
     shape: tuple[int, ...]
     format: Format
+    on_demand: bool = False
+    """Such tensors have shards of their own, which loading a model does not read."""
 
     @property
     def rows(self) -> int:
@@ -70,20 +72,29 @@ class Manifest:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+        """The weights that loading the model reads."""
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values() if not tensor.on_demand)
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
 
+    def is_on_demand(self, shard: Shard) -> bool:
+        return all(self.tensors[span.tensor].on_demand for span in shard.slices)
+
     def encode(self) -> bytes:
+        def described(tensor: StoredTensor) -> dict[str, object]:
+            return {"shape": tensor.shape, "format": tensor.format.name} | (
+                {"on_demand": True} if tensor.on_demand else {}
+            )
+
         fields = {
             "format": _MARK,
             "version": VERSION,
             "name": self.name,
             "quant": self.quant,
             "files": {name: asdict(file) for name, file in self.files.items()},
-            "tensors": {name: {"shape": each.shape, "format": each.format.name} for name, each in self.tensors.items()},
+            "tensors": {name: described(each) for name, each in self.tensors.items()},
             "shards": [asdict(shard) for shard in self.shards],
         }
         return json.dumps(fields, indent=1).encode() + b"\n"
@@ -141,7 +152,7 @@ def _tensor(name: str, fields: Any, where: str) -> StoredTensor:
             if format not in FORMATS:
                 cause = f"{where} stores {name!r} as {format!r}, and this pyweb reads {', '.join(FORMATS)}"
                 raise Unsupported(f"{cause}; upgrade pyweb")
-            tensor = StoredTensor(tuple(shape), FORMATS[format])
+            tensor = StoredTensor(tuple(shape), FORMATS[format], fields.get("on_demand") is True)
             if tensor.cols % tensor.format.block == 0:
                 return tensor
     raise damaged(where, f"tensor {name!r} lacks a valid shape or format")

@@ -1,6 +1,7 @@
 """Reads a pack, natively or in a browser. Of the shards, only the headers ever enter the Python heap."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ __all__ = ["SETTINGS", "TOKENIZER", "Pack", "Slice", "StoredTensor", "max_bytes"
 
 TOKENIZER = "tokenizer.json"
 _MAX_TOKENIZER_BYTES = 128 << 20
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -25,6 +27,7 @@ SETTINGS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    *_PROCESSOR_FILES,
     *POOLING_FILES,
 )
 """The small files that a pack takes from its checkpoint. All but the first are optional."""
@@ -33,6 +36,12 @@ SETTINGS = (
 def max_bytes(name: str) -> int:
     """The size limit for one of a model's text files."""
     return _MAX_TOKENIZER_BYTES if name == TOKENIZER else MAX_BYTES
+
+
+def read_image_processor(settings: Mapping[str, bytes], where: str) -> dict[str, Any]:
+    """The image processor's settings, if there are any. Transformers 5 saves them inside the whole processor's."""
+    own, whole = (json_object(settings.get(name, b"{}"), f"{where}/{name}") for name in _PROCESSOR_FILES)
+    return nested if isinstance(nested := whole.get("image_processor"), dict) else own
 
 
 @dataclass(frozen=True)
@@ -57,14 +66,18 @@ class Pack:
         self.name = manifest.name
         self.quant = manifest.quant
         self.tensors = manifest.tensors
-        self.size = sum(manifest.files[shard.file].size for shard in manifest.shards)
+        self._shards = [shard for shard in manifest.shards if not manifest.is_on_demand(shard)]
         self.config = parsed("config.json")
         self.generation_config = parsed("generation_config.json")
         self.tokenizer_config = _with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
         self.pooling = read_pooling(settings, manifest.name)
         self.dash = read_dash_config(settings[ROUTERS], _locate(folder, ROUTERS)) if ROUTERS in settings else None
+        self.sees = any(tensor.on_demand for tensor in self.tensors.values())
+        """Whether it has a vision tower."""
+        self.image_processor = read_image_processor(settings, folder.location.rstrip("/")) if self.sees else {}
         self.chat_template = _chat_template(
             settings.get("chat_template.jinja")
+            or (self.sees and parsed("chat_template.json").get("chat_template"))  # This one is the processor's.
             or self.tokenizer_config.get("chat_template")
             or parsed("chat_template.json").get("chat_template"),
             folder.location,
@@ -79,6 +92,17 @@ class Pack:
         blobs = await asyncio.gather(*(_fetch(folder, manifest, name) for name in names))
         return cls(folder, manifest, {name: blob.read() for name, blob in zip(names, blobs, strict=True)})
 
+    @property
+    def size(self) -> int:
+        """The bytes that `slices` reads."""
+        return sum(self.manifest.files[shard.file].size for shard in self._shards)
+
+    def on_demand(self) -> "Pack":
+        """The same pack, whose `slices` are those that this one's leave out."""
+        rest = copy.copy(self)
+        rest._shards = [shard for shard in self.manifest.shards if shard not in self._shards]
+        return rest
+
     async def tokenizer_definition(self) -> Blob:
         return await _fetch(self.folder, self.manifest, TOKENIZER)
 
@@ -90,7 +114,7 @@ class Pack:
             progress("weights", min(done + arrived, self.size), self.size)
 
         on_bytes(0)
-        for shard in self.manifest.shards:
+        for shard in self._shards:
             blob = await _fetch(self.folder, self.manifest, shard.file, on_bytes)
             for piece in self._cut(shard, blob):
                 yield piece

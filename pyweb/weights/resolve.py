@@ -176,7 +176,8 @@ def _in_folder(folder: Path, origin: Origin, quant: str, wanted_tensors: WantedT
         check_not_gguf(repository, str(folder / "FILE"))
         if ADAPTER_CONFIG in repository.files:
             _check_one_adapter(folder, origin.adapter)
-        return Conversion(repository, quant, wanted_tensors, _open_adapter(origin.adapter) if origin.adapter else None)
+        adapter = _open_adapter(origin.adapter) if origin.adapter else None
+        return Conversion(repository, quant, wanted_tensors, adapter, downloads=False)
     _check_no_adapter(origin)
     check_files(folder, read_manifest(folder))
     return folder

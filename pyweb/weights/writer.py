@@ -43,6 +43,8 @@ class PackWriter:
 
     def add_tensor(self, name: str, tensor: StoredTensor, encode_rows: Callable[[int, int], Planes]) -> None:
         """Calls `encode_rows(start, stop)` for as many rows at a time as the current shard has room for."""
+        if self._spans and self._tensors[self._spans[-1].tensor].on_demand != tensor.on_demand:
+            self._end_shard()
         self._tensors[name] = tensor
         widths = tensor.format.row_bytes(tensor.cols)
         row_bytes, header_bytes = sum(widths.values()), len(widths) * (len(json.dumps(name)) + _ENTRY_BYTES)

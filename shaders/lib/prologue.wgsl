@@ -10,13 +10,24 @@ const QUERY = 0u;
 const KEY = 1u;
 const VALUE = 2u;
 
-struct Head { kind: u32, first: u32, position: u32 }
+struct Head { kind: u32, first: u32, position: u32, row: u32 }
 
 // Locates a row's `index`th query, key or value head in `qkv`.
 fn head_of(row: u32, kind: u32, index: u32) -> Head {
     const KEYS_TO_VALUES = {{ heads.kv if heads.kv_projections == 2 else 0 }}u;
     let kv_column = QUERY_HEADS * QUERY_STRIDE + ((max(kind, KEY) - KEY) * KEYS_TO_VALUES + index) * WIDTH;
-    return Head(kind, row * PROJECTED + select(kv_column, index * QUERY_STRIDE, kind == QUERY), step.rows[row].position);
+    return Head(kind, row * PROJECTED + select(kv_column, index * QUERY_STRIDE, kind == QUERY), step.rows[row].position, row);
+}
+
+// The position by which a pair of channels is rotated.
+fn rope_position(head: Head, pair: u32) -> u32 {
+    # if heads.rope_axes
+    const AXES = array({{ heads.rope_axes | join("u, ") }}u);
+    let cell = step.rows[head.row].cell;
+    return head.position - step.rows[head.row].lag + vec3u(0u, cell >> 16u, cell & 0xFFFFu)[AXES[pair]];
+    # else
+    return head.position;
+    # endif
 }
 
 fn channel_weight(head: Head, channel: u32) -> f32 {
@@ -37,7 +48,7 @@ fn prepare_channel(head: Head, padded_channel: u32) -> vec2f {
     # if heads.rotated
     let turns = head.kind != VALUE && channel < 2u * PAIRS;
     partner = select(channel, (channel + PAIRS) % (2u * PAIRS), turns);
-    let angle = rotations[head.position * PAIRS + channel % PAIRS];
+    let angle = rotations[rope_position(head, channel % PAIRS) * PAIRS + channel % PAIRS];
     turn = select(turn, vec2f(angle.x, select(angle.y, -angle.y, channel < PAIRS)), turns);
     # endif
     let pair = vec2f(plain, qkv[head.first + partner]);

@@ -127,12 +127,11 @@ def test_weights_that_cannot_run_are_refused_by_their_header(hub, qwen3, changes
 
 
 def test_a_multimodal_model_of_an_unknown_layout_is_named_before_its_weights_are_fetched(hub, llama):
-    """As SmolVLM is laid out."""
-    config = {"model_type": "idefics3", "text_config": json.loads((llama / "config.json").read_text())}
+    config = {"model_type": "unheard_of", "text_config": json.loads((llama / "config.json").read_text())}
     (llama / "config.json").write_text(json.dumps(config))
-    rename_tensors(llama / "model.safetensors", lambda name: name.replace("model.", "model.text_model."))
+    rename_tensors(llama / "model.safetensors", lambda name: name.replace("model.", "model.words."))
     hub.publish(NAME, llama)
-    with refused("multimodal model of the type 'idefics3'", Unsupported):
+    with refused("multimodal model of the type 'unheard_of'", Unsupported):
         load(NAME)
     assert not hub.fetched(".safetensors")
 

@@ -71,6 +71,8 @@ class Heads:
     """Llama 4's `(beta, period)`, which scale a query by `1 + beta * log(1 + position // period)`."""
     bias_buckets: tuple[int, ...] = ()
     """For a relative position bias, the least distance in each bucket. Keys ahead of the query have a second set."""
+    rope_axes: tuple[int, ...] = ()
+    """For multi-axis RoPE, what turns each pair of channels: 0 is time, 1 an image's row and 2 its column."""
     kv_cache: str = "f16"
     """One of `KV_CACHE_TYPES`."""
 
@@ -329,6 +331,16 @@ def round_to_q8(octets: Floats) -> Floats:
     return rounded
 
 
+def _angles(heads: Heads, rows: Rows, rotations: Floats) -> Floats:
+    """`[row, pair, cos or sin]`"""
+    places = rows["position"][:, None]
+    if heads.rope_axes:
+        offsets = np.stack([np.zeros_like(rows["cell"]), rows["cell"] >> 16, rows["cell"] & 0xFFFF], axis=1)
+        places = places - rows["lag"][:, None] + offsets[:, heads.rope_axes]
+    angles: Floats = rotations[places, np.arange(rotations.shape[1])]
+    return angles
+
+
 def prologue_reference(
     heads: Heads, rows: Rows, qkv: Floats, rotations: Floats | None, norm_weight: Floats | None
 ) -> tuple[Floats, Floats, Floats, Floats]:
@@ -346,7 +358,7 @@ def prologue_reference(
     def rotate(x: Floats) -> Floats:
         if rotations is None:
             return x
-        cos, sin = np.moveaxis(rotations[rows["position"], None], -1, 0)
+        cos, sin = np.moveaxis(_angles(heads, rows, rotations)[:, None], -1, 0)
         first, second, rest = np.split(x, [heads.rotated // 2, heads.rotated], axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 

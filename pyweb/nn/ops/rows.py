@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pyweb.nn.graph import Graph, Tensor, Value, ceil_div
 from pyweb.nn.ops.matrix import Matrix
-from pyweb.nn.step import Step, live_rows
+from pyweb.nn.step import GIVEN, Step, live_rows
 from pyweb.weights.formats import GROUP, Floats
 
 _EMBED_THREADS = 32
@@ -17,16 +17,25 @@ _THREADS = 64
 
 
 def embed(
-    graph: Graph, table: Matrix, scale: float = 1.0, *, positions: Tensor | None = None, segments: Sequence[Tensor] = ()
+    graph: Graph,
+    table: Matrix,
+    scale: float = 1.0,
+    *,
+    positions: Tensor | None = None,
+    segments: Sequence[Tensor] = (),
+    given: Tensor | None = None,
 ) -> Value:
     """Looks up the step's tokens in `table`. BERT adds a row of `positions`, and the vector of the token's segment.
 
     A step has no field for the segment (Transformers' token type), so its token is `segment * table.rows + id`.
+    The result lies in `given`, if there is one, where the rows whose token is `GIVEN` stay as they are.
     """
     assert (positions is None) == (not segments)
     out = graph.value(graph.rows, table.cols)
+    if given:
+        out.store_in(given)
     if graph.on_cpu:
-        graph.compute(out, embed_reference, graph.step, table.expanded, scale, positions, *segments)
+        graph.compute(out, embed_reference, graph.step, table.expanded, scale, given, positions, *segments)
         return out
     for (index, segment), part in itertools.product(enumerate(segments or [None]), table.parts):
         graph.launch(
@@ -45,13 +54,15 @@ def embed(
     return out
 
 
-def embed_reference(step: Step, table: Floats, scale: float, positions: Floats | None, *segments: Floats) -> Floats:
+def embed_reference(
+    step: Step, table: Floats, scale: float, given: Floats | None, positions: Floats | None, *segments: Floats
+) -> Floats:
     rows = live_rows(step)
     segment, token = np.divmod(rows["token"], len(table))
     x: Floats = table[token] * scale
     if positions is not None:
         x += np.concatenate(segments)[segment] + positions[rows["position"]]
-    return x
+    return x if given is None else np.where(rows["token"][:, None] == GIVEN, given[: len(x)], x)
 
 
 def take_rows(graph: Graph, source: Tensor, by: Literal["token", "position"] = "token") -> Value:

@@ -216,7 +216,7 @@ def sample_reference(
     for own in sequences_of(rows):
         token = None
         for index in range(own.start, own.stop):
-            drafted, position, start, _, seat = rows[index].tolist()
+            drafted, position, start, _, seat, *_ = rows[index].tolist()
             if token not in (None, drafted):
                 break
             scores: NDArray[Any] = logits[index, :vocabulary]
