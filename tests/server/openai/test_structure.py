@@ -64,7 +64,9 @@ def test_random_weights_keep_to_a_regex_or_to_vllms_constraints(api, constraint,
 )
 def test_without_strict_what_cannot_be_enforced_is_validated(api, loose):
     def answer(items):
-        with scripted(api, call_to("a", {"a": items}) if "tools" in loose else json.dumps({"a": items})):
+        written = call_to("a", {"a": items}) if "tools" in loose else json.dumps({"a": items})
+        # With one call allowed, the server must end the reply itself, so the model never does.
+        with scripted(api, written, *[threading.Event()] * ("parallel_tool_calls" in loose)):
             return api.chat(**loose)
 
     assert answer([1, 2]).status_code == 200
