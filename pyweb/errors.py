@@ -1,12 +1,16 @@
 """The errors that pyweb raises on purpose. A message is one line: `cause; way out`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 
 class Error(Exception):
     """The base class of pyweb's errors. The message is one line that gives the cause, then the way out."""
+
+    replies: Mapping[int, Any] = MappingProxyType({})
+    """If this error ended `generate_many`, each `Reply` that was finished by then, by its prompt's index."""
 
     # Set by `about`: the argument that is wrong, such as "top_p", or else the part of the model that
     # cannot serve the request ("context" or "chat_template").

@@ -98,7 +98,7 @@ class Model:
         """Answers many prompts together, each with the settings of `generate`, and returns the replies in order.
 
         Prompts are read only as there is room for them, so a generator may give any number. If one is refused, the
-        error gives its index, and the others are cancelled.
+        error gives its index, its `replies` holds those that were finished, by index, and the others are cancelled.
 
         Args:
             progress: Called with `"generate", done, total` as replies end. `total` is 0 if `prompts` has no length.

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
+from copy import copy
 
 from pyweb.engine.request import Prompt
 from pyweb.engine.settings import Settings
-from pyweb.errors import BadArgument, ContextOverflow, InvalidReply, Unsupported
+from pyweb.errors import BadArgument, ContextOverflow, Error, InvalidReply, Unsupported
 from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Progress, Reply
 
@@ -54,6 +55,13 @@ async def answer_all(
             await collect(WINDOW)
         while alive:
             await collect(1)
+    except Error as error:
+        if not replies:
+            raise
+        own = copy(error)  # A failed device gives the same error to every caller.
+        own.replies = dict(sorted(replies.items()))
+        own.add_note(f"The error's `replies` holds the {len(replies):,} that were finished.")
+        raise own.with_traceback(error.__traceback__) from error.__cause__
     finally:
         for task in alive:
             task.cancel()

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import pickle
 
 import pytest
 
@@ -63,6 +64,34 @@ async def test_a_bad_prompt_is_named_and_the_others_are_cancelled(last, error, m
             await model.generate_many(itertools.chain("abc", last, itertools.repeat("d")), logit_bias={2: -100})
         assert not model._engine.scheduler.running and not model._engine.scheduler.waiting
         assert len(await model.generate_many(["a"], **SHORT)) == 1
+
+
+async def test_an_error_keeps_the_replies_that_were_finished():
+    prompts, reports = [*("~" * (number % 7 + 1) for number in range(WINDOW + 5)), "sky " * 300], []
+    async with await load() as model:
+        with pytest.raises(pyweb.ContextOverflow, match=r"`replies` holds the \d+") as caught:
+            await model.generate_many(prompts, lambda *report: reports.append(report), **SHORT)
+        alone = {prompt: (await model.generate(prompt, **SHORT)).token_ids for prompt in prompts[:7]}
+    kept = pickle.loads(pickle.dumps(caught.value)).replies
+    assert len(kept) >= reports[-1][1] > 5
+    assert all(reply.token_ids == alone[prompts[index]] for index, reply in kept.items())
+
+
+async def test_calls_that_share_a_failure_keep_their_own_replies():
+    lost = pyweb.DeviceError("the GPU is lost")
+
+    async def kept(prompt):
+        def fail(stage, done, total):
+            if done:
+                raise lost
+
+        with pytest.raises(pyweb.DeviceError) as caught:
+            await model.generate_many([prompt], fail, **SHORT)
+        return caught.value
+
+    async with await load() as model:
+        for prompt, error in [(prompt, await kept(prompt)) for prompt in ("~", "~~~")]:
+            assert error.replies[0].usage.prompt_tokens == model.count_tokens(prompt)
 
 
 async def test_cancelling_it_cancels_every_request():
