@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import sys
 import tempfile
@@ -9,8 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
+# Other settings of these families could name a cluster, or a place to send events to.
+for name in [name for name in os.environ if name.startswith(("RAY_", "OTEL_", "TPU_"))]:
+    del os.environ[name]
 # Ray reads these as it is imported. The second keeps it to the loopback address, on Linux too.
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # Or Ray would leave one in the home folder.
 
 import ray
 from ray._private.node import Node
@@ -36,7 +41,13 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
     # Even with no dashboard and no usage statistics, the dashboard's process would ask the clouds' metadata addresses.
     with patch.object(Node, "start_api_server"):
         ray.init(
-            "local", num_cpus=3, num_gpus=0, object_store_memory=80 << 20, include_dashboard=False, _temp_dir=folder
+            "local",
+            num_cpus=3,
+            num_gpus=0,
+            resources={"TPU": 0},  # If Ray found one, it would ask Google's metadata address about it.
+            object_store_memory=80 << 20,
+            include_dashboard=False,
+            _temp_dir=folder,
         )
     try:
         with patch("pyweb.bulk.ray.Predictor", Mortal):
