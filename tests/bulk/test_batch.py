@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import subprocess
 import threading
 
@@ -22,7 +23,7 @@ from tests.cli import in_process
 from tests.cli.support import command, error_in
 from tests.server.openai.support import PATIENCE, strictly, until
 from tests.support import DATA, ROOT, TINY
-from tests.text.properties import examples
+from tests.text.properties import EFFORT, examples
 
 FLAGS = "--device", "cpu", "--quant", "f16"
 LLAMA = "--model", TINY / "llama"
@@ -147,6 +148,21 @@ def test_any_saved_form_reads_the_same_and_any_cut_resumes(tmp_path_factory, tex
         done = len(list(recorded(output, iter(lines))))
     assert done == cut.count(b"\n")
     assert files.output.read_bytes() + b"".join(line.answered("{}") for line in lines[done:]) == whole
+
+
+def test_a_damaged_line_gets_one_record_and_is_never_a_failure_of_the_job(files):
+    rng, lines = random.Random(0), [request("whole").encode()]
+    pieces = [b"", b"[" * 5000, b"9" * 5000, rb"\ud800", b"1e999", b"null", b"\xef\xbb\xbf"]
+    pieces += (bytes([byte]) for byte in b'"\\{}[],:-0\0\x1c\x85\xff')
+    for _ in range(200 * EFFORT):
+        line = bytearray(lines[0])
+        for start in rng.sample(range(len(line)), rng.randint(1, 2)):
+            line[start : start + rng.choice([0, 1, 5])] = rng.choice(pieces)
+        lines.append(bytes(line))
+    files.write(*lines)
+    assert files.run(*LLAMA).returncode == 0
+    statuses = [record["response"]["status_code"] for record in files.records()]
+    assert len(statuses) == len(lines) and {200, 400} <= set(statuses) <= {200, 400, 404}
 
 
 @pytest.mark.parametrize("other", ["notes", "notes\n", "\n", "edited", "shorter", "itself"])
