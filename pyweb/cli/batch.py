@@ -45,6 +45,11 @@ def batch(
             raise BadArgument(f"{path} is not a regular file, which a job needs in order to resume; name one")
     if not (total := sum(1 for _ in read_requests(requests))):
         raise BadArgument(f"{requests} has no requests; give one on each line")
+    if not any(line.peek("url") for line in read_requests(requests)):
+        raise BadArgument(
+            f"no line of {requests} is a JSON object with a url; "
+            "give one whole request on each line, in OpenAI's batch format, with no array around them"
+        )
     named = (line.peek("body", "model") for line in read_requests(requests))
     sources = models or ([adapter] if adapter else [*itertools.islice(filter(None, named), 1)])
     if not sources:

@@ -183,7 +183,8 @@ def test_a_file_that_is_not_this_jobs_output_is_left_alone(files, other):
     ("content", "cause"),
     [
         (b" \n", "no requests"),
-        (b"[]", "--model"),
+        (request("a", model=None), "--model"),
+        *((json.dumps([json.loads(request("a"))], indent=indent), "no array") for indent in (None, 2)),
         (request("a").encode("utf-16-le"), "save it as UTF-8"),
         (request("a").encode("utf-16")[:-1], "not whole UTF-16"),
         (None, "cannot read"),
@@ -196,10 +197,10 @@ def test_an_input_that_cannot_work_writes_nothing(files, content, cause):
 
 
 def test_a_second_run_a_folder_and_a_job_with_no_answer_are_errors(files):
-    files.write("[]")
+    files.write(request("a", "/v1/images"), "[]")
     with locked(files.output, None):
         assert "another run" in error_in(files.run(*LLAMA))
-    assert "every request was refused, as in line 1: the body is JSON but not an object" in error_in(files.run(*LLAMA))
+    assert "every request was refused, as in line 2: the body is JSON but not an object" in error_in(files.run(*LLAMA))
     files.output = files.output.parent
     assert "not a regular file" in error_in(files.run(*LLAMA))
 
