@@ -1,5 +1,6 @@
 """Runs the example on standard input on a Ray of this machine, kills one of its workers, and saves its `rows`."""
 
+# ruff: noqa: E402
 import json
 import os
 import secrets

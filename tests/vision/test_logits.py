@@ -1,6 +1,5 @@
 """Models that see, against Transformers."""
 
-
 import pytest
 
 import pyweb
