@@ -181,6 +181,7 @@ class Trial:
 
     async def run(self, model: Model) -> dict[str, Any]:
         self.check_context(model)
+        await model._engine.tune()
         midway = self.depth + _fed(self.streams) - 1 + self.tokens // 2
         kernels = {"profile": await profile(model, midway, streams=self.streams)} if self.by_kernel else {}
         figures = await measure(model, self.prompt_tokens, self.tokens, self.depth, self.runs, streams=self.streams)

@@ -59,6 +59,7 @@ async def load(
     context: int | None = None,
     attention: str = "dense",
     kv_cache: str = "f16",
+    exact: bool = False,
     kv_cache_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
@@ -74,11 +75,14 @@ async def load(
         context: The most tokens in a prompt and its answer. The default is the model's own limit, up to 8,192.
         attention: "dense", or "dash" for sparse attention with the pack's routers.
         kv_cache: "f16", or "q8" to round the keys and values further, so that they take half the GPU memory.
+        exact: Never round activations. Otherwise a GPU that gains by it rounds them for prompts and large batches,
+            where the weights are quantized.
         kv_cache_tokens: The most tokens that the KV cache holds, over all requests. The default, and the least, is
             one full context. More lets more long requests run at once, and keeps more conversations cached.
         progress: Called with `stage, done, total` while the model loads.
     """
     context = check_options(context, attention, device, kv_cache)
+    _check_choice("exact", exact, False, True)
     budget = 0 if kv_cache_tokens is None else whole_number("kv_cache_tokens", kv_cache_tokens, least=1)
     own_progress = checked_progress(progress)
     tell_listeners = partial(_tell_listeners, str(source or adapter))
@@ -98,7 +102,7 @@ async def load(
         opened, parts = await opening, await reading
         if device == "auto" and opened.capabilities.kind == "cpu":
             _LOG.warning("No GPU found, so the model runs on the CPU; for speed, %s.", host.DRIVER_ADVICE)
-        model = await _start(parts, opened, report)
+        model = await _start(parts, opened, report, exact)
         model._engine.start_warm_up(default_sampling(parts.pack.generation_config))
         return model
     except BaseException:
@@ -169,19 +173,19 @@ async def open_tokenizer(pack: Pack) -> Tokenizer:
     return Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition(), pack.folder.location))
 
 
-def _check_choice(name: str, value: object, *choices: str) -> None:
+def _check_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
-        raise BadArgument(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+        raise BadArgument(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r:.60}")
 
 
 async def _parts(pack: Pack, context: int | None, attention: str, kv_cache: str, kv_cache_tokens: int) -> _Parts:
     return _Parts(pack, *build_network(pack, context, attention, kv_cache, kv_cache_tokens), await open_tokenizer(pack))
 
 
-async def _start(parts: _Parts, device: Device, progress: Progress) -> Model:
+async def _start(parts: _Parts, device: Device, progress: Progress, exact: bool = False) -> Model:
     pack, network, blueprint, tokenizer = parts
     try:
-        engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress)
+        engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress, exact)
     except BaseException:
         await host.stop_downloads(pack.folder)
         raise

@@ -53,6 +53,7 @@ def load(
     context: int | None = None,
     attention: str = "dense",
     kv_cache: str = "f16",
+    exact: bool = False,
     kv_cache_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> "Model":
@@ -66,6 +67,7 @@ def load(
             context=context,
             attention=attention,
             kv_cache=kv_cache,
+            exact=exact,
             kv_cache_tokens=kv_cache_tokens,
             progress=progress,
         )

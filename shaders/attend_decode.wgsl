@@ -1,7 +1,8 @@
 // Flash-decoding. A workgroup takes one row, one chunk of its positions, and query heads that share a KV head. Each team
 // reads its own positions, four at a time, and keeps an online softmax in registers. The prologue is folded in, for
 // decoding, drafts and short prompts. With DASH every row reads different blocks, so its prompts run here too, after a
-// separate prologue.
+// separate prologue. A short context is bound by latency, so there the kernel `prefetches`: it loads each turn's keys
+// and values during the turn before, and the first turn's during the prologue.
 # import "lib/teams.wgsl" as team
 # if folded
 # set reads_qkv = true
@@ -28,17 +29,29 @@ const TOGETHER = {{ together }}u;
 const PADDED_OCTETS = OWN_OCTETS * LANES;
 
 // This array first passes the queries to all teams, and at the end gathers the teams' results.
-var<workgroup> exchange: array<Octet, max(TEAMS, TOGETHER) * PADDED_OCTETS>;
+// It holds quads, since Safari may not compile an array of matrices here.
+var<workgroup> exchange: array<vec4f, max(TEAMS, TOGETHER) * PADDED_OCTETS * 2u>;
 var<workgroup> softmaxes: array<vec2f, TEAMS>;
+# if prefetches
+// The row's own key and value, which are not in the cache yet when their slot is fetched.
+var<workgroup> newest_octets: array<PackedOctet, 2u * PADDED_OCTETS>;
+# endif
+
+fn share(head: u32, octet: u32, value: Octet) {
+    exchange[head * 2u * PADDED_OCTETS + octet] = value[0];
+    exchange[(head * 2u + 1u) * PADDED_OCTETS + octet] = value[1];
+}
+
+fn shared_quad(head: u32, octet: u32, half: u32) -> vec4f { return exchange[(head * 2u + half) * PADDED_OCTETS + octet]; }
 
 # if folded and not heads.appends
 // The cache is an earlier layer's, so a workgroup only prepares its queries.
 fn prologue(row: u32, first_head: u32, kv_head: u32, slots: vec2u, thread: u32) {
     for (var first_job = 0u; first_job < TOGETHER; first_job += TEAMS) {
         let job = first_job + thread / LANES;
-        var octets = prepare_head(head_of(row, QUERY, first_head + min(job, TOGETHER - 1u)), thread);
+        var octets = prepare_head(head_of(row, QUERY, first_head + min(job, TOGETHER - 1u)), job < TOGETHER, thread);
         for (var i = 0u; i < OWN_OCTETS; i++) {
-            if job < TOGETHER { exchange[job * PADDED_OCTETS + i * LANES + thread % LANES] = octets[i]; }
+            if job < TOGETHER { share(job, i * LANES + thread % LANES, octets[i]); }
         }
     }
     workgroupBarrier();
@@ -58,35 +71,49 @@ fn prologue(row: u32, first_head: u32, kv_head: u32, slots: vec2u, thread: u32) 
         let store = clamp(job, TOGETHER, jobs - 1u) - TOGETHER;
         let kind = select(KEY + store % 2u, QUERY, job < TOGETHER);
         let slot = newest - store / 2u;
-        var octets = prepare_head(head_of(row - store / 2u, kind, select(FIRST_KV_HEAD + kv_head, first_head + job, kind == QUERY)), thread);
+        var octets = prepare_head(head_of(row - store / 2u, kind, select(FIRST_KV_HEAD + kv_head, first_head + job, kind == QUERY)), job < jobs, thread);
         for (var i = 0u; i < OWN_OCTETS; i++) {
             let octet = i * LANES + thread % LANES;
             if kind == QUERY {
-                exchange[job * PADDED_OCTETS + octet] = octets[i];
+                share(job, octet, octets[i]);
             } else if slots.x <= slot && slot < slots.y && job < jobs && octet < OCTETS {
-                cache[key_index(kv_head, slot) + (kind - KEY) * VALUES + octet] = pack_octet(octets[i]);
+                let bits = pack_octet(octets[i]);
+                cache[key_index(kv_head, slot) + (kind - KEY) * VALUES + octet] = bits;
+                {{ "newest_octets[(kind - KEY) * PADDED_OCTETS + octet] = bits;" if prefetches }}
             }
         }
     }
-    storageBarrier();
+    {{ "storageBarrier();" if not prefetches }}
     workgroupBarrier();
 }
 # endif
 
-fn team_result(team: u32, quad: u32) -> Partial {
-    return Partial(softmaxes[team].x, softmaxes[team].y, exchange[team * PADDED_OCTETS + quad / 2u][quad % 2u]);
-}
-
 fn merge_teams(row: u32, head: u32, chunk: u32, thread: u32) {
     for (var quad = thread; quad < QUADS; quad += THREADS) {
         var result = Partial(UNSEEN, 0.0, vec4f());
-        for (var first = 0u; first < TEAMS; first += 4u) {
-            # for i in range([teams.count, 4] | min)
-            result = combine(result, team_result(first + {{ i }}u, quad));
-            # endfor
+        for (var team = 0u; team < TEAMS; team++) { result.largest = max(result.largest, softmaxes[team].x); }
+        for (var team = 0u; team < TEAMS; team++) {
+            let weight = exp(softmaxes[team].x - result.largest);
+            result.total += weight * softmaxes[team].y;
+            result.values += weight * shared_quad(team, quad / 2u, quad % 2u);
         }
         emit(row, head, chunk, quad, result);
     }
+}
+
+{# Loads the team's four keys and values that begin at `rows` in the cache. #}
+# macro fetch(declaration, rows)
+    # for i in own
+    {{ declaration }} at{{ i }} = {{ rows }} + min({{ i }}u * LANES + lane, OCTETS - 1u);
+    # for p in range(4)
+    {{ declaration }} stored_key{{ p }}_{{ i }} = cache[at{{ i }} + {{ p }}u * OCTETS];
+    {{ declaration }} stored_value{{ p }}_{{ i }} = cache[at{{ i }} + {{ p }}u * OCTETS + VALUES];
+    # endfor
+    # endfor
+# endmacro
+
+fn rows_at(kv_head: u32, slot: u32, first: u32, last: u32) -> u32 {
+    return key_index(kv_head, clamp(slot, first / 4u * 4u, last / 4u * 4u));
 }
 
 @compute @workgroup_size(THREADS)
@@ -111,6 +138,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let last = start + step.rows[row].visible - 1u;
     let span = chunk_slots(first, last + 1u, chunk, TEAMS * 4u);
     # endif
+    {{ fetch("var", "rows_at(kv_head, span.x + thread / LANES * 4u, first, last)") if prefetches }}
     # if folded and dash
     prologue(row, first_head, kv_head, vec2u(0u, select(0u, ~0u, span.x <= last && last < span.y)), thread);
     # elif folded
@@ -122,7 +150,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     var total{{ h }} = 0.0;
     # for i in own
     # if folded
-    let query{{ h }}_{{ i }} = exchange[{{ h }}u * PADDED_OCTETS + {{ i }}u * LANES + lane];
+    let query{{ h }}_{{ i }} = Octet({% for half in (0, 1) %}shared_quad({{ h }}u, {{ i }}u * LANES + lane, {{ half }}u), {% endfor %});
     # else
     let query{{ h }}_{{ i }} = f32({{ i }}u * LANES + lane < OCTETS)
         * queries[(row * QUERY_HEADS + first_head + {{ h }}u) * OCTETS + min({{ i }}u * LANES + lane, OCTETS - 1u)];
@@ -135,19 +163,27 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
         # if dash
         let four = four_at(row, stride + thread / LANES * 4u);
         let seen = four.seen;
-        let rows = key_index(kv_head, start + four.first);
+        {{ fetch("let", "key_index(kv_head, start + four.first)") }}
         # else
         let slots = stride + thread / LANES * 4u + vec4u(0u, 1u, 2u, 3u);
         let seen = (slots >= vec4u(first)) & (slots <= vec4u(last));
-        let rows = key_index(kv_head, clamp(slots.x, first / 4u * 4u, last / 4u * 4u));
+        {{ fetch("let", "rows_at(kv_head, slots.x, first, last)") if not prefetches }}
         # endif
         # for i in own
-        let octet{{ i }} = rows + min({{ i }}u * LANES + lane, OCTETS - 1u);
         # for p in range(4)
-        let key{{ p }}_{{ i }} = unpack_octet(cache[octet{{ i }} + {{ p }}u * OCTETS]);
-        let value{{ p }}_{{ i }} = unpack_octet(cache[octet{{ i }} + {{ p }}u * OCTETS + VALUES]);
+        # if prefetches
+        if slots[{{ p }}] == last {
+            stored_key{{ p }}_{{ i }} = newest_octets[min({{ i }}u * LANES + lane, OCTETS - 1u)];
+            stored_value{{ p }}_{{ i }} = newest_octets[min({{ i }}u * LANES + lane, OCTETS - 1u) + PADDED_OCTETS];
+        }
+        # endif
+        let key{{ p }}_{{ i }} = unpack_octet(stored_key{{ p }}_{{ i }});
+        let value{{ p }}_{{ i }} = unpack_octet(stored_value{{ p }}_{{ i }});
         # endfor
         # endfor
+        # if prefetches
+        if stride + TEAMS * 4u < span.y { {{ fetch("", "rows_at(kv_head, slots.x + TEAMS * 4u, first, last)") }} }
+        # endif
 
         # for h in range(together)
         {
@@ -178,7 +214,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     workgroupBarrier();
     if lane == 0u { softmaxes[thread / LANES] = vec2f(largest{{ h }}, total{{ h }}); }
     # for i in own
-    exchange[thread / LANES * PADDED_OCTETS + {{ i }}u * LANES + lane] = values{{ h }}_{{ i }};
+    share(thread / LANES, {{ i }}u * LANES + lane, values{{ h }}_{{ i }});
     # endfor
     workgroupBarrier();
     merge_teams(row, first_head + {{ h }}u, chunk, thread);

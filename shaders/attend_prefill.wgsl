@@ -6,6 +6,7 @@
 # include "lib/kv.wgsl"
 # include "lib/online_softmax.wgsl"
 # include "lib/position_bias.wgsl"
+# include "lib/runs.wgsl"
 {{ reads("queries", "array<Octet>") }}
 {{ reads("cache", "array<PackedOctet>") }}
 # set own = range((heads.octets + teams.lanes - 1) // teams.lanes)
@@ -15,20 +16,6 @@ const STRIDE = LANES * 4u;  // divides a page
 // A vec4f here and in main() has one component for each of the team's queries.
 var<workgroup> lane_largest: array<vec4f, THREADS>;
 var<workgroup> weights: array<vec4f, TEAMS * (STRIDE + 1u)>;
-
-// Sequences may lie far apart in the slots, so a tile reads one run of adjoining sequences at a time.
-// Returns the last row of the run that begins at `first`.
-fn end_of_run(first: u32, last: u32) -> u32 {
-    if step.rows[first].start == step.rows[last].start { return last; }
-    var row = first;
-    while row < last {
-        let own = step.rows[row];
-        let next = step.rows[row + 1u];
-        if next.start != own.start && next.start != own.start + own.visible { break; }
-        row++;
-    }
-    return row;
-}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {

@@ -3,22 +3,16 @@
 // once. A thread keeps a block of sums in registers, and fetches the next pass's operands while it computes this one's.
 // With too few tiles to occupy a GPU, each is split along the columns too, and matmul_merge adds the splits up.
 # import "lib/teams.wgsl" as team
+# import "lib/sums.wgsl" as sums
 # import "lib/weights.wgsl" as stored
 {{ team.declare(tile.teams, gpu) }}
 # include "lib/product.wgsl"
-# set sides = biases | length
-# set quads = tile.groups * 8
-# set input_turns = tile.tokens * quads // tile.teams.threads
+# include "lib/tile.wgsl"
+# set input_turns = tile.tokens * 8 // tile.teams.threads
 # set token_stride = tile.tokens // tile.own_tokens
 # set output_stride = tile.outputs // tile.own_outputs
 
-const TOKENS = {{ tile.tokens }}u;
-const OUTPUTS = {{ tile.outputs }}u;
-const SIDE_ROWS = OUTPUTS / {{ sides }}u;
-const PASS_GROUPS = {{ tile.groups }}u;
-const QUADS = PASS_GROUPS * 8u;
-const SPLITS = {{ tile.splits }}u;
-const SPLIT_GROUPS = (GROUPS + SPLITS * PASS_GROUPS - 1u) / (SPLITS * PASS_GROUPS) * PASS_GROUPS;
+const QUADS = 8u;  // in a pass, which is one group
 
 var<workgroup> inputs: array<vec4f, QUADS * TOKENS>;
 var<workgroup> weights: array<vec4f, QUADS * OUTPUTS>;
@@ -33,7 +27,7 @@ fn input_index(token: u32, quad: u32) -> u32 { return quad * TOKENS + (token ^ (
     # endfor
     # for w, source in segment.sources
     if staged_side == {{ loop.index0 }}u {
-        next_{{ w }} = {{ w }}_load(weight_row, min({{ group }} + staged_group, GROUPS - 1u));
+        next_{{ w }} = {{ w }}_load(weight_row, min({{ group }}, GROUPS - 1u));
     }
     # endfor
 # endmacro
@@ -60,27 +54,19 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
     let staged_token = thread / QUADS % (THREADS / QUADS);
     let staged_quad = thread % QUADS;
     let staged_output = thread % OUTPUTS;
-    let staged_group = thread / OUTPUTS % PASS_GROUPS;
-    let staged_side = select(2u, staged_output / SIDE_ROWS, thread < OUTPUTS * PASS_GROUPS);
+    let staged_side = select(2u, staged_output / SIDE_ROWS, thread < OUTPUTS);
     # for turn in range(input_turns)
     let input_row{{ turn }} = input_row(min(first_token + staged_token + {{ turn }}u * THREADS / QUADS, last_token));
     # endfor
     let weight_row = expert_row + min(block * SIDE_ROWS + staged_output % SIDE_ROWS, {{ segment.outputs - 1 }}u);
-    // Its part in the sums: every {{ token_stride }}th token and every {{ output_stride }}th output, from these on.
-    // Each 32 threads cover 8 outputs by 4 tokens in a zigzag, so that neighbours share the reads of both.
-    let own_output = ((thread & 1u) | ((thread >> 1u) & 6u)) + thread / 32u % {{ output_stride // 8 }}u * 8u;
-    let own_token = (((thread >> 1u) & 1u) | ((thread >> 3u) & 2u)) + thread / {{ output_stride * 4 }}u % {{ token_stride // 4 }}u * 4u;
-
-    # for t in range(tile.own_tokens)
-    {% for o in range(tile.own_outputs) %}var sum{{ t }}_{{ o }} = 0.0; {% endfor +%}
-    # endfor
+    {{ sums.declare(tile) }}
     {% for turn in range(input_turns) %}var next{{ turn }}: vec4f; {% endfor +%}
     # for w, source in segment.sources
     var next_{{ w }}: {{ w }}_Group;
     # endfor
     {{ fetch(segment, "split * SPLIT_GROUPS") }}
 
-    for (var group = split * SPLIT_GROUPS; group < min((split + 1u) * SPLIT_GROUPS, GROUPS); group += PASS_GROUPS) {
+    for (var group = split * SPLIT_GROUPS; group < min((split + 1u) * SPLIT_GROUPS, GROUPS); group++) {
         # for turn in range(input_turns)
         inputs[input_index(staged_token + {{ turn }}u * THREADS / QUADS, staged_quad)] = next{{ turn }};
         # endfor
@@ -88,31 +74,20 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
         if staged_side == {{ loop.index0 }}u {
             let terms = {{ w }}_terms(next_{{ w }});
             # for i in range(8)
-            weights[(staged_group * 8u + {{ i }}u) * OUTPUTS + staged_output] =
+            weights[{{ i }}u * OUTPUTS + staged_output] =
                 {{ stored.dequantized(weight_format(source.format), "next_" ~ w, "terms", i) }};
             # endfor
         }
         # endfor
         workgroupBarrier();
 
-        {{ fetch(segment, "group + PASS_GROUPS") }}
-        # for quad in range(quads)
+        {{ fetch(segment, "group + 1u") }}
+        # for quad in range(8)
         { {{ multiply(quad ~ "u") }} }
         # endfor
         workgroupBarrier();
     }
 
-    # set own_rows = tile.own_outputs // sides
-    # for t in range(tile.own_tokens)
-    # for o in range(own_rows)
-    {
-        let token = first_token + own_token + {{ t * token_stride }}u;
-        let row = block * SIDE_ROWS + own_output + {{ o * output_stride }}u;
-        if token <= last_token && row < {{ segment.outputs }}u {
-            finish(output_row(token) * SPLITS + split, {{ segment.column }}u + row, sum{{ t }}_{{ o }}, sum{{ t }}_{{ o + (sides - 1) * own_rows }});
-        }
-    }
-    # endfor
-    # endfor
+    {{ sums.finish(tile, segment) }}
 }
 # endfor

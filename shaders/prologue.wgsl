@@ -21,7 +21,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let member = job % JOBS;
     let kind = max(member + 1u, GROUP) - GROUP;
     let index = select(FIRST_KV_HEAD + kv_head, (FIRST_KV_HEAD + kv_head) * GROUP + member, kind == QUERY);
-    var octets = prepare_head(head_of(row, kind, index), thread);
+    var octets = prepare_head(head_of(row, kind, index), true, thread);
 
     if job >= KV_HEADS * JOBS { return; }
     let key = key_index(kv_head, step.rows[row].start + step.rows[row].position);

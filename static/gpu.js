@@ -3,6 +3,7 @@
 
 const SMALL_READ = 16 << 10;
 const SMALL_READS_AT_ONCE = 4;
+const MATRIX_FEATURES = ["shader-f16", "chromium-experimental-subgroup-matrix"];
 const RAISED_LIMITS = ["maxStorageBufferBindingSize", "maxBufferSize", "maxComputeWorkgroupStorageSize"];
 
 /** @param {boolean} features Whether to go beyond WebGPU's default limits and features. */
@@ -14,8 +15,10 @@ export async function openDevice(features) {
   const subgroups =
     features && adapter.features.has("subgroups") && navigator.gpu.wgslLanguageFeatures.has("subgroup_id");
   const timestamps = features && adapter.features.has("timestamp-query");
+  const matrixUnits = subgroups && hasMatrixUnits(adapter);
+  const wanted = [subgroups && "subgroups", timestamps && "timestamp-query", matrixUnits && MATRIX_FEATURES];
   const device = await adapter.requestDevice({
-    requiredFeatures: [subgroups && "subgroups", timestamps && "timestamp-query"].filter(Boolean),
+    requiredFeatures: wanted.filter(Boolean).flat(),
     requiredLimits: Object.fromEntries(features ? RAISED_LIMITS.map((name) => [name, adapter.limits[name]]) : []),
   });
   const { vendor, architecture, description, isFallbackAdapter, subgroupMinSize } = adapter.info;
@@ -24,10 +27,18 @@ export async function openDevice(features) {
     adapter: name,
     kind: isFallbackAdapter || /swiftshader|llvmpipe/i.test(name) ? "software" : "hardware",
     subgroup_size: subgroups ? subgroupMinSize : 0,
+    matrix_units: matrixUnits,
     timestamps,
     binding_bytes: Math.min(device.limits.maxStorageBufferBindingSize, device.limits.maxBufferSize),
     workgroup_bytes: device.limits.maxComputeWorkgroupStorageSize,
   });
+}
+
+function hasMatrixUnits({ features, info }) {
+  const fits = ({ componentType, resultComponentType, M, N, K }) =>
+    componentType === "f16" && resultComponentType === "f32" && M === 16 && N === 16 && K === 16;
+  const offered = MATRIX_FEATURES.every((name) => features.has(name));
+  return offered && info.subgroupMinSize === info.subgroupMaxSize && [...info.subgroupMatrixConfigs].some(fits);
 }
 
 function encodePass(encoder, programs, descriptor) {

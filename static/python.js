@@ -8,6 +8,7 @@ import { download, hash } from "./download.js";
  * @property {number | null} context
  * @property {"dense" | "dash"} attention
  * @property {"f16" | "q8"} kv_cache
+ * @property {boolean} exact
  * @property {Record<string, string>} files the SHA-256 of each file outside the packs, by its path
  * @property {Runtime} runtime
  * @property {{packages: Record<string, number>}} [application] a script, with the size of each package's file

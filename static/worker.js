@@ -13,8 +13,8 @@ async function start({ site, url }) {
   const page = self.pyodide.pyimport("pyweb.page.chat").Page((json) => postMessage(JSON.parse(json)));
   progress("python", 1, 1);
   self.onmessage = ({ data }) => page.obey(JSON.stringify(data));
-  const { context, attention, kv_cache } = site;
-  await page.obey(JSON.stringify({ type: "load", url, context, attention, kv_cache }));
+  const { context, attention, kv_cache, exact } = site;
+  await page.obey(JSON.stringify({ type: "load", url, context, attention, kv_cache, exact }));
 }
 
 self.onmessage = ({ data }) =>

@@ -27,6 +27,7 @@ def batch(
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     kv_cache_tokens: options.KvCacheTokensOption = None,
 ) -> None:
     """Answer a file of requests, and resume if stopped."""
@@ -69,7 +70,12 @@ def batch(
             packs += [asyncio.run(open_pack(source, quant, progress)) for source in sources[1:]]
             for source, pack in zip(sources, packs, strict=True):
                 runner.load(
-                    pack, device, *load_options(pack, packs, context, attention, kv_cache), progress, kv_cache_tokens
+                    pack,
+                    device,
+                    *load_options(pack, packs, context, attention, kv_cache),
+                    progress,
+                    kv_cache_tokens,
+                    exact,
                 )
                 runner.catalog.aliases[source] = pack.name
             file = stack.enter_context(output.open("ab"))

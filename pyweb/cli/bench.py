@@ -25,6 +25,7 @@ def bench(
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens already in the KV cache.")] = 0,
@@ -38,7 +39,7 @@ def bench(
     trial = Trial(prompt_tokens, tokens, depth, runs, profile, streams)
     if context is None and trial.context > DEFAULT_CONTEXT:
         context = trial.context
-    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache)
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache, exact)
 
     async def natively() -> dict[str, Any]:
         budget = max(trial.kv_cache_tokens, context or DEFAULT_CONTEXT) if streams > 1 else None
@@ -75,7 +76,7 @@ def _in_browser(trial: Trial, chosen: options.LoadOptions) -> dict[str, Any]:
 
     find_chromium()
     with progress_bars() as progress:
-        model, adapter, revision, quant, _, context, attention, kv_cache = chosen
+        model, adapter, revision, quant, _, context, attention, kv_cache, exact = chosen
         site = build_site(
             [model],
             quant,
@@ -85,6 +86,7 @@ def _in_browser(trial: Trial, chosen: options.LoadOptions) -> dict[str, Any]:
             adapter=adapter,
             revision=revision,
             kv_cache=kv_cache,
+            exact=exact,
         )
         app = create_app(site, ensure_runtime(progress))
     with open_in_chromium(app) as page:

@@ -23,6 +23,7 @@ def embed(
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     kind: Annotated[str, typer.Option(help="document or query: picks the model's own prompt.")] = "document",
     prefix: Annotated[str | None, typer.Option(help="Put this before each text, in place of that prompt.")] = None,
     truncate: Annotated[bool, typer.Option("--truncate", help="Cut texts that are too long for the model.")] = False,
@@ -31,7 +32,7 @@ def embed(
     """Print a vector for each line of text that is not blank."""
     prefix = prefix and as_typed(prefix, "--prefix")
     lines = read_lines(file)
-    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache)
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache, exact)
     with progress_bars() as progress, pyweb.sync.load(**chosen._asdict(), progress=progress) as loaded:
         progress("embed", 0, len(lines))  # The bar shows while the lines are checked, too.
         with naming_lines(lines):

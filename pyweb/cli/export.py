@@ -16,6 +16,7 @@ def export(
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     script: options.ScriptOption = None,
     page: options.PageOption = None,
     include: options.IncludeOption = None,
@@ -42,6 +43,7 @@ def export(
             adapter=adapter,
             revision=revision,
             kv_cache=kv_cache,
+            exact=exact,
         )
         size = write_site(site_files(site, ensure_runtime(progress)), out, progress)
     models = ", ".join(pack.name for pack in site.packs) or "no model"

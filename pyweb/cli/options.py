@@ -30,6 +30,7 @@ KvCacheOption = Annotated[str, typer.Option(help="f16, or q8 for a KV cache of h
 KvCacheTokensOption = Annotated[
     int | None, typer.Option(help="Most tokens in each native model's KV cache.", show_default="one context")
 ]
+ExactOption = Annotated[bool, typer.Option("--exact", help="Never round activations, though prompts run slower.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -44,6 +45,7 @@ class LoadOptions(NamedTuple):
     context: int | None
     attention: str
     kv_cache: str
+    exact: bool
 
 
 # `serve` and `export` describe a site with these.

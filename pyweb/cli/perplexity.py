@@ -29,6 +29,7 @@ def perplexity(
     context: Annotated[int | None, typer.Option(help="Tokens in each window.", show_default=str(_WINDOW))] = None,
     attention: options.AttentionOption = "dense",
     kv_cache: options.KvCacheOption = "f16",
+    exact: Annotated[bool, typer.Option(help="--no-exact lets the GPU round the tested model's activations.")] = True,
     max_tokens: Annotated[int | None, typer.Option(min=2, help="Read only this many tokens of the text.")] = None,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -38,7 +39,7 @@ def perplexity(
     async def evaluate() -> dict[str, Any]:
         async with AsyncExitStack() as stack:
             progress = stack.enter_context(progress_bars())
-            load = partial(pyweb.load, context=context, progress=progress)
+            load = partial(pyweb.load, context=context, exact=True, progress=progress)
             tested = await load(
                 model,
                 adapter=adapter,
@@ -47,8 +48,11 @@ def perplexity(
                 device=device,
                 attention=attention,
                 kv_cache=kv_cache,
+                exact=exact,
             )
             await stack.enter_async_context(tested)
+            if not exact:
+                await tested._engine.tune()  # A GPU that has not been timed rounds nothing.
             window, reference = min(context or _WINDOW, tested.info.context), None
             if against is not None:
                 try:

@@ -21,13 +21,14 @@ def rerank(
     device: options.DeviceOption = "auto",
     context: options.ContextOption = None,
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     top: Annotated[int | None, typer.Option(min=1, help="Print only this many lines.")] = None,
     truncate: Annotated[bool, typer.Option(help="Cut a pair that is too long for the model, or refuse it.")] = True,
     as_json: options.JsonOption = False,
 ) -> None:
     """Print the lines of a text with their scores for a query, the best first."""
     query, lines = as_typed(query, "the query"), read_lines(file)
-    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, "dense", kv_cache)
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, "dense", kv_cache, exact)
     with (
         progress_bars() as progress,
         pyweb.sync.load(**chosen._asdict(), progress=progress) as loaded,

@@ -33,6 +33,7 @@ def run(
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     thinking: Annotated[bool | None, typer.Option(help="Turn a reasoning model's thinking on or off.")] = None,
@@ -84,7 +85,7 @@ def run(
         enforce=enforce,
     )
     check_before_loading(settings)
-    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache)
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache, exact)
     with terminal.progress_bars() as progress:
         loaded = pyweb.sync.load(**chosen._asdict(), progress=progress)
     with loaded:

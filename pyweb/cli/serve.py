@@ -28,6 +28,7 @@ def serve(
     context: options.ContextOption = None,
     attention: options.AttentionOption = "dense",
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     script: options.ScriptOption = None,
     page: options.PageOption = None,
     includes: options.IncludeOption = None,
@@ -101,6 +102,7 @@ def serve(
             adapter,
             revision,
             kv_cache,
+            exact,
         )
         return dataclasses.replace(site, reloads=reload)
 
@@ -133,6 +135,7 @@ def serve(
                         *load_options(pack, site.packs, context, attention, kv_cache),
                         progress,
                         kv_cache_tokens,
+                        exact,
                     )
         if listener is None:
             for finding in check_site(app, site):

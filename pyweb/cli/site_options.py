@@ -30,6 +30,7 @@ def build_site(
     adapter: str | Path | None = None,
     revision: str | None = None,
     kv_cache: str = "f16",
+    exact: bool = False,
 ) -> Site:
     """Checks the flags and the developer's files before any download. With `api`, the models also run natively.
 
@@ -53,9 +54,14 @@ def build_site(
         served = list(open_packs([DEFAULT_MODEL]).values())
         if not api and all(pack.pooling for pack in served):  # Not an error: other sites may load these packs.
             notice("An embedding model or a reranker cannot chat; add a --model that can, or call it from a --script.")
-        return Site(served, context, attention=attention, kv_cache=kv_cache)
+        return Site(served, context, attention=attention, kv_cache=kv_cache, exact=exact)
 
-    given = {"context": context is not None, "attention": attention != "dense", "kv_cache": kv_cache != "f16"}
+    given = {
+        "context": context is not None,
+        "attention": attention != "dense",
+        "kv_cache": kv_cache != "f16",
+        "exact": exact,
+    }
     if not api and (name := next(filter(given.get, given), None)):
         raise BadArgument(f"--{name.replace('_', '-')} is for the chat; in a script, pass {name}= to pyweb.load")
     application = read_application(script, page, includes or (), packages or (), progress)

@@ -144,6 +144,6 @@ async def _logits(device: Device) -> tuple[Floats, Engine]:
     """The logits of a prefill and of one more token."""
     network, blueprint = models.build(_CONFIG)
     weights = _RandomWeights(blueprint.specs)
-    engine = await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress)
+    engine = await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress, exact=True)
     tokens = [*range(_PROMPT + 1)]
     return np.concatenate([await engine.logits(tokens[:-1], 8), await engine.logits(tokens, 1)]), engine

@@ -193,6 +193,7 @@ class Embedder:
             write(step.window_step.buffer, 0, step_bytes(rows))
 
     def _receive(self, sent: _Sent, data: Sequence[bytes]) -> None:
+        self._engine.has_answered = True
         if self._queue:
             self._engine.resize_steps(_rows(sent.shares), time.perf_counter() - sent.sent_at)
         ended, totals, counts = [], [], []

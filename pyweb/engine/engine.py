@@ -1,6 +1,7 @@
 """The engine: a network on a device, and the task that keeps its steps in flight while any request needs one."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pyweb.engine import tuner
 from pyweb.engine.block_manager import BlockManager, Pool
 from pyweb.engine.programs import Programs
 from pyweb.engine.runner import Pace, Runner
@@ -26,6 +28,7 @@ from pyweb.nn import ops
 from pyweb.nn.graph import Workspace, ceil_div
 from pyweb.nn.ops.sampler import Sampling, Stages
 from pyweb.nn.step import MAX_SEQUENCES, PAGE, USUAL_ROWS
+from pyweb.nn.tuning import Tuning
 from pyweb.results import Progress
 from pyweb.weights.formats import Floats
 
@@ -90,8 +93,8 @@ class _Sent(NamedTuple):
 
 
 class Engine:
-    def __init__(self, workspace: Workspace, programs: Programs, blueprint: Blueprint, pace: Pace) -> None:
-        self.workspace, self.programs, self.pace = workspace, programs, pace
+    def __init__(self, workspace: Workspace, programs: Programs, blueprint: Blueprint, pace: Pace, exact: bool) -> None:
+        self.workspace, self.programs, self.pace, self._exact = workspace, programs, pace, exact
         self.vocabulary = programs.vocabulary
         self.lock = EngineLock()
         kind = workspace.device.capabilities.kind
@@ -103,6 +106,8 @@ class Engine:
         self._received_at = 0.0
         self.warm_up: WarmUp | None = None
         self.vision: Vision | None = None
+        self.has_answered = False
+        self._tuning_lock = asyncio.Lock()
 
     @classmethod
     async def start(
@@ -113,11 +118,14 @@ class Engine:
         weights: Weights,
         vocabulary: int,
         progress: Progress,
+        exact: bool = False,
     ) -> "Engine":
         workspace = Workspace(device)
         try:
             await upload(workspace, blueprint, weights, progress)
             programs = Programs(workspace, network, blueprint, vocabulary)
+            if tuner.can_tune(device.capabilities) and (tuning := await tuner.recall(device.capabilities)):
+                programs.retune(tuning.exact() if exact else tuning)
             progress("compile", 0, 1)
             # Nearly every request needs these programs, so a device that cannot run them fails the load.
             if blueprint.embeds:
@@ -126,15 +134,31 @@ class Engine:
                 await programs.decode(rows=1, depth=1)
                 await programs.head(rows=1)
             progress("compile", 1, 1)
-            return cls(workspace, programs, blueprint, await Pace.measure(workspace))
+            return cls(workspace, programs, blueprint, await Pace.measure(workspace), exact)
         except BaseException:
             workspace.close()  # whoever catches the error may want the memory for a smaller model
             raise
 
     def start_warm_up(self, sampling: Sampling) -> None:
         """A software adapter has none, since it would compile on the cores that its user's other work needs."""
+
+        def idle_seconds() -> float:
+            """A GPU that has never been timed is timed beside its work, once the first results are out."""
+            return math.inf if self.has_answered and self._needs_tuning else self.lock.idle_seconds()
+
         if self.workspace.device.capabilities.kind == "hardware":
-            self.warm_up = WarmUp(self.programs.likely(Stages.of([sampling])), self.lock.idle_seconds)
+            self.warm_up = WarmUp(self.tune, self.programs.likely(Stages.of([sampling])), idle_seconds)
+
+    @property
+    def _needs_tuning(self) -> bool:
+        return self.workspace.tuning == Tuning() and tuner.can_tune(self.workspace.device.capabilities)
+
+    async def tune(self) -> None:
+        """Times the GPU unless that was done before, and records later programs for what it is fast at."""
+        async with self._tuning_lock:
+            if self._needs_tuning:
+                tuning = await tuner.tune(self.workspace.device)
+                self.programs.retune(tuning.exact() if self._exact else tuning)
 
     async def close(self) -> None:
         self.lock.closed = True
@@ -258,6 +282,7 @@ class Engine:
         elif not all(entry.samples for entry in batch.entries):  # A prompt has more steps to come.
             self.resize_steps(sum(len(entry.positions) for entry in batch.entries), now - sent_at)
         self._received_at = now
+        self.has_answered |= any(entry.samples or entry.sequence.logits is not None for entry in batch.entries)
         self.scheduler.finish(self._runner.results(batch, data))
 
 

@@ -14,7 +14,9 @@ from pyweb.nn import ops
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div, power_of_two
 from pyweb.nn.ops.propose import propose
 from pyweb.nn.ops.sampler import Sampler, Stages, sample
+from pyweb.nn.ops.tiles import SHORT_INT8
 from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, PAGE, PAGES_OFFSET, USUAL_ROWS, identity_pages, step_type
+from pyweb.nn.tuning import Tuning
 
 _SHORTEST_DEPTH = 256
 PRODUCTS_PER_SUBMIT = 25 * 10**9
@@ -114,6 +116,11 @@ class Programs:
         for seat, entries in enumerate(table):
             offset = PAGES_OFFSET + seat * self.seat_slots // PAGE * table.itemsize
             self._workspace.device.write(self.step.buffer, offset, entries.tobytes())
+
+    def retune(self, tuning: Tuning) -> None:
+        """Forgets the programs that have enough rows for the tuning to choose their products."""
+        self._workspace.tuning = tuning
+        self._recorded = {key: each for key, each in self._recorded.items() if each.graph.rows < SHORT_INT8.tokens}
 
     def forget(self) -> None:
         self._recorded.clear()

@@ -12,11 +12,16 @@ _IDLE_SECONDS = 0.2
 
 
 class WarmUp:
-    """Takes one shader at a time, because in Firefox a request's steps wait for every compilation that has begun."""
+    """Takes one shader at a time, because in Firefox a request's steps wait for every compilation that has begun.
 
-    def __init__(self, programs: Iterator[Recorded], idle_seconds: Callable[[], float]) -> None:
+    `first` runs before any program is recorded.
+    """
+
+    def __init__(
+        self, first: Callable[[], Awaitable[None]], programs: Iterator[Recorded], idle_seconds: Callable[[], float]
+    ) -> None:
         self._idle_seconds = idle_seconds
-        self._work = self._small_jobs(programs)
+        self._work = self._small_jobs(first, programs)
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
         self.finished = False
@@ -47,7 +52,8 @@ class WarmUp:
         self.finished = True
 
     @staticmethod
-    def _small_jobs(programs: Iterator[Recorded]) -> Iterator[Awaitable[None]]:
+    def _small_jobs(first: Callable[[], Awaitable[None]], programs: Iterator[Recorded]) -> Iterator[Awaitable[None]]:
+        yield first()
         for recorded in programs:
             yield asyncio.sleep(0)  # Recording it held up the event loop.
             while shaders := recorded.workspace.uncompiled(recorded.graph.launches):

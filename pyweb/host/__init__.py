@@ -57,6 +57,29 @@ def storage_folder() -> Path:
     return script_storage()
 
 
+async def remember(key: str, text: str) -> None:
+    """Keeps a small result that can be worked out again. So where there is no room for it, it is not kept."""
+    if IN_BROWSER:
+        from pyweb.host.browser.scripts import import_script
+
+        await (await import_script("notes.js")).remember(key, text)
+    else:
+        from pyweb.host.native.files import write_note
+
+        write_note(key, text)
+
+
+async def recall(key: str) -> str:
+    """What `remember` kept, or an empty text."""
+    if IN_BROWSER:
+        from pyweb.host.browser.scripts import import_script
+
+        return str(await (await import_script("notes.js")).recall(key))
+    from pyweb.host.native.files import read_note
+
+    return read_note(key)
+
+
 async def open_tokenizer(definition: Blob, pack_location: str = "") -> TokenizerBinding:
     """Loads a `tokenizer.json`. A browser may need the library from the site where its pack is."""
     if IN_BROWSER:

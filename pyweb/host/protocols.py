@@ -104,6 +104,8 @@ class Capabilities:
     """wgpu-py's naga departs from standard WGSL in how features are enabled."""
     subgroup_size: int = 0
     """The narrowest subgroup that any pipeline may get; 0 without subgroups."""
+    matrix_units: bool = False
+    """Whether subgroups of one fixed width multiply 16 by 16 matrices of f16 into f32, as Chromium's draft has it."""
     timestamps: bool = False
     binding_bytes: int = 128 << 20
     workgroup_bytes: int = 16 << 10

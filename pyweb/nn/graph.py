@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 from pyweb.errors import Unsupported
 from pyweb.host.protocols import WORKGROUPS_PER_DIMENSION, Blob, Buffer, Device, Dispatch, Pipeline, Program
 from pyweb.nn import wgsl
+from pyweb.nn.tuning import Tuning
 
 
 def ceil_div(amount: int, unit: int) -> int:
@@ -87,6 +88,7 @@ class Workspace:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.tuning = Tuning()
         self.moves = 0
         """Counts the tensors that got a new buffer. A program that was linked before a move must be linked again."""
         self._tensors: set[Tensor] = set()
@@ -224,7 +226,7 @@ class Graph:
         self.strided_steps: Mapping[int, Tensor] = {}
         """In an encoder's stage, the step for each factor by which `stride` may have thinned its rows."""
         self.strided = 1
-        self.gpu = workspace.device.capabilities
+        self.gpu, self.tuning = workspace.device.capabilities, workspace.tuning
         self.on_cpu = self.gpu.kind == "cpu"
         self.launches: list[Launch] = []
         self._calls: list[_Call] = []

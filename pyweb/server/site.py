@@ -42,6 +42,7 @@ class Site:
     """Other names by which the script loads the packs, such as `./model`."""
     attention: str = "dense"
     kv_cache: str = "f16"
+    exact: bool = False
     reloads: bool = False
     """Whether an open page reloads itself when the server has another version of the site."""
 
@@ -55,6 +56,7 @@ def site_files(site: Site, runtime: Path) -> Files:
         "context": site.context,
         "attention": site.attention,
         "kv_cache": site.kv_cache,
+        "exact": site.exact,
         "runtime": add_runtime(files, runtime),
     }
     if site.application:

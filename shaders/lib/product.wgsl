@@ -12,7 +12,12 @@ const GROUPS = {{ (cols + GROUP - 1) // GROUP }}u;
 {{ weights.bind(w, source, reads, weight_format) }}
 # endfor
 # endfor
+# if tile.bits == 32
 {{ quads.reader("x", cols, reads) }}
+# else
+{{ reads("x", "array<vec4u>") }}
+{{ reads("x_scales", "array<vec4f>") }}
+# endif
 # if eps is not none
 {{ quads.reader("norm_weight", cols, reads) }}
 

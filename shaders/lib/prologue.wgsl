@@ -62,11 +62,12 @@ fn prepare_channel(head: Head, padded_channel: u32) -> vec2f {
     return select(vec2f(), vec2f(value, term * term), padded_channel < WIDTH);
 }
 
-// The lane's octets of the head; a query is also scaled for its scores. Every thread of the workgroup must call this.
-fn prepare_head(head: Head, thread: u32) -> array<Octet, OWN_OCTETS> {
-    var octets: array<Octet, OWN_OCTETS>;
+// The lane's octets of the head; a query is also scaled for its scores. Every thread of the workgroup must call this,
+// even if its team has no head that is `wanted`.
+fn prepare_head(head: Head, wanted: bool, thread: u32) -> array<Octet, OWN_OCTETS> {
+    var octets = array<Octet, OWN_OCTETS>();
     var squares = 0.0;
-    for (var i = 0u; i < OWN_OCTETS; i++) {
+    for (var i = 0u; wanted && i < OWN_OCTETS; i++) {
         let first = (i * LANES + thread % LANES) * 8u;
         # for k in range(8)
         let channel{{ k }} = prepare_channel(head, first + {{ k }}u);

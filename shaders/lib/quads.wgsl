@@ -21,3 +21,10 @@ fn {{ name }}_quad(row: u32, quad: u32) -> vec4f {
 }
 # endif
 # endmacro
+
+{# Defines `halves(a, b)`: two quads as eight f16 numbers. #}
+# macro packer()
+fn halves(a: vec4f, b: vec4f) -> vec4u {
+    return vec4u(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
+}
+# endmacro

@@ -3,7 +3,8 @@ Weights are read in groups of 32 along a row. A weight format, in formats/, is t
   declare(w, source)  the struct `w_Group`; `w_load(row, group)`, which only fetches, so that loads overlap; 
                       and `w_terms(g)`, the group's scales and offsets
   quad(g, i)          weights 4i to 4i + 3 of the group `g`, before the scale and offset
-It sets `has_offset` if its terms' offsets can be other than zero.
+It sets `has_offset` if its terms' offsets can be other than zero, and `has_halves` if a group's halves can differ in
+their terms. A quantized format's quad is one call of `nibbles`, `bytes` or `iq4_levels`.
 #}
 
 # macro shared()
@@ -31,16 +32,29 @@ fn bytes(bits: u32, zero: f32) -> vec4f {
 
 // The IQ4 levels that the four bytes of `indices` stand for. The table of 16 levels is four constant words, a byte for
 // each level plus 128, since an array that is indexed at run time would be read from memory.
-fn iq4_levels(indices: u32) -> vec4f {
+fn iq4_bytes(indices: u32) -> vec4u {
     # for a, b, c, d in IQ4_LEVELS | batch(4)
     const WORD{{ loop.index0 }} = vec4u({{ "0x%02X%02X%02X%02X" % (d + 128, c + 128, b + 128, a + 128) }}u);
     # endfor
     let index = vec4u(indices) >> vec4u(0u, 8u, 16u, 24u);
     let odd = (index & vec4u(4u)) != vec4u();
     let words = select(select(WORD0, WORD1, odd), select(WORD2, WORD3, odd), (index & vec4u(8u)) != vec4u());
-    let levels = (words >> ((index & vec4u(3u)) * 8u)) & vec4u(0xFFu);
-    return bitcast<vec4f>(levels | vec4u(0x4B000000u)) - (0x1p23f + 128.0);
+    return (words >> ((index & vec4u(3u)) * 8u)) & vec4u(0xFFu);
 }
+
+fn iq4_levels(indices: u32) -> vec4f { return bitcast<vec4f>(iq4_bytes(indices) | vec4u(0x4B000000u)) - (0x1p23f + 128.0); }
+# endmacro
+
+{# The three functions above with `packed_` before their names, which give the same quads as four signed bytes. #}
+# macro packed()
+fn packed_bytes(bits: u32, zero: f32) -> u32 { return (bits + (128u - u32(zero)) * 0x01010101u) ^ 0x80808080u; }
+
+fn packed_nibbles(bits: u32, zero: f32) -> u32 {
+    let pairs = (bits & 0xFFu) | ((bits << 8u) & 0xFF0000u);
+    return packed_bytes((pairs | (pairs << 4u)) & 0x0F0F0F0Fu, zero);
+}
+
+fn packed_iq4_levels(indices: u32) -> u32 { return packed_bytes(pack4xU8(iq4_bytes(indices)), 128.0); }
 # endmacro
 
 {# Binds the weights `w`, and defines its format's loader over them. #}

@@ -44,8 +44,9 @@ class _NoWeights:
             yield piece
 
 
-async def stub_engine(shape, context, layers=None, device=None, **options):
+async def stub_engine(shape, context, layers=None, device=None, exact=False, **options):
     config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     network, blueprint = models.build(config, context, **options)
     weights = _NoWeights(blueprint.specs)
-    return await Engine.start(device or StubDevice(), network, blueprint, weights, network.vocabulary, no_progress)
+    device = device or StubDevice()
+    return await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress, exact)

@@ -44,6 +44,7 @@ def test_a_bad_config(tmp_path, changes, error, message):
         {"attention": "sparse"},
         {"context": 0},
         {"kv_cache": "q4"},
+        {"exact": "yes"},
         {"context": 10**7},
         {"progress": 1},
         {"kv_cache_tokens": 0},

@@ -5,11 +5,12 @@ import dataclasses
 
 import pytest
 
-from pyweb.engine import warm_up
+from pyweb.engine import tuner, warm_up
 from pyweb.engine.sequence import Sequence
 from pyweb.nn.ops.sampler import Sampling, Stages
 from pyweb.nn.step import MAX_SEQUENCES, USUAL_ROWS
 from tests.engine.stub import LARGE_GPU, StubDevice, stub_engine
+from tests.nn.rig import FAST_INT8
 from tools.common.shapes import SHAPES
 from tools.common.trial import overhead_mb
 
@@ -34,6 +35,7 @@ async def test_memory_beyond_the_weights_and_the_cache(shape):
         shape, 512 if embeds else 18_432 if shape == "qwen3-0.6b" else 8192, LAYERS, embeds=embeds
     )
     programs = engine.programs
+    programs.retune(FAST_INT8)
     for recorded in programs.likely(Stages.of([SAMPLING])):
         await recorded
     for rows in () if embeds else (8, 16, MAX_SEQUENCES):
@@ -101,3 +103,25 @@ async def test_closing_waits_for_the_shader_in_hand_and_ends_the_warm_up(monkeyp
     await begun.wait()
     await engine.close()
     assert events == ["compiled", "closed"]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+async def test_a_busy_gpu_is_timed_after_its_first_answer_and_later_prompts_are_rounded(monkeypatch, exact):
+    async def timed(device):
+        assert engine.has_answered
+        return FAST_INT8
+
+    monkeypatch.setattr(tuner, "tune", timed)
+    monkeypatch.setattr(warm_up, "_IDLE_SECONDS", 1e-3)
+    device = StubDevice(dataclasses.replace(LARGE_GPU, timestamps=True))
+    engine = await stub_engine("qwen3-0.6b", 1024, layers=1, device=device, exact=exact)
+    engine.lock.idle_seconds = lambda: 0
+    engine.start_warm_up(SAMPLING)
+    await asyncio.sleep(10 * warm_up._IDLE_SECONDS)
+    await answer(engine, 100)
+    assert "matmul_int8" not in device.compiled
+    while not engine.workspace.tuning.f32_teraflops:
+        await asyncio.sleep(warm_up._IDLE_SECONDS)
+    await answer(engine, 101)
+    assert ("matmul_int8" in device.compiled) != exact
+    await engine.close()

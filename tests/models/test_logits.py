@@ -65,7 +65,7 @@ def test_quantized_models_agree_on_both_devices_across_chunks_and_a_growing_cach
     tokens = np.random.default_rng(0).integers(0, 300, 514).tolist()
 
     def logits(device):
-        with pyweb.sync.load(TINY / "qwen3", quant=quant, device=device) as model:
+        with pyweb.sync.load(TINY / "qwen3", quant=quant, device=device, exact=True) as model:
             return np.concatenate([model.logits(tokens[:513], last=3), model.logits(tokens, last=1)])
 
     assert relative_error(logits("gpu"), logits("cpu")) < LOGITS_TOLERANCE

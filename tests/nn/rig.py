@@ -9,10 +9,12 @@ from pyweb.host.protocols import MemoryBlob
 from pyweb.nn.graph import Graph, Tensor, Workspace
 from pyweb.nn.ops import Matrix
 from pyweb.nn.step import PAGE, PAGES_OFFSET, causal_rows, identity_pages, step_bytes, step_type
+from pyweb.nn.tuning import Tuning
 from pyweb.weights.quantize import encode
 
 SENTINEL = np.float32(-12345.678)
 SLOTS = 131_072
+FAST_INT8 = Tuning(f32_teraflops=1, int8_teraflops=2)
 
 # What the adapter is said to be, and whether it gets more than WebGPU's default limits and features.
 PROFILES = {"software": ("software", True), "subgroups": ("hardware", True), "portable": ("hardware", False)}
@@ -77,6 +79,9 @@ class Rig:
         sampler.remember(start, tokens)
         self.device.write(sampler.lengths.buffer, seat * 4, np.uint32(len(tokens)).tobytes())
 
+    def graph(self, bucket, depth=256, decodes=False):
+        return Graph(self.workspace, self.step, bucket, depth, decodes)
+
     def link(self, graph):
         self.launches = graph.launches
         return self.loop.run(graph.link())
@@ -86,7 +91,7 @@ class Rig:
         count = rows if type(rows) is int else len(rows)
         self.set_rows(rows)
         bucket = bucket or (1 if count == 1 else 32 if count <= 32 else 128)
-        graph = Graph(self.workspace, self.step, bucket, depth, decodes)
+        graph = self.graph(bucket, depth, decodes)
         result = describe(graph)
         out = self.tensor(np.full((result.rows + 1, result.width), SENTINEL))
         result.store_in(out)

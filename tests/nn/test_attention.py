@@ -111,6 +111,24 @@ def test_a_context_of_several_chunks_in_a_cache_that_grew(gpu, cpu):
     assert [launch.shader.name for launch in gpu.launches] == ["attend_decode", "attend_merge"]
 
 
+@pytest.mark.parametrize(
+    ("device", "heads"),
+    [
+        ("naga-subgroups", Heads(3, 1, 128, 0.09, rotated=128, window=300)),
+        ("tint-subgroups", Heads(2, 2, 64, 0.125, rotated=0, gated=True)),
+    ],
+    indirect=["device"],
+)
+def test_the_tiled_kernel_on_a_long_prompt_beside_a_new_one(gpu, cpu, heads):
+    both = layers(gpu, cpu, heads)
+    for rig in gpu, cpu:
+        rig.map_pages(**{heads.pool: dict(enumerate([7, 2, 9, 0, 5, 1, 8, 3, 6, 4]))})
+    for position in 0, 128, 256:
+        check(both, causal_rows([0] * 128, position), 512)
+    check(both, np.concatenate([causal_rows([0] * 70, 384), causal_rows([0] * 21, 0, start=512)]), 512)
+    assert "attend_tiled" in [launch.shader.name for launch in gpu.launches]
+
+
 @only_on("naga-software")
 def test_a_cache_that_is_split_by_kv_head(gpu, cpu):
     heads = Heads(30, 3, 16, 0.25, rotated=16)  # and more heads to a group than a workgroup takes

@@ -6,7 +6,7 @@ import pytest
 from pyweb.errors import Unsupported
 from pyweb.nn import ops
 from pyweb.weights.formats import F32, Q4TP, Q8
-from tests.nn.rig import normal, only_on
+from tests.nn.rig import FAST_INT8, normal, only_on
 from tests.support import relative_error
 
 HIDDEN, INNER = 96, 32
@@ -20,7 +20,7 @@ def layer(rig, count, chosen, router, normalized=True):
     return ops.Experts(ops.Linear(rig.matrix((F32, router))), *sides, "silu", chosen, normalized)
 
 
-def check(gpu, cpu, rows, bucket, count, chosen, router, normalized=True):
+def check(gpu, cpu, rows, bucket, count, chosen, router, normalized=True, tolerance=2e-5):
     def describe(rig, graph):
         x = rig.input(graph, normal(4, rows, HIDDEN) + 0.5)
         shared = rig.input(graph, normal(5, rows, HIDDEN)) if len(router) > count else None
@@ -28,7 +28,7 @@ def check(gpu, cpu, rows, bucket, count, chosen, router, normalized=True):
         return ops.mix_experts(normed, layer(rig, count, chosen, router, normalized), shared, residual=x)
 
     found, expected = (rig.run(partial(describe, rig), rows, bucket) for rig in (gpu, cpu))
-    assert relative_error(found, expected) < 2e-5
+    assert relative_error(found, expected) < tolerance
     return [launch for launch in gpu.launches if launch.constants.get("choices_per_input")]
 
 
@@ -52,6 +52,13 @@ def test_each_kernel_with_one_expert_that_every_row_chooses_and_one_that_none_do
     router[5] -= 0.5
     products = check(gpu, cpu, rows, bucket, 7, 3, router, normalized=rows % 2 == 1)
     assert [launch.shader.name for launch in products] == [kernel] * 2
+
+
+@only_on("naga-portable")
+def test_with_8_bit_inputs(gpu, cpu):
+    gpu.workspace.tuning = FAST_INT8
+    products = check(gpu, cpu, 70, 128, 7, 3, normal(0, 7, HIDDEN) / 8, tolerance=1e-2)
+    assert [launch.shader.name for launch in products] == ["matmul_int8"] * 2
 
 
 @only_on("naga-software")

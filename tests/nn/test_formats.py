@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from pyweb.nn import ops
+from pyweb.nn.ops.rounding import rounding_reference
 from pyweb.weights.formats import FORMATS
 from pyweb.weights.gguf.blocks import repack
-from tests.nn.rig import normal
+from tests.nn.rig import FAST_INT8, normal
 from tests.support import relative_error
 
 COLS = 512
@@ -43,13 +44,27 @@ def random_blocks(name, rows):
     indirect=["device"],
 )
 def test_products(gpu, trio, rows):
-    segments = [
-        (FORMATS[name], *random_blocks(name, count)) for name, count in zip(TRIOS[trio], (7, 5, 9), strict=True)
-    ]
-    layer, x = (
-        ops.Linear(gpu.packed(COLS, *((format, planes) for format, planes, _ in segments))),
-        normal(0, rows, COLS),
-    )
-    found = gpu.run(lambda graph: ops.linear(gpu.input(graph, x), layer), rows)
+    x = normal(0, rows, COLS)
+    check(gpu, TRIOS[trio], x, x)
+
+
+@pytest.mark.parametrize(
+    ("device", "names"),
+    [
+        ("naga-portable", ("q4_k", "q5_0", "q4_1")),
+        ("naga-portable", ("q6_k", "iq4_xs", "q3_k")),
+        ("naga-portable", ("q2_k", "iq4_nl", "q5_k")),
+    ],
+    indirect=["device"],
+)
+def test_products_of_8_bit_inputs(gpu, names):
+    gpu.workspace.tuning, x = FAST_INT8, normal(0, 33, COLS)
+    check(gpu, names, x, rounding_reference(x, 8))
+
+
+def check(gpu, names, x, as_multiplied):
+    segments = [(FORMATS[name], *random_blocks(name, count)) for name, count in zip(names, (7, 5, 9), strict=True)]
+    layer = ops.Linear(gpu.packed(COLS, *((format, planes) for format, planes, _ in segments)))
+    found = gpu.run(lambda graph: ops.linear(gpu.input(graph, x), layer), len(x))
     for part, (_, _, weights) in zip(np.split(found, [7, 12], axis=1), segments, strict=True):
-        assert relative_error(part, x @ weights.T) < 2e-5
+        assert relative_error(part, as_multiplied @ weights.T) < 2e-5

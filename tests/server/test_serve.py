@@ -22,14 +22,14 @@ SERVE = command("serve", "--model", TINY / "llama")
 
 
 def test_it_prints_a_loopback_url_and_ends_quietly_on_ctrl_c():
-    serving_f16 = [*SERVE, "--port", "0", "--quant", "f16", "--context", "64", "--kv-cache", "q8"]
+    serving_f16 = [*SERVE, "--port", "0", "--quant", "f16", "--context", "64", "--kv-cache", "q8", "--exact"]
     with subprocess.Popen(serving_f16, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = process.stdout.readline().strip()
             assert url.startswith("http://127.0.0.1:")
             site = json.load(urllib.request.urlopen(url + "site.json"))
             manifest = json.load(urllib.request.urlopen(url + site["packs"][0]["url"] + "manifest.json"))
-            assert (site["context"], site["kv_cache"], manifest["quant"]) == (64, "q8", "f16")
+            assert (site["context"], site["kv_cache"], site["exact"], manifest["quant"]) == (64, "q8", True, "f16")
             process.send_signal(signal.SIGINT)
             output, notices = process.communicate(timeout=120)
         finally:

@@ -26,6 +26,8 @@ SHAPES = {
     "qwen3-4b": _decoder("qwen3", 151_936, 2560, 9728, 36, (32, 8, 128)),
     "qwen3.5-0.8b": _decoder("qwen3_5_text", 248_320, 1024, 3584, 24, (8, 2, 256)) | {"linear_num_value_heads": 16},
     "gemma-3-1b": _decoder("gemma3_text", 262_144, 1152, 6912, 26, (4, 1, 256)) | {"sliding_window": 512},
+    "granite-1b-a400m": _decoder("granitemoe", 49_155, 1024, 512, 24, (16, 8, 64))
+    | {"num_local_experts": 32, "num_experts_per_tok": 8, "attention_multiplier": 0.125},
     "minilm": {
         "model_type": "bert",
         "vocab_size": 30_522,

@@ -35,10 +35,17 @@ def random_scales(rows: int, cols: int, deviation: float) -> np.ndarray:
     return (_random.uniform(0.7, 1.3, (rows, cols // GROUP)) / deviation / cols**0.5).astype(np.float16)
 
 
+def random_vector(shape: tuple[int, ...], neutral: float) -> np.ndarray:
+    """A norm's weights, near `neutral`. Those of two axes are a router's, which chooses all experts about as often."""
+    if len(shape) == 2:  # Large logits leave the last choice little weight, so a near tie for it does not show.
+        return _random.normal(0, 4 * shape[1] ** -0.5, shape).astype(np.float32)
+    return (neutral + _random.uniform(-0.2, 0.2, shape)).astype(np.float32)
+
+
 def _planes(tensor: StoredTensor, rows: int, neutral: float) -> Planes:
     cols = tensor.cols
     if tensor.format is F32:
-        return {"values": _random.uniform(neutral - 0.2, neutral + 0.2, (rows, cols)).astype(np.float32).view(np.uint8)}
+        return {"values": random_vector(tensor.shape, neutral).reshape(-1, cols)[:rows].view(np.uint8)}
     if tensor.format is Q8:
         values = _random.integers(-127, 128, (rows, cols), dtype=np.int8)
         return {"values": values.view(np.uint8), "scales": random_scales(rows, cols, 73).view(np.uint8)}
@@ -65,7 +72,7 @@ def write_q4tp_pack(shape: str, folder: Path, routed: bool = False, tokenizer: b
     for name, spec in wanted_tensors(config).items():
         tensor = StoredTensor(spec.shape, {"matrix": Q4TP, "table": Q8, "vector": F32}[spec.role])
         # Norms should scale by about 1. Gemma and Qwen3.5 add 1 to a norm's weight, except in linear attention.
-        neutral = float(config["model_type"] == "qwen3" or name.endswith("linear_attn.norm.weight"))
+        neutral = float(config["model_type"] in ("qwen3", "granitemoe") or name.endswith("linear_attn.norm.weight"))
         writer.add_tensor(name, tensor, lambda i, j, tensor=tensor, neutral=neutral: _planes(tensor, j - i, neutral))
     writer.finish(f"{shape}-q4tp", "q4tp")
     if routed:

@@ -2,8 +2,10 @@
 
 import asyncio
 import random
+import re
 import statistics
 import time
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +16,15 @@ from pyweb.benchmark import Timer, kv_cache_tokens, measure, profile
 from pyweb.engine.engine import Engine
 from pyweb.loader import load_pack, open_pack
 from pyweb.nn.ops import Matrix
+from pyweb.nn.tuning import Tuning
 from pyweb.stream import read_to_end
 
 _PROMPT = [(token * 7919) % 1000 for token in range(300)]
 _DECODED = 3
 _TOLERANCE = 5e-3
+_ROUNDED_TOLERANCE = 0.3
+"""Random weights spread the error of rounding more than trained ones do, and random routers most.
+A wrong kernel's error is near 1."""
 _STALL_PROMPTS = 12, 30, 100, 400, 1500
 
 
@@ -28,10 +34,13 @@ async def sample_logits(model: pyweb.Model) -> list[list[float]]:
     return np.concatenate([await model.logits(_PROMPT[:end], last=1) for end in ends])[:, ::16].tolist()
 
 
+def _error(found: list[list[float]], expected: list[list[float]]) -> float:
+    return float(np.abs(np.subtract(found, expected)).max() / np.abs(expected).max())
+
+
 def check_logits(name: str, found: list[list[float]], expected: list[list[float]]) -> float:
     """Returns the error relative to the `cpu` device. A large one ends the run: a wrong answer's speed is useless."""
-    error = float(np.abs(np.subtract(found, expected)).max() / np.abs(expected).max())
-    if not error <= _TOLERANCE:
+    if not (error := _error(found, expected)) <= _TOLERANCE:
         raise SystemExit(f"{name}: the logits differ from the cpu device's by {error:.1e}")
     return error
 
@@ -77,13 +86,52 @@ def overhead_mb(engine: Engine) -> float:
     return (engine.workspace.allocated_bytes - sum(tensor.nbytes for tensor in stored)) / 1e6
 
 
-async def trial(source: str, sizes: dict[str, int], features: bool = True, sampled: bool = False) -> dict[str, Any]:
-    """`sizes` are arguments of `measure`. Without `features`, the device keeps to WebGPU's default limits."""
-    device = await host.open_device("gpu", features=features)
+async def checked(model: pyweb.Model, condition: str = "") -> dict[str, Any]:
+    """Times the GPU, and returns the exact kernels' logits and how far from them the faster kernels are.
+
+    It leaves the model with the kernels that `condition` allows: only "matrix units" uses an experimental feature.
+    """
+    await (engine := model._engine).tune()
+    tuning = engine.workspace.tuning
+    if condition == "matrix units" and not tuning.uses_matrix_units:
+        raise RuntimeError(f"this browser offers no matrix units that work: {tuning}")
+    allowed = {"matrix units": tuning, "exact": tuning.exact()}.get(condition)
+    allowed = allowed or replace(tuning, matrix_units_teraflops=0.0)
+    exact, found = [await sample_logits(retuned(model, each)) for each in (tuning.exact(), allowed)]
+    if not (error := _error(found, exact)) <= _ROUNDED_TOLERANCE:
+        raise RuntimeError(f"rounding the activations changes the logits by {error:.1e}")
+    return {"logits": exact, "rounding_error": error, "tuning": asdict(tuning), "adapter": model.info.adapter}
+
+
+def retuned(model: pyweb.Model, tuning: Tuning) -> pyweb.Model:
+    model._engine.programs.retune(tuning)
+    model._engine.scheduler.blocks.clear()
+    return model
+
+
+def _clear_as_safari_does(device: Any) -> None:
+    """Has one thread clear all workgroup memory at the start of each workgroup, in the kernels of teams."""
+    plain = device.compile
+
+    def compile(name: str, source: str, writable: list[bool]) -> Any:
+        arrays = [each for each in re.findall(r"var<workgroup> (\w+): (.+);", source) if "atomic" not in each[1]]
+        clearing = f"if place.index == 0u {{ {' '.join(f'{array} = {kind}();' for array, kind in arrays)} }}"
+        return plain(
+            name, re.sub(r"fn main\(.*place: Place\) {", rf"\g<0> {clearing} workgroupBarrier();", source), writable
+        )
+
+    device.compile = compile
+
+
+async def trial(source: str, sizes: dict[str, int], condition: str = "") -> dict[str, Any]:
+    """`sizes` are arguments of `measure`, and `condition` names a row of the comparison."""
+    device = await host.open_device("gpu", features=condition not in ("default limits", "Safari's clearing"))
+    if condition == "Safari's clearing":
+        _clear_as_safari_does(device)
     async with await load_pack(await open_pack(source), device, context=sizes["depth"] + 2048) as model:
-        sampling: Any = {"temperature": 0.7, "top_k": 40, "top_p": 0.9} if sampled else None
-        result = await measure(model, **sizes, sampling=sampling)
-        result["logits"] = await sample_logits(model)
+        sampling: Any = {"temperature": 0.7, "top_k": 40, "top_p": 0.9} if condition == "sampled" else None
+        result = await checked(model, condition)
+        result |= await measure(model, **sizes, sampling=sampling)
         if device.capabilities.timestamps:
             result["decode_profile"] = await profile(model, sizes["depth"] + sizes["tokens"] // 2)
             result["prefill_profile"] = await profile(model, sizes["depth"], sizes["prompt_tokens"])
@@ -93,10 +141,12 @@ async def trial(source: str, sizes: dict[str, int], features: bool = True, sampl
 async def batched_trial(source: str, counts: list[int], tokens: int, runs: int) -> dict[str, Any]:
     """Checks and times the summed decoding of each count of streams."""
     budget = max(kv_cache_tokens(max(counts), tokens), 2048)
-    async with await pyweb.load(source, device="gpu", context=2048, kv_cache_tokens=budget) as model:
-        result: dict[str, Any] = {"logits": await sample_logits(model), "adapter": model.info.adapter}
+    pack, device = await open_pack(source), await host.open_device("gpu")
+    async with await load_pack(pack, device, context=2048, kv_cache_tokens=budget) as model:
+        result, tuning = await checked(model), model._engine.workspace.tuning
         for streams in counts:
-            result[f"batch_{streams}_error"] = await check_batch(model, streams)
+            result[f"batch_{streams}_error"] = await check_batch(retuned(model, tuning.exact()), streams)
+            retuned(model, tuning)
             result |= summarize({f"decode_{streams}_tok_s": await Timer(model, runs=runs).decode(tokens, streams)})
         for streams in counts if model._engine.workspace.device.capabilities.timestamps else ():
             result[f"decode_{streams}_profile"] = await profile(model, 128 + tokens // 2, streams=streams)
@@ -120,4 +170,4 @@ async def stall_trial(source: str, idle_seconds: float) -> dict[str, Any]:
             first, *later = [await answer_seconds(length) for _ in range(4)]
             result[f"warm_{length}_s"] = statistics.median(later)
             result[f"stall_{length}_s"] = first - statistics.median(later)
-        return result | {"logits": await sample_logits(model), "overhead_mb": overhead_mb(model._engine)}
+        return result | await checked(model) | {"overhead_mb": overhead_mb(model._engine)}

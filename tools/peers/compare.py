@@ -66,13 +66,18 @@ CASES = [
     *_beside_llama_cpp("qwen3-0.6b"),
     Case("qwen3-0.6b", "Q4_0", "wllama"),
     *(Case("qwen3-0.6b", "Q4_0", runner, "sampled") for runner in ("native", "Chromium")),
-    Case("qwen3-0.6b", "Q4_0", "native", "default limits"),
-    *(Case("qwen3-0.6b", "Q4_0", runner, "deep") for runner in ("llama.cpp", "native")),
+    *(Case("qwen3-0.6b", "Q4_0", "native", condition) for condition in ("default limits", "Safari's clearing")),
+    *(Case(shape, "Q4_0", "native", "exact") for shape in ("qwen3-0.6b", "qwen3-4b")),
+    *(Case(shape, "Q4_0", "Chromium", "matrix units") for shape in ("qwen3-0.6b", "qwen3-4b")),
+    *(Case("granite-1b-a400m", "Q4_0", runner) for runner in ("llama.cpp", "native", "Chromium")),
+    Case("granite-1b-a400m", "Q4_0", "llama.cpp", "no matrix cores"),
+    *(Case("qwen3-0.6b", "Q4_0", runner, "deep") for runner in ("llama.cpp", "native", "Chromium")),
     *_first_answers("qwen3-0.6b"),
     *_beside_llama_cpp("qwen3-4b"),
     *(Case(shape, "q4tp", runner) for runner in ("native", "Chromium") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
     *_beside_llama_cpp("tiny"),  # for trying the tool without a GPU
     *_first_answers("tiny"),
+    Case("tiny", "Q4_0", "native", "Safari's clearing"),
     Case("tiny", "Q4_0", "wllama"),
 ]
 
@@ -132,7 +137,7 @@ async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[
     if case.condition == "start":
         return first_token_seconds(pack.folder.location)
 
-    job, arguments = trial.trial, (sizes, case.condition != "default limits", case.condition == "sampled")
+    job, arguments = trial.trial, (sizes, case.condition)
     if case.condition == "batched":
         job, arguments = trial.batched_trial, batches
     if case.condition == "stall":
@@ -156,7 +161,11 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
         spans = [
             "{} {:,.5g} ({:,.5g} to {:,.5g})".format(name, result[name], *result[f"{name}_range"]) for name in figures
         ]
-        spans += [f"{name} {result[name]:.3f}" for name in result if name.startswith(("overhead", "stall", "warm_"))]
+        spans += [
+            f"{name} {result[name]:.3f}"
+            for name in result
+            if name.startswith(("overhead", "rounding", "stall", "warm_"))
+        ]
         spans += [f"{name} {result[name]}" for name in result if name.endswith(("flash_attention", "warmed_up"))]
         print(f"{' '.join(case):<48}", *spans, flush=True)
         if options.json:

@@ -22,6 +22,7 @@ def measure(folder: Path) -> list[tuple[str, str, dict[str, Any]]]:
     expected = peer.encode(texts, batch_size=_BATCH)
     theirs = _speed(lambda: peer.encode(texts, batch_size=_BATCH))
     with pyweb.sync.load(folder, device="gpu") as model:
+        pyweb.sync._wait(model._inner._engine.tune)
         cosine = float((model.embed(texts) * expected).sum(axis=1).min())
         if not cosine >= 0.999:
             raise SystemExit(f"pyweb's vectors differ from sentence-transformers': a cosine of {cosine}")

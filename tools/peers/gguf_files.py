@@ -6,8 +6,9 @@ import gguf
 import numpy as np
 
 from pyweb.models import wanted_tensors
+from pyweb.weights.gguf.tensors import layouts
 from tools.common.shapes import SHAPES
-from tools.common.synthetic import random_nibbles, random_scales, synthetic_tokens
+from tools.common.synthetic import random_nibbles, random_scales, random_vector, synthetic_tokens
 
 _random = np.random.default_rng(1)
 
@@ -37,9 +38,9 @@ def _q4_k_m_type(name: str, layers: int) -> str:
 
 
 def write_gguf(shape: str, quant: str, path: Path) -> None:
-    """Writes a Qwen3 file, in `Q4_0` throughout or in `Q4_K_M`."""
+    """Writes a file of Qwen3 or of Granite's experts, in `Q4_0` throughout or in `Q4_K_M`."""
     config = SHAPES[shape]
-    writer = gguf.GGUFWriter(path, "qwen3")
+    writer = gguf.GGUFWriter(path, config["model_type"])
     for add, setting in [
         (writer.add_block_count, "num_hidden_layers"),
         (writer.add_context_length, "max_position_embeddings"),
@@ -53,18 +54,21 @@ def write_gguf(shape: str, quant: str, path: Path) -> None:
         (writer.add_rope_freq_base, "rope_theta"),
     ]:
         add(config[setting])
+    if "num_local_experts" in config:
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_logit_scale(1.0)
     _add_tokenizer(writer, synthetic_tokens(config["vocab_size"]))
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
-    for name, spec in wanted_tensors(config).items():
-        gguf_name = names.get_name(name, try_suffixes=[".weight"])
-        if spec.role == "vector":
-            writer.add_tensor(gguf_name, _random.uniform(0.8, 1.2, spec.shape).astype(np.float32))
+    specs = wanted_tensors(config)
+    for name, layout in layouts(config["model_type"], config, specs, ()).items():
+        if (spec := specs[name]).role == "vector":
+            writer.add_tensor(layout.name, random_vector(spec.shape, neutral=1.0))
             continue
         kind = _q4_k_m_type(name, config["num_hidden_layers"]) if quant == "Q4_K_M" else quant
         fields = {"Q4_0": _q4_0, "Q4_K": _q4_k, "Q6_K": _q6_k}[kind](*spec.shape)
-        blocks = np.concatenate(fields, axis=2).reshape(spec.shape[0], -1)
-        writer.add_tensor(gguf_name, blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
+        blocks = np.concatenate(fields, axis=2).reshape(*layout.shape[:-1], -1)
+        writer.add_tensor(layout.name, blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -17,6 +17,7 @@ import pyweb.sync
 from tests.support import LOGITS_TOLERANCE, relative_error
 
 MODELS = ["ibm-granite/granite-4.0-350m", "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"]
+MODELS += ["ibm-granite/granite-3.1-1b-a400m-instruct"]
 BRIEF = {"role": "system", "content": "Think very briefly between <think> and </think>, and then answer."}
 QUESTION = [BRIEF, {"role": "user", "content": "Why is the sky blue?"}]
 ANSWER = "Air scatters sunlight, and short waves most: blue light at 450 nm about 5 times as much as red at 680 nm."

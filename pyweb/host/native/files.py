@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +27,26 @@ class WebPage(LoadError):
 
 
 def cache_root() -> Path:
-    """pyweb's cache folder, which holds `packs/` and `runtime/`. It may not exist yet."""
+    """pyweb's cache folder, which holds `packs/`, `runtime/` and `notes/`. It may not exist yet."""
     moved = os.environ.get("PYWEB_CACHE")
     return Path(moved).expanduser().absolute() if moved else platformdirs.user_cache_path("pyweb", appauthor=False)
+
+
+def write_note(key: str, text: str) -> None:
+    with suppress(OSError):
+        _note(key).parent.mkdir(parents=True, exist_ok=True)
+        _note(key).write_text(text, encoding="utf-8")
+
+
+def read_note(key: str) -> str:
+    try:
+        return _note(key).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def _note(key: str) -> Path:
+    return cache_root() / "notes" / sha256_hex(key.encode())[:16]
 
 
 def script_storage() -> Path:

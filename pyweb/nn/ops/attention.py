@@ -23,6 +23,12 @@ from pyweb.weights.formats import Floats
 _LARGEST_F16 = 65504.0
 _BUSY_WORKGROUPS = 512
 """This many workgroups occupy a large GPU. Splitting a context further only adds to the cost of merging."""
+_BUSY_LARGE_TILES = 256
+"""The same for the largest tile of a prompt, which takes a core to itself."""
+_THREADS_WITHOUT_SUBGROUPS = 128
+"""Such browsers clear workgroup memory slowly, and a smaller workgroup of decoding has less of it."""
+_MAX_PREFETCHING_OCTETS = 2
+"""A lane with more octets of queries than this has no registers left for fetching ahead."""
 _UNSPLIT_POSITIONS = 256
 """A context this short is not split, which saves the merge's dispatch."""
 _MAX_UNTILED_ROWS = 16
@@ -186,9 +192,10 @@ def _decode(
     graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], dash: DashConfig | None
 ) -> None:
     lanes = Teams.of(graph.gpu, 256, min(32, power_of_two(heads.octets))).lanes
-    teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(256, 32 * lanes), lanes)
+    threads = 256 if graph.gpu.subgroup_size else _THREADS_WITHOUT_SUBGROUPS
+    teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(threads, 32 * lanes), lanes)
     own_octets = ceil_div(heads.octets, teams.lanes)
-    while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes > graph.gpu.workgroup_bytes:
+    while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes + heads.width * 8 > graph.gpu.workgroup_bytes:
         teams = Teams.of(graph.gpu, teams.threads // 2, teams.lanes)
     reach = dash.rows_read + 3 if dash else _reach(graph, heads)  # a window's start is rounded down to 4
     unsplit, strides = reach <= _UNSPLIT_POSITIONS, ceil_div(reach, max(teams.count * 4, 64))
@@ -201,7 +208,8 @@ def _decode(
     chunks = 1 if unsplit else min(strides, ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
     why = f"flash-decoding in {chunks} chunk(s): {teams}"
     variant = {"teams": teams, "together": together, "dash": dash, "folded": "queries" not in tensors}
-    variant |= {"decodes": graph.decodes, "single": graph.rows == 1}
+    prefetches = graph.decodes and heads.appends and not dash and together * own_octets <= _MAX_PREFETCHING_OCTETS
+    variant |= {"decodes": graph.decodes, "single": graph.rows == 1, "prefetches": prefetches}
     _split(graph, "attend_decode", (chunks, blocks, graph.rows), tensors, why, heads, kv_heads, **variant)
 
 
@@ -218,16 +226,24 @@ def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Te
 
 
 def _prefill(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
-    software = graph.gpu.kind == "software"
-    # Narrower teams put more queries in a tile, which pays in a long context, where reading the cache dominates.
-    widest = 8 if _reach(graph, heads) > 1024 and heads.octets <= 16 else 16
-    threads, lanes = 32 if software else 128, min(max(power_of_two(heads.octets), 4), widest)
-    tiles = ceil_div(graph.rows * heads.group, threads // lanes * 4)
-    wanted = 1 if software else 2 * _BUSY_WORKGROUPS // (tiles * len(kv_heads))
+    software, memory = graph.gpu.kind == "software", graph.gpu.workgroup_bytes >> 10
+    fits = heads.width in (64, 128, 256) and memory >= 32 and not heads.bias_buckets
+    if fits and not software and _reach(graph, heads) > _UNSPLIT_POSITIONS:
+        # The largest tile needs 42 KiB of workgroup memory, and heads of 256 channels leave no registers for it.
+        large = memory >= 48 and heads.width < 256
+        kernel, teams, own = "attend_tiled", Teams(256 if large else 128, 16, False), 8 if large else 4
+    else:
+        # Narrower teams put more queries in a tile, which pays in a long context, where reading the cache dominates.
+        widest = 8 if _reach(graph, heads) > 1024 and heads.octets <= 16 else 16
+        lanes = min(max(power_of_two(heads.octets), 4), widest)
+        kernel, teams, own = "attend_prefill", Teams(32 if software else 128, lanes, False), 4
+    tiles = ceil_div(graph.rows * heads.group, teams.count * own)
+    busy = _BUSY_LARGE_TILES if own == 8 else 2 * _BUSY_WORKGROUPS
+    wanted = 1 if software else busy // (tiles * len(kv_heads))
     chunks = max(1, min(wanted, _reach(graph, heads) // _UNSPLIT_POSITIONS))
-    why = f"a prompt: tiles of {threads // lanes * 4} queries in {chunks} chunk(s)"
+    why = f"a prompt: tiles of {teams.count * own} queries in {chunks} chunk(s)"
     grid3 = (chunks, len(kv_heads), tiles)
-    _split(graph, "attend_prefill", grid3, tensors, why, heads, kv_heads, teams=Teams(threads, lanes, False))
+    _split(graph, kernel, grid3, tensors, why, heads, kv_heads, teams=teams, own_queries=own)
 
 
 def _reach(graph: Graph, heads: Heads) -> int:

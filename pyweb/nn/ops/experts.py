@@ -49,7 +49,7 @@ def mix_experts(given: Normed, experts: Experts, shared: Value | None = None, re
         return out
 
     count, sides = rows * experts.chosen, (experts.gate, experts.up)
-    rising = choose_for_experts(graph.gpu, count, [side.weight for side in sides])
+    rising = choose_for_experts(graph, count, [side.weight for side in sides])
     x = given if rising.fuses_norm else given.computed()
     logits, choices = linear(x, experts.router), graph.value(count, 2)
     shape = {"experts": experts.count, "chosen": experts.chosen, "logits": logits.width, "threads": _THREADS}
@@ -67,7 +67,7 @@ def mix_experts(given: Normed, experts: Experts, shared: Value | None = None, re
         return result
 
     inner = product(x, sides, rising, Routing(tiles(rising.tokens), experts.chosen))
-    falling = choose_for_experts(graph.gpu, count, [experts.down.weight])
+    falling = choose_for_experts(graph, count, [experts.down.weight])
     tensors["results"] = product(inner, (experts.down,), falling, Routing(tiles(falling.tokens), 1))
     terms = {"normalized": experts.normalized, "has_shared": shared is not None, "residual": residual is not None}
     grid = ceil_div(width, _THREADS), rows

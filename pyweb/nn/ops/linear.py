@@ -9,6 +9,7 @@ from pyweb.nn.graph import Tensor, Value, ceil_div
 from pyweb.nn.ops.activations import ACTIVATIONS
 from pyweb.nn.ops.matrix import Matrix, Source
 from pyweb.nn.ops.norm import Normed
+from pyweb.nn.ops.rounding import rounded
 from pyweb.nn.ops.tiles import Variant, choose_variant
 from pyweb.weights.formats import Floats
 
@@ -77,7 +78,7 @@ def _product(given: Value | Normed, sides: tuple[Linear, ...], activation: str |
     graph, outputs = x.graph, sides[0].weight.rows
     assert all((side.weight.rows, side.weight.cols) == (outputs, x.width) for side in sides)
     assert residual is None or residual.shape == (x.rows, outputs)
-    variant = None if graph.on_cpu else choose_variant(graph.gpu, x.rows, [side.weight for side in sides])
+    variant = None if graph.on_cpu else choose_variant(graph, x.rows, [side.weight for side in sides])
     if isinstance(given, Normed) and not (variant and variant.fuses_norm):
         given = x = given.computed()
     out = graph.value(x.rows, outputs)
@@ -108,6 +109,11 @@ def launch_product(
     x, norm = (given.x, given.norm) if isinstance(given, Normed) else (given, None)
     graph, expert_rows = x.graph, sides[0].weight.expert_rows
     shared = epilogue.tensors | {"x": x, "norm_weight": norm.weight if norm else None}
+    # A plain product after a norm is attention's or the head's, whose inputs have the worst outliers.
+    fine = variant.bits == 8 and norm is not None and len(sides) == 1
+    if variant.bits < 32:
+        inputs, norm = rounded(given, variant.bits, fine, x.rows // graph.rows or 1), None
+        shared |= {"x": inputs.x, "x_scales": inputs.scales, "norm_weight": None}
     shared |= {"tiles": routing.tiles} if routing else {"step": graph.step if x.rows > 1 else None}
     segments_per_dispatch = (STORAGE_BUFFERS - sum(tensor is not None for tensor in shared.values())) // len(sides)
     for runs in _runs_of_outputs(sides, segments_per_dispatch):
@@ -131,6 +137,8 @@ def launch_product(
             tile=variant,
             segments=tuple(segments),
             cols=x.width,
+            input_rows=x.rows if variant.bits < 32 else None,
+            fine_inputs=fine,
             choices_per_input=routing and routing.choices_per_input,
             eps=norm and norm.eps,
             norm_offset=norm and norm.offset,

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyweb.host.protocols import Capabilities
-from pyweb.nn.graph import ceil_div, round_up
+from pyweb.nn.graph import Graph, ceil_div, round_up
 from pyweb.nn.ops.matrix import Matrix
 from pyweb.nn.ops.teams import Teams
 from pyweb.weights.formats import GROUP
 
-_CORES = 128
-"""A large GPU's core count, since WebGPU reports none. A small GPU runs many waves of tiles, so it matters less."""
 _MIN_GROUPS_PER_SPLIT = 8
+_MAX_SPLITS = 6
 _COST_PER_SPLIT = 0.03
 _MAX_SKINNY_ROWS = 32
 _BUSY_THREADS = 24_000
+_WORTH_ROUNDING = 4 << 20
+"""With only 32 rows, a matrix of fewer weights than this gains less from 8 bits than the extra dispatches cost."""
 
 
 @dataclass(frozen=True)
@@ -29,55 +30,110 @@ class Variant:
     """Rows of weights that a workgroup takes, over all sides."""
     own_tokens: int
     own_outputs: int
-    """A thread keeps the sums of `own_tokens` by `own_outputs` in registers."""
+    """A thread, or on matrix units a subgroup, keeps the sums of `own_tokens` by `own_outputs` in registers."""
     groups: int
     """Weight groups (32 columns each) that a workgroup takes in one pass along the columns."""
     teams: Teams
     splits: int = 1
     """Workgroups that share a tile's columns."""
+    bits: int = 32
+    """The size of an input's numbers. Below 32, they are rounded first."""
 
     @property
     def fuses_norm(self) -> bool:
-        """In a prompt's product, every tile would repeat the norm's work."""
-        return self.tokens == 1 or self.kernel == "matmul_skinny"
+        """In a prompt's product every tile would repeat the norm's work, unless rounding the input does it once."""
+        return self.tokens == 1 or self.kernel == "matmul_skinny" or self.bits < 32
 
 
 @dataclass(frozen=True)
-class _Tile:
-    side: int
+class Tile:
+    """A shape for one of the tiled kernels."""
+
+    kernel: str
+    bits: int
+    tokens: int
+    outputs: int
     own_tokens: int
     own_outputs: int
-    speed: float
-    """The tile's measured throughput on a fully occupied GPU, relative to the largest tile's."""
+    groups: int
     per_core: int
     """How many such workgroups keep a core busy."""
 
+    def count(self, tokens: int, outputs: int) -> int:
+        return ceil_div(tokens, self.tokens) * ceil_div(outputs, self.outputs)
 
-_MEDIUM, _LARGE = _Tile(64, 4, 8, 0.9, 3), _Tile(128, 8, 8, 1.0, 1)
+    def variant(self, gpu: Capabilities, splits: int = 1) -> Variant:
+        lanes = gpu.subgroup_size if self is UNITS else 1
+        teams = Teams(self.tokens * self.outputs // self.own_tokens // self.own_outputs * lanes, lanes, lanes > 1)
+        why = f"{self.bits}-bit inputs, in tiles of {self.tokens} by {self.outputs} and {splits} split(s)"
+        shape = self.tokens, self.outputs, self.own_tokens, self.own_outputs, self.groups
+        return Variant(self.kernel, why, *shape, teams, splits, self.bits)
 
 
-def choose_variant(gpu: Capabilities, tokens: int, sides: Sequence[Matrix]) -> Variant:
-    outputs, groups = sides[0].rows * len(sides), ceil_div(sides[0].cols, GROUP)
+MEDIUM = Tile("matmul", 32, 64, 64, 4, 8, groups=1, per_core=3)
+LARGE = Tile("matmul", 32, 128, 128, 8, 8, groups=1, per_core=1)
+_MEDIUM_SPEED = 0.9
+"""The medium tile's throughput on a fully occupied GPU, relative to the large one's."""
+SHORT_INT8 = Tile("matmul_int8", 8, 32, 64, 4, 4, groups=2, per_core=5)
+INT8 = Tile("matmul_int8", 8, 64, 64, 4, 8, groups=2, per_core=5)
+UNITS = Tile("matmul_units", 16, 128, 128, 64, 32, groups=1, per_core=2)
+
+
+def choose_variant(graph: Graph, tokens: int, sides: Sequence[Matrix]) -> Variant:
+    gpu, outputs, groups = graph.gpu, sides[0].rows * len(sides), ceil_div(sides[0].cols, GROUP)
     if gpu.kind == "software":
         return _plain(tokens)
     if tokens == 1:
         return _matvec(gpu, outputs, groups)
+    # Only a plain product can be split, since a gated one needs its whole sums for the activation.
+    most = min(max(groups // _MIN_GROUPS_PER_SPLIT, 1), _MAX_SPLITS) if len(sides) == 1 else 1
+    if tile := _rounding_tile(graph, tokens, sides):
+        return tile.variant(gpu, min(max(graph.tuning.cores * tile.per_core // tile.count(tokens, outputs), 1), most))
     if tokens <= _MAX_SKINNY_ROWS:
         return _skinny(gpu, tokens, outputs)
-    return _matmul(gpu, tokens, outputs, groups, can_split=len(sides) == 1)
+
+    def cost(choice: tuple[Tile, int]) -> float:
+        """The time that a tile and a number of splits take, counting the cores that idle in the last wave."""
+        tile, splits = choice
+        rounded = round_up(tile.count(tokens, outputs) * splits, graph.tuning.cores * tile.per_core)
+        speed = _MEDIUM_SPEED if tile is MEDIUM else 1
+        return rounded * tile.tokens * tile.outputs / splits / speed * (1 + _COST_PER_SPLIT * splits)
+
+    tile, splits = min(((tile, splits) for tile in f32_tiles(gpu) for splits in range(1, most + 1)), key=cost)
+    return tile.variant(gpu, splits)
 
 
-def choose_for_experts(gpu: Capabilities, choices: int, sides: Sequence[Matrix]) -> Variant:
+def choose_for_experts(graph: Graph, choices: int, sides: Sequence[Matrix]) -> Variant:
     """A tile holds the choices of one expert, so it is sized for an expert's usual share of them."""
-    experts, groups = sides[0].experts, ceil_div(sides[0].cols, GROUP)
+    gpu, experts, groups = graph.gpu, sides[0].experts, ceil_div(sides[0].cols, GROUP)
     share, outputs = ceil_div(choices, experts), sides[0].expert_rows * len(sides) * min(choices, experts)
     if gpu.kind == "software":
         return _plain(1 if share <= 2 else 8)
     if share <= 2:
         return _matvec(gpu, outputs, groups)
-    if share <= _MAX_SKINNY_ROWS:
-        return _skinny(gpu, share, outputs)
-    return _tiled(_MEDIUM, splits=1)
+    # Experts' shares are uneven, so tiles of half the usual one leave fewest places empty.
+    if share >= SHORT_INT8.tokens // 2 and graph.tuning.uses_int8 and _are_quantized(sides):
+        return (INT8 if share >= 2 * INT8.tokens else SHORT_INT8).variant(gpu)
+    return _skinny(gpu, share, outputs) if share <= _MAX_SKINNY_ROWS else MEDIUM.variant(gpu)
+
+
+def f32_tiles(gpu: Capabilities) -> list[Tile]:
+    return [MEDIUM, LARGE] if gpu.workgroup_bytes >= 32 << 10 else [MEDIUM]
+
+
+def _are_quantized(sides: Sequence[Matrix]) -> bool:
+    return all(part.format.block > 1 for side in sides for part in side.parts)
+
+
+def _rounding_tile(graph: Graph, tokens: int, sides: Sequence[Matrix]) -> Tile | None:
+    """The tile of a kernel that rounds its input, if one is allowed and faster. Unquantized weights allow none."""
+    if tokens < SHORT_INT8.tokens or not _are_quantized(sides):
+        return None
+    if tokens >= UNITS.tokens and graph.tuning.uses_matrix_units:
+        return UNITS
+    if tokens >= INT8.tokens and graph.tuning.uses_int8:
+        return INT8
+    return SHORT_INT8 if graph.tuning.uses_int8 and sides[0].rows * sides[0].cols >= _WORTH_ROUNDING else None
 
 
 def _plain(tokens: int) -> Variant:
@@ -86,13 +142,16 @@ def _plain(tokens: int) -> Variant:
 
 
 def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
-    """A small matrix is bound by latency, so each lane has two loads in flight. A large one is bound by bandwidth, so
-    each thread takes more rows and the input is copied to workgroup memory less often."""
-    own_outputs, groups_in_flight = (4, 1) if outputs >= 16_384 else (2, 2)
-    teams = Teams.of(gpu, threads=128, lanes=16 if outputs > 4096 else 32)
-    passes = ceil_div(groups, teams.lanes * groups_in_flight)
-    staged = ceil_div(groups, passes * teams.lanes) * teams.lanes
-    return Variant("matvec", f"one row: {teams}", 1, teams.count * own_outputs, 1, own_outputs, staged, teams)
+    """A small matrix is bound by latency, so it gets wide teams whose lanes each have two loads in flight. In a large
+    one each thread takes more rows, so that the input is copied to workgroup memory less often.
+
+    Browsers without subgroups clear workgroup memory slowly, so there a pass is short.
+    """
+    teams = Teams.of(gpu, threads=128, lanes=32 if gpu.subgroup_size and outputs <= 4096 and groups > 16 else 16)
+    own_outputs = 4 if teams.subgroups and outputs >= 32_768 else 2
+    in_flight = 2 if teams.subgroups and outputs < 16_384 and groups > teams.lanes else 1
+    shape = teams.count * own_outputs, 1, own_outputs, in_flight * teams.lanes
+    return Variant("matvec", f"one row: {teams}", 1, *shape, teams)
 
 
 def _skinny(gpu: Capabilities, tokens: int, outputs: int) -> Variant:
@@ -104,23 +163,3 @@ def _skinny(gpu: Capabilities, tokens: int, outputs: int) -> Variant:
     teams = Teams.of(gpu, 128, lanes)
     why = f"{own_tokens} rows at a time: {teams}"
     return Variant("matmul_skinny", why, own_tokens, teams.count * 4, own_tokens, 4, 1, teams)
-
-
-def _matmul(gpu: Capabilities, tokens: int, outputs: int, groups: int, can_split: bool) -> Variant:
-    """Picks the tile and the number of splits that take least time, counting the cores that idle in the last wave."""
-
-    def cost(choice: tuple[_Tile, int]) -> float:
-        tile, splits = choice
-        workgroups = ceil_div(tokens, tile.side) * ceil_div(outputs, tile.side) * splits
-        rounded = round_up(workgroups, _CORES * tile.per_core)
-        return rounded * tile.side**2 / splits / tile.speed * (1 + _COST_PER_SPLIT * splits)
-
-    tiles = [_MEDIUM, _LARGE] if gpu.workgroup_bytes >= 32 << 10 else [_MEDIUM]
-    max_splits = min(max(groups // _MIN_GROUPS_PER_SPLIT, 1), 6) if can_split else 1
-    return _tiled(*min(((tile, splits) for tile in tiles for splits in range(1, max_splits + 1)), key=cost))
-
-
-def _tiled(tile: _Tile, splits: int) -> Variant:
-    teams = Teams(tile.side**2 // tile.own_tokens // tile.own_outputs, 1, False)
-    why = f"tiles of {tile.side} by {tile.side} in {splits} split(s), which fit workgroup memory and leave fewest idle"
-    return Variant("matmul", why, tile.side, tile.side, tile.own_tokens, tile.own_outputs, 1, teams, splits)

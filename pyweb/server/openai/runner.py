@@ -126,6 +126,7 @@ class Runner:
         kv_cache: str = "f16",
         progress: Progress = no_progress,
         kv_cache_tokens: int | None = None,
+        exact: bool = False,
     ) -> None:
         if pack.name in self.catalog:
             raise BadArgument(f"two models are named {pack.name}, and clients choose by name; serve one of them")
@@ -135,6 +136,7 @@ class Runner:
             context=context,
             attention=attention,
             kv_cache=kv_cache,
+            exact=exact,
             kv_cache_tokens=None if pack.pooling else kv_cache_tokens,
             progress=progress,
         )

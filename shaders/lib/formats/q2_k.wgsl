@@ -11,3 +11,4 @@ fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
 
 {% macro quad(g, i) %}{{ blocks.quad(g, i, 2, 0) }}{% endmacro %}
 # set has_offset = true
+# set has_halves = true

@@ -1,0 +1,106 @@
+"""Times the product kernels on the GPU itself, since WebGPU tells nothing of its size or of what it is fast at."""
+
+import json
+import logging
+import math
+import statistics
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from pyweb import host
+from pyweb.errors import DeviceError
+from pyweb.host.protocols import Capabilities, Device
+from pyweb.nn.graph import Graph, Tensor, Workspace
+from pyweb.nn.ops import Linear, Matrix
+from pyweb.nn.ops.linear import Epilogue, launch_product
+from pyweb.nn.ops.tiles import INT8, UNITS, Tile, f32_tiles
+from pyweb.nn.step import causal_rows, step_bytes, step_type
+from pyweb.nn.tuning import Tuning
+from pyweb.version import __version__
+from pyweb.weights.formats import FORMATS, Floats
+
+_LOG = logging.getLogger("pyweb")
+_ROWS, _OUTPUTS, _COLS = 512, 8192, 1024
+"""A gated product of 17 GFLOP: several waves of tiles on the largest GPU, and 17 ms on one of a teraflop."""
+_RUNS, _LONE_RUNS = 3, 16
+_CHECKED = 128 * _OUTPUTS
+_TOLERANCES = {8: 5e-2, 16: 5e-3}
+"""The relative error that rounding to so many bits may cause. A wrong kernel's is near 1."""
+
+
+def can_tune(gpu: Capabilities) -> bool:
+    return gpu.kind == "hardware" and gpu.timestamps
+
+
+async def recall(gpu: Capabilities) -> Tuning | None:
+    """The result of an earlier `tune` on this adapter, by this release."""
+    with suppress(TypeError, ValueError):  # A record that is missing or damaged is measured again.
+        tuning = Tuning(**json.loads(await host.recall(_key(gpu))))
+        if type(tuning.cores) is int and tuning.cores > 0 and math.isfinite(sum(asdict(tuning).values())):
+            return tuning
+    return None
+
+
+async def tune(device: Device) -> Tuning:
+    """Times the kernels by the GPU's own clock, so that other work may go on, and keeps the result for `recall`."""
+    gpu, trial = device.capabilities, _Trial(Workspace(device))
+    try:
+        expected, f32_speed, cores = await trial.run(f32_tiles(gpu)[-1])
+
+        async def speed(tile: Tile) -> float:
+            found, teraflops, _ = await trial.run(tile)
+            if not np.linalg.norm(found - expected) <= _TOLERANCES[tile.bits] * np.linalg.norm(expected):
+                raise DeviceError("its results are wrong")
+            return teraflops
+
+        speeds = dict.fromkeys((INT8, UNITS), 0.0)
+        for tile in (INT8, UNITS) if gpu.matrix_units and gpu.workgroup_bytes >= 32 << 10 else (INT8,):
+            try:
+                speeds[tile] = await speed(tile)
+            except DeviceError as error:
+                await trial.workspace.synchronize()  # This raises if the device itself has failed.
+                _LOG.warning("Prompts run without the kernel %s on %s: %s.", tile.kernel, gpu.adapter, error)
+        # An idle GPU raises its clock on the way, which must not pass for a later kernel's gain.
+        f32_speed = max(f32_speed, (await trial.run(f32_tiles(gpu)[-1]))[1])
+    finally:
+        trial.workspace.release()
+    tuning = Tuning(cores, f32_speed, *speeds.values())
+    await host.remember(_key(gpu), json.dumps(asdict(tuning)))
+    return tuning
+
+
+def _key(gpu: Capabilities) -> str:
+    return f"tuning {__version__} {gpu}"
+
+
+class _Trial:
+    """One product of random numbers, which each kernel computes in turn."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace, random = workspace, np.random.default_rng(0)
+        self._step = workspace.allocate(Tensor((), step_type(1)), step_bytes(causal_rows([0] * _ROWS, 0)))
+        x = np.resize(random.standard_normal(4099, np.float32), (_ROWS, _COLS))
+        self._x = workspace.allocate(Tensor(x.shape), x.tobytes())
+        self._out = workspace.allocate(Tensor((_ROWS, _OUTPUTS)))
+        self._weights = Matrix(_OUTPUTS, _COLS)
+        self._weights.allocate(workspace, [(FORMATS["q4_0"], _OUTPUTS)])
+        # These bytes serve as any plane: two of them make an f16 scale of a moderate size.
+        (part,) = self._weights.parts
+        numbers = random.uniform(0.01, 0.02, 4099).astype(np.float16)
+        workspace.device.write(part.tensor.buffer, 0, np.resize(numbers, part.tensor.nbytes // 2).tobytes())
+
+    async def run(self, tile: Tile) -> tuple[Floats, float, int]:
+        """The first results, the teraflops, and how many times faster the whole GPU is than one workgroup alone."""
+        device, graph = self.workspace.device, Graph(self.workspace, self._step, _ROWS, 0)
+        epilogue = Epilogue(graph.view(self._out), (None, None), "silu", None)
+        launch_product(graph.view(self._x), (Linear(self._weights),) * 2, tile.variant(graph.gpu), epilogue)
+        device.write(self._out.buffer, 0, bytes(4 * _CHECKED))
+        results = np.frombuffer(await device.read(self._out.buffer, 4 * _CHECKED, [await graph.link()]), np.float32)
+        *_, product = await self.workspace.dispatches(graph.launches)
+        # A browser rounds each timestamp to 0.1 ms or so, which the mean of several runs makes up for.
+        lone = statistics.fmean(await device.time([replace(product, grid=(1, 1, 1))] * _LONE_RUNS))
+        whole = max(statistics.median([(await device.time([product]))[0] for _ in range(_RUNS)]), 1e-6)
+        cores = math.prod(product.grid) * lone / whole
+        return results, 4e-12 * _ROWS * _OUTPUTS * _COLS / whole, 1 << round(math.log2(max(cores, 1)))
