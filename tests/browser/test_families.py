@@ -142,7 +142,9 @@ async def replies(source, **options):
         called = await model.generate("Light.", tools=[lamp], tool_choice="required", temperature=0)
     return [answer.parsed, answer.token_ids, called.tool_calls[0].arguments, called.token_ids]
 """
-    schema = {"type": "object", "properties": {"é": {"type": "string", "maxLength": 3}}, "required": ["é"]}
+    # Masks take a path of their own for a pattern, for a long enum and for the name of an unlisted property.
+    fields = {"é": {"type": "string", "maxLength": 3}, "a": {"pattern": r"^[a-f]\d$"}, "b": {"enum": [*range(40)]}}
+    schema = {"properties": fields, "required": [*fields], "additionalProperties": {"const": 1}, "maxProperties": 4}
     exec(code, native := {"schema": schema})
     expected = finish(native["replies"](calling, quant="f16", device="cpu"))
     jsonschema.validate(expected[0], schema)
