@@ -188,6 +188,10 @@ class Model:
         """Whether this is a forked child, which has a copy of the model but none of the threads that run it."""
         return os.getpid() != self._process
 
+    @property
+    def _sees(self) -> bool:
+        return self._engine.vision is not None
+
     def _check_process(self) -> None:
         if self._inherited:
             raise Error("the model was loaded before this process was forked; load it again in this process")

@@ -5,6 +5,12 @@ import { onWarning } from "./storage.js";
 
 const progress = (stage, done, total) => postMessage({ type: "progress", stage, done, total });
 
+/** A file is read without waiting, so that a later command cannot overtake the one that it is in. */
+function withFilesAsText(_, value) {
+  if (!(value instanceof File)) return value;
+  return { name: value.name, data: new FileReaderSync().readAsDataURL(value.slice()).split(",")[1] ?? "" };
+}
+
 /** @param {{site: import("./python.js").Site, url: string}} command */
 async function start({ site, url }) {
   onWarning((text) => postMessage({ type: "warning", text }));
@@ -12,7 +18,7 @@ async function start({ site, url }) {
   self.pyodide = await startPython(site, progress);
   const page = self.pyodide.pyimport("pyweb.page.chat").Page((json) => postMessage(JSON.parse(json)));
   progress("python", 1, 1);
-  self.onmessage = ({ data }) => page.obey(JSON.stringify(data));
+  self.onmessage = ({ data }) => page.obey(JSON.stringify(data, withFilesAsText));
   const { context, attention, kv_cache, exact } = site;
   await page.obey(JSON.stringify({ type: "load", url, context, attention, kv_cache, exact }));
 }

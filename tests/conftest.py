@@ -52,6 +52,8 @@ SLOW = [
     "text/test_library_versions.py",
     "text/test_real_templates.py",
     "train/dash/test_fit_router.py",
+    "vision/test_logits.py::test_a_real",
+    "vision/test_logits.py::test_smolvlm",
     "weights/test_command_faults.py",
 ]
 

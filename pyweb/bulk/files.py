@@ -14,7 +14,7 @@ from pyweb.errors import BadArgument
 from pyweb.host.native.files import sha256_hex
 from pyweb.host.text_io import stream_lines
 from pyweb.server.openai.errors import ApiError
-from pyweb.server.openai.routes import MAX_BYTES
+from pyweb.server.openai.routes import MAX_BYTES_WITH_IMAGES
 
 
 class Line(NamedTuple):
@@ -54,7 +54,7 @@ class Line(NamedTuple):
 
 def read_requests(path: Path) -> Iterator[Line]:
     """The lines that are not blank. One that is too long is cut a little past the limit."""
-    lines = enumerate(stream_lines(path, MAX_BYTES + 1), 1)
+    lines = enumerate(stream_lines(path, MAX_BYTES_WITH_IMAGES + 1), 1)
     filled = ((number, text) for number, text in lines if text.strip())
     for index, (number, text) in enumerate(filled):
         data = text.encode(errors="surrogateescape")

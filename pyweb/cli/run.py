@@ -2,7 +2,7 @@ import dataclasses
 import importlib
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,9 @@ from pyweb.cli.terminal import as_typed, gather_prompt, notice, read_message
 from pyweb.engine.settings import Settings, check_before_loading
 from pyweb.host.text_io import read_text
 from pyweb.text.grammar.schema import Enforce
-from pyweb.text.limits import MAX_TEXT_BYTES
+from pyweb.text.limits import MAX_TEXT_BYTES, check_count
+from pyweb.vision.images import read_image
+from pyweb.vision.parts import MAX_IMAGES
 
 _Messages = list[dict[str, Any]]
 _sampler_option = partial(typer.Option, rich_help_panel="Sampling (defaults come from the model)", show_default=False)
@@ -35,6 +37,7 @@ def run(
     kv_cache: options.KvCacheOption = "f16",
     exact: options.ExactOption = False,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image to go before the prompt. May repeat.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     thinking: Annotated[bool | None, typer.Option(help="Turn a reasoning model's thinking on or off.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.")] = None,
@@ -61,6 +64,8 @@ def run(
     """Answer a prompt, or chat."""
     if raw and system is not None:
         raise pyweb.BadArgument("--system needs the chat template, which --raw turns off; leave one of them out")
+    if raw and image:
+        raise pyweb.BadArgument("--image needs the chat template, which --raw turns off; leave one of them out")
     if logprobs is not None and not as_json:
         raise pyweb.BadArgument("--logprobs are printed only as JSON; add --json, or leave it out")
     text = gather_prompt(prompt)
@@ -85,14 +90,16 @@ def run(
         enforce=enforce,
     )
     check_before_loading(settings)
+    check_count(len(image or ()), MAX_IMAGES, "images")
+    images = [pyweb.File(path.name, read_image(path, repr(str(path))).data) for path in image or ()]
     chosen = options.LoadOptions(model, adapter, revision, quant, device, context, attention, kv_cache, exact)
     with terminal.progress_bars() as progress:
         loaded = pyweb.sync.load(**chosen._asdict(), progress=progress)
     with loaded:
         if text is None:
-            _chat(loaded, history, settings, as_json)
+            _chat(loaded, history, images, settings, as_json)
             return
-        finish_reason = _answer(loaded, history, text, settings, as_json).finish_reason
+        finish_reason = _answer(loaded, history, _question(text, images), settings, as_json).finish_reason
     if finish_reason == "cancelled":
         raise typer.Exit(130)
     if finish_reason == "length" and schema is not None and not as_json:
@@ -101,9 +108,16 @@ def run(
         raise pyweb.Error("the answer was cut off before its match ended; raise --max-tokens, or bound the regex")
 
 
-def _answer(model: pyweb.sync.Model, history: _Messages, text: str, settings: Settings, as_json: bool) -> pyweb.Reply:
+def _question(text: str, images: Sequence[pyweb.File]) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
+
+
+def _answer(
+    model: pyweb.sync.Model, history: _Messages, question: dict[str, Any], settings: Settings, as_json: bool
+) -> pyweb.Reply:
     """Prints one reply as it streams. Ctrl-C ends the reply early, and keeps its text so far."""
-    prompt = text if settings.get("raw") else [*history, {"role": "user", "content": text}]
+    prompt = question["content"] if settings.get("raw") else [*history, question]
     stream = model.stream(prompt, **settings)
     with suppress(KeyboardInterrupt), stream:
         if as_json:
@@ -121,7 +135,12 @@ def _answer(model: pyweb.sync.Model, history: _Messages, text: str, settings: Se
     return reply
 
 
-def _chat(model: pyweb.sync.Model, system: _Messages, settings: Settings, as_json: bool) -> None:
+def _chat(
+    model: pyweb.sync.Model, system: _Messages, images: Sequence[pyweb.File], settings: Settings, as_json: bool
+) -> None:
+    """The images go with the first question, and again with the first after /clear."""
+    if images:  # A model that reads only text refuses them now, before a question has been typed.
+        model.count_tokens([_question("", images)])
     with suppress(ImportError):
         importlib.import_module("readline")  # Importing it gives input() line editing and a history.
     notice(f"{model.info.name} on {model.info.adapter}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
@@ -132,8 +151,8 @@ def _chat(model: pyweb.sync.Model, system: _Messages, settings: Settings, as_jso
             if text.strip() == "/clear":
                 history = system
             elif text.strip():
-                reply = _answer(model, history, text, settings, as_json)
-                history = [*history, {"role": "user", "content": text}, reply.message]
+                question = _question(text, images if history is system else ())
+                history = [*history, question, _answer(model, history, question, settings, as_json).message]
         except KeyboardInterrupt:
             print(flush=True)
         except EOFError:

@@ -167,9 +167,10 @@ class RequestBuilder:
             raise BadArgument("the prompt has no tokens; give it at least one")
         if len(tokens) + room > self._context:
             of_images = f", {sum(len(image.positions) for image in images)} of them for images," if images else ""
+            shorten = "give fewer or smaller images" if images else "shorten the prompt"
             raise ContextOverflow(
                 f"the prompt has {len(tokens)} tokens{of_images} and the context holds {self._context}"
-                f"{', the answer included' if room else ''}; shorten the prompt or load with a larger context"
+                f"{', the answer included' if room else ''}; {shorten} or load with a larger context"
             )
         if max(tokens) >= (vocabulary := self._engine.vocabulary):
             raise BadArgument(f"there is no token {max(tokens)}; this model's ids are 0 to {vocabulary - 1}")
@@ -177,7 +178,7 @@ class RequestBuilder:
     def _placement(self, parts: abc.Sequence[Part]) -> Placement:
         if self._engine.vision:
             return Placement(parts, self._engine.vision.tower, self._tokenizer)
-        name, image = self._pack.name, f"{parts[0].where} is an image"
+        name, image = self._pack.name, f"the prompt has the image {parts[0].name}"
         if not has_tower(self._pack.config):
             raise Unsupported(f"{image}, and {name} reads only text; leave it out, or use a model such as SmolVLM")
         raise Unsupported(

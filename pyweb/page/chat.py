@@ -1,6 +1,7 @@
 """The chat page's back end, which runs in the browser's worker."""
 
 import asyncio
+import base64
 import bisect
 import json
 import traceback
@@ -9,16 +10,29 @@ from dataclasses import asdict
 from typing import Any
 
 import pyweb
+from pyweb import loader
 from pyweb.benchmark import Trial, holds
 from pyweb.engine.settings import Settings
 from pyweb.page.console import run_script, script_traceback
 from pyweb.text.limits import MAX_MESSAGES
+from pyweb.vision.parts import MAX_IMAGES
 
 Messages = list[dict[str, Any]]
 
 _ANSWER_SHARE = 1 / 4
 """Old turns are dropped until this share of the context is free for the answer, or `max_tokens` if that is less."""
+_LOOKING = "Looking…"
+_MAX_PIXELS = 1 << 20
+"""Where a model's tokens grow with an image's pixels, a phone's photo would otherwise fill the whole context."""
 _FIRST_TRY = 16  # turns that `fit` tries first; most chats have no more, and need no search
+
+
+def with_images(message: dict[str, Any]) -> dict[str, Any]:
+    """A message from the page as a model takes it, with its attachments before its text."""
+    fields = dict(message)
+    files = [pyweb.File(each["name"], base64.b64decode(each["data"])) for each in fields.pop("attachments", ())]
+    parts = [{"type": "image", "image": file, "max_pixels": _MAX_PIXELS} for file in files]
+    return fields | {"content": [*parts, {"type": "text", "text": fields["content"]}]} if files else fields
 
 
 def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings) -> tuple[Messages, int]:
@@ -36,8 +50,11 @@ def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings)
 
     def overflows(turns: int) -> bool:
         prompt = latest(turns)
+        images = sum(len(each["content"]) - 1 for each in prompt if isinstance(each["content"], list))
+        if len(prompt) > MAX_MESSAGES or images > MAX_IMAGES:
+            return True
         try:
-            return len(prompt) > MAX_MESSAGES or model.count_tokens(prompt, **settings) + room > context
+            return model.count_tokens(prompt, **settings) + room > context
         except pyweb.ContextOverflow:  # too long even to count
             return True
 
@@ -46,6 +63,7 @@ def fit(model: pyweb.Model, system: str, messages: Messages, settings: Settings)
         raise pyweb.ContextOverflow(
             f"the prompt has {least} tokens and the context holds {context}, the answer included; "
             f"shorten the question{' or the system prompt' if opening else ''}"
+            + (", or attach fewer images" if isinstance(messages[-1]["content"], list) else "")
         )
     # An exponential search from the end, so that a long chat's old turns are never tokenized.
     kept, tried = 1, min(_FIRST_TRY, len(starts))
@@ -93,18 +111,32 @@ class Page:
 
         self._model = await pyweb.load(url, **options, progress=progress)
         self._url, self._options = url, options
-        self._send("ready", info=asdict(self._model.info))
+        features = dict.fromkeys(("attachments", "images"), self._model._sees)
+        self._send("ready", info=asdict(self._model.info), features=features)
 
     async def _answer(self, system: str, messages: Messages, settings: Settings) -> None:
-        prompt, dropped = fit(self._model, system, messages, settings)
+        prompt, dropped = fit(self._model, system, [*map(with_images, messages)], settings)
         stream = self._model.stream(prompt, **settings)
         self._stop = stream.cancel
         if dropped:
             self._send("dropped", turns=dropped)
-        async for event in stream.events():
-            self._send("piece", kind=event.kind, text=event.text, tokens=stream.completion_tokens)
+        if messages[-1].get("attachments"):
+            self._send("status", text=_LOOKING, done=None, total=None)
+        loader.listeners.append(self._report_tower)
+        try:
+            async for event in stream.events():
+                self._send("piece", kind=event.kind, text=event.text, tokens=stream.completion_tokens)
+        finally:
+            loader.listeners.remove(self._report_tower)
         assert stream.reply is not None
         self._send("reply", reply=asdict(stream.reply))
+
+    def _report_tower(self, source: str, stage: str, done: int, total: int) -> None:
+        """A vision tower is loaded for the first image."""
+        if stage == "done":
+            self._send("status", text=_LOOKING, done=None, total=None)
+        else:
+            self._send("status", text=f"Loading the vision tower ({total / 1e6:,.0f} MB)…", done=done, total=total)
 
     async def _measure(self, trial: Trial) -> dict[str, Any]:
         """Streams that do not fit in the chat's KV cache get a second copy of the model, with a larger one."""

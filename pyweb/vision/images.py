@@ -43,7 +43,7 @@ class Image:
 
 def read_image(given: object, name: str) -> Image:
     """A string is never a path or an address, since it may come from a server's client."""
-    with naming(name := _name_of(given) or name):
+    with naming(name):
         match given:
             case np.ndarray():
                 return Image(name, *_from_array(given), is_file=False)
@@ -53,13 +53,6 @@ def read_image(given: object, name: str) -> Image:
         if len(data) > MAX_FILE_BYTES:
             raise BadArgument(f"it has over {MAX_FILE_BYTES >> 20} MiB; scale it down, or save it as a JPEG")
         return Image(name, host.measure_image(data), data, is_file=True)
-
-
-def _name_of(given: object) -> str | None:
-    match given:
-        case object(name=str(name)) if name:  # a Path or a pyweb.File
-            return repr(name[:100])
-    return None
 
 
 def _file_bytes(given: object) -> bytes:

@@ -24,6 +24,14 @@ class Part(NamedTuple):
     where: str
     fields: Mapping[str, Any]
 
+    @property
+    def name(self) -> str:
+        """What an error calls the image: the name of its file, or else its place."""
+        match self.fields.get("image"):
+            case object(name=str(name)) if name:  # a Path or a pyweb.File
+                return repr(name[:100])
+        return f"in {self.where}"
+
 
 @dataclass(frozen=True, eq=False)
 class PromptImage:
@@ -69,7 +77,7 @@ class Placement:
 
     def __init__(self, parts: Sequence[Part], tower: Tower, tokenizer: Tokenizer) -> None:
         self._tower, self.token = tower, tokenizer.decode([tower.image_token])
-        self._images = [read_image(_source(part), f"in {part.where}") for part in parts]
+        self._images = [read_image(_source(part), part.name) for part in parts]
         self._layouts: list[Layout] = []
         for part, image in zip(parts, self._images, strict=True):
             with naming(image.name):

@@ -47,8 +47,11 @@ export async function writeAnswer(system, prompt, streaming, onChange) {
 /** @param {Message} message */
 function forBackend({ role, content, reasoning_content, attachments }) {
   const message = { role, content, reasoning_content };
-  if (!session.features.attachments || !attachments?.length) return message;
-  return { ...message, attachments: attachments.map(({ name, type, blob }) => new File([blob], name, { type })) };
+  // A model that reads only text is sent the images all the same, so that it refuses them and does not answer blindly.
+  const isSent = ({ type }) => session.features.attachments || (!session.features.script && type.startsWith("image/"));
+  const sent = attachments?.filter(isSent) ?? [];
+  if (!sent.length) return message;
+  return { ...message, attachments: sent.map(({ name, type, blob }) => new File([blob], name, { type })) };
 }
 
 /** Returns a function that takes the token count so far, and shows the speed. */

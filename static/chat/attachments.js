@@ -4,7 +4,8 @@ import { bytes, checkUpload, number } from "../amounts.js";
 import { make } from "../dom.js";
 import { byId, icon, iconButton, saveFile } from "./dom.js";
 import { reportAction } from "./notices.js";
-import { features, onState } from "./session.js";
+import { features, info, onState } from "./session.js";
+import { withThumbnail } from "./thumbnails.js";
 
 /** @typedef {import("./format.js").Attachment} Attachment */
 
@@ -16,9 +17,11 @@ export let attached = [];
 export let reading;
 
 /** @param {Attachment} attachment */
-function chipParts({ name, blob: { size } }) {
+function chipParts({ name, type, blob }) {
+  const { size } = blob;
   const amount = size < 1000 ? `${number(size)} B` : bytes(size);
-  return [icon("file"), make("bdi", { title: name }, name), make("span", { className: "hint" }, amount)];
+  const picture = type.startsWith("image/") ? withThumbnail(icon("file"), blob) : icon("file");
+  return [picture, make("bdi", { title: name }, name), make("span", { className: "hint" }, amount)];
 }
 
 /** @param {Attachment[]} attachments those of a question that was sent */
@@ -57,6 +60,8 @@ function attach(files) {
   const draft = attached;
   const job = (reading = Promise.resolve(reading).then(async () => {
     try {
+      const other = features.images && files.find(({ type }) => type && !type.startsWith("image/"));
+      if (other) throw new Error(`${other.name} is not an image; attach a PNG, JPEG, WebP, GIF or BMP file.`);
       checkUpload([...draft.map(({ blob }) => blob), ...files]);
       draft.push(...(await Promise.all(files.map(snapshot))));
       reportAction("");
@@ -68,9 +73,21 @@ function attach(files) {
   }));
 }
 
+/** @param {FileList} files those given to a chat that takes none */
+function refuse(files) {
+  if (info && !features.script && [...files].some(({ type }) => type.startsWith("image/"))) {
+    reportAction(`${info.name} reads only text; to ask about an image, use a model such as SmolVLM.`);
+  }
+}
+
 const hasFiles = (transfer) => transfer.types.includes("Files");
 
-onState(() => (button.hidden = !features.attachments));
+onState(() => {
+  button.hidden = !features.attachments;
+  button.title = button.ariaLabel = features.images ? "Attach images" : "Attach files";
+  // A phone converts its photos to one of these.
+  picker.accept = features.images ? "image/png,image/jpeg,image/webp,image/gif,image/bmp" : "";
+});
 button.onclick = () => picker.click();
 picker.onchange = () => {
   attach([...picker.files]);
@@ -79,7 +96,8 @@ picker.onchange = () => {
 byId("box").onpaste = (event) => {
   // A word processor copies a picture of the text along with the text.
   const isText = event.clipboardData.types.includes("text/html") && event.clipboardData.getData("text/plain");
-  if (!features.attachments || !hasFiles(event.clipboardData) || isText) return;
+  if (!hasFiles(event.clipboardData) || isText) return;
+  if (!features.attachments) return refuse(event.clipboardData.files);
   event.preventDefault();
   attach([...event.clipboardData.files]);
 };
@@ -96,4 +114,5 @@ addEventListener("drop", (event) => {
   if (!hasFiles(event.dataTransfer)) return;
   event.preventDefault();
   if (features.attachments) attach([...event.dataTransfer.files]);
+  else refuse(event.dataTransfer.files);
 });

@@ -19,7 +19,7 @@ export let state = "checking";
 /** @type {{name: string, quantization: string, context: number, adapter: string}} */
 export let info;
 /** What the page offers. A developer's script, which answers in place of a model, changes it while it loads. */
-export const features = { title: "pyweb", about: "", script: false, attachments: false };
+export const features = { title: "pyweb", about: "", script: false, attachments: false, images: false };
 
 const picker = byId("model");
 const listeners = [];

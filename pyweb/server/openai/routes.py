@@ -20,9 +20,10 @@ from pyweb.server.openai.embeddings import embed
 from pyweb.server.openai.errors import ApiError, as_api_error
 from pyweb.server.openai.rerank import rerank
 from pyweb.server.openai.responses import error_event, respond
-from pyweb.server.openai.runner import Handler, Job, Runner, server_sent, shutting_down
+from pyweb.server.openai.runner import Catalog, Handler, Job, Runner, server_sent, shutting_down
 
 MAX_BYTES = 4 << 20
+MAX_BYTES_WITH_IMAGES = 32 << 20
 
 HANDLERS: dict[str, Handler] = {
     "/v1/chat/completions": chat,
@@ -36,6 +37,10 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
 ]
+
+
+def body_limit(catalog: Catalog) -> int:
+    return MAX_BYTES_WITH_IMAGES if any(served.model._sees for served in catalog.values()) else MAX_BYTES
 
 
 def create_api(runner: Runner, origins: Collection[str] = (), key: str | None = None) -> ASGIApp:
@@ -56,7 +61,8 @@ def create_api(runner: Runner, origins: Collection[str] = (), key: str | None = 
     def queued(path: str, handler: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
             # The body is read first, so that a slow upload holds no place in the queue.
-            return _JobResponse(runner.start(handler, await _read_body(request)), typed_events=handler is respond)
+            body = await _read_body(request, body_limit(runner.catalog) if handler in (chat, respond) else MAX_BYTES)
+            return _JobResponse(runner.start(handler, body), typed_events=handler is respond)
 
         return Route(path, endpoint, methods=["POST"])
 
@@ -109,14 +115,14 @@ def _require_key(app: ASGIApp, key: str) -> ASGIApp:
     return checked
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, "request_too_large", f"the body is over {MAX_BYTES >> 20} MiB; send less at a time")
-    if int(request.headers.get("Content-Length", 0)) > MAX_BYTES:
+async def _read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(413, "request_too_large", f"the body is over {limit >> 20} MiB; send less at a time")
+    if int(request.headers.get("Content-Length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BYTES:
+        if len(body) > limit:
             raise too_large
     return bytes(body)
 
