@@ -169,6 +169,8 @@ def reader(tmp_path, monkeypatch):
     shutil.copytree(TINY / "bert", "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(TINY / "bert_reranker", "cross-encoder/ms-marco-MiniLM-L6-v2")
     shutil.copy(DATA / "gguf" / "mixed.gguf", "model-Q4_K_M.gguf")
+    shutil.copytree(DATA / "vision" / "smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct")
+    shutil.copy(DATA / "vision" / "real" / "house.jpg", "photo.jpg")
     for name in "examples", "static":
         shutil.copytree(ROOT / name, name)
     for name, text in FILES.items():

@@ -182,8 +182,8 @@ class RequestBuilder:
         if not has_tower(self._pack.config):
             raise Unsupported(f"{image}, and {name} reads only text; leave it out, or use a model such as SmolVLM")
         raise Unsupported(
-            f"{image}, and this pack of {name} was made without its vision tower; download the whole checkpoint, "
-            "with its preprocessor_config.json, to a folder, and load or convert that"
+            f"{image}, and this pack of {name} was made without its vision tower; if an earlier release made it, "
+            "`pyweb cache remove` it or convert it again, or else load a folder that has the whole checkpoint"
         )
 
     @about("continue_message", BadArgument)

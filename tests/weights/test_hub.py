@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,12 @@ from huggingface_hub import constants
 from huggingface_hub.utils._runtime import is_xet_available
 
 from pyweb.errors import BadArgument, Error, Unsupported
+from pyweb.host.native.files import map_file
 from pyweb.loader import open_pack
 from pyweb.weights import cache
 from pyweb.weights.hub import _DOWNLOAD_SETTINGS, _USER_SETTINGS, HubRepository
-from tests.support import rename_tensors
+from pyweb.weights.safetensors import read_header
+from tests.support import DATA, rename_tensors
 from tests.weights.server import HTML, Server
 from tests.weights.support import contents, editing, flip_last_byte, load, refused
 
@@ -134,6 +137,20 @@ def test_a_multimodal_model_of_an_unknown_layout_is_named_before_its_weights_are
     with refused("multimodal model of the type 'unheard_of'", Unsupported):
         load(NAME)
     assert not hub.fetched(".safetensors")
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_no_file_is_fetched_only_for_a_vision_tower(hub, tmp_path, shared):
+    folder = shutil.copytree(DATA / "vision" / "qwen3_5_vision", tmp_path / "sharded")
+    (weights := folder / "model.safetensors").rename(folder / "text.safetensors")
+    shutil.copy(folder / "text.safetensors", folder / "tower.safetensors")
+    names = read_header(map_file(folder / "text.safetensors"), "")
+    in_tower = [name for name in names if ".visual." in name or (shared and "lm_head" in name)]
+    homes = {name: f"{'tower' if name in in_tower else 'text'}.safetensors" for name in names}
+    weights.with_suffix(".safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    hub.publish(NAME, folder)
+    assert load(NAME).sees == bool(hub.fetched("tower.safetensors")) == shared
+    assert load(folder).sees
 
 
 def test_a_tokenizer_that_cannot_be_loaded_is_refused_before_the_weights_are_fetched(hub, qwen3):
