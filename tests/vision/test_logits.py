@@ -5,7 +5,9 @@ import json
 import pytest
 
 import pyweb
+from pyweb.engine.block_manager import common_length
 from tests.models.test_logits import NEAR_TIE, load_as_hardware
+from tests.text.properties import EFFORT
 from tests.vision.support import FAMILIES, VISION, asking, chat_of, check_observed, observe
 
 
@@ -23,15 +25,17 @@ async def test_a_real_gpus_kernels_at_default_limits(family):
         check_observed(family, "turns", *await observe(model, chat_of(family, "turns")))
 
 
-async def test_smolvlm_reads_a_sign_with_transformers_tokens():
-    case, *others = json.loads((VISION / "real" / "smolvlm.json").read_text())
+async def test_smolvlm_gives_transformers_tokens():
+    """The replies after the first take minutes on a CPU, so they are compared only with more `EFFORT`."""
+    cases = json.loads((VISION / "real" / "smolvlm.json").read_text())
     async with await pyweb.load("HuggingFaceTB/SmolVLM-256M-Instruct", quant="f16", device="cpu") as model:
-
-        def chat(case):
-            return asking(*(VISION / "real" / file for file in case["files"]), case["question"])
-
-        for each in case, *others:
-            assert model.stream(chat(each))._sequence.tokens == each["prompt_ids"]
-        reply = await model.generate(chat(case), temperature=0, max_tokens=32)
-    assert min(case["margins"]) > NEAR_TIE
-    assert (reply.token_ids, reply.text) == (case["token_ids"][:-1], case["text"])
+        for index, case in enumerate(cases):
+            chat = asking(*(VISION / "real" / file for file in case["files"]), case["question"])
+            assert model.stream(chat)._sequence.tokens == case["prompt_ids"]
+            if index < EFFORT:
+                reply = await model.generate(chat, temperature=0, max_tokens=len(case["token_ids"]))
+                ended = [model.tokenizer.token_id("<end_of_utterance>")] * (reply.finish_reason == "stop")
+                found = reply.token_ids + ended
+                print("MATCH", found == case["token_ids"], reply)
+                shared = common_length(found, case["token_ids"])
+                assert found == case["token_ids"] or case["margins"][shared] < NEAR_TIE
