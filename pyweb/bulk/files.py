@@ -14,7 +14,7 @@ from pyweb.errors import BadArgument
 from pyweb.host.native.files import sha256_hex
 from pyweb.host.text_io import stream_lines
 from pyweb.server.openai.errors import ApiError
-from pyweb.server.openai.routes import MAX_BYTES_WITH_IMAGES
+from pyweb.server.openai.routes import MAX_BYTES, MAX_BYTES_WITH_IMAGES
 
 
 class Line(NamedTuple):
@@ -57,7 +57,7 @@ def read_requests(path: Path) -> Iterator[Line]:
     lines = enumerate(stream_lines(path, MAX_BYTES_WITH_IMAGES + 1), 1)
     filled = ((number, text) for number, text in lines if text.strip())
     for index, (number, text) in enumerate(filled):
-        data = text.encode(errors="surrogateescape")
+        data = (text if ";base64," in text else text[: MAX_BYTES + 1]).encode(errors="surrogateescape")
         yield Line(number, data, sha256_hex(b"%d %s" % (index, data))[:24])
 
 

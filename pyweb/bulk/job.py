@@ -11,7 +11,7 @@ from pyweb.bulk.files import Line
 from pyweb.errors import DeviceError
 from pyweb.server.openai.errors import ApiError, as_api_error, invalid, is_device_failure
 from pyweb.server.openai.parameters import Json, Parameters
-from pyweb.server.openai.routes import HANDLERS, body_limit
+from pyweb.server.openai.routes import HANDLERS, MAX_BYTES, body_limit
 from pyweb.server.openai.runner import MAX_JOBS, Catalog, Emit, Runner
 
 MAX_HELD_BYTES = 32 << 20
@@ -52,7 +52,7 @@ def answer_lines(runner: Runner, lines: Iterator[Line]) -> Generator[bytes, None
 
 
 async def _answer(data: bytes, catalog: Catalog, emit: Emit) -> str | None:
-    if len(data) > (limit := body_limit(catalog)):
+    if len(data) > (limit := body_limit(catalog) if b";base64," in data else MAX_BYTES):
         raise ApiError(413, "request_too_large", f"the line is over {limit >> 20} MiB; give less in one request")
     envelope = _Envelope.from_body(data)
     if envelope.url not in HANDLERS:

@@ -76,7 +76,7 @@ class Stage:
 
     def _record(self, inputs: Sequence[NDArray[Any]], rows: int, count: int, depth: int) -> Recorded:
         """The program for `count` chunks, which go through each layer together."""
-        if (key := (rows, count, depth)) in self._recorded:
+        if (key := (rows, count, depth, self._workspace.tuning)) in self._recorded:
             return self._recorded[key]
         while len(self._chunks) < count:
             tensors = {i: Tensor((0, each.shape[1]), each.dtype) for i, each in enumerate(inputs)}

@@ -88,6 +88,7 @@ class Vision:
         """Each group of tiles is waited for, so that other requests' steps get in between."""
         patches = layout.tiles[0].rows * layout.tiles[0].columns
         together = max(MAX_ROWS // patches, 1) if self.workspace.device.capabilities.kind == "hardware" else 1
+        self.workspace.tuning = self._decoder.tuning
         if tower.rotations:
             self.workspace.enlarge(tower.rotations, patches)
             self.workspace.device.write(tower.rotations.buffer, 0, tower.angles(layout.tiles[0]).tobytes())

@@ -19,6 +19,7 @@ from pyweb.server.openai.routes import MAX_BYTES, create_api
 from pyweb.server.openai.runner import Runner
 from tests.browser.harness import finish
 from tests.cli.in_process import error_of, result_of
+from tests.cli.in_process import pyweb as run
 from tests.server.openai.support import Api, refusal
 from tests.support import TINY, rename_tensors
 from tests.vision.support import VISION, asking, chat_of, expected_of
@@ -229,6 +230,16 @@ def test_the_api_takes_data_urls_and_opens_nothing_else(tmp_path, expected):
                 assert error.param == "messages" and "fetches no address and opens no path" in error.message
             cut = {"type": "image_url", "image_url": {"url": urls[1][:422]}}
             assert refusal(ask(cut)).param == "messages"
+
+
+def test_a_batchs_line_may_be_larger_with_images(tmp_path, expected):
+    files = encoded(FIRST) + bytes(MAX_BYTES), encoded(SECOND)
+    messages = asking(*(f"data:;base64,{base64.b64encode(data).decode()}" for data in files), "Why?")
+    body = {"messages": messages, "temperature": 0, "max_tokens": 6}
+    (tmp_path / "in").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
+    run("batch", tmp_path / "in", tmp_path / "out", "--model", VISION / "idefics3", "--quant", "f16", "--device", "cpu")
+    (choice,) = json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"]
+    assert choice["message"]["content"] == expected.text
 
 
 async def test_the_page_drops_old_turns_with_their_images_and_reports_the_tower(expected):

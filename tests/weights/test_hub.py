@@ -144,6 +144,7 @@ def test_no_file_is_fetched_only_for_a_vision_tower(hub, tmp_path, shared):
     folder = shutil.copytree(DATA / "vision" / "qwen3_5_vision", tmp_path / "sharded")
     (weights := folder / "model.safetensors").rename(folder / "text.safetensors")
     shutil.copy(folder / "text.safetensors", folder / "tower.safetensors")
+    flip_last_byte(folder / "tower.safetensors")  # The Hub's client fetches equal files once.
     names = read_header(map_file(folder / "text.safetensors"), "")
     in_tower = [name for name in names if ".visual." in name or (shared and "lm_head" in name)]
     homes = {name: f"{'tower' if name in in_tower else 'text'}.safetensors" for name in names}
