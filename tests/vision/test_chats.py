@@ -234,7 +234,7 @@ def test_the_api_takes_data_urls_and_opens_nothing_else(tmp_path, expected):
 
 def test_a_batchs_line_may_be_larger_with_images(tmp_path, expected):
     files = encoded(FIRST) + bytes(MAX_BYTES), encoded(SECOND)
-    messages = asking(*(f"data:;base64,{base64.b64encode(data).decode()}" for data in files), "Why?")
+    messages = asking(*({"url": f"data:;base64,{base64.b64encode(data).decode()}"} for data in files), "Why?")
     body = {"messages": messages, "temperature": 0, "max_tokens": 6}
     (tmp_path / "in").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
     run("batch", tmp_path / "in", tmp_path / "out", "--model", VISION / "idefics3", "--quant", "f16", "--device", "cpu")
