@@ -4,7 +4,7 @@ from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, Inval
 from pyweb.loader import load, shared
 from pyweb.model import Model
 from pyweb.page.api import File, Markdown, chat, expose, progress, storage
-from pyweb.results import Event, Info, Reply, TokenLogprob, ToolCall, Usage
+from pyweb.results import Event, Info, Reply, Segment, TokenLogprob, ToolCall, Transcript, Usage
 from pyweb.stream import Stream
 from pyweb.version import __version__
 
@@ -21,9 +21,11 @@ __all__ = [
     "Markdown",
     "Model",
     "Reply",
+    "Segment",
     "Stream",
     "TokenLogprob",
     "ToolCall",
+    "Transcript",
     "Unsupported",
     "Usage",
     "__version__",

@@ -154,6 +154,8 @@ def build_network(
     dash = pack.dash if attention == "dash" else None
     if attention == "dash" and pack.pooling:
         raise Unsupported(f"{pack.name} is an embedding model, which attends densely; leave attention out")
+    if attention == "dash" and pack.transcribes:
+        raise Unsupported(f"{pack.name} is a speech model, which attends densely; leave attention out")
     if attention == "dash" and dash is None:
         raise Unsupported(
             f"{pack.name} has no DASH routers; give its pack some with `pyweb fit-router`, or attend densely"

@@ -7,20 +7,24 @@ from functools import partial
 from typing import Self, Unpack
 
 from pyweb import models
+from pyweb.audio.source import Audio
 from pyweb.engine.embed import Embedder
 from pyweb.engine.engine import Engine
 from pyweb.engine.request import Encoded, Prompt, RequestBuilder
 from pyweb.engine.settings import Settings, check_before_loading, check_keywords, checked_progress, whole_number
 from pyweb.engine.texts import TextBuilder
+from pyweb.engine.transcriber import Transcriber
 from pyweb.engine.window import answer_all, count_prompts
 from pyweb.errors import BadArgument, Error, Unsupported
-from pyweb.results import Info, Progress, Reply, describe
+from pyweb.models.whisper import Whisper
+from pyweb.results import Info, Progress, Reply, Transcript, describe
 from pyweb.stream import Stream, read_to_end
 from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.formats import Floats
 from pyweb.weights.pack import Pack
 
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+DEFAULT_SPEECH_MODEL = "openai/whisper-base"
 
 
 class Model:
@@ -39,6 +43,9 @@ class Model:
             self._embedder = Embedder(engine, blueprint, pack.pooling)
             self._texts = TextBuilder(pack, tokenizer, blueprint.context, engine.vocabulary)
             self._context = self._texts.longest
+        self._transcriber: Transcriber | None = None
+        if isinstance(network := engine.programs.network, Whisper):
+            self._transcriber = Transcriber(engine, network, blueprint, pack, tokenizer)
         self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, self._context)
         self._requests = RequestBuilder(pack, tokenizer, engine, self._context)
 
@@ -169,6 +176,22 @@ class Model:
         scores, _ = await self._rerank(query, documents, progress, truncate)
         return scores
 
+    async def transcribe(
+        self, audio: Audio, language: str | None = None, translate: bool = False, *, progress: Progress | None = None
+    ) -> Transcript:
+        """Turns a recording of any length into text, with the times of its segments. The model must be a Whisper.
+
+        Args:
+            audio: A WAV, FLAC, MP3 or Ogg file, as bytes, a path or a `pyweb.File`; or float32 samples at 16 kHz.
+            language: The code of the spoken language, such as "de". By default it is detected.
+            translate: Writes English, whatever is spoken.
+            progress: Called with `"transcribe", done, total`, in seconds of the recording.
+        """
+        if self._transcriber is None:
+            raise Unsupported(f"{self.info.name} is not a speech model; use one such as {DEFAULT_SPEECH_MODEL}")
+        self._check_process()
+        return await self._transcriber.transcribe(audio, language, translate, checked_progress(progress))
+
     async def close(self) -> None:
         """Frees the device's memory. Requests that are under way end with an error."""
         if not self._inherited:
@@ -197,6 +220,8 @@ class Model:
             raise Error("the model was loaded before this process was forked; load it again in this process")
 
     def _check_generates(self) -> None:
+        if self._transcriber:
+            raise Unsupported(f"{self.info.name} is a speech model, which answers no prompt; use transcribe")
         if self._pooling:
             kind, method = ("a reranker", "rerank") if self._pooling.reranker else ("an embedding model", "embed")
             raise Unsupported(f"{self.info.name} is {kind}, which generates nothing; use {method}")

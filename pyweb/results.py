@@ -16,6 +16,7 @@ _STAGES = {
     "batch": "Answering",
     "embed": "Embedding",
     "rerank": "Reranking",
+    "transcribe": "Transcribing",
     "weights": "Loading",
     "compile": "Compiling",
     "runtime": "Browser runtime",
@@ -162,6 +163,42 @@ class Event:
     kind: Literal["text", "reasoning", "tool_call"]
     text: str
     tool_call: ToolCall | None = None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of speech, usually a sentence or a part of one.
+
+    start: where it begins, in seconds from the start of the recording.
+    end: where it ends.
+    text: what was said.
+    token_ids: the text's tokens.
+    """
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What a speech model heard, from `Model.transcribe`.
+
+    text: all that was said, or its translation.
+    language: the code of the spoken language, such as "en". It is None if none was given and nothing was said.
+    segments: a `Segment` for each stretch of speech, in order.
+    duration: the recording's length in seconds.
+    """
+
+    text: str
+    language: str | None
+    segments: list[Segment]
+    duration: float
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.segments):,} segment(s) in {self.duration:,.1f} s"
+        return f"<Transcript text={self.text!r}, language={self.language!r}, {counts}>"
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from pyweb import host, loader
+from pyweb.audio.source import Audio
 from pyweb.engine.request import Prompt
 from pyweb.engine.settings import Settings, checked_progress
 from pyweb.engine.window import count_prompts
 from pyweb.errors import Unsupported
 from pyweb.model import Model as AsyncModel
-from pyweb.results import Event, Info, Progress, Reply
+from pyweb.results import Event, Info, Progress, Reply, Transcript
 from pyweb.stream import Stream as AsyncStream
 from pyweb.weights.formats import Floats
 
@@ -144,6 +145,13 @@ class Model:
         caller = _caller()
         report, read = _reported_by(caller, progress), _read_texts(documents)
         return _wait(lambda: self._inner.rerank(query, read, report, truncate=truncate), caller)
+
+    def transcribe(
+        self, audio: Audio, language: str | None = None, translate: bool = False, *, progress: Progress | None = None
+    ) -> Transcript:
+        caller = _caller()
+        report = _reported_by(caller, progress)
+        return _wait(lambda: self._inner.transcribe(audio, language, translate, progress=report), caller)
 
     def close(self) -> None:
         _wait(self._inner.close)

@@ -4,7 +4,7 @@ import { download, hash } from "./download.js";
 
 /**
  * @typedef {object} Site the contents of site.json; its URLs are relative to the site's root
- * @property {{name: string, url: string, size: number}[]} packs
+ * @property {{name: string, url: string, size: number, transcribes?: boolean}[]} packs
  * @property {number | null} context
  * @property {"dense" | "dash"} attention
  * @property {"f16" | "q8"} kv_cache

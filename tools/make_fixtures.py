@@ -1,6 +1,6 @@
 """Writes the tests' expected values with Transformers, so that the tests themselves need no torch.
 
-    pip install torch transformers sentence-transformers
+    pip install torch transformers sentence-transformers soundfile
     python tools/make_fixtures.py [NAME ...]
 
 With no name it writes every fixture. A new family is one more entry in `fixtures/families.py`.
@@ -16,6 +16,7 @@ from fixtures.embedders import write_embedders, write_encoders
 from fixtures.families import FAMILIES
 from fixtures.real import write_greedy_replies, write_tool_loop
 from fixtures.rerankers import write_rerankers
+from fixtures.speech import write_real_transcript, write_tiny_whisper
 from fixtures.templates import write_trl_hashes
 from fixtures.tiny import write_tiny_checkpoint
 from fixtures.tokenizer_files import write_tokenizer_ids
@@ -35,6 +36,8 @@ WRITERS = {
     "adapters": partial(write_adapters, DATA),
     "tokenizer_files": partial(write_tokenizer_ids, DATA / "tokenizer_files.json"),
     "rerankers": partial(write_rerankers, DATA),
+    "whisper": partial(write_tiny_whisper, DATA / "tiny" / "whisper"),
+    "whisper_base": partial(write_real_transcript, "openai/whisper-base", DATA / "speech" / "meeting.ogg"),
     "smollm2_135m": partial(write_greedy_replies, "HuggingFaceTB/SmolLM2-135M-Instruct", DATA / "smollm2_135m.json"),
     "granite_350m": partial(write_tool_loop, "ibm-granite/granite-4.0-350m", DATA / "granite_350m.json"),
 }

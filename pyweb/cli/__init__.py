@@ -21,6 +21,7 @@ from pyweb.cli.rerank import rerank
 from pyweb.cli.run import run
 from pyweb.cli.serve import serve
 from pyweb.cli.terminal import notice, standard_streams
+from pyweb.cli.transcribe import transcribe
 from pyweb.errors import Error
 
 app = typer.Typer(
@@ -29,7 +30,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, serve, export, convert, fit_router, embed, rerank, batch, perplexity, bench, doctor):
+for command in (run, serve, export, convert, fit_router, embed, rerank, transcribe, batch, perplexity, bench, doctor):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -52,8 +52,9 @@ def build_site(
             if value:
                 raise BadArgument(f"{flag} belongs to a script; name one with --script")
         served = list(open_packs([DEFAULT_MODEL]).values())
-        if not api and all(pack.pooling for pack in served):  # Not an error: other sites may load these packs.
-            notice("An embedding model or a reranker cannot chat; add a --model that can, or call it from a --script.")
+        if not api and not any(pack.generates for pack in served):  # Not an error: other sites may load these packs.
+            kind = "A speech model" if served[0].transcribes else "An embedding model or a reranker"
+            notice(f"{kind} cannot chat; add a --model that can, or call it from a --script.")
         return Site(served, context, attention=attention, kv_cache=kv_cache, exact=exact)
 
     given = {
@@ -82,8 +83,8 @@ def build_site(
 def load_options(
     pack: Pack, packs: Iterable[Pack], context: int | None, attention: str, kv_cache: str
 ) -> tuple[int | None, str, str]:
-    """Returns a pack's context, attention and KV cache. If a chat model is served, embedders get the defaults."""
-    beside_a_chat = pack.pooling and not all(other.pooling for other in packs)
+    """Returns a pack's context, attention and KV cache. If a chat model is served, the others get the defaults."""
+    beside_a_chat = not pack.generates and any(other.generates for other in packs)
     return (None, "dense", "f16") if beside_a_chat else (context, attention, kv_cache)
 
 

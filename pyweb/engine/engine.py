@@ -130,7 +130,7 @@ class Engine:
             # Nearly every request needs these programs, so a device that cannot run them fails the load.
             if blueprint.embeds:
                 await programs.embed(rows=MAX_SEQUENCES, depth=1)
-            else:
+            elif not blueprint.transcribes:
                 await programs.decode(rows=1, depth=1)
                 await programs.head(rows=1)
             progress("compile", 1, 1)

@@ -73,6 +73,7 @@ class Programs:
         self._hardware = workspace.device.capabilities.kind == "hardware"
         # The kernels of a software adapter gain nothing from finer buckets, and are slow to compile.
         self._buckets = (1, 4, 8, 16, 32, 128, USUAL_ROWS) if self._hardware else (1, 32, 128, USUAL_ROWS)
+        self.network = network
         self.vocabulary, self.width = network.vocabulary, network.hidden
         self.seat_slots = ceil_div(max(blueprint.context, MAX_ROWS if blueprint.embeds else USUAL_ROWS), PAGE) * PAGE
         """The virtual slots of each seat."""
@@ -171,6 +172,8 @@ class Programs:
 
     def likely(self, stages: Stages) -> Iterator[Recorded]:
         """Records the programs of one chat that samples with `stages`, or those for texts. The shortest come first."""
+        if self._blueprint.transcribes:
+            return
         embeds, decoded = self._blueprint.embeds, [1, *(1 + drafts for drafts in DRAFT_LENGTHS)]
         if not embeds:
             yield from (self.sample(1, each) for each in (stages, Stages()))

@@ -92,8 +92,13 @@ class Stage:
         return self._recorded.setdefault(key, Recorded(self._workspace, graph, submits))
 
     def _new_step(self) -> Tensor:
-        pages = identity_pages(ceil_div(self._encoder.cache.slots, PAGE))
-        return self._workspace.allocate(Tensor((), step_type(len(pages))), bytes(PAGES_OFFSET) + pages.tobytes())
+        return plain_step(self._workspace, self._encoder.cache.slots)
+
+
+def plain_step(workspace: Workspace, slots: int) -> Tensor:
+    """A step for caches that the block manager does not page: its slots lie in order."""
+    pages = identity_pages(ceil_div(slots, PAGE))
+    return workspace.allocate(Tensor((), step_type(len(pages))), bytes(PAGES_OFFSET) + pages.tobytes())
 
 
 def segment_rows(lengths: Sequence[int], first: int = 0) -> Rows:

@@ -43,6 +43,7 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
         for name in names:
             tensor = weights.tensors[name]
             rows = blueprint.excerpts.get(handle, range(tensor.rows))
+            first += blueprint.gaps.get(name, 0)
             places[name].append(_Place(handle, first, rows, blueprint.scales.get(handle)))
             stacked.append((tensor.format, len(rows)))
             first += len(rows) * (1 if isinstance(handle, Matrix) else tensor.cols)

@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+from collections.abc import AsyncGenerator
 from pathlib import Path
+from typing import BinaryIO
 
 from pyweb.host import pillow
 from pyweb.host.image_files import Size
@@ -115,3 +117,14 @@ def as_blob(data: bytes) -> Blob:
 
         return images.as_blob(data)
     return MemoryBlob(memoryview(data))
+
+
+def decode_audio(file: BinaryIO) -> AsyncGenerator[tuple[bytes, int], None]:
+    """Yields blocks of f32 samples at `SAMPLE_RATE`, each with how many samples the file says that it has in all."""
+    if IN_BROWSER:
+        from pyweb.host.browser import audio as browser
+
+        return browser.decode_audio(file)
+    from pyweb.host.native import audio as native
+
+    return native.decode_audio(file)

@@ -160,3 +160,11 @@ class Device(Protocol):
         """Runs the dispatches, and returns the seconds that each took by the GPU's clock. Needs `timestamps`."""
 
     def close(self) -> None: ...
+
+
+SAMPLE_RATE = 16_000
+"""Audio is decoded to one channel at this rate, which speech models hear."""
+
+
+class Undecodable(Exception):
+    """A host's decoder refuses some audio. The message is the decoder's reason."""

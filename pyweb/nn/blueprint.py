@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -47,14 +48,18 @@ class Blueprint:
         kv_cache: str = "f16",
     ) -> None:
         self.family, self.context, self.embeds, self.dash, self.pooling = family, context, embeds, dash, pooling
-        self.causal, self._kv_cache = True, kv_cache
+        self.causal, self.kv_format = True, kv_cache
         self.slots = max(context, slots, MAX_ROWS if embeds else USUAL_ROWS)
         """The most tokens that the KV cache may hold: at least a whole context, and a whole step of short texts."""
+        self.transcribes = False
+        """Whether the network is a speech model's, which runs past the scheduler."""
         self.specs: dict[str, TensorSpec] = {}
         self.stacks: dict[Matrix | Tensor, list[str]] = {}
         """The checkpoint's tensors that go into each handle, one after another."""
         self.excerpts: dict[Matrix | Tensor, range] = {}
         """The handles that hold only some rows of a tensor, and which rows."""
+        self.gaps: dict[str, int] = {}
+        """The vectors that follow some zeros in their handle, and how many."""
         self.scales: dict[Matrix | Tensor, float] = {}
         """The vectors that are multiplied by a number as they are loaded."""
         self.unchosen: dict[Matrix, int] = {}
@@ -144,6 +149,15 @@ class Blueprint:
         self._stack(vector, {name: TensorSpec((size,), "vector") for name, size in sizes.items()})
         return vector
 
+    def spaced_vector(self, names: Sequence[str | None], size: int) -> Tensor:
+        """Vectors of one size side by side, with zeros in place of each None."""
+        vector = Tensor((len(names) * size,))
+        self._stack(vector, {name: TensorSpec((size,), "vector") for name in names if name})
+        placed = [(index, name) for index, name in enumerate(names) if name]
+        for (before, _), (index, name) in pairwise([(-1, ""), *placed]):
+            self.gaps[self._prefix + name] = (index - before - 1) * size
+        return vector
+
     def array(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
         """A small tensor that stays in f32, or some of its `rows`."""
         array = Tensor(shape if rows is None else (len(rows), *shape[1:]))
@@ -174,7 +188,7 @@ class Blueprint:
 
     def kv_cache(self, heads: Heads) -> KvCache:
         """An encoder never reads a layer's keys again once the layer is done, so its layers share a cache."""
-        heads = replace(heads, kv_cache=self._kv_cache)
+        heads = replace(heads, kv_cache=self.kv_format)
         alike = (each for each in self.caches if isinstance(each, KvCache) and each.heads == heads and not self.causal)
         self.caches.append(cache := next(alike, KvCache(heads, self.slots)))
         return cache

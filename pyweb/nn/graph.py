@@ -219,6 +219,8 @@ class Graph:
         """Whether every row is a sequence of its own, so that no row reads what another appends to a cache."""
         self.window_step = step
         """The step as layers with a sliding window read it. It differs only if the window reaches both ways."""
+        self.cross_step, self.cross_depth = step, depth
+        """The step and depth as cross-attention reads them: which of an encoder's states each row sees."""
         self.chunked = False
         """Whether the rows attend to those of other steps in the same program."""
         self.given_rows: Tensor | None = None

@@ -95,6 +95,9 @@ class Page:
                     await self._run(source)
                 case {"type": "measure", "trial": trial}:
                     self._send("measured", result=await self._unless_stopped(self._measure(Trial(**trial))))
+                case {"type": "transcribe", "audio": data_url}:
+                    transcript = await self._model.transcribe(base64.b64decode(data_url.rpartition(",")[2]))
+                    self._send("heard", text=transcript.text)
                 case {"type": "stop"}:
                     self._stop()
                 case _:

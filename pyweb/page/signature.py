@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, Union
+from typing import Annotated, Any, Literal, Union
 
 from pyweb.errors import BadArgument
 from pyweb.page.api import File
@@ -44,6 +44,7 @@ class _Parameter:
     nullable: bool
     typed: bool
     hint: object  # without its None, and for a list that of its items
+    audio: bool  # whether it is annotated as "audio", so that its field offers the microphone
 
     @property
     def choices(self) -> Sequence[object]:
@@ -53,6 +54,8 @@ class _Parameter:
     def describe(self) -> dict[str, object]:
         fields: dict[str, object] = {"name": self.name, "kind": self.kind, "nullable": self.nullable}
         fields["required"] = self.default is inspect.Parameter.empty
+        if self.audio:
+            fields["audio"] = True
         default = label(self.default)
         if isinstance(default, str | int) or (isinstance(default, float) and math.isfinite(default)):
             fields["default"] = default
@@ -136,17 +139,23 @@ def declared_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]
 
 
 def _parameter(function: Callable[..., Any], declared: inspect.Parameter) -> _Parameter:
-    typed = False
+    typed = audio = False
     hint: Any = str if declared.default is declared.empty or declared.default is None else type(declared.default)
     if declared.annotation is not declared.empty:
         with suppress(NameError):  # A type that is imported under TYPE_CHECKING leaves the parameter untyped.
             hint, typed = parameter_hint(function, declared, include_extras=False), True
+            audio = _is_audio(parameter_hint(function, declared, include_extras=True))
     origin, parts = split_hint(hint)
     options = parts if origin is Union else (hint,)
     others = [option for option in options if option is not type(None)]
     nullable = declared.default is None or len(others) < len(options)
     kind, hint = _kind(others[0] if len(others) == 1 else object)
-    return _Parameter(declared.name, kind, declared.default, nullable, typed, hint)
+    return _Parameter(declared.name, kind, declared.default, nullable, typed, hint, audio)
+
+
+def _is_audio(hint: object) -> bool:
+    origin, parts = split_hint(hint)
+    return (origin is Annotated and "audio" in parts[1:]) or (origin is not Literal and any(map(_is_audio, parts)))
 
 
 def _kind(hint: object) -> tuple[_Kind, object]:

@@ -134,7 +134,7 @@ def check_in(page: "Page", app: ASGIApp, site: Site) -> Iterator[str]:
 
     with hosted(app) as url:
         yield f"First visit: {visit(url)}"
-        if not site.application and any(pack.pooling is None for pack in site.packs):
+        if not site.application and any(pack.generates for pack in site.packs):
             yield f"Answer: {_ask(page)!r}"
         if warning := page.evaluate(_KEEP_SITE):
             raise _page_error(warning)

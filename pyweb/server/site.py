@@ -51,6 +51,8 @@ def site_files(site: Site, runtime: Path) -> Files:
     """Everything a visitor may fetch. `runtime` is the folder from `ensure_runtime`."""
     unused = ("app/", "pyweb.js") if not site.application else () if site.application.is_chat else _CHAT_ONLY
     files: Files = {name: path for name, path in files_under(STATIC).items() if not name.startswith(unused)}
+    if not any(pack.transcribes for pack in site.packs):
+        files.pop("chat/dictation.js", None)
     listing: dict[str, object] = {
         "packs": [_add_pack(files, pack, site.aliases) for pack in site.packs],
         "context": site.context,
@@ -104,6 +106,8 @@ def _add_pack(files: Files, pack: Pack, aliases: Mapping[str, Pack]) -> dict[str
     files.update({url + name: file for name, file in _public_files(pack).items()})
     size, embeds = pack.manifest.size, pack.pooling is not None
     listed: dict[str, object] = {"name": pack.name, "url": url, "size": size, "embeds": embeds}
+    if pack.transcribes:
+        listed["transcribes"] = True
     if names := [alias for alias, meant in aliases.items() if meant is pack]:
         listed["aliases"] = names
     return listed

@@ -12,6 +12,7 @@ from pyweb.host.resources import PACKAGE, SHADERS, STATIC
 from pyweb.version import __version__
 
 _BROWSER_REQUIREMENTS = ("numpy>=2.0.0rc1; sys_platform == 'emscripten'", "jinja2>=3.1.6")
+_NATIVE_ONLY = ("pyweb/bulk/", "pyweb/cli/", "pyweb/server/", "pyweb/train/")
 
 
 class Wheel(NamedTuple):
@@ -33,6 +34,7 @@ def own_wheel() -> Wheel:
     """A wheel of the running pyweb package, so that the browser runs the very same code."""
     folders = {"pyweb": PACKAGE, "pyweb/shaders": SHADERS, "pyweb/static": STATIC}
     files = {f"{to}/{name}": path for to, folder in folders.items() for name, path in files_under(folder).items()}
+    files = {name: path for name, path in files.items() if not name.startswith(_NATIVE_ONLY)}
     return build_wheel("pyweb", __version__, files, _BROWSER_REQUIREMENTS)
 
 

@@ -71,6 +71,8 @@ class Pack:
         self.generation_config = parsed("generation_config.json")
         self.tokenizer_config = _with_special_tokens(parsed("tokenizer_config.json"), parsed("special_tokens_map.json"))
         self.pooling = read_pooling(settings, manifest.name)
+        self.transcribes = self.config.get("model_type") == "whisper"
+        self.generates = not (self.pooling or self.transcribes)
         self.dash = read_dash_config(settings[ROUTERS], _locate(folder, ROUTERS)) if ROUTERS in settings else None
         self.sees = any(tensor.on_demand for tensor in self.tensors.values())
         """Whether it has a vision tower."""

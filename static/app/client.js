@@ -129,6 +129,7 @@ function restartUnlessEnded(pending) {
 function hear({ data: { type, ...fields } }) {
   if (type === "progress") return tell("onProgress", fields);
   if (type === "warning") return warn(fields.text);
+  if (type === "audio") return import("../pyweb-audio.js").then((audio) => audio.decodeForWorker(fields));
   if (type === "saved") {
     askToPersist();
     return tell("onSaved");

@@ -23,7 +23,7 @@ export function field(parameter) {
   Object.assign(control, { id: label.htmlFor, name, required: required && !nullable && kind !== "boolean" });
   const hint = HINTS[kind] && make("span", { id: newId(), className: "note", textContent: HINTS[kind] });
   if (hint) control.setAttribute("aria-describedby", hint.id);
-  const parts = control.type === "file" ? [dropZone(control, hint)] : [control, hint ?? ""];
+  const parts = control.type === "file" ? [dropZone(control, hint, parameter.audio)] : [control, hint ?? ""];
   const row = make("div", { className: `field ${kind}` }, label, ...parts);
 
   const initial = control.value;
@@ -76,7 +76,7 @@ function checkedJson(text, label) {
 }
 
 /** Surrounds a file picker with an area that takes dropped files, and lists the chosen ones. */
-function dropZone(picker, hint) {
+function dropZone(picker, hint, records) {
   const list = make("ul", { ariaLive: "polite" });
   const refusal = make("p", { className: "problem", role: "alert", hidden: true });
   const zone = make("div", { className: "drop" }, picker, hint, list, refusal);
@@ -112,6 +112,11 @@ function dropZone(picker, hint) {
     return make("li", {}, make("bdi", {}, file.name), size, remove);
   }
 
+  if (records) {
+    picker.accept = "audio/*,video/*";
+    const refuse = ({ message }) => Object.assign(refusal, { textContent: message, hidden: false });
+    picker.after(recordButton(picker, (file) => add([file]), refuse));
+  }
   picker.onchange = () => add([...picker.files]);
   zone.ondragover = (event) => (event.preventDefault(), zone.classList.add("over"));
   zone.ondragleave = () => zone.classList.remove("over");
@@ -122,6 +127,28 @@ function dropZone(picker, hint) {
     add([...files], [...items].filter((item) => item.webkitGetAsEntry()?.isDirectory).length);
   };
   return zone;
+}
+
+/** While it records, the picker is invalid, so that the form is not sent without the recording. */
+function recordButton(picker, onFile, onError) {
+  const button = make("button", { type: "button", className: "quiet", textContent: "Record", onclick: begin });
+
+  async function begin() {
+    button.onclick = null;
+    try {
+      const { record } = await import("../pyweb-audio.js");
+      const { stop, file } = await record((clock) => (button.textContent = `End recording (${clock})`));
+      picker.setCustomValidity("End the recording first.");
+      button.onclick = stop;
+      onFile(await file);
+    } catch (error) {
+      onError(error);
+    }
+    picker.setCustomValidity("");
+    Object.assign(button, { textContent: "Record", onclick: begin });
+  }
+
+  return button;
 }
 
 const isSame = (one, other) => ["name", "size", "lastModified"].every((key) => one[key] === other[key]);

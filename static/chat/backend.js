@@ -3,7 +3,7 @@
 import { prefetchPack } from "../storage.js";
 
 /** The events that end a request. pyweb/page/chat.py sends them. */
-const ENDINGS = ["ready", "reply", "ran", "measured"];
+const ENDINGS = ["ready", "reply", "ran", "measured", "heard"];
 
 export class Backend {
   #worker = new Worker(new URL("../worker.js", import.meta.url), { type: "module" });
@@ -15,6 +15,7 @@ export class Backend {
   constructor(onWarning) {
     this.#worker.onmessage = ({ data }) => {
       if (data.type === "warning") onWarning(data.text);
+      else if (data.type === "audio") import("../pyweb-audio.js").then((audio) => audio.decodeForWorker(data));
       else if (data.type === "error") this.#fail(data.name, data.text);
       else if (ENDINGS.includes(data.type)) this.#end()?.resolve(data);
       else this.#request?.onEvent(data);

@@ -86,8 +86,9 @@ const withoutOwner = (name) => name.replace(/^[\w.-]+\//, "");
 
 function offerModels(listing) {
   site = listing;
-  // An embedding model cannot chat, so the menu omits it. A script can still load it by name.
-  const talkers = site.packs.filter(({ embeds }) => !embeds);
+  // An embedding or speech model cannot chat, so the menu omits it. A script can still load it by name.
+  const talkers = site.packs.filter(({ embeds, transcribes }) => !embeds && !transcribes);
+  if (site.packs.some(({ transcribes }) => transcribes)) import("./dictation.js").then((it) => it.offerDictation(site));
   const packs = talkers.length ? talkers : site.packs;
   const label = ({ name, size }) => `${withoutOwner(name)} (${bytes(size)})`;
   picker.replaceChildren(...packs.map((pack) => make("option", { value: pack.url }, label(pack))));

@@ -41,7 +41,7 @@ def expected(x, convolves):
     return x.reshape(-1, 4 * WIDTH)
 
 
-@only_on("naga-subgroups", "tint-software")
+@only_on("naga-software")
 @pytest.mark.parametrize(("convolves", "lengths"), [(True, [8, 104, 40, 200]), (False, [12, 300])])
 def test_segments_are_packed_or_cut_and_each_sees_only_itself(gpu, cpu, monkeypatch, convolves, lengths):
     monkeypatch.setattr(stage, "MAX_ROWS", 256)

@@ -27,7 +27,7 @@ class SiteUrls:
 
 
 def site() -> SiteUrls:
-    if _is_our_site():
+    if is_our_site():
         return SiteUrls(js.pywebSite.root, js.pywebSite.tokenizers)
     if not hasattr(js, "location"):
         raise Unsupported("this Pyodide is not in a browser; run it in one, or use pyweb from CPython")
@@ -46,11 +46,11 @@ def site_storage() -> Path:
 
 async def import_script(name: str) -> Any:
     """The ES module static/`name`."""
-    return await import_url(site().root + name if _is_our_site() else _packaged_url(name))
+    return await import_url(site().root + name if is_our_site() else _packaged_url(name))
 
 
 async def import_url(url: str) -> Any:
-    if _is_our_site():
+    if is_our_site():
         # Python cannot say `import()` without eval, which our site forbids.
         return await js.pywebSite.importModule(url)
     try:
@@ -76,5 +76,5 @@ def _packaged_url(name: str) -> str:
     return module_url(source.replace("import.meta.url", json.dumps(site().root + name)))
 
 
-def _is_our_site() -> bool:
+def is_our_site() -> bool:
     return hasattr(js, "pywebSite")  # set by static/python.js

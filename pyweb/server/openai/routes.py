@@ -2,7 +2,8 @@
 
 import asyncio
 import hmac
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Collection
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -21,6 +22,7 @@ from pyweb.server.openai.errors import ApiError, as_api_error
 from pyweb.server.openai.rerank import rerank
 from pyweb.server.openai.responses import error_event, respond
 from pyweb.server.openai.runner import Catalog, Handler, Job, Runner, server_sent, shutting_down
+from pyweb.server.openai.transcriptions import AUDIO_ROUTES, MAX_AUDIO_BYTES, read_form, transcribe
 
 MAX_BYTES = 4 << 20
 MAX_BYTES_WITH_IMAGES = 32 << 20
@@ -66,8 +68,16 @@ def create_api(runner: Runner, origins: Collection[str] = (), key: str | None = 
 
         return Route(path, endpoint, methods=["POST"])
 
+    def audio(path: str, translate: bool) -> Route:
+        async def endpoint(request: Request) -> Response:
+            form, file = await read_form(request, _body_pieces(request, MAX_AUDIO_BYTES))
+            return _JobResponse(runner.start(partial(transcribe, form, translate), file), media_type=form.media_type)
+
+        return Route(path, endpoint, methods=["POST"])
+
     routes = [Route("/v1/models", list_models), Route("/v1/models/{name:path}", show_model)]
     routes += Route("/health", health), Route("/metrics", report)
+    routes += [audio(path, translate) for path, translate in AUDIO_ROUTES.items()]
     app = Starlette(
         routes=routes + [queued(path, handler) for path, handler in HANDLERS.items()],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _error_response),
@@ -115,16 +125,19 @@ def _require_key(app: ASGIApp, key: str) -> ASGIApp:
     return checked
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, "request_too_large", f"the body is over {limit >> 20} MiB; send less at a time")
-    if int(request.headers.get("Content-Length", 0)) > limit:
+async def _read_body(request: Request, max_bytes: int) -> bytes:
+    return b"".join([piece async for piece in _body_pieces(request, max_bytes)])
+
+
+async def _body_pieces(request: Request, max_bytes: int) -> AsyncGenerator[bytes, None]:
+    too_large = ApiError(413, "request_too_large", f"the body is over {max_bytes >> 20} MiB; send less at a time")
+    if int(request.headers.get("Content-Length", 0)) > max_bytes:
         raise too_large
-    body = bytearray()
+    size = 0
     async for piece in request.stream():
-        body += piece
-        if len(body) > limit:
+        if (size := size + len(piece)) > max_bytes:
             raise too_large
-    return bytes(body)
+        yield piece
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -133,7 +146,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
             message = f"this path does not take {request.method}; use {methods}"
             error = ApiError(405, "method_not_allowed", message, headers={"Allow": methods})
         case HTTPException():
-            message = f"there is no {request.scope['path']!r:.100}; use one of /v1/models, {', '.join(HANDLERS)}"
+            paths = ", ".join(["/v1/models", *HANDLERS, *AUDIO_ROUTES])
+            message = f"there is no {request.scope['path']!r:.100}; use one of {paths}"
             error = ApiError(404, "unknown_url", message)
         case ClientDisconnect():
             error = ApiError(400, "invalid_json", "the body was cut short; send it again")
@@ -147,8 +161,8 @@ class _JobResponse(Response):
     `typed_events` are the Responses API's, which are numbered and need no [DONE] after them.
     """
 
-    def __init__(self, job: Job, typed_events: bool) -> None:
-        super().__init__()
+    def __init__(self, job: Job, typed_events: bool = False, media_type: str = "application/json") -> None:
+        super().__init__(media_type=media_type)
         self._job, self._typed_events = job, typed_events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -161,7 +175,7 @@ class _JobResponse(Response):
             elif failure := self._failure():
                 await failure.response()(scope, receive, send)
             else:
-                await Response(self._job.outcome.result(), media_type="application/json")(scope, receive, send)
+                await Response(self._job.outcome.result(), media_type=self.media_type)(scope, receive, send)
         finally:
             disconnect.cancel()
 

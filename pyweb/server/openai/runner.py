@@ -38,6 +38,7 @@ class ServedModel:
     model: Model
     pooling: Pooling | None
     meter: Meter
+    transcribes: bool = False
     created: int = field(default_factory=lambda: int(time.time()))
 
     @cached_property
@@ -91,6 +92,8 @@ class Catalog(dict[str, ServedModel]):
         if pooling := (served := self.find(name)).pooling:
             task, route = ("reranks", "rerank") if pooling.reranker else ("embeds", "embeddings")
             raise invalid("model", f"{name} only {task}; send it to /v1/{route}")
+        if served.transcribes:
+            raise invalid("model", f"{name} only transcribes; send it to /v1/audio/transcriptions")
         return served
 
 
@@ -137,11 +140,11 @@ class Runner:
             attention=attention,
             kv_cache=kv_cache,
             exact=exact,
-            kv_cache_tokens=None if pack.pooling else kv_cache_tokens,
+            kv_cache_tokens=kv_cache_tokens if pack.generates else None,
             progress=progress,
         )
         model = self._loop.run(loading)
-        self.catalog[pack.name] = ServedModel(pack.name, model, pack.pooling, Meter(model))
+        self.catalog[pack.name] = ServedModel(pack.name, model, pack.pooling, Meter(model), pack.transcribes)
 
     def submit(self, handler: Handler, body: bytes, emit: Emit) -> Future[str | None]:
         """Runs a request on the models' thread, with no limit on how many. Any thread may call this."""

@@ -1,0 +1,1 @@
+"""Sound for speech models: reading it, cutting it into windows, its spectrogram, and subtitles."""

@@ -1,0 +1,77 @@
+"""Whisper's special tokens: the prompt that sets its language and task, and the timestamps around its segments."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pyweb.errors import BadArgument, LoadError, Unsupported, about
+from pyweb.text.tokenizer import Tokenizer
+from pyweb.weights.pack import Pack
+
+_MULTILINGUAL_VOCABULARY = 51_865
+
+
+class Span(NamedTuple):
+    """A segment of one window. Its times count timestamps, and its end is None if the model gave none."""
+
+    start: int
+    end: int | None
+    tokens: list[int]
+
+
+class SpeechTokens:
+    def __init__(self, pack: Pack, tokenizer: Tokenizer, vocabulary: int) -> None:
+        def special(name: str) -> int:
+            token = tokenizer.token_id(f"<|{name}|>")
+            if token is None or token >= vocabulary - 1:
+                raise LoadError(
+                    f"{pack.name} has no token <|{name}|>; use the tokenizer that Whisper was published with"
+                )
+            return token
+
+        self._name, settings = pack.name, pack.config | pack.generation_config
+        self.start, self.end, untimed = map(special, ("startoftranscript", "endoftext", "notimestamps"))
+        self.no_speech, self.first_time = untimed - 1, untimed + 1
+        self._tasks = {False: special("transcribe"), True: special("translate")}
+        self.languages: dict[str, int] = {}
+        """The token of each language's code. A model for English alone has none."""
+        if settings.get("is_multilingual", vocabulary >= _MULTILINGUAL_VOCABULARY):
+            tokens = range(self.start + 1, min(self._tasks.values()))
+            self.languages = {tokenizer.decode([token]).strip("<|>"): token for token in tokens}
+        suppressed = settings.get("suppress_tokens") or []
+        if not (isinstance(suppressed, list) and all(type(token) is int for token in suppressed)):
+            raise LoadError(f"the suppress_tokens of {pack.name} are not a list of token ids; correct them")
+        self.suppressed = [untimed, *(token for token in suppressed if 0 <= token < vocabulary)]
+
+    def checked_language(self, language: object, translate: object) -> str | None:
+        """The code of a language such as "de" or "pt-BR", or None if it is to be detected."""
+        if not isinstance(translate, bool):
+            raise BadArgument(f"translate must be True or False, not {translate!r:.60}")
+        if translate and not self.languages:
+            with about("model"):
+                raise Unsupported(f"{self._name} knows only English, so it cannot translate; use a multilingual model")
+        if language is None:
+            return None if self.languages else "en"
+        code, known = str(language).lower().replace("_", "-").partition("-")[0], self.languages or ["en"]
+        if code not in known:
+            with about("language"):
+                raise BadArgument(
+                    f"{self._name} has no language {language!r:.60}; use one of {', '.join(sorted(known))}"
+                )
+        return code
+
+    def prompt(self, language: str, translate: bool) -> list[int]:
+        return [self.start, self.languages[language], self._tasks[translate]] if self.languages else [self.start]
+
+    def spans(self, tokens: Sequence[int]) -> tuple[list[Span], int | None]:
+        """A window's segments. If it broke off, the last is left out, and the time to go on from is given too."""
+        spans: list[Span] = []
+        for token in tokens:
+            if token < self.end:
+                spans[-1].tokens.append(token)
+            elif token >= self.first_time and spans and spans[-1].end is None:
+                spans[-1] = spans[-1]._replace(end=token - self.first_time)
+            elif token >= self.first_time:
+                spans.append(Span(token - self.first_time, None, []))
+        if len(spans) > 1 and spans[-1].end is None:
+            return spans[:-1], spans[-2].end
+        return spans, None

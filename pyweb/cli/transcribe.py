@@ -1,0 +1,48 @@
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import pyweb.sync
+from pyweb.audio.source import open_path
+from pyweb.audio.subtitles import WRITERS
+from pyweb.cli import options
+from pyweb.cli.terminal import print_json, printable, progress_bars
+from pyweb.model import DEFAULT_SPEECH_MODEL
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    srt = "srt"
+    vtt = "vtt"
+
+
+def transcribe(
+    file: Annotated[Path, typer.Argument(help="A recording: WAV, FLAC, MP3 or Ogg.")],
+    model: options.ModelOption = DEFAULT_SPEECH_MODEL,
+    adapter: options.AdapterOption = None,
+    revision: options.RevisionOption = None,
+    quant: options.QuantOption = "auto",
+    device: options.DeviceOption = "auto",
+    kv_cache: options.KvCacheOption = "f16",
+    language: Annotated[str | None, typer.Option(help="The spoken language's code.", show_default="detected")] = None,
+    translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
+    format: Annotated[Format, typer.Option(help="What to print.")] = Format.text,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Print what is said in a recording, as text or as subtitles."""
+    open_path(file).close()  # A mistyped name is refused before the model is downloaded.
+    with (
+        progress_bars() as progress,
+        pyweb.sync.load(
+            model, adapter=adapter, revision=revision, quant=quant, device=device, kv_cache=kv_cache, progress=progress
+        ) as loaded,
+    ):
+        transcript = loaded.transcribe(file, language, translate, progress=progress)
+    if as_json or format is Format.json:
+        print_json(asdict(transcript) | {"device": loaded.info.device})
+    else:
+        print(printable(WRITERS[format](transcript)), end="")

@@ -1,0 +1,149 @@
+"""Reading, cutting and writing, with no model."""
+
+import asyncio
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+
+import pyweb
+from pyweb.audio.mel import log_mel
+from pyweb.audio.source import Recording
+from pyweb.audio.subtitles import as_srt, as_vtt
+from pyweb.audio.windows import cut_windows, has_sound
+from tests.audio.support import WHISPER, encoded
+from tests.support import DATA
+from tools.common.whisper import syllables
+
+RATE = 16_000
+
+
+async def read(audio):
+    return np.concatenate([np.zeros(0, np.float32), *[block async for block in Recording(audio).blocks()]])
+
+
+def tone(hertz, rate, seconds=1.0):
+    return 0.4 * np.sin(2 * np.pi * hertz * np.arange(round(rate * seconds)) / rate)
+
+
+def test_the_spectrogram_is_transformers():
+    np.testing.assert_allclose(log_mel(syllables(0.9), 100, 128), np.load(WHISPER / "heard.npz")["spectrogram_128"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype", "rate"),
+    [
+        ("WAV", "PCM_U8", 8000),
+        ("WAVEX", "PCM_24", 96_000),
+        ("FLAC", None, 44_100),
+        ("MP3", None, 44_100),
+        ("OGG", "VORBIS", 22_050),
+        ("OGG", "OPUS", 48_000),
+    ],
+)
+async def test_every_format_comes_out_mono_at_16_khz(format, subtype, rate):
+    seconds = 11 if format in ("MP3", "FLAC") else 1  # more than one block
+    too_high = tone(10_000, rate, seconds) * (rate > 20_000)  # It must not fold back into what is heard.
+    stereo = np.stack([tone(440, rate, seconds) + too_high, tone(1000, rate, seconds)], axis=1)
+    found, expected = await read(encoded(stereo, rate, format, subtype)), tone(440, RATE, seconds) + tone(1000, RATE, seconds)
+    assert len(found) == len(expected)
+    assert np.abs(found - expected / 2)[800:-800].max() < 0.06
+
+
+async def test_every_kind_of_source_and_a_wav_from_a_pipe(tmp_path):
+    samples = syllables(0.5)
+    data = encoded(samples, subtype="FLOAT")
+    (path := tmp_path / "雨.mp3").write_bytes(data)
+    at = data.index(b"data") + 4
+    unsized = data[:4] + b"\xff" * 4 + data[8:at] + b"\xff" * 4 + data[at + 4 :]
+    for audio in data, bytearray(data), path, str(path), pyweb.File("a", data), samples, samples.astype("f8"), unsized:
+        np.testing.assert_array_equal(await read(audio), samples)
+
+
+@pytest.mark.parametrize(
+    ("audio", "message"),
+    [
+        (pyweb.File("memo.m4a", b"\0\0\0\x20ftypM4A " + bytes(99)), r"memo.m4a is MP4 \(M4A.*ffmpeg"),
+        (b"\x1a\x45\xdf\xa3" + bytes(99), "is WebM"),
+        (b"fLaC" + bytes(99), "is FLAC, but it is damaged"),
+        (encoded(np.zeros(9), rate=1), "rate of 1 Hz"),
+        (b"Dear Sir," * 99, "no audio format"),
+        (b"", "is empty"),
+        ("missing.wav", "missing.wav.*no such file"),
+        (DATA, "no plain file"),
+        (np.zeros((9, 2), np.float32), "one channel"),
+        (np.zeros(9, np.int16), "int16"),
+        (np.float32([0, 30_000]), "scale it"),
+        (np.float32([0, np.nan]), "NaN"),
+        ([0.0], "must be bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_refusals_name_the_cause(audio, message):
+    with pytest.raises(pyweb.Error, match=message):
+        await read(audio)
+
+
+async def test_without_the_extra_only_files_are_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    assert len(await read(syllables(1))) == RATE
+    with pytest.raises(pyweb.Unsupported, match=r"pyweb\[audio\]"):
+        await read(encoded(syllables(1)))
+
+
+async def test_a_damaged_file_gives_samples_or_an_error():
+    random = np.random.default_rng(0)
+    for format in "WAV", "FLAC", "MP3", "OGG":
+        whole = np.frombuffer(encoded(syllables(0.3), format=format), np.uint8)
+        for _ in range(25):
+            data = whole[: random.integers(1, 2 * len(whole))].copy()
+            data[random.integers(min(len(data), 80), size=2)] = random.integers(256, size=2)
+            outcome = (await asyncio.gather(read(data.tobytes()), return_exceptions=True))[0]
+            assert isinstance(outcome, pyweb.Error) or np.isfinite(outcome).all()
+
+
+async def test_windows_end_in_pauses_and_lose_only_silence():
+    random, parts = np.random.default_rng(0), []
+    for index in range(60):
+        parts += [0.1 + random.random(random.integers(RATE // 2, RATE)), np.zeros(5 * RATE if index % 9 == 0 else RATE // 2)]
+    samples = np.concatenate(parts).astype(np.float32)
+    kept = np.zeros_like(samples)
+    async for window in cut_windows(Recording(samples).blocks(), 8 * RATE):
+        assert len(window.samples) <= 8 * RATE
+        assert not samples[window.stop - 800 : window.stop + 800].any()
+        assert window.samples[:RATE].any() or not window.samples.any()
+        kept[window.first : window.stop] += window.samples
+    np.testing.assert_array_equal(kept, samples)
+
+
+async def test_a_long_file_is_never_in_memory(tmp_path):
+    minute = np.tile(syllables(3), 20)
+    with soundfile.SoundFile(tmp_path / "long.wav", "w", RATE, 1) as file:
+        for _ in range(15):
+            file.write(minute)
+    tracemalloc.start()
+    total = sum([len(each.samples) async for each in cut_windows(Recording(file.name).blocks(), 30 * RATE)])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert total == 15 * len(minute) and peak < 4 * minute.nbytes
+
+
+def test_silence_hiss_hum_and_rumble_have_no_sound_but_faint_or_noisy_speech_has():
+    speech, _ = soundfile.read(DATA / "speech" / "meeting.ogg", dtype="float32")
+    hiss = np.random.default_rng(0).standard_normal(30 * RATE)
+    for nothing in np.zeros(RATE), np.full(RATE, 0.5), hiss / 9, tone(50, RATE, 30), hiss.cumsum() / 9e3, np.zeros(0):
+        assert not has_sound(nothing)
+    assert has_sound(speech / 100) and has_sound(speech + hiss[: len(speech)] * speech.std() * 0.3)
+
+
+def test_subtitles_keep_text_as_text():
+    segments = [pyweb.Segment(0.5, 59.9996, "a <b> &\n\nc --> d"), pyweb.Segment(3725.25, 3726, "{\\an8}雨")]
+    transcript = pyweb.Transcript("", "en", segments, 4000)
+    assert as_vtt(transcript) == (
+        "WEBVTT\n\n00:00:00.500 --> 00:01:00.000\na &lt;b&gt; &amp; c --&gt; d\n\n01:02:05.250 --> 01:02:06.000\n{\\an8}雨\n\n"
+    )
+    assert as_srt(transcript).replace("\u2060", "|") == (
+        "1\n00:00:00,500 --> 00:01:00,000\na <|b> & c --|> d\n\n2\n01:02:05,250 --> 01:02:06,000\n{|\\an8}雨\n\n"
+    )

@@ -1,0 +1,60 @@
+"""Whisper's kernels under both compilers, at WebGPU's default limits."""
+
+import numpy as np
+import pytest
+
+from pyweb.audio.mel import log_mel
+from pyweb.loader import load_pack, open_pack
+from pyweb.nn.graph import Graph, Tensor
+from pyweb.nn.ops.sampler import NOT_FINITE
+from pyweb.nn.ops.timestamps import ALLOWED, PICKED, pick_timed
+from tests.audio.support import WHISPER
+from tests.nn.rig import normal, only_on
+from tests.support import LOGITS_TOLERANCE, relative_error
+from tools.common.whisper import syllables
+
+
+@only_on("naga-portable", "tint-portable")
+def test_the_logits_of_two_windows_are_transformers(gpu, cpu):
+    expected = np.load(WHISPER / "heard.npz")
+    gpu.limit(kind="software")  # Other tests have a real GPU's variants of the shared kernels, which are slow to build.
+
+    async def logits(device):
+        runner = (await load_pack(await open_pack(WHISPER, "f16"), device))._transcriber.runner
+        for seat in range(2):
+            runner.reserve(seat + 1)  # The first window's keys must outlast the cache's growth.
+            await runner.encode(seat, log_mel(syllables(2.7, seat + 1), 300, 80))
+        return [await runner.logits(2, *each) for each in enumerate(expected["token_ids"])]
+
+    for rig in gpu, cpu:
+        assert relative_error(np.stack(rig.loop.run(logits(rig.device)), axis=1), expected["logits"]) < LOGITS_TOLERANCE
+
+
+@only_on("naga-portable", "tint-portable")
+def test_picking_follows_the_reference_through_many_steps(gpu, cpu):
+    steps, rows, end, first_time, vocabulary = 24, 5, 2200, 2207, 2300
+    logits = normal(0, steps, 8, vocabulary) * 3
+    logits[..., end : first_time + 40] += 3
+    logits[:, 1] = np.round(logits[:, 1])  # Ties go to the first token.
+    logits[-1, 2, first_time - 9 :] = np.nan
+    suppressed = (normal(1, vocabulary) > 1).astype(np.uint32)
+    rules = np.array([(first_time, first_time, first_time + 5, row // 3 * 0.8) for row in range(8)], ALLOWED)
+
+    def picks(rig):
+        allocate, given = rig.workspace.allocate, rig.tensor(logits[0])
+        state = [allocate(Tensor(each.shape, each.dtype), each.tobytes()) for each in (suppressed, rules)]
+        graph, picked = Graph(rig.workspace, rig.step, 8, 256), allocate(Tensor((steps, 8), PICKED))
+        pick_timed(graph.view(given), *state, picked, end, first_time)
+        program = rig.link(graph)
+        rig.set_rows(np.array([(0, 0, 64 * row, 1, row) for row in range(rows)], rig.step.dtype["rows"].base))
+        for each in logits:
+            rig.device.write(given.buffer, 0, each.tobytes())
+            rig.device.submit([program])
+        return rig.read(picked)
+
+    found, expected = picks(gpu), picks(cpu)
+    assert found["token"].tolist() == expected["token"].tolist()
+    assert found["logprob"][:-1] == pytest.approx(expected["logprob"][:-1], abs=1e-3)
+    tokens = found["token"][:-1, :rows]
+    assert found["token"][-1, 2] == NOT_FINITE
+    assert (tokens >= first_time).sum() > 20 < (tokens < end).sum() and not suppressed[tokens].any()
