@@ -173,8 +173,7 @@ class Trial:
         return kv_cache_tokens(self.streams, self.tokens, self.depth)
 
     def check_context(self, model: Model) -> None:
-        if model._transcriber:
-            model._check_generates()
+        model._check_generates()
         if self.context > model.info.context:
             raise ContextOverflow(
                 f"this benchmark needs {self.context} tokens and the context holds {model.info.context}; "

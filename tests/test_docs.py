@@ -52,6 +52,7 @@ NOT_RUN = {
 SKIPPED = {
     "python3 -m venv .venv": "tools/check makes its own environment in this way",
     ".venv/bin/pip install -q .": "tests/browser/test_installed.py installs the package",
+    "pip install .[audio]": "the tests' environment has it",
     "pip install .[precompile]": "would change the tests' environment",
     "pip install .[ray]": "would change the tests' environment",
     "python3.14 -m pip install pyodide-build": "would change another Python's environment",
@@ -168,6 +169,8 @@ def reader(tmp_path, monkeypatch):
     (qwen / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(270, 300)]}))
     shutil.copytree(TINY / "bert", "sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(TINY / "bert_reranker", "cross-encoder/ms-marco-MiniLM-L6-v2")
+    shutil.copytree(TINY / "whisper", "openai/whisper-base")
+    shutil.copy(DATA / "speech" / "meeting.ogg", ".")
     shutil.copy(DATA / "gguf" / "mixed.gguf", "model-Q4_K_M.gguf")
     shutil.copytree(DATA / "vision" / "smolvlm", "HuggingFaceTB/SmolVLM-256M-Instruct")
     shutil.copy(DATA / "vision" / "real" / "house.jpg", "photo.jpg")

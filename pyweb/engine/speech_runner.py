@@ -89,6 +89,7 @@ class SpeechRunner:
         device.write(self._allowed.buffer, 0, np.array([rule] * count, ALLOWED).tobytes())
 
         first = position = len(prompt) - 1
+        stride = self._picked.shape[1]
         going, picked = np.array(wanted), np.zeros((0, count), PICKED)
         sent: deque[tuple[asyncio.Future[bytes], int, float]] = deque()
         try:
@@ -98,12 +99,12 @@ class SpeechRunner:
                 if steps and len(sent) < pace.batches_in_flight:
                     position += steps
                     read = device.read(
-                        self._picked.buffer, position * self.seats * PICKED.itemsize, [forward, pick] * steps
+                        self._picked.buffer, position * stride * PICKED.itemsize, [forward, pick] * steps
                     )
                     sent.append((asyncio.ensure_future(read), position - first - len(picked), time.perf_counter()))
                     continue
                 results, in_flight, sent_at = sent[0]
-                picked = np.frombuffer(await asyncio.shield(results), PICKED).reshape(-1, self.seats)[first:, :count]
+                picked = np.frombuffer(await asyncio.shield(results), PICKED).reshape(-1, stride)[first:, :count]
                 sent.popleft()
                 pace.observe(in_flight, time.perf_counter() - sent_at, 1)
                 if (picked["token"] == NOT_FINITE).any():
@@ -115,8 +116,8 @@ class SpeechRunner:
         return [own[: np.append(own["token"] == tokens.end, True).argmax() + 1] for own in picked.T]
 
     def _write_steps(self, count: int, position: int, token: int) -> None:
-        rows = [(token, position, seat * self._network.slots, position + 1, seat) for seat in range(count)]
-        self._write(self._step, np.array(rows, ROW))
+        rows = [causal_rows([token], position, seat * self._network.slots, seat) for seat in range(count)]
+        self._write(self._step, np.concatenate(rows))
         self._write_cross_step(np.ones(count, bool))
 
     def _write_cross_step(self, going: NDArray[np.bool]) -> None:

@@ -29,7 +29,9 @@ def tone(hertz, rate, seconds=1.0):
 
 
 def test_the_spectrogram_is_transformers():
-    np.testing.assert_allclose(log_mel(syllables(0.9), 100, 128), np.load(WHISPER / "heard.npz")["spectrogram_128"], atol=1e-4)
+    np.testing.assert_allclose(
+        log_mel(syllables(0.9), 100, 128), np.load(WHISPER / "heard.npz")["spectrogram_128"], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,7 +49,10 @@ async def test_every_format_comes_out_mono_at_16_khz(format, subtype, rate):
     seconds = 11 if format in ("MP3", "FLAC") else 1  # more than one block
     too_high = tone(10_000, rate, seconds) * (rate > 20_000)  # It must not fold back into what is heard.
     stereo = np.stack([tone(440, rate, seconds) + too_high, tone(1000, rate, seconds)], axis=1)
-    found, expected = await read(encoded(stereo, rate, format, subtype)), tone(440, RATE, seconds) + tone(1000, RATE, seconds)
+    found, expected = (
+        await read(encoded(stereo, rate, format, subtype)),
+        tone(440, RATE, seconds) + tone(1000, RATE, seconds),
+    )
     assert len(found) == len(expected)
     assert np.abs(found - expected / 2)[800:-800].max() < 0.06
 
@@ -107,7 +112,10 @@ async def test_a_damaged_file_gives_samples_or_an_error():
 async def test_windows_end_in_pauses_and_lose_only_silence():
     random, parts = np.random.default_rng(0), []
     for index in range(60):
-        parts += [0.1 + random.random(random.integers(RATE // 2, RATE)), np.zeros(5 * RATE if index % 9 == 0 else RATE // 2)]
+        parts += [
+            0.1 + random.random(random.integers(RATE // 2, RATE)),
+            np.zeros(5 * RATE if index % 9 == 0 else RATE // 2),
+        ]
     samples = np.concatenate(parts).astype(np.float32)
     kept = np.zeros_like(samples)
     async for window in cut_windows(Recording(samples).blocks(), 8 * RATE):
@@ -142,7 +150,8 @@ def test_subtitles_keep_text_as_text():
     segments = [pyweb.Segment(0.5, 59.9996, "a <b> &\n\nc --> d"), pyweb.Segment(3725.25, 3726, "{\\an8}雨")]
     transcript = pyweb.Transcript("", "en", segments, 4000)
     assert as_vtt(transcript) == (
-        "WEBVTT\n\n00:00:00.500 --> 00:01:00.000\na &lt;b&gt; &amp; c --&gt; d\n\n01:02:05.250 --> 01:02:06.000\n{\\an8}雨\n\n"
+        "WEBVTT\n\n00:00:00.500 --> 00:01:00.000\na &lt;b&gt; &amp; c --&gt; d\n\n"
+        "01:02:05.250 --> 01:02:06.000\n{\\an8}雨\n\n"
     )
     assert as_srt(transcript).replace("\u2060", "|") == (
         "1\n00:00:00,500 --> 00:01:00,000\na <|b> & c --|> d\n\n2\n01:02:05,250 --> 01:02:06,000\n{|\\an8}雨\n\n"

@@ -8,6 +8,7 @@ from pyweb.loader import load_pack, open_pack
 from pyweb.nn.graph import Graph, Tensor
 from pyweb.nn.ops.sampler import NOT_FINITE
 from pyweb.nn.ops.timestamps import ALLOWED, PICKED, pick_timed
+from pyweb.nn.step import causal_rows
 from tests.audio.support import WHISPER
 from tests.nn.rig import normal, only_on
 from tests.support import LOGITS_TOLERANCE, relative_error
@@ -46,7 +47,7 @@ def test_picking_follows_the_reference_through_many_steps(gpu, cpu):
         graph, picked = Graph(rig.workspace, rig.step, 8, 256), allocate(Tensor((steps, 8), PICKED))
         pick_timed(graph.view(given), *state, picked, end, first_time)
         program = rig.link(graph)
-        rig.set_rows(np.array([(0, 0, 64 * row, 1, row) for row in range(rows)], rig.step.dtype["rows"].base))
+        rig.set_rows(np.concatenate([causal_rows([0], 0, 64 * row, row) for row in range(rows)]))
         for each in logits:
             rig.device.write(given.buffer, 0, each.tobytes())
             rig.device.submit([program])

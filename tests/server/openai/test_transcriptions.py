@@ -28,7 +28,10 @@ def api():
 
 
 def test_openais_client_gets_the_librarys_transcript_in_every_format(api, monkeypatch):
-    audio, given = openai.OpenAI(base_url=str(api.http.base_url), api_key="none").audio, {"model": "whisper", "file": SOUND}
+    audio, given = (
+        openai.OpenAI(base_url=str(api.http.base_url), api_key="none").audio,
+        {"model": "whisper", "file": SOUND},
+    )
     with pyweb.sync.load(WHISPER, quant="f16", device="cpu") as model:
         expected = model.transcribe(SOUND, "ja")
     asked, transcribe = [], pyweb.Model.transcribe
@@ -62,7 +65,10 @@ def test_refusals(api, monkeypatch):
     path = {"model": (None, "whisper"), "file": (None, str(WHISPER / "config.json"))}
     assert refusal(files=path) == ("file", "missing_required_parameter")
     assert refusal(json={"model": "whisper"}) == (None, "invalid_form")
-    assert refusal(content=b"junk", headers={"Content-Type": "multipart/form-data; boundary=b"}) == (None, "invalid_form")
+    assert refusal(content=b"junk", headers={"Content-Type": "multipart/form-data; boundary=b"}) == (
+        None,
+        "invalid_form",
+    )
     assert "/v1/audio/transcriptions" in api.http.post("chat/completions", json=asking(model="whisper")).text
     monkeypatch.setattr("pyweb.server.openai.routes.MAX_AUDIO_BYTES", len(SOUND))
     assert refusal(data={"model": "whisper"}, files={"file": SOUND}) == (None, "request_too_large")
