@@ -63,7 +63,7 @@ class SpeechTokens:
         return [self.start, self.languages[language], self._tasks[translate]] if self.languages else [self.start]
 
     def spans(self, tokens: Sequence[int]) -> tuple[list[Span], int | None]:
-        """A window's segments. If it broke off, the last is left out, and the time to go on from is given too."""
+        """A window's segments. If it broke off, an unfinished one is left out, and the time to go on from is given."""
         spans: list[Span] = []
         for token in tokens:
             if token < self.end:
@@ -74,4 +74,4 @@ class SpeechTokens:
                 spans.append(Span(token - self.first_time, None, []))
         if len(spans) > 1 and spans[-1].end is None:
             return spans[:-1], spans[-2].end
-        return spans, None
+        return spans, None if tokens[-1] == self.end else spans[-1].end

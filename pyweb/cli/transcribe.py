@@ -28,6 +28,7 @@ def transcribe(
     quant: options.QuantOption = "auto",
     device: options.DeviceOption = "auto",
     kv_cache: options.KvCacheOption = "f16",
+    exact: options.ExactOption = False,
     language: Annotated[str | None, typer.Option(help="The spoken language's code.", show_default="detected")] = None,
     translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
     format: Annotated[Format, typer.Option(help="What to print.")] = Format.text,
@@ -35,12 +36,8 @@ def transcribe(
 ) -> None:
     """Print what is said in a recording, as text or as subtitles."""
     open_path(file).close()  # A mistyped name is refused before the model is downloaded.
-    with (
-        progress_bars() as progress,
-        pyweb.sync.load(
-            model, adapter=adapter, revision=revision, quant=quant, device=device, kv_cache=kv_cache, progress=progress
-        ) as loaded,
-    ):
+    chosen = options.LoadOptions(model, adapter, revision, quant, device, None, "dense", kv_cache, exact)
+    with progress_bars() as progress, pyweb.sync.load(**chosen._asdict(), progress=progress) as loaded:
         transcript = loaded.transcribe(file, language, translate, progress=progress)
     if as_json or format is Format.json:
         print_json(asdict(transcript) | {"device": loaded.info.device})

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class SpeechRunner:
         self._allowed = workspace.allocate(Tensor((MAX_SEQUENCES,), ALLOWED))
         self._picked = workspace.allocate(Tensor((network.length, self.seats), PICKED))
         self._logits = Tensor((0, network.vocabulary))
-        self._recorded: dict[tuple[str, int], Recorded] = {}
+        self._recorded: dict[Hashable, Recorded] = {}
 
     def reserve(self, seats: int) -> None:
         """Makes room for that many windows. Doing so before a batch spares copying the caches during it."""
@@ -78,8 +78,7 @@ class SpeechRunner:
     ) -> list[NDArray[Any]]:
         """What each wanted seat picks after `prompt`, up to its end token. It begins at one of the `first_times`."""
         count, tokens, device, pace = len(wanted), self._tokens, self._device, self._engine.pace
-        await self._record("forward", count)  # Linking one program may move a buffer of the other.
-        pick, forward = (await self._record("pick", count)).program, (await self._record("forward", count)).program
+        forward, pick = [(await self._record(name, count)).program for name in ("forward", "pick")]
         for position, token in enumerate(prompt):
             self._write_steps(count, position, token)
             if position < len(prompt) - 1:
@@ -134,7 +133,7 @@ class SpeechRunner:
         network, tokens = self._network, self._tokens
         if name != "store" and rows > 1:
             rows = max(power_of_two(rows), 4)
-        if (name, rows) not in self._recorded:
+        if (key := (name, rows, self._workspace.tuning)) not in self._recorded:
             graph = Graph(
                 self._workspace, self._cross_step if name == "store" else self._step, rows, _UNSPLIT_DEPTH, True
             )
@@ -146,5 +145,5 @@ class SpeechRunner:
             else:
                 state = self._suppressed, self._allowed, self._picked
                 pick_timed(graph.view(self._logits, rows), *state, tokens.end, tokens.first_time)
-            self._recorded[name, rows] = Recorded(self._workspace, graph, submits=1)
-        return self._recorded[name, rows]
+            self._recorded[key] = Recorded(self._workspace, graph, submits=1)
+        return self._recorded[key]

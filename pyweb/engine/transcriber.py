@@ -115,6 +115,7 @@ class Transcriber:
                 self._keep(job, window, own["token"].tolist())
         if not job.heard and job.detects:
             job.language = None
+        self._engine.has_answered = True
 
     async def _encode_batch(self, job: _Job) -> list[Window]:
         """The GPU encodes each window while the next is being read."""

@@ -111,6 +111,8 @@ def test_text_that_breaks_off_goes_on_from_its_last_whole_segment(model, monkeyp
     script(monkeypatch, [0.1, "one", 1, 1, "tw"], [0, "two", 0.8, 0.8], [0.2, "three"])
     late = np.concatenate([np.zeros(7 * RATE), syllables(2.7)])
     assert spans(model.transcribe(late)) == [(6.8, 7.7, "one"), (7.7, 8.5, "two"), (8.7, 9.7, "three")]
+    out_of_tokens = [FIRST_TIME, 5, FIRST_TIME + 9]
+    assert model._inner._transcriber._tokens.spans(out_of_tokens) == ([(0, 9, [5])], 9)
 
 
 def test_silence_gives_no_text(model, monkeypatch):

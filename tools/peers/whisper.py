@@ -65,14 +65,16 @@ async def first_logits(model: pyweb.Model, spectrogram: np.ndarray, token: int) 
 async def profile(model: pyweb.Model) -> None:
     """Prints the GPU's time in each kernel, for one run of the encoder and one step of the largest batch."""
     runner, workspace = model._transcriber.runner, model._engine.workspace
-    largest = {name: each for (name, _), each in sorted(runner._recorded.items())}
-    for name, recorded in {"encoder": next(iter(runner._stage._recorded.values())), **largest}.items():
+    largest = {name: each for (name, *_), each in sorted(runner._recorded.items(), key=lambda item: item[0][:2])}
+    for name, recorded in {"encoder": [*runner._stage._recorded.values()][-1], **largest}.items():
         if name == "store":  # Its step has since been written over.
             await runner.encode(0, np.zeros((2 * runner._network.encoder.length, 80), np.float32))
         elif name != "encoder":
             runner._write_steps(min(runner.seats, recorded.graph.rows), 50, 0)
         launches, totals = (await recorded).graph.launches, Counter[str]()
-        for launch, seconds in zip(launches, await workspace.device.time(await workspace.dispatches(launches)), strict=True):
+        for launch, seconds in zip(
+            launches, await workspace.device.time(await workspace.dispatches(launches)), strict=True
+        ):
             totals[launch.shader.name] += 1000 * seconds
         parts = ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in totals.most_common())
         print(f"  {name} of {recorded.graph.rows} rows: {totals.total():.2f} ms; {parts}")
@@ -91,7 +93,10 @@ def main() -> None:
     device, samples = "cuda" if torch.cuda.is_available() else "cpu", syllables(options.seconds)
     frames = 2 * SHAPES[options.shape][-1]
     extract = partial(
-        transformers.WhisperFeatureExtractor(chunk_length=frames // 100), sampling_rate=16_000, return_tensors="pt", device=device
+        transformers.WhisperFeatureExtractor(chunk_length=frames // 100),
+        sampling_rate=16_000,
+        return_tensors="pt",
+        device=device,
     )
 
     with tempfile.TemporaryDirectory() as folder:
@@ -109,7 +114,9 @@ def main() -> None:
         start, spectrogram = peer.config.decoder_start_token_id, log_mel(windows[0], frames, 80)
         with torch.no_grad():
             given = torch.tensor(spectrogram.T[None]).to(device, torch.float16)
-            expected = peer(given, decoder_input_ids=torch.tensor([[start]], device=device)).logits[0, 0].float().cpu().numpy()
+            expected = (
+                peer(given, decoder_input_ids=torch.tensor([[start]], device=device)).logits[0, 0].float().cpu().numpy()
+            )
 
         for quant in options.quants:
             with pyweb.sync.load(folder, quant=quant, device="gpu", context=_PROMPT + options.tokens) as model:
@@ -121,7 +128,8 @@ def main() -> None:
                 ours = report(f"pyweb, {quant}", transcribe, options.repeats)
                 found = pyweb.sync._wait(partial(first_logits, model._inner, spectrogram, start))
                 error = np.abs(found - expected).max() / np.abs(expected).max()
-                print(f"  {in_turn / ours:.1f} and {batched / ours:.1f} times as fast; logits off by {error:.1e}; {model.info}")
+                print(f"  {in_turn / ours:.1f} and {batched / ours:.1f} times as fast; logits off by {error:.1e}")
+                print(f"  {model.info}")
                 if options.profile:
                     pyweb.sync._wait(partial(profile, model._inner))
 
