@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyweb.engine.block_manager import Page
-from pyweb.engine.diagnostics import profile_step
+from pyweb.engine.profiler import profile_step
 from pyweb.engine.settings import Settings
 from pyweb.errors import BadArgument, ContextOverflow
 from pyweb.model import Model

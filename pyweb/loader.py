@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 from pyweb import host, models
+from pyweb.engine.device_check import verify
 from pyweb.engine.engine import Engine
+from pyweb.engine.probes import probes_for
 from pyweb.engine.settings import checked_progress, default_sampling, whole_number
+from pyweb.engine.tuner import can_tune
 from pyweb.engine.vision import Vision
 from pyweb.errors import BadArgument, LoadError, Unsupported
 from pyweb.host.protocols import Device, Folder
@@ -187,6 +190,9 @@ async def _parts(pack: Pack, context: int | None, attention: str, kv_cache: str,
 async def _start(parts: _Parts, device: Device, progress: Progress, exact: bool = False) -> Model:
     pack, network, blueprint, tokenizer = parts
     try:
+        if device.capabilities.kind == "hardware":  # pyweb's own tests run on the software adapters.
+            formats = dict.fromkeys(pack.tensors[name].format for name in blueprint.matrices if name in pack.tensors)
+            await verify(device, probes_for(blueprint, formats, not exact and can_tune(device.capabilities)))
         engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress, exact)
     except BaseException:
         await host.stop_downloads(pack.folder)

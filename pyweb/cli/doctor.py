@@ -1,5 +1,4 @@
 import asyncio
-import dataclasses
 import platform
 from contextlib import closing
 from typing import Any
@@ -8,10 +7,8 @@ import pyweb
 from pyweb import host
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable
-from pyweb.engine import tuner
-from pyweb.engine.diagnostics import TOLERANCE, compare
+from pyweb.engine import device_check
 from pyweb.host.native.files import cache_root
-from pyweb.nn.tuning import Tuning
 
 
 def doctor(as_json: options.JsonOption = False) -> None:
@@ -41,19 +38,6 @@ async def _diagnose() -> dict[str, Any]:
         gpu = await host.open_device("gpu")
     except pyweb.DeviceError as error:
         return report | {"auto_device": "cpu", "problem": str(error)}
-    with closing(gpu), closing(await host.open_device("cpu")) as cpu:
-        tuning = await tuner.tune(gpu) if tuner.can_tune(gpu.capabilities) else None
-        verdict = await compare(gpu, cpu)
-    return report | {
-        "auto_device": "gpu" if gpu.capabilities.kind == "hardware" else "cpu",
-        "gpu": {name: value for name, value in dataclasses.asdict(gpu.capabilities).items() if value is not None},
-        "tuning": _described(tuning) if tuning else "none, since this is no hardware GPU with a clock",
-        "kernels": verdict.variants,
-        "relative_error": verdict.error,
-        "agrees_with_numpy": verdict.error <= TOLERANCE,
-    }
-
-
-def _described(tuning: Tuning) -> dict[str, Any]:
-    inputs = "f16, on matrix units" if tuning.uses_matrix_units else "8 bits" if tuning.uses_int8 else "f32"
-    return {name: round(value, 1) for name, value in dataclasses.asdict(tuning).items()} | {"prompt_inputs": inputs}
+    with closing(gpu):
+        report["auto_device"] = "gpu" if gpu.capabilities.kind == "hardware" else "cpu"
+        return report | await device_check.report(gpu)

@@ -132,8 +132,8 @@ class Dispatch:
 class Device(Protocol):
     """A queue of work: writes, copies, programs and reads take effect in the order of the calls."""
 
-    @property
-    def capabilities(self) -> Capabilities: ...
+    capabilities: Capabilities
+    """What kernels may use. It is narrowed if the GPU fails a check with more."""
 
     def allocate(self, size: int) -> Buffer:
         """A buffer of zeros."""

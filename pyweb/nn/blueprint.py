@@ -79,6 +79,11 @@ class Blueprint:
         return self.parameters - sum(self.unchosen.values())
 
     @property
+    def matrices(self) -> list[str]:
+        """The names of the tensors that products and tables read."""
+        return [name for handle, names in self.stacks.items() if isinstance(handle, Matrix) for name in names]
+
+    @property
     def reranks(self) -> bool:
         return bool(self.pooling and self.pooling.reranker)
 

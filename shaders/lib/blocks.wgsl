@@ -49,20 +49,20 @@ bytes({{ fields(g ~ ".low", i, low_bits) }}
 {# weight = (q - zero) * d #}
 # macro centered(w, source, bits)
 {{ declare(w, source, bits, 2) }}
-fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return scaled_by(unpack2x16float(g.scales).x); }
+fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return scaled_by(unpack_scales(g.scales).x); }
 # endmacro
 
 {# weight = q * d + m #}
 # macro shifted(w, source, bits)
 {{ declare(w, source, bits, 4) }}
-fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return Terms(unpack2x16float(g.scales).xx, unpack2x16float(g.scales).yy); }
+fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return Terms(unpack_scales(g.scales).xx, unpack_scales(g.scales).yy); }
 # endmacro
 
 {# weight = q * d * scale - dmin * min #}
 # macro k_quant(w, source, bits)
 {{ declare(w, source, bits, 2, 4) }}
 fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
-    let products = unpack2x16float(g.supers) * bytes(g.scales, 0.0).xy;
+    let products = unpack_scales(g.supers) * bytes(g.scales, 0.0).xy;
     return Terms(products.xx, -products.yy);
 }
 # endmacro
@@ -71,6 +71,6 @@ fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
 # macro centered_k_quant(w, source, bits, scales=2)
 {{ declare(w, source, bits, scales, 2) }}
 fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
-    return Terms(unpack2x16float(g.supers).x * bytes(g.scales ^ 0x8080u, 128.0).{{ "xy" if scales == 2 else "xx" }}, vec2f());
+    return Terms(unpack_scales(g.supers).x * bytes(g.scales ^ 0x8080u, 128.0).{{ "xy" if scales == 2 else "xx" }}, vec2f());
 }
 # endmacro

@@ -37,7 +37,8 @@ const RUN = {{ (threads ** 0.5) | int }}u;  // the prefix sum has two levels: RU
 
 var<workgroup> thread_totals: array<u32, THREADS>;
 var<workgroup> run_totals: array<u32, RUN>;
-var<workgroup> found: Search;
+// One thread finds the Search and all read it. Without atomics, wgpu on Metal is known to give garbage for that.
+var<workgroup> found: array<atomic<u32>, 3>;
 
 // Walks the previous histogram from the top to the bin that holds the threshold. Every workgroup repeats this work.
 fn search_so_far(row: u32, seat: u32, thread: u32) -> Search {
@@ -75,12 +76,13 @@ fn search_so_far(row: u32, seat: u32, thread: u32) -> Search {
         for (; previous[bin / 4u][bin % 4u] < left; bin--) { left -= previous[bin / 4u][bin % 4u]; }
         let prefix = earlier.prefix | ((bin - row * {{ HISTOGRAM_WORDS }}u) << {{ shift }}u);
         # if shift == 0
-        found = Search(0u, 0u, prefix);
+        let search = vec3u(0u, 0u, prefix);
         # else
-        found = Search(prefix, left, earlier.cut);
+        let search = vec3u(prefix, left, earlier.cut);
         # endif
+        for (var i = 0u; i < 3u; i++) { atomicStore(&found[i], search[i]); }
     }
     workgroupBarrier();
-    return found;
+    return Search(atomicLoad(&found[0]), atomicLoad(&found[1]), atomicLoad(&found[2]));
 }
 # endif

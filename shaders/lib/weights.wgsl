@@ -13,6 +13,14 @@ struct Terms { scales: vec2f, offsets: vec2f }
 
 fn scaled_by(scale: f32) -> Terms { return Terms(vec2f(scale), vec2f()); }
 
+// Two f16 scales. Many are subnormal, which `unpack2x16float` may flush to zero, so those are read as integers.
+fn unpack_scales(bits: u32) -> vec2f {
+    let pair = vec2u(bits, bits >> 16u);
+    let small = bitcast<vec2u>(bitcast<vec2f>((pair & vec2u(0x3FFu)) | vec2u(0x3F000000u)) - 0.5);
+    let with_sign = bitcast<vec2f>(small | ((pair & vec2u(0x8000u)) << vec2u(16u)));
+    return select(unpack2x16float(bits), with_sign, (pair & vec2u(0x7C00u)) == vec2u());
+}
+
 // Turning integers to floats is slow on most GPUs. These set the bits in a float's mantissa and subtract instead.
 
 // The four nibbles in the low half of `bits`, less `zero`.

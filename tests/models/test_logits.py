@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -24,7 +25,8 @@ async def load_as_hardware(source, quant, features, **limits):
     """A model that runs the kernels of a real GPU, whatever the adapter."""
     device = await host.open_device("gpu", features=features)
     device.capabilities = dataclasses.replace(device.capabilities, kind="hardware", **limits)
-    return await load_pack(await open_pack(source, quant), device)
+    with patch("pyweb.loader.probes_for", return_value=[]):  # tests/engine/test_device_check.py runs those.
+        return await load_pack(await open_pack(source, quant), device)
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])

@@ -106,7 +106,7 @@ def test_the_same_tokens_as_the_reference(gpu, cpu, name):
     assert len(set(found.tolist())) > 3
     assert found.max() < 1483
     step = gpu.read(gpu.step)
-    assert (int(step["count"]), step["rows"][0].tolist()) == (1, (found[-2], 13, 2 * SEAT_SLOTS, 14, 2))
+    assert (int(step["count"]), step["rows"][0].tolist()[:5]) == (1, (found[-2], 13, 2 * SEAT_SLOTS, 14, 2))
 
     # A mask acts before the filters: as if the other tokens had hopeless logits, also where fewer than top_k are left.
     for allowed in [1482], [0, 31, 32, 700, 1481], range(5, 1483, 3):

@@ -24,7 +24,9 @@ _DEFAULT_LIMITS = {
     "max-compute-workgroup-storage-size": 16 << 10,
     "max-compute-invocations-per-workgroup": 256,
 }
-_INTEL = 0x8086
+_NARROWEST_SUBGROUPS = {"nvidia": 32, "apple": 32, "amd": 32, "radeon": 32, "intel": 8}
+"""By a word of the adapter's name, since Metal gives no vendor's number. Some compilers pick a width for each pipeline,
+so the probe's need not hold for the others, and a GPU of another maker gets no subgroups."""
 _SUBGROUP_PROBE = """
 @group(0) @binding(0) var<storage, read_write> size: u32;
 @compute @workgroup_size(256)
@@ -116,10 +118,14 @@ async def _open(choice: str, features: bool) -> Device:
     device = NativeDevice(handle, capabilities)
     if "subgroup" in wanted:
         size = await _probe_subgroup_size(device)
-        # Intel's compiler picks 8, 16 or 32 for each pipeline, so the probe's subgroup size may not hold for others.
-        narrowest = min(size, 8) if adapter.info["vendor_id"] == _INTEL else size
+        narrowest = size if _is_software(adapter) else min(size, _narrowest_subgroup(adapter))
         device.capabilities = dataclasses.replace(capabilities, subgroup_size=narrowest)
     return device
+
+
+def _narrowest_subgroup(adapter: Any) -> int:
+    name = f"{adapter.info['vendor']} {adapter.info['device']}".lower()
+    return min((width for maker, width in _NARROWEST_SUBGROUPS.items() if maker in name), default=0)
 
 
 async def _probe_subgroup_size(device: NativeDevice) -> int:

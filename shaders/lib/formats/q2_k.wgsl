@@ -4,7 +4,7 @@
 # macro declare(w, source)
 {{ blocks.declare(w, source, 2, 2, 4) }}
 fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
-    let products = unpack2x16float(g.supers).xyxy * nibbles(g.scales, 0.0);
+    let products = unpack_scales(g.supers).xyxy * nibbles(g.scales, 0.0);
     return Terms(products.xz, -products.yw);
 }
 # endmacro

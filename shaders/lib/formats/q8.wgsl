@@ -10,7 +10,7 @@ fn {{ w }}_load(row: u32, group: u32) -> {{ w }}_Group {
     return {{ w }}_Group({{ w }}[first], {{ w }}[first + 1u], scale);
 }
 
-fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return scaled_by(unpack2x16float(g.scale).x); }
+fn {{ w }}_terms(g: {{ w }}_Group) -> Terms { return scaled_by(unpack_scales(g.scale).x); }
 # endmacro
 
 {% macro quad(g, i) %}bytes({{ g }}.values{{ i // 4 }}[{{ i % 4 }}] ^ 0x80808080u, 128.0){% endmacro %}

@@ -1,41 +1,20 @@
-"""Diagnostics: a profile of one step's kernels, and a check of a GPU against the NumPy references."""
+"""Times each kernel of one step by the GPU's own clock."""
 
 import statistics
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pyweb import models
 from pyweb.engine.engine import Engine
 from pyweb.errors import Unsupported
-from pyweb.host.protocols import Device, MemoryBlob
 from pyweb.nn.graph import Launch
 from pyweb.nn.ops.sampler import Sampling, Stages
 from pyweb.nn.step import causal_rows, step_bytes
-from pyweb.results import Progress, no_progress
-from pyweb.weights.formats import F32, Q4TP, Q8, Floats, TensorSpec
-from pyweb.weights.pack import Slice, StoredTensor
-from pyweb.weights.quantize import encode
 
 _RUNS = {"hardware": 20, "software": 2}
 _TIMED_AT_ONCE = 2048
 """Each dispatch takes two timestamp queries, and WebGPU allows 4,096 in a set."""
-
-TOLERANCE = 5e-3
-_CONFIG = {
-    "model_type": "qwen3",
-    "vocab_size": 512,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-}
-_PROMPT = 300  # tokens; enough for attention to be split into chunks
 
 
 async def profile_step(engine: Engine, rows: int, depth: int, sequences: int = 1) -> list[dict[str, Any]]:
@@ -102,48 +81,3 @@ def _bytes_moved(launch: Launch, slots: int, sequences: int) -> int:
         for name, size in sizes.items()
         if name not in ("step", "table", "rotations", "positions", "keys", "history", "settings")
     )
-
-
-@dataclass(frozen=True)
-class Verdict:
-    error: float
-    """The largest difference between logits, over the largest logit."""
-    variants: list[str]
-
-
-class _RandomWeights:
-    def __init__(self, specs: Mapping[str, TensorSpec]) -> None:
-        formats = {"matrix": Q4TP, "table": Q8, "vector": F32}
-        self.tensors = {name: StoredTensor(spec.shape, formats[spec.role]) for name, spec in specs.items()}
-
-    async def slices(self, progress: Progress) -> AsyncIterator[Slice]:
-        random = np.random.default_rng(0)
-        for name, tensor in self.tensors.items():
-            values = np.atleast_2d(random.standard_normal(tensor.shape, np.float32))
-            scaled = 1 + values / 4 if tensor.format is F32 else values / tensor.cols**0.5
-            if tensor.format is Q8:  # scales that are subnormal in f16, which WGSL would let a GPU read as zero
-                scaled /= 32
-            planes = encode(tensor.format, scaled.astype(np.float32))
-            blobs = {plane: MemoryBlob(memoryview(data.tobytes())) for plane, data in planes.items()}
-            yield Slice(name, 0, len(values), dict(blobs))
-
-
-async def compare(gpu: Device, cpu: Device) -> Verdict:
-    """Runs a small random model on both devices, and compares their logits."""
-    found, engine = await _logits(gpu)
-    expected, _ = await _logits(cpu)
-    programs = (
-        await engine.programs.decode(1, _PROMPT),
-        await engine.programs.prefill(engine.scheduler.chunk_rows, _PROMPT),
-    )
-    variants = {f"{launch.shader.name}: {launch.why}" for program in programs for launch in program.graph.launches}
-    return Verdict(float(np.abs(found - expected).max() / np.abs(expected).max()), sorted(variants))
-
-
-async def _logits(device: Device) -> tuple[Floats, Engine]:
-    """The logits of a prefill and of one more token."""
-    network, blueprint = models.build(_CONFIG)
-    weights = _RandomWeights(blueprint.specs)
-    engine = await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress, exact=True)
-    tokens = [*range(_PROMPT + 1)]
-    return np.concatenate([await engine.logits(tokens[:-1], 8), await engine.logits(tokens, 1)]), engine

@@ -1,0 +1,134 @@
+"""Holds a GPU's kernels to their NumPy references, so that one that pyweb has never met cannot answer with garbage."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyweb import host
+from pyweb.engine import probes, tuner
+from pyweb.engine.probes import Probe
+from pyweb.errors import DeviceError
+from pyweb.host.cpu import NumpyDevice
+from pyweb.host.protocols import Capabilities, Device
+from pyweb.nn.graph import Graph, Tensor, Value, Workspace
+from pyweb.nn.step import MAX_SEQUENCES, PAGE, PAGES_OFFSET, causal_rows, identity_pages, step_bytes, step_type
+from pyweb.nn.tuning import Tuning
+from pyweb.version import __version__
+
+_LOG = logging.getLogger("pyweb")
+_REPORT = 'please report it, with the output of `pyweb doctor` or of the page\'s "Check this device"'
+
+
+class Outcome(NamedTuple):
+    probe: Probe
+    error: float
+    fault: str
+    """What went wrong, or an empty text."""
+    kernels: set[str]
+
+
+async def verify(device: Device, wanted: Sequence[Probe]) -> None:
+    """Runs the probes that this adapter has not yet passed. If one fails, the device is left with portable kernels."""
+    gpu = device.capabilities
+    if not (fault := await _first_fault(device, wanted)):
+        return
+    if (portable := _portable(gpu)) != gpu:
+        device.capabilities = portable
+        if not await _first_fault(device, [probe for probe in wanted if probe.tuning == Tuning()]):
+            _LOG.warning("On %s, %s. So slower, portable kernels are used; %s.", gpu.adapter, fault, _REPORT)
+            return
+    raise DeviceError(f"on {gpu.adapter}, {fault}; update the GPU's driver or use another device, and {_REPORT}")
+
+
+async def report(device: Device) -> dict[str, Any]:
+    """Times the GPU and runs the probes afresh, for a bug report."""
+    gpu = device.capabilities
+    outcomes = await _run_all(device, probes.every_probe(gpu.kind == "hardware", tuner.can_tune(gpu)))
+    errors = [each.error for each in outcomes if each.probe.tuning == Tuning() and np.isfinite(each.error)]
+    return {
+        "gpu": {name: value for name, value in asdict(gpu).items() if value is not None},
+        "tuning": await _timed(device) if tuner.can_tune(gpu) else "none, since this is no hardware GPU with a clock",
+        "kernels": sorted({kernel for each in outcomes for kernel in each.kernels}),
+        "checks": {each.probe.name: each.fault or f"right, to {each.error:.0e}" for each in outcomes},
+        "relative_error": max(errors, default=None),
+        "agrees_with_numpy": not any(each.fault for each in outcomes),
+    }
+
+
+def _portable(gpu: Capabilities) -> Capabilities:
+    """A GPU without timestamps is never timed, so it gets no kernel that rounds either."""
+    return Capabilities(gpu.adapter, gpu.kind, gpu.compiler, binding_bytes=gpu.binding_bytes)
+
+
+async def _timed(device: Device) -> dict[str, Any] | str:
+    try:
+        tuning = await tuner.tune(device)
+    except DeviceError as error:
+        return f"failed: {error}"
+    inputs = "f16, on matrix units" if tuning.uses_matrix_units else "8 bits" if tuning.uses_int8 else "f32"
+    return {name: round(value, 1) for name, value in asdict(tuning).items()} | {"prompt_inputs": inputs}
+
+
+async def _first_fault(device: Device, wanted: Sequence[Probe]) -> str:
+    """Only passes are remembered, so a mended driver is noticed."""
+    key = f"check {__version__} {device.capabilities}"
+    passed = (await host.recall(key)).splitlines()
+    outcomes = await _run_all(device, [probe for probe in wanted if probe.key not in passed])
+    if right := [each.probe.key for each in outcomes if not each.fault]:
+        await host.remember(key, "\n".join([*passed, *right]))
+    return next((f"the check of {each.probe.name} {each.fault}" for each in outcomes if each.fault), "")
+
+
+async def _run_all(device: Device, wanted: Sequence[Probe]) -> list[Outcome]:
+    """The probes run side by side, since nearly all their time goes to compiling."""
+
+    async def outcome(probe: Probe) -> Outcome:
+        kernels: set[str] = set()
+        try:
+            found = await _run(device, probe, kernels)
+        except DeviceError as failure:
+            return Outcome(probe, np.inf, f"failed ({failure})", kernels)
+        with closing(NumpyDevice()) as cpu:
+            error = float(np.max([*map(_error, found, await _run(cpu, probe, kernels))]))
+        return Outcome(probe, error, "" if error <= probe.tolerance else f"gave an error of {error:.1e}", kernels)
+
+    return await asyncio.gather(*map(outcome, wanted))
+
+
+def _error(found: NDArray[Any], expected: NDArray[Any]) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(found.astype(np.float64) - expected) / np.linalg.norm(expected))
+
+
+async def _run(device: Device, probe: Probe, kernels: set[str]) -> list[NDArray[Any]]:
+    """The results of each of the probe's steps. The kernels that it ran are added to `kernels`."""
+    workspace = Workspace(device)
+    workspace.tuning = probe.tuning
+    try:
+        step = workspace.allocate(Tensor((), step_type(MAX_SEQUENCES)))
+        device.write(step.buffer, PAGES_OFFSET, identity_pages(MAX_SEQUENCES).tobytes())
+        describe, graphs = probe.build(probes.Operands(workspace)), []
+        for _, bucket, depth in probe.steps:
+            graphs.append((graph := Graph(workspace, step, bucket, depth), out := describe(graph)))
+            if isinstance(out, Value):
+                out.store_in(workspace.allocate(Tensor(out.shape)))
+        launches = [launch for graph, _ in graphs for launch in graph.launches]
+        kernels.update(f"{launch.shader.name}: {launch.why}" for launch in launches)
+        await asyncio.gather(*map(workspace.compile, workspace.uncompiled(launches)))
+        results, position = [], 0
+        for (count, _, _), (graph, out) in zip(probe.steps, graphs, strict=True):
+            alone = [causal_rows([0], 0, seat * PAGE, seat) for seat in range(count * probe.batched)]
+            rows = np.concatenate(alone) if alone else causal_rows([0] * count, position)
+            program, position = await graph.link(), position + count
+            device.write(step.buffer, 0, step_bytes(rows))
+            data = await device.read(out.storage, out.nbytes // out.shape[0] * count, [program])
+            results.append(np.frombuffer(data, out.dtype))
+        return results
+    finally:
+        workspace.release()

@@ -1,0 +1,197 @@
+"""Probes: small programs over fixed random numbers, one for each kind of kernel, which show whether a GPU is right."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyweb.host.protocols import MemoryBlob
+from pyweb.models import Blueprint
+from pyweb.nn import ops
+from pyweb.nn.graph import Graph, Tensor, Value, Workspace
+from pyweb.nn.ops.attention import KV_CACHE_TYPES
+from pyweb.nn.ops.sampler import Sampler, Sampling, Stages, sample
+from pyweb.nn.step import PAGE
+from pyweb.nn.tuning import Tuning
+from pyweb.weights.dash import DashConfig
+from pyweb.weights.formats import F16, F32, FORMATS, Q8, Format
+
+SLOTS = 5 * PAGE
+_COLS, _OUTPUTS, _EXPERTS, _VOCABULARY = 768, 72, 8, 3001
+_SAMPLINGS = [
+    Sampling(repetition_penalty=4.0, logit_bias=((7, 9.0),)),
+    *(Sampling(0.8, top_k=5, seed=seed) for seed in (1, 2)),
+    *(Sampling(0.8, top_p=0.1, seed=seed) for seed in (3, 4)),
+    Sampling(1.0, top_k=40, top_p=0.5, min_p=0.1, seed=5, logit_bias=((7, 9.0),), frequency_penalty=9.0),
+]
+
+
+class Operands:
+    """Makes a probe's inputs, which are the same numbers on every device."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace, self._random = workspace, np.random.default_rng(0)
+
+    def tensor(self, *shape: int, low: float = -1.0) -> Tensor:
+        return self.workspace.allocate(Tensor(shape), self._uniform(low, 1, shape).tobytes())
+
+    def rows(self, graph: Graph, width: int) -> Value:
+        return graph.view(self.tensor(graph.rows, width))
+
+    def linear(self, format: Format, rows: int, cols: int, experts: int = 1) -> ops.Linear:
+        matrix = ops.Matrix(rows * experts, cols, experts)
+        matrix.allocate(self.workspace, [(format, matrix.rows)])
+        planes = {name: self._plane(format, name, matrix.rows * size) for name, size in format.row_bytes(cols).items()}
+        blobs = {name: MemoryBlob(memoryview(plane.tobytes())) for name, plane in planes.items()}
+        matrix.fill(self.workspace, 0, matrix.rows, format, blobs)
+        return ops.Linear(matrix)
+
+    def _plane(self, format: Format, name: str, size: int) -> NDArray[Any]:
+        if format is F32:
+            return self._uniform(-0.1, 0.1, size // 4)
+        if format is F16 or name == "ladder":
+            return self._uniform(-0.1, 0.1, size // 2).astype(np.float16)
+        if format.block == 1:  # A bf16 number is the upper half of an f32 one.
+            return self._uniform(-0.1, 0.1, size // 2).view(np.uint16)[1::2]
+        if name == ("supers" if "supers" in format.row_bytes(_COLS) else "scales"):
+            return self._uniform(1e-5, 1.2e-4, size // 2).astype(np.float16)  # Half of these are subnormal.
+        return self._random.integers(0, 256, size, np.uint8)
+
+    def _uniform(self, low: float, high: float, shape: int | tuple[int, ...]) -> NDArray[np.float32]:
+        return self._random.uniform(low, high, shape).astype(np.float32)
+
+
+Describe = Callable[[Graph], Tensor]
+"""Records a probe's ops, and returns their result."""
+
+
+class Step(NamedTuple):
+    """The next `rows` positions of one sequence, in a program for that `bucket` and `depth`."""
+
+    rows: int
+    bucket: int
+    depth: int = 256
+
+
+class Probe(NamedTuple):
+    name: str
+    build: Callable[[Operands], Describe]
+    steps: tuple[Step, ...]
+    tuning: Tuning = Tuning()
+    tolerance: float = 2e-3
+    """The most that the error's norm may be of the result's. A wrong kernel's is near 1."""
+    batched: bool = False
+    """Whether each row is a sequence of its own."""
+    shape: object = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.name} {self.shape}"
+
+
+_ONE, _FEW, _MANY = Step(1, 1), Step(3, 4), Step(33, 128)
+
+
+def probes_for(blueprint: Blueprint, formats: Iterable[Format], rounds: bool) -> list[Probe]:
+    """The probes for a model whose matrices are in `formats`. With `rounds`, its prompts may be rounded to 8 bits."""
+    probes = [probe for format in formats for probe in product_probes(format, rounds)]
+    for cache in blueprint.caches:
+        if isinstance(cache, ops.KvCache):
+            probes.append(attention_probe(cache.heads))
+        elif isinstance(cache, ops.DeltaState):
+            probes.append(DELTA_RULE)
+        else:
+            probes.append(DASH if isinstance(cache, ops.DashRouter) else CONVOLUTION)
+    probes += [EXPERTS] * bool(blueprint.unchosen) + [LAYER_NORM if blueprint.embeds else SAMPLER]
+    return [*{probe.key: probe for probe in probes}.values()]
+
+
+def every_probe(hardware: bool, rounds: bool) -> list[Probe]:
+    """A software adapter gets only a few, since it takes minutes to compile them all."""
+    heads = ops.Heads(2, 1, 64, 0.125, 64, ops.HeadNorm(1e-6))
+    if not hardware:
+        return [*product_probes(Q8, rounds), attention_probe(heads)]
+    products = [probe for format in FORMATS.values() for probe in product_probes(format, rounds)]
+    attention = [attention_probe(replace(heads, kv_cache=each)) for each in KV_CACHE_TYPES]
+    return [*products, *attention, SAMPLER, LAYER_NORM, EXPERTS, DELTA_RULE, CONVOLUTION, DASH]
+
+
+def product_probes(format: Format, rounds: bool) -> list[Probe]:
+    def build(operands: Operands) -> Describe:
+        norm, layer = ops.RmsNorm(operands.tensor(_COLS), 1e-6), operands.linear(format, _OUTPUTS, _COLS)
+        return lambda graph: ops.linear(norm(operands.rows(graph, _COLS)), layer)
+
+    exact = Probe(f"products of {format.name}", build, (_ONE, _FEW, _MANY))
+    rounded = Probe(f"8-bit products of {format.name}", build, (_MANY,), Tuning(int8_teraflops=1), tolerance=2e-2)
+    return [exact, rounded] if rounds and format.block > 1 else [exact]
+
+
+def attention_probe(heads: ops.Heads) -> Probe:
+    """One KV head of a layer, through the kernels for a short prompt, a long one, drafts and decoding."""
+    heads = replace(heads, queries=heads.group, kv=1, spare=0, kv_projections=heads.kv_projections or 2)
+
+    def build(operands: Operands) -> Describe:
+        (cache := ops.KvCache(heads, SLOTS)).grow(operands.workspace, SLOTS // PAGE)
+        rotations = operands.tensor(SLOTS, heads.rotated // 2, 2) if heads.rotated else None
+        norm = operands.tensor(2 * heads.width) if heads.norm else None
+        bias = operands.tensor(2 * len(heads.bias_buckets), heads.queries) if heads.bias_buckets else None
+        return lambda graph: ops.attention(operands.rows(graph, heads.projected), cache, rotations, norm, None, bias)
+
+    steps = _MANY, _MANY._replace(depth=512), _FEW._replace(depth=512), _ONE
+    return Probe(f"attention over {heads.kv_cache}", build, steps, shape=heads)
+
+
+def _sampler(operands: Operands) -> Describe:
+    sampler = Sampler(operands.workspace, _VOCABULARY, len(_SAMPLINGS) * PAGE)
+    for seat, sampling in enumerate(_SAMPLINGS):
+        sampler.start(seat, sampling, prompt_length=0)
+        sampler.remember(seat * PAGE, [7])
+
+    def describe(graph: Graph) -> Tensor:
+        sample(operands.rows(graph, _VOCABULARY), sampler, Stages.of(_SAMPLINGS))
+        return sampler.results
+
+    return describe
+
+
+def _layer_norm(operands: Operands) -> Describe:
+    norm = ops.LayerNorm(operands.tensor(_COLS), operands.tensor(_COLS), 1e-6)
+    return lambda graph: norm(operands.rows(graph, _COLS))
+
+
+def _experts(operands: Operands) -> Describe:
+    sides = [operands.linear(F16, 64, 64, _EXPERTS) for _ in range(3)]
+    experts = ops.Experts(operands.linear(F32, _EXPERTS, 64), sides[0], sides[1], sides[2], "silu", 2, True)
+    norm = ops.RmsNorm(operands.tensor(64), 1e-6)
+    return lambda graph: ops.mix_experts(norm(operands.rows(graph, 64)), experts)
+
+
+def _delta_rule(operands: Operands) -> Describe:
+    heads = ops.DeltaHeads(keys=1, values=2, key_width=128, value_width=128, taps=4)
+    (state := ops.DeltaState(heads)).grow(operands.workspace, 1)
+    taps, decay = operands.tensor(heads.channels, 1, heads.taps), operands.tensor(2 * heads.values)
+    return lambda graph: ops.delta_rule(operands.rows(graph, heads.projected), state, taps, decay)
+
+
+def _convolution(operands: Operands) -> Describe:
+    (state := ops.RecurrentState(2 * 64)).grow(operands.workspace, 1)
+    convolve = partial(ops.gated_convolution, state=state, taps=operands.tensor(64, 1, 3), bias=None)
+    return lambda graph: convolve(operands.rows(graph, 3 * 64))
+
+
+def _dash(operands: Operands) -> Describe:
+    dash = DashConfig(block=16, top_k=3, local_blocks=1)
+    vectors, rotations = operands.tensor(3 * dash.width + 3, low=0.1), operands.tensor(SLOTS, dash.width // 2, 2)
+    (router := ops.DashRouter(dash, vectors, rotations)).grow(operands.workspace, SLOTS // PAGE)
+    return lambda graph: ops.dash_route(operands.rows(graph, 2 * dash.width), router).blocks
+
+
+SAMPLER = Probe("the sampler", _sampler, (Step(len(_SAMPLINGS), 8),), tolerance=0, batched=True)
+LAYER_NORM = Probe("layer norm", _layer_norm, (_MANY,))
+EXPERTS = Probe("experts", _experts, (_ONE, _MANY))
+DELTA_RULE = Probe("the delta rule", _delta_rule, (_MANY, _ONE))
+CONVOLUTION = Probe("short convolutions", _convolution, (_MANY, _ONE))
+DASH = Probe("DASH's routing", _dash, (Step(100, 128), _ONE))

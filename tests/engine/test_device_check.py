@@ -1,0 +1,141 @@
+"""The first load on a hardware GPU checks its kernels. Here a software adapter stands in for one."""
+
+import json
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import pyweb
+from pyweb import host, models
+from pyweb.engine import device_check, probes
+from pyweb.host.cpu import NumpyDevice
+from pyweb.host.native import adapters
+from pyweb.loader import load_pack, open_pack
+from pyweb.weights.formats import F32, FORMATS, Q8
+from tests.support import TINY
+
+FLUSHING = """
+fn flushing(bits: u32) -> vec2f {
+    return select(unpack2x16float(bits), vec2f(), abs(unpack2x16float(bits)) < vec2f(0x1p-14f));
+}
+"""
+
+
+def one_row(format=Q8):
+    (probe,) = probes.product_probes(format, rounds=False)
+    return [probe._replace(steps=probe.steps[:1])]
+
+
+@pytest.fixture(autouse=True)
+def own_notes(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYWEB_CACHE", str(tmp_path))
+
+
+async def gpu(rewrite=lambda source: source, **claimed):
+    device = await host.open_device("gpu")
+    device.capabilities, compile, device.compiled = (
+        replace(device.capabilities, kind="hardware", **claimed),
+        device.compile,
+        [],
+    )
+    device.compile = lambda name, source, writable: (
+        device.compiled.append(name) or compile(name, rewrite(source), writable)
+    )
+    return device
+
+
+async def test_a_pass_is_remembered_for_the_adapter_and_the_release(monkeypatch, caplog):
+    async def compiled(**claimed):
+        await device_check.verify(device := await gpu(**claimed), one_row())
+        assert device.capabilities.subgroup_size > 0
+        return device.compiled
+
+    assert [await compiled(), await compiled(), await compiled(adapter="another")] == [["matvec"], [], ["matvec"]]
+    monkeypatch.setattr(device_check, "__version__", "99")
+    assert await compiled() == ["matvec"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {
+            "rewrite": lambda source: source.replace(
+                "subgroupShuffleXor(total, 2u)", "subgroupShuffleXor(total, 3u - 2u)"
+            )
+        },
+        {"rewrite": lambda source: source.replace("subgroupShuffleXor", "unknownFunction")},
+        {"subgroup_size": 32},
+    ],
+    ids=["wrong", "does not compile", "too wide a subgroup"],
+)
+async def test_a_faulty_tuned_variant_gives_way_to_the_portable_one(fault, caplog):
+    device = await gpu(**fault)
+    if "subgroup_size" in fault and (await gpu()).capabilities.subgroup_size >= 32:
+        pytest.skip("this adapter's subgroups are really that wide")
+    await device_check.verify(device, one_row())
+    assert (device.capabilities.subgroup_size, device.compiled) == (0, ["matvec", "matvec"])
+    assert re.search("check of products of q8 .* portable kernels", caplog.text, re.DOTALL)
+
+
+async def test_a_load_fails_if_the_portable_variant_is_wrong_too(monkeypatch):
+    monkeypatch.setattr("pyweb.loader.probes_for", lambda *arguments: one_row())
+    device = await gpu(lambda source: source.replace("a.w * b.w", "a.w * b.z"))
+    with pytest.raises(pyweb.DeviceError, match=r"products of q8 gave an error .*driver.*pyweb doctor"):
+        await load_pack(await open_pack(TINY / "llama", "q8"), device)
+
+
+@pytest.mark.parametrize("name", ["q8", "q6_k", "q4_1"])
+async def test_a_gpu_that_flushes_subnormals_is_right(name, caplog):
+    def flushed(source):
+        return source.replace("unpack2x16float(", "flushing(") + FLUSHING
+
+    await device_check.verify(await gpu(flushed), one_row(FORMATS[name]))
+    assert not caplog.text
+    naive = await gpu(lambda source: flushed(source.replace("unpack_scales(g", "unpack2x16float(g")), adapter="naive")
+    with pytest.raises(pyweb.DeviceError):
+        await device_check.verify(naive, one_row(FORMATS[name]))
+
+
+async def test_every_probe_has_a_reference_that_can_be_compared():
+    for probe in probes.every_probe(hardware=True, rounds=False):
+        results = await device_check._run(NumpyDevice(), probe, set())
+        assert all(0 < np.linalg.norm(each) < np.inf for each in results), probe.name
+
+
+async def test_a_sampler_that_ignores_top_p_is_noticed():
+    device = await gpu(lambda source: source.replace("top_p < 1.0", "top_p < 0.0"))
+    device.capabilities = replace(device.capabilities, kind="software")  # Its kernels compile faster.
+    (outcome,) = await device_check._run_all(device, [probes.SAMPLER])
+    assert "gave an error" in outcome.fault
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", {"the sampler"}),
+        ("qwen3_moe", {"the sampler", "experts"}),
+        ("qwen3_5", {"the sampler", "the delta rule"}),
+        ("lfm2", {"the sampler", "short convolutions"}),
+    ],
+)
+def test_a_model_gets_the_probes_of_its_own_layers_and_formats(family, expected):
+    _, blueprint = models.build(json.loads((TINY / family / "config.json").read_bytes()))
+    found = [probe.name for probe in probes.probes_for(blueprint, [Q8, F32], rounds=True)]
+    assert {*found} == {"products of q8", "8-bit products of q8", "products of f32", "attention over f16", *expected}
+
+
+@pytest.mark.parametrize(
+    ("vendor", "device", "width"),
+    [
+        ("", "Intel(R) Iris(TM) Plus Graphics", 8),
+        ("", "Apple M2", 32),
+        ("radv", "AMD Radeon 780M", 32),
+        ("ARM", "Mali", 0),
+    ],
+)
+def test_a_subgroups_width_is_trusted_only_where_it_is_fixed(vendor, device, width):
+    assert adapters._narrowest_subgroup(SimpleNamespace(info={"vendor": vendor, "device": device})) == width
