@@ -1,5 +1,6 @@
 """Language models on WebGPU, natively and in a browser tab. The names here and in `pyweb.sync` are the public API."""
 
+from pyweb import early_interrupt  # noqa: F401
 from pyweb.errors import BadArgument, ContextOverflow, DeviceError, Error, InvalidReply, LoadError, Unsupported
 from pyweb.loader import load, shared
 from pyweb.model import Model

@@ -8,6 +8,7 @@ import sys
 
 import typer
 
+from pyweb import early_interrupt
 from pyweb.cli import cache
 from pyweb.cli.batch import batch
 from pyweb.cli.bench import bench
@@ -39,9 +40,12 @@ def main() -> None:
     """Runs a command. A failure becomes one line on standard error, and exit status 1."""
     logging.basicConfig(handlers=[_NoticeHandler()])
     try:
+        early_interrupt.restore()
         with standard_streams():
             app(prog_name="pyweb")
         return
+    except KeyboardInterrupt:  # It came before or after the command, which has a handler of its own.
+        sys.exit(130)
     except Error as error:
         notice(f"error: {error}")
     except BrokenPipeError:

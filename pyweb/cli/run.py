@@ -143,7 +143,8 @@ def _chat(
         model.count_tokens([_question("", images)])
     with suppress(ImportError):
         importlib.import_module("readline")  # Importing it gives input() line editing and a history.
-    notice(f"{model.info.name} on {model.info.adapter}. Ctrl-C stops an answer, /clear starts afresh, Ctrl-D leaves.")
+    keys = f"Ctrl-C stops an answer, /clear starts afresh, {terminal.END_OF_INPUT} leaves"
+    notice(f"{model.info.name} on {model.info.adapter}. {keys}.")
     history = system
     while True:
         try:

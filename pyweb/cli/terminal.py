@@ -7,6 +7,7 @@ import os
 import re
 import select
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
@@ -21,6 +22,8 @@ from pyweb.text.limits import MAX_TEXT_BYTES
 
 _PIPE_SECONDS = 3  # How long a silent pipe is awaited, if there is a prompt argument too.
 _PASTE_SECONDS = 0.02  # Lines that arrive this close together were pasted.
+_POLL_SECONDS = 0.005
+END_OF_INPUT = "Ctrl-Z and Enter" if os.name == "nt" else "Ctrl-D"
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CONTROLS_IN_JSON = re.compile(r"[\x7f-\x9f]")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7e]")
@@ -33,9 +36,11 @@ def standard_streams() -> Iterator[None]:
         if getattr(sys, name) is None:  # Closed, as by `2>&-`. `print(file=None)` would write to standard output.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     output = sys.stdout
-    for stream, errors in ((sys.stdin, "surrogateescape"), (output, "backslashreplace")):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors=errors)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    for stream in output, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # Windows would write a file in its old code page.
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         yield
     finally:
@@ -137,18 +142,36 @@ def gather_prompt(argument: str | None) -> str | None:
 def read_message() -> str:
     """Reads a chat message: one line, or all the lines of a paste. A command such as /clear is always one line."""
     lines = [input("> ")]
-    while os.name != "nt" and not lines[0].startswith("/") and _arrives_within(_PASTE_SECONDS):
+    while not lines[0].startswith("/") and _arrives_within(_PASTE_SECONDS):
         lines.append(input())
     return as_typed("\n".join(lines), "the message")
 
 
 def _pipe_has_input() -> bool:
     """A parent process may leave stdin open and never write to it, so the wait for input has a limit."""
-    if os.name == "nt" or _arrives_within(_PIPE_SECONDS):  # Windows cannot poll a pipe.
+    if _arrives_within(_PIPE_SECONDS):
         return True
     notice(f"Nothing was piped in within {_PIPE_SECONDS} seconds, so only the argument is the prompt.")
     return False
 
 
 def _arrives_within(seconds: float) -> bool:
-    return bool(select.select([sys.stdin], [], [], seconds)[0])
+    deadline = time.monotonic() + seconds
+    while not (ready := _has_input()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return ready
+
+
+def _has_input() -> bool:
+    """Whether a read would return at once. Windows' `select` takes only sockets."""
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        if sys.stdin.isatty():
+            return msvcrt.kbhit()
+        try:
+            return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(sys.stdin.fileno()))[0])
+        except OSError:  # The input is a file, or a pipe that has ended.
+            return True
+    return bool(select.select([sys.stdin], [], [], 0)[0])

@@ -8,12 +8,10 @@ from pathlib import Path
 from pyweb.errors import BadArgument, LoadError
 from pyweb.host.native.files import sha256_hex
 from pyweb.results import Progress, no_progress
-from pyweb.weights.atomic import file_names, locked, replace
+from pyweb.weights.atomic import LEFT_BY_FILE_MANAGERS, file_names, is_fixed, locked, replace
 
 RECORD = "pyweb-export.json"
 """Lists the hash of every exported file, so that the next export can tell them from the user's own."""
-
-_LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db")
 
 
 def write_site(files: Mapping[str, Path | bytes], out: Path, progress: Progress = no_progress) -> int:
@@ -50,12 +48,12 @@ def check_replaceable(out: Path) -> None:
             return
         if not out.is_dir():
             raise BadArgument(f"{out} is a file; name a new folder for the site")
-        if Path.cwd().resolve().is_relative_to(out) or out.is_mount():
+        if is_fixed(out):
             raise BadArgument(f"{out} is a mount point or holds the current folder; name a new folder for the site")
         written = _recorded(out)
         names = file_names(out) if written else (entry.name for entry in out.iterdir())
         for name in names:
-            if (written and name == RECORD) or Path(name).name in _LEFT_BY_FILE_MANAGERS:
+            if (written and name == RECORD) or Path(name).name in LEFT_BY_FILE_MANAGERS:
                 continue
             if name not in written or (out / name).is_symlink():
                 raise BadArgument(f"{out} holds {name}, which export did not write; name a new or empty folder")

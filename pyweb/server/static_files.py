@@ -1,6 +1,7 @@
 """Sends a table of files. Starlette handles ranges and conditional requests."""
 
 import gzip
+import logging
 import re
 import shutil
 import tempfile
@@ -21,6 +22,8 @@ from pyweb.host.native.files import sha256_hex
 from pyweb.server.security import content_security_policy
 from pyweb.server.site import read_file
 
+_LOG = logging.getLogger("pyweb")
+_REMOVED = "was deleted while the server ran, as by `pyweb cache remove`; start the server again"
 # The answers of `mimetypes` depend on the system, and a browser refuses a module or wasm of the wrong type.
 _COMPRESSED_TYPES = {
     ".css": "text/css",
@@ -64,6 +67,7 @@ class FileTable:
     def __init__(self, files: Mapping[str, Path | bytes], immutable: re.Pattern[str]) -> None:
         self._immutable = immutable
         self._lock = threading.Lock()
+        self._has_warned = False
         self._folder: Path | None = None
         self._entries: dict[str, _Entry] = {}
         self.replace(files)
@@ -91,8 +95,13 @@ class FileTable:
             folder = f"./{quote(path.rpartition('/')[2])}/{'?' if query else ''}{query}"
             return RedirectResponse(folder, 301, {"Cache-Control": "no-cache"})
         if entry := self._entries.get(path):
-            with suppress(FileNotFoundError):
+            try:
                 return self._file_response(path, entry, request.headers)
+            except FileNotFoundError:
+                if not self._has_warned:
+                    self._has_warned = True
+                    _LOG.warning("%s %s.", path, _REMOVED)
+                return PlainTextResponse(f"This file {_REMOVED}.", status_code=404)
         return PlainTextResponse("Not found", status_code=404)
 
     def delete_copies(self) -> None:

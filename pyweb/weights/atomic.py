@@ -1,5 +1,6 @@
 """Makes a folder appear whole or not at all: it is written under a hidden name beside its place, then renamed."""
 
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,14 @@ import filelock
 
 from pyweb.errors import LoadError
 from pyweb.host.native.files import Unreachable
+
+LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")
+"""Files that nobody put in a folder on purpose, and which so need not outlast it."""
+
+
+def is_fixed(folder: Path) -> bool:
+    """Whether a folder cannot be replaced, since it is a mount point or holds the current folder."""
+    return Path.cwd().resolve().is_relative_to(folder) or os.path.ismount(folder)
 
 
 def beside(target: Path, purpose: str) -> Path:
@@ -50,6 +59,7 @@ def replace(target: Path, write: Callable[[Path], None], *, resumable: bool = Fa
     try:
         write(draft)
         if target.exists():
+            shutil.copymode(target, draft)
             target.rename(beside(target, "old"))
         draft.rename(target)
     except BaseException as error:

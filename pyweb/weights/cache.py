@@ -64,7 +64,8 @@ def entries() -> Iterator[CacheEntry]:
             except Error:
                 yield CacheEntry("unfinished", match["key"], None, _size(path), path)
             else:
-                kind: Literal["pack", "unfinished"] = "pack" if path.name == match["key"] else "unfinished"
+                whole = path.name == match["key"] and all((path / name).exists() for name in manifest.files)
+                kind: Literal["pack", "unfinished"] = "pack" if whole else "unfinished"
                 yield CacheEntry(kind, manifest.name, manifest.quant, _size(path), path)
     for path in sorted((cache_root() / "runtime").glob("[!.]*/")):
         yield CacheEntry("runtime", "runtime", None, _size(path), path)

@@ -1,6 +1,7 @@
 """Resolves a source (a folder, GGUF file, URL or Hub id) to a pack on disk. Native only, and blocking."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,14 +12,16 @@ from pyweb.host.native.files import Unreachable, WebPage, unreadable
 from pyweb.host.protocols import MemoryBlob
 from pyweb.results import Progress
 from pyweb.weights import cache
-from pyweb.weights.atomic import file_names, locked, recover, replace
+from pyweb.weights.atomic import LEFT_BY_FILE_MANAGERS, file_names, is_fixed, locked, recover, replace
 from pyweb.weights.checkpoint import has_weights
 from pyweb.weights.convert import Calibrate, Conversion, WantedTensors
+from pyweb.weights.dash import ROUTERS
 from pyweb.weights.encode import write_plan
 from pyweb.weights.gguf.convert import GgufConversion
 from pyweb.weights.local import LocalRepository, is_gguf
 from pyweb.weights.lora import base_of
 from pyweb.weights.manifest import MANIFEST, is_manifest
+from pyweb.weights.pack import SETTINGS, TOKENIZER
 from pyweb.weights.pack_copy import PackCopy, check_files, read_manifest
 from pyweb.weights.parsing import MAX_BYTES
 from pyweb.weights.repository import ADAPTER_CONFIG, Repository, check_not_gguf
@@ -285,11 +288,13 @@ def _check_replaceable(out: Path) -> None:
         return
     if not out.is_dir():
         raise BadArgument(f"{out} is a file; name a new folder for the pack")
-    if out == Path.cwd().resolve() or out.is_mount():
+    if is_fixed(out):
         raise BadArgument(f"{out} is the current folder or a mount point; name a new folder inside it for the pack")
     try:
         own = {MANIFEST, *read_manifest(out).files}
-    except Error:
-        own = set()
-    if other := next((name for name in file_names(out) if name not in own), None):
+    except Error:  # A pack whose manifest is damaged or gone is known by its shards, which are named by their hashes.
+        shards = [name for name in file_names(out) if re.fullmatch(r"[0-9a-f]{64}\.safetensors", name)]
+        own = {MANIFEST, TOKENIZER, ROUTERS, *SETTINGS, *shards} if shards else set()
+    others = (name for name in file_names(out) if name not in own and Path(name).name not in LEFT_BY_FILE_MANAGERS)
+    if other := next(others, None):
         raise BadArgument(f"{out} holds {other}, which is no part of a pack; name a new or empty folder")

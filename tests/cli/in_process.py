@@ -12,9 +12,14 @@ from pyweb.cli import main
 from tests.cli.support import error_in, result_in
 
 
-def pyweb(*arguments, piped=b"", encoding="utf-8"):
+class Terminal(io.BytesIO):
+    def isatty(self):
+        return True
+
+
+def pyweb(*arguments, piped=b"", encoding="utf-8", output=io.BytesIO):
     error_handlers = ("strict", "backslashreplace")  # Python's defaults for stdout and stderr.
-    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), encoding, each, write_through=True) for each in error_handlers)
+    stdout, stderr = (io.TextIOWrapper(output(), encoding, each, write_through=True) for each in error_handlers)
     with tempfile.TemporaryFile("w+") as stdin:
         stdin.buffer.write(piped)
         stdin.seek(0)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from pyweb.cli.terminal import printable
-from tests.cli.in_process import error_of, pyweb
+from tests.cli.in_process import Terminal, error_of, pyweb
 from tests.cli.support import EMBED, RUN, command, error_in
 from tests.support import ROOT, TINY
 
@@ -24,7 +24,7 @@ def test_control_characters_cannot_drive_the_terminal(tmp_path):
 def test_an_answer_and_its_reasoning_are_escaped(monkeypatch, encoding):
     pieces = iter([("\x1b[2J雨", ""), ("", "\x1b]0;雨")])
     monkeypatch.setattr("pyweb.text.reasoning.ReasoningParser.push", lambda *_: next(pieces, ("", "")))
-    done = pyweb(*RUN, "Hello", encoding=encoding)
+    done = pyweb(*RUN, "Hello", encoding=encoding, output=Terminal)
     assert done.stdout == "\\x1b]0;雨\n".encode(encoding, "backslashreplace")
     assert done.stderr.endswith("\\x1b[2J雨\n\n".encode(encoding, "backslashreplace"))
 
@@ -32,13 +32,19 @@ def test_an_answer_and_its_reasoning_are_escaped(monkeypatch, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
 def test_an_answer_to_a_schema_is_json_on_any_terminal(tmp_path, encoding):
     (file := tmp_path / "schema.json").write_text(json.dumps({"const": "\x7f\x9bé雨🌍"}))
-    printed = pyweb(*RUN, "--schema", file, "--max-tokens=40", "Hello", encoding=encoding).stdout.decode()
+    printed = pyweb(
+        *RUN, "--schema", file, "--max-tokens=40", "Hello", encoding=encoding, output=Terminal
+    ).stdout.decode()
     assert json.loads(printed) == "\x7f\x9bé雨🌍"
     assert printed.strip().isprintable() and printed.isascii() == (encoding != "utf-8")
 
 
 def test_a_name_that_the_terminal_lacks_is_escaped(tmp_path):
-    assert b"\\u96e8" in pyweb("convert", TINY / "llama", tmp_path / "雨", encoding="ascii").stdout
+    assert b"\\u96e8" in pyweb("convert", TINY / "llama", tmp_path / "雨", encoding="ascii", output=Terminal).stdout
+
+
+def test_a_file_or_pipe_gets_utf_8_whatever_the_code_page(tmp_path):
+    assert "雨".encode() in pyweb("convert", TINY / "llama", tmp_path / "雨", encoding="cp1252").stdout
 
 
 def run_buffered(*arguments, **streams):

@@ -140,3 +140,13 @@ def test_a_replaced_file_leaves_no_temporary_copy(tmp_path, monkeypatch):
             table.replace({"a.zip": version})
             assert httpx.get(url + "a.zip", trust_env=False).content == version
         assert [path.read_bytes() for path in tmp_path.glob("*/*")] == [b"second"]
+
+
+def test_a_file_that_is_deleted_under_the_server_gets_one_message(tmp_path, caplog):
+    (file := tmp_path / "shard.safetensors").write_bytes(b"weights")
+    table = FileTable({file.name: file}, immutable=re.compile(".*"))
+    file.unlink()
+    with hosted(Starlette(routes=[Route("/{path:path}", table.respond)])) as url:
+        responses = [httpx.get(url + file.name) for _ in range(2)]
+    assert all(each.status_code == 404 and "start the server again" in each.text for each in responses)
+    assert caplog.text.count("shard.safetensors was deleted") == 1

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from pyweb.weights.atomic import locked
-from tests.weights.support import checkpoint_tensors, contents, editing, load, save
+from tests.weights.support import checkpoint_tensors, contents, editing, load, save, shard_of
 
 
 def test_convert_writes_the_pack_that_load_would_and_nothing_else(pyweb, qwen3, tmp_path, packs):
@@ -95,3 +95,22 @@ def test_a_packs_name_stays_text(pyweb, server, ready, packs):
         manifest.update(name="\x1b[2J[bold]x\n", quant="../../up")
     assert Path(load(server.host(ready)).folder.location).parent == packs
     assert pyweb("cache", "list").startswith("\\x1b[2J[bold]x ")
+
+
+@pytest.mark.parametrize("manifest", [None, "", '{"format": "pyweb-pack", "ver'])
+def test_convert_replaces_a_damaged_or_littered_pack_and_keeps_its_mode(pyweb, llama, ready, manifest):
+    (ready / ".DS_Store").write_bytes(b"\0")
+    ready.chmod(0o700)
+    mode = ready.stat().st_mode
+    if manifest is not None:
+        (ready / "manifest.json").write_text(manifest)
+    (ready / "notes.txt").write_text("mine")
+    assert "notes.txt, which is no part of a pack" in pyweb("convert", llama, ready, fails=True)
+    (ready / "notes.txt").unlink()
+    pyweb("convert", llama, ready)
+    assert (load(ready).name, ready.stat().st_mode) == ("llama", mode)
+
+
+def test_a_pack_whose_removal_was_killed_is_listed_as_unfinished(pyweb, qwen3):
+    shard_of(load(qwen3)).unlink()
+    assert [entry["kind"] for entry in pyweb("cache", "list", "--json")] == ["unfinished"]

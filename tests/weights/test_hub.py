@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
@@ -314,3 +315,11 @@ def test_a_full_disk_names_the_hubs_cache(hub, weights, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", full)
     with refused("cannot write to .*hub: No space left.*HF_HOME"):
         load(NAME)
+
+
+@pytest.mark.filterwarnings("ignore:.*uses symlinks by default")
+def test_without_symbolic_links_a_file_is_stored_once(hub, qwen3, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "symlink", Mock(side_effect=OSError(22, "A required privilege is not held")))
+    hub.publish(NAME, qwen3)
+    load(NAME), load(NAME, "f16")
+    assert [*contents(tmp_path / "hub").values()].count((qwen3 / "model.safetensors").read_bytes()) == 1

@@ -2,11 +2,14 @@
 
 import asyncio
 import http.client
+import ssl
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass
+
+import truststore
 
 from pyweb.errors import LoadError
 from pyweb.host.native.files import OnBytes, Unreachable, WebPage, sha256_hex
@@ -84,7 +87,8 @@ def _receive(url: str, data: bytearray, on_bytes: OnBytes) -> None:
     parts = urllib.parse.urlsplit(url)  # Spaces and accents in the path are escaped, as a browser would do.
     escaped = parts._replace(path=urllib.parse.quote(parts.path, "%/:@!$&'()*+,;=")).geturl()
     headers = {"User-Agent": f"pyweb/{__version__}"} | ({"Range": f"bytes={len(data)}-"} if data else {})
-    with urllib.request.urlopen(urllib.request.Request(escaped, headers=headers), timeout=_TIMEOUT_SECONDS) as response:
+    request, trusted = urllib.request.Request(escaped, headers=headers), truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS, context=trusted) as response:
         if response.status != http.HTTPStatus.PARTIAL_CONTENT:
             data.clear()
         while chunk := response.read1(1 << 20):

@@ -4,7 +4,8 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from pyweb.errors import Error
@@ -32,8 +33,13 @@ class Caller:
 
     def serve_until(self, work: Future[Any]) -> None:
         work.add_done_callback(lambda _: self._calls.put(None))
-        while call := self._calls.get():
+        while call := self._next_call():
             call()
+
+    def _next_call(self) -> Callable[[], object] | None:
+        while True:
+            with suppress(Empty):  # Windows hears Ctrl-C only between waits.
+                return self._calls.get(timeout=0.1)
 
 
 class LoopThread:
@@ -55,8 +61,7 @@ class LoopThread:
             )
         future = self.submit(work)
         try:
-            if caller:
-                caller.serve_until(future)
+            (caller or Caller()).serve_until(future)
             return future.result()
         finally:
             future.cancel()  # After Ctrl-C, the work must not go on in the background.

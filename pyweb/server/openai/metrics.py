@@ -25,10 +25,14 @@ class Meter:
     """Counts one model's tokens. The models' thread writes it, and the server's reads it."""
 
     def __init__(self, model: Model) -> None:
-        self._scheduler = model._engine.scheduler
+        self.watch(model)
         self.prompt_tokens = self.cached_tokens = self._generated = 0
         self._recent: deque[list[int]] = deque(maxlen=_WINDOW_SECONDS)
         """Pairs of a second on the clock and the tokens generated in it."""
+
+    def watch(self, model: Model) -> None:
+        """A model that was loaded again takes over the counts of the one before."""
+        self._scheduler = model._engine.scheduler
 
     def add_generated(self, tokens: int) -> None:
         second = int(time.monotonic())

@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
-from pyweb.errors import BadArgument, InvalidReply, Unsupported
+from pyweb.errors import BadArgument, Error, InvalidReply, Unsupported
 from pyweb.host.native.loop import LoopThread
 from pyweb.loader import load
 from pyweb.model import Model
@@ -24,6 +25,7 @@ from pyweb.text.tokenizer import token_bytes
 from pyweb.weights.pack import Pack
 from pyweb.weights.pooling import Pooling
 
+_LOG = logging.getLogger("pyweb")
 MAX_JOBS = 2 * MAX_SEQUENCES
 """The most requests, running or waiting: enough to fill a step, and as many again to take their places."""
 
@@ -72,6 +74,14 @@ class ServedModel:
                 raise InvalidReply(f"{fault}; ask again", reply)
         return reply
 
+    async def is_lost(self) -> bool:
+        """Whether its device is lost, or it was closed for a reload that then failed."""
+        if not self.model.closed:
+            with suppress(Error):
+                await self.model._engine.workspace.synchronize()
+                return False
+        return True
+
     def listing(self) -> dict[str, object]:
         return {"id": self.name, "object": "model", "created": self.created, "owned_by": "pyweb"}
 
@@ -112,6 +122,8 @@ class Runner:
         self.jobs: set[Job] = set()
         self._stopped = self._device_failed = False
         self._loop = LoopThread("pyweb-api")
+        self._loaders: dict[str, Callable[..., Coroutine[Any, Any, Model]]] = {}
+        self._recovery: Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +145,8 @@ class Runner:
     ) -> None:
         if pack.name in self.catalog:
             raise BadArgument(f"two models are named {pack.name}, and clients choose by name; serve one of them")
-        loading = load(
+        self._loaders[pack.name] = partial(
+            load,
             pack.folder.location,
             device=device,
             context=context,
@@ -141,9 +154,8 @@ class Runner:
             kv_cache=kv_cache,
             exact=exact,
             kv_cache_tokens=kv_cache_tokens if pack.generates else None,
-            progress=progress,
         )
-        model = self._loop.run(loading)
+        model = self._loop.run(self._loaders[pack.name](progress=progress))
         self.catalog[pack.name] = ServedModel(pack.name, model, pack.pooling, Meter(model), pack.transcribes)
 
     def submit(self, handler: Handler, body: bytes, emit: Emit) -> Future[str | None]:
@@ -166,10 +178,16 @@ class Runner:
         def finish(outcome: asyncio.Future[str | None]) -> None:
             if not outcome.cancelled() and ((error := outcome.exception()) is None or is_device_failure(error)):
                 self._device_failed = error is not None
+                self._recover()
             self.jobs.remove(job)
             events.put_nowait(None)
 
-        job = Job(events, asyncio.wrap_future(self.submit(handler, body, emit)))
+        async def answer(recovery: Future[None] | None) -> str | None:
+            if recovery:
+                await asyncio.shield(asyncio.wrap_future(recovery))
+            return await handler(body, self.catalog, emit)
+
+        job = Job(events, asyncio.wrap_future(self._loop.submit(answer(self._recover()))))
         job.outcome.add_done_callback(finish)
         self.jobs.add(job)
         return job
@@ -177,14 +195,29 @@ class Runner:
     def check_health(self) -> None:
         if self._stopped:
             raise shutting_down()
-        if self._device_failed:
-            raise ApiError(503, "device_error", "the device failed, and has answered nothing since; restart the server")
+        if self._recover():
+            raise ApiError(503, "device_error", "the device failed, and has not recovered yet; try again shortly")
 
     def stop(self) -> None:
         """Cancels every request, and refuses new ones."""
         self._stopped = True
         for job in self.jobs:
             job.outcome.cancel()
+
+    def _recover(self) -> Future[None] | None:
+        """After a failure of the device, starts `_reload_lost_models` unless it is running, and returns that work."""
+        if self._device_failed and (self._recovery is None or self._recovery.done()):
+            self._recovery = self._loop.submit(self._reload_lost_models())
+        return self._recovery if self._device_failed else None
+
+    async def _reload_lost_models(self) -> None:
+        for name, served in self.catalog.items():
+            if await served.is_lost():
+                _LOG.warning("The device of %s was lost, so the model is loaded again.", name)
+                await served.model.close()
+                self.catalog[name] = replace(served, model=await self._loaders[name]())
+                served.meter.watch(self.catalog[name].model)
+        self._device_failed = False
 
     async def _close(self) -> None:
         for served in self.catalog.values():

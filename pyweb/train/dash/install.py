@@ -34,7 +34,7 @@ def pack_folder(source: Path) -> Path:
             f"{source} is not a pack's folder, which is where routers are kept; "
             "run `pyweb convert SOURCE FOLDER`, and fit FOLDER"
         )
-    if Path.cwd().resolve().is_relative_to(folder) or folder.is_mount():
+    if atomic.is_fixed(folder):
         raise BadArgument(
             f"{folder} is the current folder or a mount point, so it cannot be replaced; "
             "run this from outside it, or fit a copy made by `pyweb convert`"

@@ -63,12 +63,25 @@ def test_any_name_of_a_model_is_a_label(api, monkeypatch):
     assert scrape(api, name).keys() == scrape(api).keys()
 
 
-def test_health_fails_from_a_devices_failure_until_its_next_answer(api):
-    def health_after(step):
-        with scripted(api, step):
-            api.chat()
-        return api.http.get(api.url + "health")
+def test_logits_that_are_not_finite_leave_the_server_healthy(api):
+    with scripted(api, DeviceError(NOT_FINITE_MESSAGE)):
+        api.chat()
+    assert api.http.get(api.url + "health").json() == {"status": "ok"}
 
-    assert health_after("Blue.").json() == health_after(DeviceError(NOT_FINITE_MESSAGE)).json() == {"status": "ok"}
-    assert refusal(health_after(DeviceError("the GPU is lost")), 503).code == "device_error"
-    assert health_after("Blue.").status_code == 200
+
+def test_a_model_whose_device_is_lost_is_loaded_again_once_there_is_a_device(api, monkeypatch):
+    def answer():
+        return api.chat(temperature=0, max_tokens=4)
+
+    def gone(*_):
+        raise DeviceError("the GPU is lost")
+
+    before, lost, bystander = answer().json()["choices"], api.runner.catalog[CHAT], api.runner.catalog["bert"]
+    lost.model._engine.workspace.device._worker.post(gone)  # Every later read fails.
+    with monkeypatch.context() as patch:
+        patch.setattr("pyweb.host.open_device", gone)
+        assert [refusal(answer(), 500).code for _ in range(2)] == ["device_error"] * 2
+        assert refusal(api.http.get(api.url + "health"), 503).code == "device_error"
+    until(lambda: api.http.get(api.url + "health").status_code == 200)
+    assert answer().json()["choices"] == before
+    assert lost.model.closed and api.runner.catalog["bert"] is bystander
