@@ -12,6 +12,9 @@ HOP = 160
 """Samples from one frame of the spectrogram to the next."""
 _FFT = 400
 _HANN = np.hanning(_FFT + 1)[:-1].astype(np.float32)
+_FRAMES_AT_ONCE = 64
+"""Few enough to stay in a core's cache."""
+_FLOOR = -10
 _DECADES = 8
 """What is more than 80 dB below a window's peak is raised to that."""
 
@@ -19,8 +22,12 @@ _DECADES = 8
 def log_mel(samples: Floats, frames: int, bins: int) -> Floats:
     """`[frames, bins]`. Samples that are too few for the frames are followed by zeros."""
     padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), _FFT // 2, "reflect")
-    spectrum = np.fft.rfft(sliding_window_view(padded, _FFT)[::HOP][:frames] * _HANN)
-    logs = np.log10(np.maximum((spectrum.real**2 + spectrum.imag**2) @ _filters(bins), 1e-10))
+    windows = sliding_window_view(padded, _FFT)[::HOP][:frames]
+    logs = np.full((frames, bins), _FLOOR, np.float32)
+    for first in range(0, min(frames, (len(samples) + _FFT) // HOP), _FRAMES_AT_ONCE):
+        own = slice(first, first + _FRAMES_AT_ONCE)
+        spectrum = np.fft.rfft(windows[own] * _HANN)
+        logs[own] = np.log10(np.maximum((spectrum.real**2 + spectrum.imag**2) @ _filters(bins), 10.0**_FLOOR))
     scaled: Floats = (np.maximum(logs, logs.max() - _DECADES) + 4) / 4
     return scaled
 

@@ -103,12 +103,12 @@ class Transcriber:
         assert job.language is not None
         prompt = self._tokens.prompt(job.language, job.translate)
         picks = await self.runner.decode([True] * len(windows), prompt, self._first_times, temperature=0)
-        speech = [not (doubt and self._is_unlikely(own)) for doubt, own in zip(doubtful, picks, strict=True)]
+        speech = [not doubt or self._is_credible(own) for doubt, own in zip(doubtful, picks, strict=True)]
         for temperature in _TEMPERATURES:
-            looping = [spoken and self._loops(own) for spoken, own in zip(speech, picks, strict=True)]
+            looping = [spoken and self._loops(own["token"].tolist()) for spoken, own in zip(speech, picks, strict=True)]
             if any(looping):
                 for seat, own in enumerate(await self.runner.decode(looping, prompt, self._first_times, temperature)):
-                    if looping[seat] and not (self._loops(own) or self._is_unlikely(own)):
+                    if looping[seat] and self._is_credible(own):
                         picks[seat] = own
         for window, own, spoken in zip(windows, picks, speech, strict=True):
             if spoken:
@@ -149,16 +149,18 @@ class Transcriber:
         length = len(window.samples)
         for start, end, own in spans:
             first, stop = start * _TIMESTAMP, length if end is None else min(end * _TIMESTAMP, length)
-            if self._text(own).strip() and has_sound(window.samples[first:stop]):
+            is_runaway = end is None and self._loops(own)
+            if self._text(own).strip() and not is_runaway and has_sound(window.samples[first:stop]):
                 job.heard.append(_Heard(window.first + first, window.first + stop, own))
         if resume and len((rest := window.after(resume * _TIMESTAMP)).samples) >= _SHORTEST_REST:
             job.offer(rest)
 
-    def _is_unlikely(self, picks: NDArray[Any]) -> bool:
-        return bool(picks["logprob"].mean() < self._least_logprob)
+    def _is_credible(self, picks: NDArray[Any]) -> bool:
+        """A model is very sure of a loop, so being likely is not enough."""
+        return bool(picks["logprob"].mean() >= self._least_logprob) and not self._loops(picks["token"].tolist())
 
-    def _loops(self, picks: NDArray[Any]) -> bool:
-        text = self._text([token for token in picks["token"].tolist() if token < self._tokens.end]).encode()
+    def _loops(self, tokens: Sequence[int]) -> bool:
+        text = self._text([token for token in tokens if token < self._tokens.end]).encode()
         return len(text) > self._most_compression * len(zlib.compress(text))
 
     def _text(self, tokens: Sequence[int]) -> str:

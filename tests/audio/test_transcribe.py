@@ -133,6 +133,8 @@ def test_whispers_own_doubt_drops_a_window_and_a_loop_is_sampled_again(tmp_path,
     clear, loop = [0, "clear", 2], [0, "la" * 30, 2]
     assert heard(clear, logprob=-2, no_speech=0.0) == ("", [0])
     assert heard(clear, logprob=-0.5, no_speech=0.0) == heard(clear, logprob=-2, no_speech=0.6) == ("clear", [0])
+    assert heard(loop, logprob=-0.1, no_speech=0.0) == ("", [0])
+    assert heard(*[loop[:-1]] * 5, logprob=-0.1, no_speech=0.6)[0] == ""
     assert heard(loop, loop, clear, logprob=-0.5, no_speech=0.6) == ("clear", [0, 0.2, 0.4])
     assert heard(loop, *[clear] * 4, logprob=-2, no_speech=0.6)[0] == "la" * 30
 
