@@ -46,7 +46,8 @@ class Model:
         self._transcriber: Transcriber | None = None
         if isinstance(network := engine.programs.network, Whisper):
             self._transcriber = Transcriber(engine, network, blueprint, pack, tokenizer)
-        self._description = (pack.name, blueprint.family, blueprint.parameters, pack.quant, self._context)
+        tower = sum(tensor.rows * tensor.cols for tensor in pack.tensors.values() if tensor.on_demand)
+        self._description = (pack.name, blueprint.family, blueprint.parameters + tower, pack.quant, self._context)
         self._requests = RequestBuilder(pack, tokenizer, engine, self._context)
 
     @property

@@ -36,6 +36,5 @@ async def test_smolvlm_gives_transformers_tokens():
                 reply = await model.generate(chat, temperature=0, max_tokens=len(case["token_ids"]))
                 ended = [model.tokenizer.token_id("<end_of_utterance>")] * (reply.finish_reason == "stop")
                 found = reply.token_ids + ended
-                print("MATCH", found == case["token_ids"], reply)
                 shared = common_length(found, case["token_ids"])
                 assert found == case["token_ids"] or case["margins"][shared] < NEAR_TIE
