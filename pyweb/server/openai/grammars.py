@@ -9,7 +9,7 @@ from pyweb.engine.settings import Settings, tool_set
 from pyweb.errors import Unsupported, about
 from pyweb.model import Model
 from pyweb.text.grammar.keywords import read_subschemas
-from pyweb.text.grammar.validation import surely_matches
+from pyweb.text.grammar.validation import check_patterns, surely_matches
 from pyweb.text.reasoning import ReasoningParser
 
 
@@ -34,11 +34,8 @@ def _compile(model: Model, settings: Settings) -> object:
 
 def _refuse_backtracking(schema: Any) -> None:
     """The library validates with `re` a pattern that has no automaton, and `re` can hold every thread for hours."""
-    for subschema in read_subschemas(schema):
-        keywords = subschema.keywords
-        for pattern in filter(None, [keywords.get("pattern"), *keywords.get("patternProperties", ())]):
-            try:
-                surely_matches("", pattern)
-            except Unsupported as error:
-                cause = str(error).rsplit("; ", 1)[0]
-                raise Unsupported(f"in the schema at {subschema.path!r:.200}, {cause}; rewrite or remove it") from None
+    subschemas = read_subschemas(schema)
+    try:
+        check_patterns(subschemas, surely_matches)
+    except Unsupported as error:
+        raise Unsupported(f"{str(error).rsplit('; ', 1)[0]}; rewrite or remove it") from None

@@ -103,7 +103,7 @@ def _message(item: Any, where: str) -> Json:
             }
         case {"role": role, "content": content} if item.get("type") in (None, "message"):
             return {"role": role, "content": content}
-        case {"type": "item_reference"}:
+        case {"id": _} if item.get("type") in (None, "item_reference") and "role" not in item:
             raise _stateless(where)
         case {"type": str(kind)} if kind not in ("message", "function_call"):
             raise unsupported(where, f"its type is {json.dumps(kind):.60}, so send it as a message or leave it out")

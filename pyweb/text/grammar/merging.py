@@ -134,12 +134,15 @@ class Merger:
             for sign, plain, exclusive in ((1, "minimum", "exclusiveMinimum"), (-1, "maximum", "exclusiveMaximum"))
         )
         steps, places = values_of(case, "multipleOf"), values_of(case, DECIMAL_PLACES)
-        for step in (each for each in steps if isinstance(each, float)):
-            # Validators that divide floats find 0.07 no multiple of 0.01.
-            self._refuse_keyword("multipleOf", case, "is enforced only as a whole number; count in smaller units")
+        fractions = [step for step in steps if step in numbers.EXACT_FRACTIONS]
+        for step in (each for each in steps if isinstance(each, float) and each not in fractions):
+            problem = "is enforced only as a whole number, or as 1/2, 1/4, 1/8 or 1/16; count in smaller units"
+            self._refuse_keyword("multipleOf", case, problem)
             places.append(numbers.decimal_places(step))
         if whole or 0 in places or any(isinstance(step, int) for step in steps):
             return numbers.integer(lower, upper, math.lcm(*(step for step in steps if isinstance(step, int))))
+        if fractions:
+            return numbers.multiple_of_fraction(lower, upper, max(fractions))
         return numbers.number(lower, upper, min(places, default=None))
 
     def _string(self, case: Case, more: Iterable[Pattern] = ()) -> String | None:

@@ -1,4 +1,4 @@
-"""JSON's numbers as grammar rules: those between bounds, and the multiples of a whole number."""
+"""JSON's numbers as grammar rules: those between bounds, and the multiples of a whole number or of a fraction."""
 
 import math
 from dataclasses import dataclass
@@ -23,6 +23,10 @@ from pyweb.text.grammar.rules import (
 _MAX_DIGITS = 20  # the most before a number's point, and the most after it
 _SCALE: int = 10**_MAX_DIGITS
 _EXPONENT = sequence(byte_class(b"eE"), optional(byte_class(b"+-")), repeat(byte_class(b"0123456789"), 1, 2))
+_EXACT_BELOW = 10**14  # A float holds every sixteenth of a smaller number exactly.
+
+EXACT_FRACTIONS = 0.5, 0.25, 0.125, 0.0625
+"""The steps below 1 that can be enforced. Validators that divide floats find 0.07 no multiple of 0.01."""
 
 _Span = tuple[int, int, int]  # a count of digits, and the least and the most that they may spell
 
@@ -62,6 +66,20 @@ def number(lower: tuple[Bound, ...], upper: tuple[Bound, ...], most_places: int 
     negative = _unsigned(max(high, 0), -low, places) if low < 0 else NOTHING
     plain = choice(integer(lower, upper), _unsigned(max(low, 0), -high, places), sequence(literal("-"), negative))
     return plain if lower or upper or most_places else sequence(plain, optional(_EXPONENT))
+
+
+@lru_cache(256)
+def multiple_of_fraction(lower: tuple[Bound, ...], upper: tuple[Bound, ...], step: float) -> Rule:
+    """`step` is one of `EXACT_FRACTIONS`. For each ending, such as `.25`, the bounds give a range of whole parts."""
+    places = decimal_places(step)
+    unit = 10**places
+    low, high = (max([-_EXACT_BELOW * unit, *(each.least_decimal(places) for each in side)]) for side in (lower, upper))
+    options = [integer(lower, upper)]
+    for sign, least, most in ("", max(low, 0), -high), ("-", max(high, 1), -low):
+        for part in range(0, unit, int(step * unit)):
+            wholes = _unsigned(-((part - least) // unit), (most - part) // unit, 0)
+            options.append(sequence(literal(sign), wholes, literal(str(part / unit)[1:])))
+    return choice(*options)
 
 
 def decimal_places(value: float) -> int:

@@ -91,6 +91,8 @@ FORMATS = {
     "json-pointer": _whole(_POINTER),
     "relative-json-pointer": _whole(f"(0|[1-9]{{1,2}})(#|{_POINTER})"),
     "uuid": _uuid(_HEX, _HEX),
-    **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},  # Pydantic's
+    # The rest are Pydantic's.
+    **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
+    "ipvanyaddress": _whole(f"{_IPV4}|{_IPV6}"),
 }
 """Each matches only valid texts, and the usual ones. Of JSON Schema's formats, only `regex` is missing."""

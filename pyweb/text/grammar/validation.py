@@ -135,12 +135,12 @@ class Validator:
         return True
 
 
-def check_patterns(schemas: list[Subschema]) -> None:
-    """Raises an error for a pattern that `backtracking_search` could not try, before a reply is made in vain."""
+def check_patterns(schemas: list[Subschema], search: Search = backtracking_search) -> None:
+    """Raises an error for a pattern that `search` could not try, before a reply is made in vain."""
     for schema in schemas:
         keywords = schema.keywords
         for pattern in [*keywords.get("patternProperties", ()), *filter(None, [keywords.get("pattern")])]:
             try:
-                backtracking_search("", pattern)
+                search("", pattern)
             except (BadArgument, Unsupported) as error:
                 raise type(error)(f"in the schema at {schema.path!r:.200}, {error}") from None

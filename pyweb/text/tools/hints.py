@@ -8,7 +8,7 @@ import types
 import typing
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, NotRequired, Required, Union
+from typing import Annotated, Any, Final, Literal, NewType, NotRequired, Required, Union
 from urllib.parse import quote
 
 from pyweb.errors import BadArgument
@@ -46,11 +46,16 @@ def enum_value(value: object) -> object:
     return value.value if isinstance(value, enum.Enum) else value
 
 
+def _is_alias(hint: object) -> bool:
+    """Whether it was made by `type Name = ...`, which Python 3.11 has only as a class in typing_extensions."""
+    return type(hint).__name__ == "TypeAliasType"
+
+
 def as_schema(value: object) -> Schema:
     """The JSON Schema that a caller gave as a mapping, a bool or a type."""
     if isinstance(value, Mapping | bool):
         return value if isinstance(value, bool) else dict(value)
-    if not isinstance(value, type) and typing.get_origin(value) is None:
+    if not (isinstance(value, type | NewType) or _is_alias(value) or typing.get_origin(value)):
         raise BadArgument(f"schema must be a JSON Schema as a dict, or a type such as a dataclass, not {value!r:.60}")
     return hint_schema(value, "the schema")
 
@@ -67,31 +72,42 @@ def hint_schema(hint: Any, where: str, path: str = "#") -> dict[str, Any]:
 
 
 def _plain_schema(hint: Any, where: str, path: str, enclosing: dict[type, str]) -> dict[str, Any]:
-    """`enclosing` has the paths of the classes around this hint, to which a recursive one refers."""
+    """`enclosing` has the paths of the classes and aliases around this hint, to which a recursive one refers."""
 
     def inner(part: Any, steps: str = "") -> dict[str, Any]:
         return _plain_schema(part, where, path + steps, enclosing)
 
+    hint = type(None) if hint is None else hint
     origin, parts = split_hint(hint)
     origin = origin or hint
     if hint in (Any, object):
         return {}
     if origin is Annotated:
         return inner(parts[0]) | _metadata_keywords(parts[1:], where)
-    if origin in (Required, NotRequired):
+    if origin in (Required, NotRequired, Final) and parts:
         return inner(parts[0])
+    if isinstance(hint, NewType):
+        return inner(hint.__supertype__)
+    if _is_alias(hint):
+        if hint in enclosing:
+            return {"$ref": enclosing[hint]}
+        return _plain_schema(hint.__value__, where, path, enclosing | {hint: path})
     if origin is Union:
         return _union([inner(part, f"/anyOf/{index}") for index, part in enumerate(parts)])
     if origin is Literal:
         return _enum(list(map(enum_value, parts)), where)
     if origin in (list, Sequence) or (origin is tuple and (not parts or parts[-1] is ...)):
         return {"type": "array"} | ({"items": inner(parts[0], "/items")} if parts else {})
+    if origin in (set, frozenset):
+        return {"type": "array", "uniqueItems": True} | ({"items": inner(parts[0], "/items")} if parts else {})
     if origin is tuple:
         items = [inner(part, f"/prefixItems/{index}") for index, part in enumerate(parts)]
         return {"type": "array", "prefixItems": items, "minItems": len(items), "maxItems": len(items)}
-    if origin in (dict, Mapping) and parts[:1] in ((), (str,)):
-        values = {"additionalProperties": inner(parts[1], "/additionalProperties")} if parts else {}
-        return {"type": "object"} | values
+    if origin in (dict, Mapping) and not parts:
+        return {"type": "object"}
+    if origin in (dict, Mapping) and (keys := inner(parts[0], "/propertyNames")).get("type") == "string":
+        values = {"type": "object", "additionalProperties": inner(parts[1], "/additionalProperties")}
+        return values | ({"propertyNames": keys} if len(keys) > 1 else {})
     if isinstance(hint, type) and hint in TYPE_NAMES:
         return {"type": TYPE_NAMES[hint]}
     if isinstance(hint, type) and hint in _STRINGS:

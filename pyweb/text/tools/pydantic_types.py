@@ -11,6 +11,7 @@ from pyweb.text.grammar.keywords import DECIMAL_PLACES
 from pyweb.text.grammar.strings import DOMAIN, LOCAL_DATE_TIME, LOCAL_TIME
 
 DECIMAL_TEXT = r"^-?\d{1,20}(\.\d{1,20})?$"
+_NUMERIC_KEYS = {"int": r"^(0|-?[1-9]\d{0,19})$", "float": DECIMAL_TEXT}
 _FLOAT_DIGITS = 15  # Pydantic reads a JSON number as a float, which keeps this many digits.
 
 
@@ -34,7 +35,9 @@ def involves_pydantic(hint: Any) -> bool:
         package = (each if isinstance(each, type) else type(each)).__module__.partition(".")[0]
         if package in ("pydantic", "annotated_types") or hasattr(each, "__pydantic_core_schema__"):
             return True
-        found += (part for part in (*typing.get_args(each), *(field_hints(each) or {}).values()) if part not in found)
+        aliased = [getattr(each, name) for name in ("__supertype__", "__value__") if hasattr(each, name)]
+        parts = *typing.get_args(each), *aliased, *(field_hints(each) or {}).values()
+        found += (part for part in parts if part not in found)
     return False
 
 
@@ -69,7 +72,7 @@ def _generator() -> type:
     from pydantic.json_schema import GenerateJsonSchema
 
     class Generator(GenerateJsonSchema):
-        """Narrows the schemas that allow values which Pydantic itself would reject."""
+        """Gives the schemas of what Pydantic accepts, where its own allow more or cannot be enforced."""
 
         def decimal_schema(self, schema: Any) -> dict[str, Any]:
             number = next(each for each in super().decimal_schema(schema)["anyOf"] if each["type"] == "number")
@@ -81,6 +84,23 @@ def _generator() -> type:
             whole = (digits or _FLOAT_DIGITS) - schema.get("decimal_places", places)
             limit = 10 ** min(whole, _FLOAT_DIGITS - places)
             return {"allOf": [number], "exclusiveMinimum": -limit, "exclusiveMaximum": limit, DECIMAL_PLACES: places}
+
+        def dict_schema(self, schema: Any) -> dict[str, Any]:
+            pattern = _NUMERIC_KEYS.get(schema.get("keys_schema", {}).get("type"))
+            return super().dict_schema(schema) | ({"propertyNames": {"pattern": pattern}} if pattern else {})
+
+        def set_schema(self, schema: Any) -> dict[str, Any]:
+            return self._with_repeats(super().set_schema(schema))
+
+        def frozenset_schema(self, schema: Any) -> dict[str, Any]:
+            return self._with_repeats(super().frozenset_schema(schema))
+
+        def _with_repeats(self, array: dict[str, Any]) -> dict[str, Any]:
+            """Pydantic drops a set's repeated items, and only those of an enum can be kept from repeating."""
+            items = array.get("items", {})
+            if "$ref" in items:
+                items = self.get_schema_from_definitions(items["$ref"]) or {}
+            return array if "enum" in items else {key: array[key] for key in array if key != "uniqueItems"}
 
         def datetime_schema(self, schema: Any) -> dict[str, Any]:
             return _naive(schema, LOCAL_DATE_TIME) or super().datetime_schema(schema)

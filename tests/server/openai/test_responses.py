@@ -109,6 +109,7 @@ def test_a_model_that_says_nothing_gives_an_empty_message(api):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stateless"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "stateless"),
+        ({"input": [{"id": "msg_1"}]}, "input[0]", "stateless"),
         ({"input": [{"type": "web_search_call"}]}, "input[0]", "web_search_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "input_file"),
         ({"input": [{"type": "reasoning", "summary": ["Hm."]}]}, "input[0]", "reasoning"),

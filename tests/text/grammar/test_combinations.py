@@ -102,6 +102,8 @@ def record(*required, **properties):
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 OBJECTS = [dict.fromkeys(names, 1) for count in range(5) for names in itertools.combinations("abcd", count)]
 ABCD = record(**dict.fromkeys("abcd", INTEGER))
+SIXTEENTHS = [0.1, 1, -1, *(count / 16 for count in range(-50, 200))]
+OPENINGS = [{f"{kind}Properties": each} for kind in ("additional", "unevaluated") for each in (True, {}, INTEGER)]
 ANNOTATIONS = {"id": "x", "x-unit": "m", "self": {"vendor": 1}, "readonly": True, "nullable": True, "format": "int32"}
 
 
@@ -129,6 +131,11 @@ ANNOTATIONS = {"id": "x", "x-unit": "m", "self": {"vendor": 1}, "readonly": True
         (STRING | {"pattern": r'^"\\\n'}, ['"\\\n', '"\\\nx', '"\\n']),
         (INTEGER | {"multipleOf": 7, "minimum": -20, "maximum": 1010}, [*range(-30, 30), *range(990, 1020)]),
         (INTEGER | {"allOf": [{"multipleOf": 4}, {"multipleOf": 6.0}]}, [*range(30), 12 * 10**15, 12 * 10**15 + 6]),
+        ({"multipleOf": 0.5, "exclusiveMinimum": -1.5, "maximum": 10.7}, SIXTEENTHS),
+        ({"multipleOf": 0.125, "minimum": 0.3, "exclusiveMaximum": 2}, SIXTEENTHS),
+        ({"allOf": [{"multipleOf": 0.0625}, {"multipleOf": 0.25}], "maximum": -0.25}, SIXTEENTHS),
+        (INTEGER | {"multipleOf": 0.5}, SCALARS),
+        *((record(a=INTEGER) | opening, [{"a": 1, "z": 2}, {"z": 2}, {"a": ""}]) for opening in OPENINGS),
         ({"oneOf": [STRING, INTEGER | {"maximum": 1}, INTEGER | {"minimum": 1}]}, SCALARS),
         ({"oneOf": [STRING | {"pattern": "a"}, STRING | {"pattern": "b"}]}, SCALARS),
         ({"oneOf": [{"type": "array", "items": each} for each in (INTEGER, STRING)]}, [[], [1], ["a"], [1, "a"]]),

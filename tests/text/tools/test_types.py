@@ -6,10 +6,11 @@ import json
 import random
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Annotated, Literal, NotRequired, TypedDict
+from typing import Annotated, Final, Literal, NewType, NotRequired, TypedDict
 
 import pytest
-from pydantic import UUID4, BaseModel, Field, HttpUrl, NaiveDatetime, TypeAdapter
+from pydantic import UUID4, BaseModel, Field, HttpUrl, IPvAnyAddress, NaiveDatetime, TypeAdapter
+from typing_extensions import TypeAliasType
 
 from pyweb.text.grammar import json_value
 from pyweb.text.grammar.derivatives import accepts
@@ -49,6 +50,22 @@ class Parcel:
     order: Order
 
 
+@dataclass
+class Shelf:
+    number: Final[NewType("Number", int)]
+    sizes: set[Size]
+
+
+class Tag(BaseModel, frozen=True):
+    children: "frozenset[Tag]" = frozenset()
+
+
+class Post(BaseModel):
+    words: set[str]
+    sizes: set[Size]
+    tag: Tag
+
+
 @pytest.mark.parametrize(
     ("hint", "good", "bad"),
     [
@@ -62,6 +79,15 @@ class Parcel:
         (Label, [{"text": ""}, {"text": "", "copies": 2}], [{"copies": 2}, {"text": 1}]),
         (list[Order], [[{"to": {"code": "A1"}}]], [[{"to": {"code": "a1"}}], {"to": {"code": "A1"}}]),
         (Parcel, [{"order": {"to": {"code": "A1"}}}], [{"order": {}}]),
+        (Shelf, [{"number": 1, "sizes": ["l", "s"]}], [{"number": "", "sizes": []}, {"number": 1, "sizes": ["s"] * 2}]),
+        (dict[Size, None], [{"l": None}], [{"x": None}, {"l": 1}]),
+        (TypeAliasType("Numbers", list[int]), [[1]], [["1"]]),
+        (TypeAliasType("Orders", list[Order]), [[{"to": {"code": "A1"}}]], [[{"to": {"code": "a1"}}]]),
+        (
+            Post,
+            [{"words": ["a", "b"], "sizes": ["s"], "tag": {"children": [{}]}}],
+            [{"words": [1], "sizes": [], "tag": {}}, {"words": [], "sizes": ["s", "s"], "tag": {}}],
+        ),
     ],
 )
 def test_a_type_is_a_schema_and_a_tools_parameter(hint, good, bad):
@@ -92,6 +118,10 @@ class Price(BaseModel):
         (NaiveDatetime, "2024-02-29T12:00:00"),
         (HttpUrl, "https://example.org/a?b=c"),
         (UUID4, "12345678-1234-4234-8234-123456789abc"),
+        (IPvAnyAddress, "::1"),
+        (Annotated[dict[int, bool], Field(max_length=2)], {"-12": True}),
+        (Annotated[dict[float, bool], Field(max_length=2)], {"1.5": True}),
+        (Annotated[float, Field(multiple_of=0.5)], 4.5),
         (dict[Size, Address], {"l": {"code": "A1"}}),
     ],
 )
