@@ -9,18 +9,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pyweb.errors import Unsupported
+from pyweb.text.grammar.automata import Pattern
 from pyweb.text.grammar.derivatives import not_starting_with
 from pyweb.text.grammar.json_rules import JsonValue, Layout, to_json
-from pyweb.text.grammar.rules import NOTHING, Rule, byte_class, choice, literal, repeat, sequence
+from pyweb.text.grammar.patterns import matching
+from pyweb.text.grammar.rules import NOTHING, Lazy, Rule, branch_on_byte, byte_class, choice, literal, repeat, sequence
 from pyweb.text.grammar.schema import compiled
 from pyweb.text.grammar.strings import String
 from pyweb.text.tools.definitions import NAME, Tool
-from pyweb.text.tools.formats import PYTHON_WORDS, Call, CallFormat, only_object, python_words, read_json
+from pyweb.text.tools.formats import PYTHON_WORDS, Call, CallFormat, named_arguments, python_words, read_json
 
 _QUOTE = '<|"|>'
 _WORD = r"[\w.-]+"
-_WORD_RULE = repeat(byte_class(byte for byte in range(128) if re.fullmatch(_WORD, chr(byte))), 1)
+_WORD_BYTES = bytes(byte for byte in range(128) if re.fullmatch(_WORD, chr(byte)))
+
+
+def _bare_key(names: String, listed: list[str], closing: str) -> Rule:
+    """The name of an additional property, with no quotes, and then `closing`."""
+    if names == String():
+        return _word_except(frozenset(name.encode() for name in ("", *listed)), closing)
+    word = _WORD if names.patterns or names.least < 2 else f"(?=.{{{names.least}}}){_WORD}"
+    return matching(names.patterns | {Pattern(word, whole=True)}, names.most, closing)
+
+
+def _word_except(taken: frozenset[bytes], closing: str) -> Rule:
+    """The rest of a word that is none of `taken`, and then `closing`."""
+    if not taken:
+        return sequence(repeat(byte_class(_WORD_BYTES)), literal(closing))
+    tails = {byte: frozenset(word[1:] for word in taken if word and word[0] == byte) for byte in _WORD_BYTES}
+    longer = branch_on_byte({byte: Lazy(_word_except, (tail, closing)) for byte, tail in tails.items()})
+    return longer if b"" in taken else choice(longer, literal(closing))
 
 
 class _Dialect(CallFormat):
@@ -76,7 +94,8 @@ class _GemmaLayout(Layout):
         return f"{name}:" if re.fullmatch(_WORD, name) else f"{_QUOTE}{name}{_QUOTE}:"
 
     def other_key(self, names: String, listed: list[str]) -> Rule:
-        return NOTHING if listed or names != String() else sequence(_WORD_RULE, literal(":"))
+        quoted = NOTHING if names == String() else sequence(literal(_QUOTE), names.until(_QUOTE), literal(":"))
+        return choice(_bare_key(names, listed, ":"), quoted)
 
     def scalars(self, value: JsonValue) -> Rule:
         if value.constants:
@@ -135,10 +154,7 @@ class _KeywordLayout(Layout):
 
     @classmethod
     def whole(cls, arguments: JsonValue) -> Rule:
-        schema = only_object(arguments)
-        if odd := [name for name in schema.by_name if not re.fullmatch(_WORD, name)]:
-            raise Unsupported(f"this model cannot write the name of the parameter {odd[0]!r:.60}; rename it")
-        return schema.rule(cls(1, 0))
+        return named_arguments(arguments, cls(1, 0), _WORD)
 
     def inside(self) -> set[Layout]:
         return {Layout(self.level + 1, 0)}
@@ -150,7 +166,7 @@ class _KeywordLayout(Layout):
         return f"{name}="
 
     def other_key(self, names: String, listed: list[str]) -> Rule:
-        return NOTHING if listed or names != String() else sequence(_WORD_RULE, literal("="))
+        return _bare_key(names, listed, "=")
 
     def scalars(self, value: JsonValue) -> Rule:
         return choice(value.scalars, python_words(value.scalars))

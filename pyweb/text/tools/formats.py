@@ -156,7 +156,7 @@ class Qwen35(CallFormat):
         root = tools[name].parameters if name in tools else {}
         if not constrained:
             return [(name, {key: _read_unconstrained(text, _schemas_of(key, root)) for key, text in written.items()})]
-        values = only_object(read_schema(root, tools[name].enforce)).by_name
+        values = _only_object(read_schema(root, tools[name].enforce)).by_name
         if not written.keys() <= values.keys():
             return []
         return [(name, {key: _read_constrained(text, values[key]) for key, text in written.items()})]
@@ -301,10 +301,7 @@ class _TaggedLayout(Layout):
 
     @classmethod
     def whole(cls, arguments: JsonValue) -> Rule:
-        schema = only_object(arguments)
-        if odd := [name for name in schema.by_name if not re.fullmatch(_NAME, name)]:
-            raise Unsupported(f"this model cannot write the name of the parameter {odd[0]!r:.60}; rename it")
-        return schema.rule(cls(1, 0))
+        return named_arguments(arguments, cls(1, 0), _NAME)
 
     def enclose(self, brackets: str, members: Rule, allow_empty: bool) -> Rule:
         return sequence(optional(members) if allow_empty else members, literal(f"</function>\n{_CLOSE}"))
@@ -322,7 +319,17 @@ class _TaggedLayout(Layout):
         return sequence(_unquoted_rule(value, end="\n</parameter>"), literal("\n"))
 
 
-def only_object(arguments: JsonValue) -> Object:
+def named_arguments(arguments: JsonValue, layout: Layout, name_pattern: str) -> Rule:
+    """The rule for a format that writes each argument by itself, and can write only names of this pattern."""
+    schema = _only_object(arguments)
+    if odd := [name for name in schema.by_name if not re.fullmatch(name_pattern, name)]:
+        raise Unsupported(f"this model cannot write the name of the parameter {odd[0]!r:.60}; rename it")
+    if (rule := schema.rule(layout)) is NOTHING:
+        raise Unsupported("this model cannot write the parameters that minProperties asks for; list them in properties")
+    return rule
+
+
+def _only_object(arguments: JsonValue) -> Object:
     if len(objects := arguments.objects()) != 1:
         raise Unsupported(
             "this model's calls can be constrained only to one object's properties; rewrite the parameters so"

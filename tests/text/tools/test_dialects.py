@@ -11,15 +11,18 @@ from pyweb.text.grammar.derivatives import accepts
 from pyweb.text.messages import as_messages
 from pyweb.text.tools.definitions import as_tool_set
 from pyweb.text.tools.dialects import Gemma4, Lfm
+from pyweb.text.tools.formats import Qwen35
 from pyweb.text.tools.prompting import detect_calling
 from tests.text.grammar.support import walk
 from tests.text.real_templates import real_templates
 from tests.text.tools.support import split, tool
 from tests.text.tools.test_published_formats import NOTE, QUESTION, TOOLS
+from tools.benchmarks.real_schemas import random_text
 
 AWKWARD = "a'b\"c\\ \n) f(x=None, {k:1}] <tool_call|><|tool_call_end|> é你"
 ARGUMENTS = {"text": AWKWARD, "count": -3, "urgent": True, "weight": None, "code": "7", "tags": ["", AWKWARD]}
 ARGUMENTS["extra"] = {"None": [1.5, False], "k": {}}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 
 
 def rule(format, definition):
@@ -65,6 +68,38 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(format):
         said, ((name, arguments),) = split(format, [definition], [text], constrained=True)
         assert (said, name) == ("", "my.f")
         jsonschema.validate(arguments, definition["function"]["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("format", "call"),
+    [
+        (Gemma4(), "<|tool_call>call:f{a1:null,%s:7}<tool_call|>"),
+        (Lfm(), "<|tool_call_start|>[f(a1=None, %s=7)]<|tool_call_end|>"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("keywords", "good", "bad"),
+    [
+        ({"additionalProperties": DIGIT}, ["a", "a12", "b"], ["a1", ""]),
+        ({"patternProperties": {"^a": {"enum": [7, None]}}}, ["a", "a12"], ["a1", "b"]),
+        ({"additionalProperties": DIGIT, "propertyNames": {"minLength": 2}}, ["ab"], ["a1", "b"]),
+    ],
+)
+def test_unlisted_parameters_are_written_where_the_schema_allows_them(format, call, keywords, good, bad):
+    definition = tool("f", a1={"type": "null"})
+    (parameters := definition["function"]["parameters"]).update(keywords, maxProperties=2)
+    assert [name for name in good + bad if accepts(rule(format, definition), call % name)] == good
+    for text in filter(None, (random_text(rule(format, definition), random.Random(seed)) for seed in range(5))):
+        ((_, arguments),) = split(format, [definition], [text], constrained=True)[1]
+        jsonschema.validate(arguments, parameters)
+
+
+@pytest.mark.parametrize("format", [Qwen35(), Lfm()])
+def test_a_call_that_could_never_be_finished_is_refused(format):
+    definition = tool("f")
+    definition["function"]["parameters"].update(patternProperties={"^/": DIGIT}, minProperties=1)
+    with pytest.raises(Unsupported, match="minProperties"):
+        rule(format, definition)
 
 
 @pytest.mark.parametrize(
