@@ -173,7 +173,7 @@ class _Reader:
     def __init__(self, root: Any) -> None:
         declared = re.search(r"draft-0(\d)", str(root.get("$schema"))) if isinstance(root, dict) else None
         self._draft = int(declared[1]) if declared else 2020
-        if self._draft < 4:
+        if self._draft < 3:
             raise Unsupported(f"the schema is of draft {self._draft}; rewrite it in draft 4 or a later one")
         self.references: list[tuple[Subschema, str, str]] = []
         self.by_identity: dict[int, Subschema] = {}
@@ -188,7 +188,7 @@ class _Reader:
         if not isinstance(schema, dict):
             return
         anchors = [schema.get("$anchor"), schema.get("$dynamicAnchor")]
-        if isinstance(own := schema.get("id" if self._draft == 4 else "$id"), str) and not self._is_bare(schema):
+        if isinstance(own := schema.get("id" if self._draft <= 4 else "$id"), str) and not self._is_bare(schema):
             uri, _, anchor = _joined(base, own).partition("#")
             anchors.append(anchor)
             if uri != base:
@@ -229,6 +229,8 @@ class _Reader:
             return ANYTHING if schema else IMPOSSIBLE
         if not isinstance(schema, dict):
             raise BadArgument(f"the schema at {path!r:.200} must be an object, true or false, not {schema!r:.60}")
+        if self._draft == 3 and (old := sorted(schema.keys() & {"extends", "disallow", "divisibleBy"})):
+            raise Unsupported(f"the schema at {path!r:.200} has draft 3's {old[0]!r}; rewrite it in a later draft")
         given = _checked({"$ref": schema["$ref"]} if self._is_bare(schema) else schema, path)
         read = Subschema(path, derived=False)
         if all(isinstance(value, str | int | float) for value in given.values()) and given.keys().isdisjoint(

@@ -113,6 +113,7 @@ ANNOTATIONS = {"id": "x", "x-unit": "m", "self": {"vendor": 1}, "readonly": True
         (INTEGER | ANNOTATIONS | {"$id": "urn:x", "contentMediaType": "text/plain", "uniqueItems": True}, SCALARS),
         (draft(7, type="array", items=[INTEGER, STRING], additionalItems=False), [[1], [1, "a"], ["a"], [1, "a", 1]]),
         (draft(7, type="array", items=[STRING], additionalItems=INTEGER), [["a", 1, 2], ["a", "a"]]),
+        (draft(3, type="string", maxLength=1), SCALARS),
         (draft(4, type="number", minimum=0, exclusiveMinimum=True, maximum=2, exclusiveMaximum=False), SCALARS),
         (draft(4, type="array", items={"$ref": "#x"}, definitions={"a": INTEGER | {"id": "#x"}}), [[1], ["a"]]),
         (draft(7, definitions={"a": INTEGER}, minimum=2) | {"$ref": "#/definitions/a"}, SCALARS),
