@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.parse import quote
 
 from pyweb import host, models
 from pyweb.engine.device_check import verify
@@ -18,24 +17,25 @@ from pyweb.engine.probes import probes_for
 from pyweb.engine.settings import checked_progress, default_sampling, whole_number
 from pyweb.engine.tuner import can_tune
 from pyweb.engine.vision import Vision
-from pyweb.errors import BadArgument, LoadError, Unsupported
-from pyweb.host.protocols import Device, Folder
+from pyweb.errors import BadArgument, Unsupported
+from pyweb.host.protocols import Device
 from pyweb.model import Model
 from pyweb.nn.ops.attention import KV_CACHE_TYPES
 from pyweb.results import Progress, no_progress
+from pyweb.tab.address import CONVERTED
 from pyweb.text.tokenizer import Tokenizer
-from pyweb.weights.manifest import MANIFEST, is_manifest
 from pyweb.weights.pack import Pack
-from pyweb.weights.parsing import is_inner_path, json_object
-from pyweb.weights.source import QUANTS, Origin, check_quant, is_hub_id, is_url
+from pyweb.weights.parsing import is_inner_path
+from pyweb.weights.source import QUANTS, Origin, check_quant, is_url
 
 if TYPE_CHECKING:
     from pyweb.weights.convert import Calibrate
 
-HUB = "https://huggingface.co"
 _LOG = logging.getLogger("pyweb")
 
 Source = str | os.PathLike[str]
+Picked = Any
+"""In a browser, a `File`, `FileList` or `FileSystemHandle` of JavaScript's, a `pyweb.File`, or a list of files."""
 
 listeners: list[Callable[[str, str, int, int], object]] = []
 """Each is told the source and the progress of every load, and last the stage "done". A script's page listens."""
@@ -53,7 +53,7 @@ class _Parts(NamedTuple):
 
 
 async def load(
-    source: Source | None = None,
+    source: Source | Picked | None = None,
     *,
     adapter: Source | None = None,
     revision: str | None = None,
@@ -69,7 +69,8 @@ async def load(
     """Loads a model onto a device. The first load of a checkpoint converts it, and later ones use the cached result.
 
     Args:
-        source: A Hub id, a checkpoint's folder, a GGUF file, or a pack's folder or URL. A browser loads only packs.
+        source: A Hub id, a checkpoint's folder, a GGUF file, or a pack's folder or URL. In a browser, the folder or
+            file is at a URL, or is one that the visitor picked.
         adapter: The folder or Hub id of a LoRA adapter to merge into the checkpoint. Alone, it finds its own base.
         revision: The commit, tag or branch of a source on the Hub.
         quant: The weight format that a checkpoint is converted to: "q4tp", "q8", "f16", or "auto" to go by its size.
@@ -88,7 +89,7 @@ async def load(
     _check_choice("exact", exact, False, True)
     budget = 0 if kv_cache_tokens is None else whole_number("kv_cache_tokens", kv_cache_tokens, least=1)
     own_progress = checked_progress(progress)
-    tell_listeners = partial(_tell_listeners, str(source or adapter))
+    tell_listeners = partial(_tell_listeners, "your files" if _is_picked(source) else str(source or adapter))
 
     def report(stage: str, done: int, total: int) -> None:
         tell_listeners(stage, done, total)
@@ -123,6 +124,8 @@ async def shared(source: Source | None = None, *, progress: Progress | None = No
 
     A load that fails or is cancelled is tried again by the next caller, and so is a model that was closed.
     """
+    if _is_picked(source):
+        raise BadArgument("files that were picked have no name to share a model by; give them to `load`")
     # A model runs on one event loop at a time, so each thread and each forked process has its own.
     key = os.getpid(), threading.get_ident(), str(source), repr(sorted(options.items()))
     async with _shared_locks.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
@@ -175,7 +178,9 @@ def build_network(
 
 
 async def open_tokenizer(pack: Pack) -> Tokenizer:
-    return Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition(), pack.folder.location))
+    location = pack.folder.location
+    site = location if is_url(location) and not location.startswith(CONVERTED) else ""
+    return Tokenizer(await host.open_tokenizer(await pack.tokenizer_definition(), site))
 
 
 def _check_choice(name: str, value: object, *choices: object) -> None:
@@ -193,7 +198,7 @@ async def _start(parts: _Parts, device: Device, progress: Progress, exact: bool 
         if device.capabilities.kind == "hardware":  # pyweb's own tests run on the software adapters.
             formats = dict.fromkeys(pack.tensors[name].format for name in blueprint.matrices if name in pack.tensors)
             await verify(device, probes_for(blueprint, formats, not exact and can_tune(device.capabilities)))
-        engine = await Engine.start(device, network, blueprint, pack, tokenizer.size, progress, exact)
+        engine = await Engine.start(device, network, blueprint, pack.on(device), tokenizer.size, progress, exact)
     except BaseException:
         await host.stop_downloads(pack.folder)
         raise
@@ -208,18 +213,18 @@ def _tell_listeners(source: str, stage: str, done: int, total: int) -> None:
 
 
 async def open_pack(
-    source: Source | None,
+    source: Source | Picked | None,
     quant: str = "auto",
     progress: Progress = no_progress,
     adapter: Source | None = None,
     revision: str | None = None,
 ) -> Pack:
     """The pack for a source. Natively it is first converted or downloaded into the cache, if it is not there yet."""
-    origin = _checked(source, quant, adapter, revision)
     if host.IN_BROWSER:
-        pack = await Pack.open(await _find_from_browser(origin))
-        check_quant(quant, pack.quant, str(origin))
+        pack = await _open_in_browser(source, quant, adapter, revision)
+        check_quant(quant, pack.quant, pack.name)
         return pack
+    origin = _checked(source, quant, adapter, revision)
 
     def work(report: Progress) -> Path:
         from pyweb.weights.resolve import cached_pack  # Native only, and slow to import.
@@ -270,35 +275,16 @@ def _checked_name(source: object, kind: str) -> str | Path:
     return text if isinstance(source, str) else Path(text)
 
 
-async def _find_from_browser(origin: Origin) -> Folder:
-    source, adapter, revision = str(origin.source), origin.adapter, origin.revision
-    site = {} if is_url(source) else await _site_packs()
-    if str(origin) in site:
-        return host.open_folder(site[str(origin)])
-    if adapter not in (None, origin.source) or (revision and not is_hub_id(source)):
-        cause = f"this site has no pack of {origin}, and a browser loads only packs"
-        raise LoadError(f"{cause}; give `serve` or `export` the same --model, --adapter and --revision")
-    locations = [] if revision else [source]  # `owner/model` could be a relative URL too.
-    if is_hub_id(source):
-        locations.append(f"{HUB}/{source}/resolve/{quote(revision or 'main', safe='')}/")
-    for location in locations:
-        folder = host.open_folder(location)
-        try:
-            if is_manifest((await folder.fetch(MANIFEST)).read()):
-                return folder
-            reason = f"the {MANIFEST} at {folder.location} is not a pack's"
-        except LoadError as error:
-            reason = str(error)
-    offer = f", or load one of this site's: {', '.join(site)}" if site else ""
-    raise LoadError(
-        f"no pack was found for {source} ({reason}); a browser loads only packs: make one with `pyweb convert`{offer}"
-    )
+def _is_picked(source: object) -> bool:
+    return host.IN_BROWSER and not isinstance(source, str | os.PathLike | None)
 
 
-async def _site_packs() -> dict[str, str]:
-    """The URL of each of this site's packs, by name. A page that pyweb does not serve has none."""
-    try:
-        listed = json_object((await host.open_folder(".").fetch("site.json")).read(), "site.json")
-        return {name: pack["url"] for pack in listed["packs"] for name in (pack["name"], *pack.get("aliases", ()))}
-    except (LoadError, AttributeError, KeyError, TypeError):
-        return {}
+async def _open_in_browser(source: object, quant: str, adapter: object, revision: str | None) -> Pack:
+    from pyweb.tab import resolve  # It needs Pyodide.
+
+    if _is_picked(source):
+        _check_choice("quant", quant, *QUANTS)
+        if adapter or revision:
+            raise BadArgument("files that were picked take no adapter or revision; leave those out")
+        return await resolve.open_picked(source, quant)
+    return await resolve.open_named(_checked(source, quant, adapter, revision), quant)

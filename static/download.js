@@ -3,7 +3,9 @@
 const REPORT_EVERY_BYTES = 1 << 20;
 /** The pause before each retry. Receiving any byte resets the count of retries. */
 const RETRY_AFTER_MS = [250, 1000, 3000];
-const SILENCE_MS = 30_000;
+export const SILENCE_MS = 30_000;
+/** A server that asks for a longer pause than this is not waited for. */
+const LONGEST_PAUSE_MS = 30_000;
 
 /** A permanent failure, which is not retried. */
 export class Refusal extends Error {}
@@ -13,6 +15,10 @@ export class Refusal extends Error {}
  * @property {string} [sha256] the expected hash, in hexadecimal
  * @property {number} [size] the expected bytes
  * @property {number} [mostBytes] the size limit for a file of unknown size
+ * @property {number} [offset] where the `size` bytes begin, if only a range is wanted
+ * @property {boolean} [isPinned] whether the URL or `check` rules out that the file changes between two requests
+ * @property {(response: Response) => void} [check] throws if an answer will not do
+ * @property {Record<string, string>} [headers]
  * @property {RequestCache} [cache]
  * @property {number} [silenceMs] how long the server may send nothing
  * @property {AbortSignal} [signal] ends the download, which then rejects with the signal's reason
@@ -48,20 +54,20 @@ export function failure(url, cause) {
 }
 
 /**
- * Yields a file's bytes as they arrive, without checking `sha256`. Only a file with a hash is resumed, since nothing
- * else would reveal that it changed between two requests.
+ * Yields a file's bytes as they arrive, without checking `sha256`. Only a file that has a hash or is pinned is
+ * resumed, since nothing else would reveal that it changed between two requests.
  * @param {string} url
  * @param {Wanted} wanted
  * @returns {AsyncGenerator<Uint8Array>}
  */
 export async function* chunksOf(url, wanted) {
-  const { sha256, size, mostBytes, onBytes } = wanted;
+  const { sha256, size, offset, isPinned, mostBytes, onBytes } = wanted;
   let arrived = 0;
   let reported = 0;
   for (let failures = 0; ; failures++) {
     try {
       for await (const chunk of chunksFrom(arrived, url, wanted)) {
-        if (arrived === 0 && isWebPage(chunk)) throw new Refusal("the server sent a web page in its place");
+        if (!arrived && !offset && isWebPage(chunk)) throw new Refusal("the server sent a web page in its place");
         arrived += chunk.length;
         if (arrived > size) throw new Refusal(`it has more than the ${size} bytes that its manifest lists`);
         if (arrived > mostBytes) throw new Refusal(`it is over ${mostBytes >> 20} MiB`);
@@ -74,28 +80,37 @@ export async function* chunksOf(url, wanted) {
       return;
     } catch (error) {
       wanted.signal?.throwIfAborted();
-      if (error instanceof Refusal || !sha256 || failures === RETRY_AFTER_MS.length) throw error;
-      await new Promise((resolve) => setTimeout(resolve, RETRY_AFTER_MS[failures]));
+      const canResume = sha256 || isPinned || (error.status === 429 && !arrived);
+      const pause = Math.max(RETRY_AFTER_MS[failures] ?? Infinity, error.pauseMs ?? 0);
+      if (error instanceof Refusal || !canResume || pause > LONGEST_PAUSE_MS) throw error;
+      await new Promise((resolve) => setTimeout(resolve, pause));
     }
   }
 }
 
-/** Yields the file's bytes from offset `start`, in a single request. */
-async function* chunksFrom(start, url, { cache, signal: stopping, silenceMs = SILENCE_MS }) {
+/** The error for an answer with a bad status. `kind` is the Hub's own code for it. */
+export function statusError({ status, headers }) {
+  const isTransient = status >= 500 || status === 408 || status === 429;
+  const details = { status, kind: headers.get("X-Error-Code") ?? "", pauseMs: headers.get("Retry-After") * 1000 || 0 };
+  return Object.assign(new (isTransient ? Error : Refusal)(`the server answered ${status}`), details);
+}
+
+/** Yields the wanted bytes after the first `skipped`, in a single request. */
+async function* chunksFrom(skipped, url, wanted) {
+  const { offset, size, cache, check, signal: stopping, silenceMs = SILENCE_MS } = wanted;
   const request = new AbortController();
   const unlessSilent = (promise) => {
     const timer = setTimeout(() => request.abort(new Error("the server stopped answering")), silenceMs);
     return promise.finally(() => clearTimeout(timer));
   };
-  const headers = start ? { Range: `bytes=${start}-` } : {};
+  const [start, last] = [(offset ?? 0) + skipped, offset === undefined ? "" : offset + size - 1];
+  const headers = { ...wanted.headers, ...((start || last !== "") && { Range: `bytes=${start}-${last}` }) };
   const signal = stopping ? AbortSignal.any([request.signal, stopping]) : request.signal;
   let ended = false;
   try {
     const response = await unlessSilent(fetch(url, { cache, headers, signal }));
-    if (!response.ok) {
-      const isTransient = response.status >= 500 || response.status === 408 || response.status === 429;
-      throw new (isTransient ? Error : Refusal)(`the server answered ${response.status}`);
-    }
+    if (!response.ok) throw statusError(response);
+    check?.(response);
     // A host without range support sends the whole file, so the bytes that we already have are skipped.
     let surplus = response.status === 206 ? 0 : start;
     const reader = response.body.getReader();
@@ -110,7 +125,7 @@ async function* chunksFrom(start, url, { cache, signal: stopping, silenceMs = SI
 }
 
 /** Concatenates the chunks. `size` cannot come from Content-Length, since the server may compress. */
-async function join(chunks, size) {
+export async function join(chunks, size) {
   if (size === undefined) {
     const all = [];
     for await (const chunk of chunks) all.push(chunk);

@@ -19,7 +19,7 @@ export function fileUrl(folder, name) {
 }
 
 /** The stored response, or undefined if there is none or the browser forbids storage. */
-async function stored(folder, key) {
+export async function stored(folder, key) {
   try {
     return await caches.match(key, { cacheName: CACHE_PREFIX + folder });
   } catch {

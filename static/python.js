@@ -5,6 +5,9 @@ import { download, hash } from "./download.js";
 /**
  * @typedef {object} Site the contents of site.json; its URLs are relative to the site's root
  * @property {{name: string, url: string, size: number, transcribes?: boolean}[]} packs
+ * @property {import("./chat/models.js").Choice[]} remote the models that the site names on the Hub
+ * @property {string} [hub] a mirror to use in the Hub's place
+ * @property {boolean} add_models whether visitors may add their own
  * @property {number | null} context
  * @property {"dense" | "dash"} attention
  * @property {"f16" | "q8"} kv_cache
@@ -59,7 +62,7 @@ async function replaceIfOld([path, sha256]) {
  * @param {(stage: "runtime" | "python", done: number, total: number) => void} [onProgress] "runtime" counts bytes.
  *   The caller reports the end of "python".
  */
-export async function startPython({ runtime, files, application }, onProgress = () => {}) {
+export async function startPython({ runtime, files, application, hub }, onProgress = () => {}) {
   // pyweb/host/browser/scripts.py finds the site's files through this global.
   globalThis.pywebSite = { root, tokenizers: root + runtime.tokenizers, importModule: (url) => import(url) };
 
@@ -77,7 +80,7 @@ export async function startPython({ runtime, files, application }, onProgress = 
   const wheels = runtime.wheels.map(fetchFile);
   for (const path in application?.packages) packageDownloads.set(path, fetchFile(path));
   const [pyodide] = await Promise.all([
-    loadPyodideFrom(root + runtime.pyodide, core),
+    loadPyodideFrom(root + runtime.pyodide, core, hub ? { HF_ENDPOINT: hub } : {}),
     Promise.all([...core.values(), ...wheels, ...packageDownloads.values()]).then(() => onProgress("python", 0, 1)),
   ]);
   // Unlike loadPackage, this links an extension module only when it is imported, and most of NumPy's never are.
@@ -91,8 +94,9 @@ export async function startPython({ runtime, files, application }, onProgress = 
  * option that takes bytes, so `fetch` is replaced while it loads.
  * @param {string} url the URL of pyodide.mjs
  * @param {Map<string, Promise<Uint8Array>>} downloads by URL
+ * @param {Record<string, string>} env
  */
-async function loadPyodideFrom(url, downloads) {
+async function loadPyodideFrom(url, downloads, env) {
   const { loadPyodide } = await import(url);
   const { fetch } = globalThis;
   globalThis.fetch = async (wanted, options) => {
@@ -104,7 +108,7 @@ async function loadPyodideFrom(url, downloads) {
     return new Response(bytes, { headers: { "Content-Type": type } });
   };
   try {
-    return await loadPyodide();
+    return await loadPyodide({ env });
   } finally {
     globalThis.fetch = fetch;
   }

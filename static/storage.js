@@ -2,7 +2,7 @@
 // Errors are one line, fit to be shown.
 
 import { ASK_ABOVE_BYTES } from "./amounts.js";
-import { CACHE_PREFIX, root, storedManifest } from "./pack-files.js";
+import { CACHE_PREFIX, fileUrl, root, stored, storedManifest } from "./pack-files.js";
 import { folderUrl, openPack } from "./packs.js";
 import { onWarning, warn } from "./warnings.js";
 
@@ -32,15 +32,16 @@ export async function packStatus(url) {
 }
 
 /**
- * @param {{url: string, size: number}[]} packs those of a script, which may load any of them
+ * @param {import("./python.js").Site} site a script's, which may load any of its models
  * @returns {Promise<number>} the bytes that are not stored yet, or 0 if the visitor need not be asked about so few
  */
-export async function bytesToAskFor(packs) {
+export async function bytesToAskFor({ packs, remote = [] }) {
   const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
-  if (sum(packs.map(({ size }) => size)) <= ASK_ABOVE_BYTES) return 0;
+  if (sum([...packs, ...remote].map(({ size }) => size)) <= ASK_ABOVE_BYTES) return 0;
   // A pack whose manifest cannot be fetched cannot be downloaded either, and the function that loads it will say why.
   const missingFrom = ({ url }) => packStatus(url).then(({ size, cached }) => size - cached, () => 0);
-  const missing = sum(await Promise.all(packs.map(missingFrom)));
+  const unconverted = async ({ url, size }) => ((await storedManifest(url)) ? 0 : size);
+  const missing = sum(await Promise.all([...packs.map(missingFrom), ...remote.map(unconverted)]));
   return missing > ASK_ABOVE_BYTES ? missing : 0;
 }
 
@@ -59,7 +60,16 @@ export async function prefetchPack(url, onProgress, signal) {
   await pack.fill();
 }
 
-/** @returns {Promise<{name: string, url: string, bytes: number}[]>} this site's stored packs, even partial ones */
+/**
+ * @typedef {object} StoredPack
+ * @property {string} name
+ * @property {string} url
+ * @property {number} bytes
+ * @property {{size: number, embeds: boolean, origin: object | null, isWhole: boolean}} [conversion] for a model that
+ *   was converted here: the record of pyweb/tab/store.py
+ */
+
+/** @returns {Promise<StoredPack[]>} this site's stored packs, even partial ones */
 export async function listStored() {
   const packs = await Promise.all((await storedUrls()).map(describe));
   return packs.filter(({ bytes }) => bytes > 0);
@@ -107,7 +117,7 @@ export async function askToPersist() {
   return (persistence ??= navigator.storage.persist().catch(() => false));
 }
 
-async function storedUrls() {
+export async function storedUrls() {
   // A browser that forbids storage throws at the mere mention of `caches`.
   const names = await (async () => caches.keys())().catch(() => []);
   return names.filter((name) => name.startsWith(CACHE_PREFIX)).map((name) => name.slice(CACHE_PREFIX.length));
@@ -117,7 +127,9 @@ async function describe(url) {
   const manifest = await (await storedManifest(url))?.json().catch(() => null);
   const files = await (await caches.open(CACHE_PREFIX + url)).matchAll();
   const bytes = files.reduce((sum, file) => sum + Number(file.headers.get("Content-Length")), 0);
-  return { name: manifest?.name ?? url, url, bytes };
+  const record = await (await stored(url, fileUrl(url, "conversion.json")))?.json().catch(() => null);
+  const conversion = record && { conversion: { ...record, isWhole: Boolean(manifest) } };
+  return { name: manifest?.name ?? record?.name ?? url, url, bytes, ...conversion };
 }
 
 /** @param {IDBRequest} request */

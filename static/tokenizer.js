@@ -253,3 +253,19 @@ function dropUnknownCharacters(model) {
   const merge = model.bpe.bind(model);
   model.bpe = (word) => merge([...word].filter((character) => model.tokens_to_ids.has(character)).join(""));
 }
+
+const parsed = (bytes) => JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(bytes));
+const encoded = (definition) => new TextEncoder().encode(JSON.stringify(definition));
+
+/** A tokenizer.json that Python's heap has room for, or undefined if it is not JSON with merges. */
+export function withoutMerges(bytes) {
+  try {
+    const definition = parsed(bytes);
+    return definition.model.merges ? encoded({ ...definition, model: { ...definition.model, merges: [] } }) : undefined;
+  } catch {
+    return undefined; // Python says what is wrong with it.
+  }
+}
+
+/** Undoes `withoutMerges`, and keeps the changes that Python made outside the model. */
+export const withMerges = (outline, original) => encoded({ ...parsed(outline), model: parsed(original).model });

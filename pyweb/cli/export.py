@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -5,6 +6,7 @@ import typer
 
 from pyweb.cli import options
 from pyweb.cli.terminal import notice, progress_bars
+from pyweb.tab.address import hub_url
 
 
 def export(
@@ -21,6 +23,10 @@ def export(
     page: options.PageOption = None,
     include: options.IncludeOption = None,
     package: options.PackageOption = None,
+    remote_models: Annotated[
+        bool, typer.Option("--remote-models", help="Ship no weights: visitors fetch each model from the Hub.")
+    ] = False,
+    add_models: options.AddModelsOption = True,
 ) -> None:
     """Write the page, the browser runtime and the models as a static site."""
     from pyweb.cli.site_options import build_site
@@ -44,8 +50,11 @@ def export(
             revision=revision,
             kv_cache=kv_cache,
             exact=exact,
+            remote=remote_models,
         )
+        site = replace(site, add_models=add_models)
         size = write_site(site_files(site, ensure_runtime(progress)), out, progress)
     models = ", ".join(pack.name for pack in site.packs) or "no model"
+    models += f", which visitors fetch from {hub_url()}" if remote_models and site.packs else ""
     notice(f"Wrote {size / 1e6:,.1f} MB, with {models}. Put it on any https host, or try python -m http.server.")
     print(out)

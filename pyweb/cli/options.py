@@ -53,6 +53,7 @@ ModelsOption = Annotated[
     list[str] | None, typer.Option("--model", help=f"{SOURCES} May repeat.", show_default=DEFAULT_MODEL)
 ]
 FirstAdapterOption = Annotated[str | None, typer.Option(help=f"{_ADAPTER} It goes with the first --model.")]
+AddModelsOption = Annotated[bool, typer.Option(help="Let the chat's visitors add models from the Hub or their disk.")]
 ScriptOption = Annotated[Path | None, typer.Option(help="A script whose @pyweb.expose functions replace the chat.")]
 PageOption = Annotated[Path | None, typer.Option(help="An HTML file that calls the script, in place of the form.")]
 IncludeOption = Annotated[

@@ -33,6 +33,7 @@ def serve(
     page: options.PageOption = None,
     includes: options.IncludeOption = None,
     packages: options.PackageOption = None,
+    add_models: options.AddModelsOption = True,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port to listen on; 0 picks a free one.")] = 8000,
     cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, for https.")] = None,
@@ -104,7 +105,7 @@ def serve(
             kv_cache,
             exact,
         )
-        return dataclasses.replace(site, reloads=reload)
+        return dataclasses.replace(site, reloads=reload, add_models=add_models)
 
     def rebuild() -> None:
         with progress_bars() as progress:

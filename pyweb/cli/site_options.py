@@ -31,11 +31,12 @@ def build_site(
     revision: str | None = None,
     kv_cache: str = "f16",
     exact: bool = False,
+    remote: bool = False,
 ) -> Site:
     """Checks the flags and the developer's files before any download. With `api`, the models also run natively.
 
     `opened` keeps the packs by source, so that the next call with it does not look for them again.
-    `adapter` and `revision` go with the first source.
+    `adapter` and `revision` go with the first source. With `remote`, the site only names its models.
     """
     opened = {} if opened is None else opened
     context = check_options(context, attention, kv_cache=kv_cache)
@@ -45,6 +46,10 @@ def build_site(
         if revision and not named:
             raise BadArgument("--revision goes with a --model, and this site has none; name one")
         origins = [Origin(source) if i else Origin(source, adapter, revision) for i, source in enumerate(named)]
+        if remote:
+            from pyweb.server.remote import remote_model  # The Hub's client is slow to import.
+
+            opened.update({origin: remote_model(origin, quant) for origin in origins})
         return _open_packs(origins, quant, context, attention, kv_cache, progress, opened)
 
     if script is None:

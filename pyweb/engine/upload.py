@@ -1,7 +1,8 @@
 """Fills a blueprint's handles with a pack's weights."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,7 +23,7 @@ class Weights(Protocol):
     @property
     def tensors(self) -> Mapping[str, StoredTensor]: ...
 
-    def slices(self, progress: Progress) -> AsyncIterator[Slice]: ...
+    def slices(self, progress: Progress) -> AsyncGenerator[Slice, None]: ...
 
 
 class _Place(NamedTuple):
@@ -58,13 +59,14 @@ async def upload(workspace: Workspace, blueprint: Blueprint, weights: Weights, p
     await workspace.synchronize()  # so that running out of memory is reported before the download
 
     staged = 0
-    async for piece in weights.slices(progress):
-        # WebGPU copies each write to staging memory, which would pile up if the source is faster than the GPU.
-        if (staged := staged + sum(plane.size for plane in piece.planes.values())) > _STAGED_BYTES:
-            await workspace.synchronize()
-            staged = 0
-        for place in places[piece.name]:
-            _fill(workspace, place, piece, weights.tensors[piece.name])
+    async with aclosing(weights.slices(progress)) as slices:
+        async for piece in slices:
+            # WebGPU copies each write to staging memory, which would pile up if the source is faster than the GPU.
+            if (staged := staged + sum(plane.size for plane in piece.planes.values())) > _STAGED_BYTES:
+                await workspace.synchronize()
+                staged = 0
+            for place in places[piece.name]:
+                _fill(workspace, place, piece, weights.tensors[piece.name])
     await workspace.synchronize()
 
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import bisect
 import json
+import os
 import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import asdict
@@ -14,6 +15,8 @@ from pyweb import loader
 from pyweb.benchmark import Trial, holds
 from pyweb.engine.settings import Settings
 from pyweb.page.console import run_script, script_traceback
+from pyweb.tab.address import CONVERTED
+from pyweb.tab.planning import PlannedPack
 from pyweb.text.limits import MAX_MESSAGES
 from pyweb.vision.parts import MAX_IMAGES
 
@@ -79,16 +82,23 @@ class Page:
     def __init__(self, post: Callable[[str], object]) -> None:
         self._post = post
         self._model: pyweb.Model
-        self._url = ""
+        self._source: object = ""
         self._options: dict[str, Any] = {}
         self._stop: Callable[[], object] = lambda: None
 
-    async def obey(self, message: str) -> None:
-        """Runs one command. Calls may overlap, since a `stop` arrives while its job is still running."""
+    async def obey(self, message: str, files: object = None) -> None:
+        """Runs one command. Calls may overlap, since a `stop` arrives while its job is still running.
+
+        `files` are a model that the visitor picked, in place of the command's `url`.
+        """
         try:
             match json.loads(message):
-                case {"type": "load", "url": url, **options}:
-                    await self._load(url, options)
+                case {"type": "load" | "inspect" as kind, **fields}:
+                    options: dict[Any, Any] = fields
+                    if token := options.pop("token", None):
+                        os.environ["HF_TOKEN"] = token
+                    model = options.pop("url", files)
+                    await (self._load(model, options) if kind == "load" else self._inspect(model))
                 case {"type": "answer", "system": system, "messages": messages, "settings": settings}:
                     await self._answer(system, messages, settings)
                 case {"type": "run", "source": source}:
@@ -108,12 +118,27 @@ class Page:
             traceback.print_exc()
             self._send("error", name=type(error).__name__, text=f"{error!r}; see the browser's console for the details")
 
-    async def _load(self, url: str, options: dict[Any, Any]) -> None:
+    async def _inspect(self, source: object) -> None:
+        """Says what loading a model would fetch, or why it would fail."""
+        pack = await loader.open_pack(source)
+        if not pack.generates:
+            raise pyweb.Unsupported(f"{pack.name} embeds, reranks or transcribes; add one that can chat")
+        loader.build_network(pack, None, "dense")
+        location, is_planned = pack.folder.location, isinstance(pack, PlannedPack)
+        choice = (
+            pack.listing if isinstance(pack, PlannedPack) else {"name": pack.name, "url": location, "size": pack.size}
+        )
+        is_converted = location.startswith(CONVERTED)
+        self._send(
+            "inspected", choice=choice | {"isConverted": is_converted, "isStored": is_converted and not is_planned}
+        )
+
+    async def _load(self, source: object, options: dict[Any, Any]) -> None:
         def progress(stage: str, done: int, total: int) -> None:
             self._send("progress", stage=stage, done=done, total=total)
 
-        self._model = await pyweb.load(url, **options, progress=progress)
-        self._url, self._options = url, options
+        self._model = await pyweb.load(source, **options, progress=progress)
+        self._source, self._options = source, options
         features = dict.fromkeys(("attachments", "images"), self._model._sees)
         self._send("ready", info=asdict(self._model.info), features=features)
 
@@ -146,7 +171,7 @@ class Page:
         trial.check_context(self._model)
         if holds(self._model, trial.streams, trial.tokens, trial.depth):
             return await trial.run(self._model)
-        async with await pyweb.load(self._url, **self._options, kv_cache_tokens=trial.kv_cache_tokens) as model:
+        async with await pyweb.load(self._source, **self._options, kv_cache_tokens=trial.kv_cache_tokens) as model:
             return await trial.run(model)
 
     async def _run(self, source: str) -> None:

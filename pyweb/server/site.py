@@ -16,6 +16,8 @@ from pyweb.server.export import RECORD
 from pyweb.server.reload import follower
 from pyweb.server.runtime import add_runtime
 from pyweb.server.wheels import files_under
+from pyweb.tab.address import HUB, hub_url
+from pyweb.tab.planning import PlannedPack
 from pyweb.weights.manifest import MANIFEST, File
 from pyweb.weights.pack import SETTINGS, Pack
 
@@ -45,6 +47,8 @@ class Site:
     exact: bool = False
     reloads: bool = False
     """Whether an open page reloads itself when the server has another version of the site."""
+    add_models: bool = True
+    """Whether the chat lets visitors add models of their own."""
 
 
 def site_files(site: Site, runtime: Path) -> Files:
@@ -53,14 +57,19 @@ def site_files(site: Site, runtime: Path) -> Files:
     files: Files = {name: path for name, path in files_under(STATIC).items() if not name.startswith(unused)}
     if not any(pack.transcribes for pack in site.packs):
         files.pop("chat/dictation.js", None)
+    remote = [pack for pack in site.packs if isinstance(pack, PlannedPack)]
     listing: dict[str, object] = {
-        "packs": [_add_pack(files, pack, site.aliases) for pack in site.packs],
+        "packs": [_add_pack(files, pack) | _aliases(site, pack) for pack in site.packs if pack not in remote],
+        "remote": [pack.listing | _aliases(site, pack) for pack in remote],
+        "add_models": site.add_models,
         "context": site.context,
         "attention": site.attention,
         "kv_cache": site.kv_cache,
         "exact": site.exact,
         "runtime": add_runtime(files, runtime),
     }
+    if remote and hub_url() != HUB:  # The commits were found on that mirror.
+        listing["hub"] = hub_url()
     if site.application:
         listing["application"] = _add_application(files, site.application)
     # The service worker stores these for offline use. Packs are stored separately, when they are loaded.
@@ -101,16 +110,17 @@ def _add_application(files: Files, application: Application) -> dict[str, object
     }
 
 
-def _add_pack(files: Files, pack: Pack, aliases: Mapping[str, Pack]) -> dict[str, object]:
+def _add_pack(files: Files, pack: Pack) -> dict[str, object]:
     url = _unused_url(files, pack.name)
     files.update({url + name: file for name, file in _public_files(pack).items()})
     size, embeds = pack.manifest.size, pack.pooling is not None
     listed: dict[str, object] = {"name": pack.name, "url": url, "size": size, "embeds": embeds}
-    if pack.transcribes:
-        listed["transcribes"] = True
-    if names := [alias for alias, meant in aliases.items() if meant is pack]:
-        listed["aliases"] = names
-    return listed
+    return listed | ({"transcribes": True} if pack.transcribes else {})
+
+
+def _aliases(site: Site, pack: Pack) -> dict[str, object]:
+    names = [alias for alias, meant in site.aliases.items() if meant is pack]
+    return {"aliases": names} if names else {}
 
 
 def _public_files(pack: Pack) -> Files:

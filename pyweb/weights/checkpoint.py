@@ -12,11 +12,11 @@ from pyweb.weights.experts import expert_matrices, expert_tensors
 from pyweb.weights.gguf.blocks import BLOCK_TYPES
 from pyweb.weights.parsing import MAX_BYTES, damaged, is_inner_path, json_object
 from pyweb.weights.plan import FileTensor
-from pyweb.weights.repository import DENSE_WEIGHTS, Repository, read_text
+from pyweb.weights.repository import ADAPTER_CONFIG, DENSE_WEIGHTS, Repository, read_text
 from pyweb.weights.safetensors import HeaderEntry, read_header
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_SINGLE = "model.safetensors"
+SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _NESTINGS = ("model.language_model.", "language_model.model.", "model.text_model.", "")
 """Prefixes that checkpoints use in place of `model.`: three for multimodal models, and none for a base model."""
@@ -36,7 +36,13 @@ class MissingTensor(LoadError):
 
 
 def has_weights(repository: Repository) -> bool:
-    return _SINGLE in repository.files or INDEX in repository.files
+    return SINGLE in repository.files or INDEX in repository.files
+
+
+def is_adapter(repository: Repository) -> bool:
+    """A merged checkpoint may keep its adapter's config, which a reader cannot take off the Hub."""
+    is_merged = has_weights(repository) and not any(name.startswith("adapter_model.") for name in repository.files)
+    return ADAPTER_CONFIG in repository.files and not is_merged
 
 
 def weight_files(repository: Repository, tensors: Collection[str]) -> list[str]:
@@ -49,13 +55,13 @@ def weight_files(repository: Repository, tensors: Collection[str]) -> list[str]:
 
 
 def _network_files(repository: Repository, tensors: Collection[str]) -> list[str]:
-    if _SINGLE in repository.files:
-        return [_SINGLE]
+    if SINGLE in repository.files:
+        return [SINGLE]
     if INDEX not in repository.files:
         if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in repository.files):
             cause = f"{repository.name} has only pickled weights, which can run code"
             raise Unsupported(f"{cause}; save the model as safetensors with Transformers' `save_pretrained`")
-        raise LoadError(f"{repository.name} has no weights that pyweb reads; add {_SINGLE} or {INDEX}")
+        raise LoadError(f"{repository.name} has no weights that pyweb reads; add {SINGLE} or {INDEX}")
     where = f"{repository.name}/{INDEX}"
     homes = json_object(read_text(repository, INDEX), where).get("weight_map")
     if not isinstance(homes, dict):
@@ -116,7 +122,7 @@ def check_type(repository: Repository, name: str, entry: HeaderEntry) -> None:
 
 def _prefix(file: str) -> str:
     """Every Dense module calls its tensors the same, so pyweb puts the module's folder before their names."""
-    return file.removesuffix(_SINGLE) if file in DENSE_WEIGHTS.values() else ""
+    return file.removesuffix(SINGLE) if file in DENSE_WEIGHTS.values() else ""
 
 
 def are_equal(first: FileTensor, second: FileTensor) -> bool:

@@ -25,6 +25,7 @@ from pyweb.weights.tokenizer_files import ADDED_TOKENS, reconciled_tokenizer
 
 CONVERTER_VERSION = 2
 """Part of the cache's key. Raise it when the same checkpoint would give a different pack."""
+TEXT_FILES = (*SETTINGS, TOKENIZER, ADDED_TOKENS)
 _OTHER_TASK = re.compile("For(SequenceClassification|TokenClassification|QuestionAnswering)$")
 _WITH_TOKENIZER_CONFIG = ("special_tokens_map.json", ADDED_TOKENS, "chat_template.jinja", "chat_template.json")
 """The files that would overrule a `tokenizer_config.json` that they were not saved with."""
@@ -196,10 +197,9 @@ def _read_settings(repository: Repository, adapter: Repository | None) -> dict[s
 
     Fine-tuning tools save the tokenizer and the chat template with an adapter, and those replace the base's.
     """
-    names = (*SETTINGS, TOKENIZER, ADDED_TOKENS)
-    homes = {name: repository for name in names if name in repository.files}
+    homes = {name: repository for name in TEXT_FILES if name in repository.files}
     if adapter:
         if "tokenizer_config.json" in adapter.files:
             homes = {name: home for name, home in homes.items() if name not in _WITH_TOKENIZER_CONFIG}
-        homes |= {name: adapter for name in names if name in adapter.files and name != "config.json"}
+        homes |= {name: adapter for name in TEXT_FILES if name in adapter.files and name != "config.json"}
     return {name: read_text(home, name).encode() for name, home in homes.items()}

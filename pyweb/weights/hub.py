@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from http import HTTPStatus
-from itertools import count
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,6 +47,7 @@ class HubRepository:
             info = _retried(request, BUSY_STATUSES)
         self.revision = info.sha or revision or "main"
         self.files: Collection[str] = {sibling.rfilename for sibling in info.siblings or ()}
+        self.needs_login = bool(info.gated or info.private)
         self._fetched: dict[str, Path] = {}
 
     def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> None:
@@ -71,6 +72,10 @@ class HubRepository:
 
     def read_range(self, name: str, start: int, stop: int) -> Bytes:
         return read_range(self._fetched[name], start, stop)
+
+    def download_range(self, name: str, start: int, stop: int) -> bytes:
+        with _translated_errors(self.name, url := self._url(name)):
+            return bytes(islice(chain.from_iterable(_ranged_read(url, start, stop)), stop - start))
 
     @contextmanager
     def stream(self, name: str, stop: int | None = None) -> Iterator[tuple[int, Iterator[bytes]]]:

@@ -2,12 +2,12 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from pyweb.errors import LoadError
-from pyweb.host.protocols import Blob, Folder
+from pyweb.host.protocols import Blob, Device, Folder
 from pyweb.results import Progress, no_progress
 from pyweb.weights.dash import ROUTERS, read_dash_config
 from pyweb.weights.manifest import MANIFEST, Manifest, Shard, StoredTensor, parse_manifest
@@ -105,10 +105,14 @@ class Pack:
         rest._shards = [shard for shard in self.manifest.shards if shard not in self._shards]
         return rest
 
+    def on(self, device: Device) -> Self:
+        """Names the device that the slices are for. Only a pack that a tab is still converting needs it."""
+        return self
+
     async def tokenizer_definition(self) -> Blob:
         return await _fetch(self.folder, self.manifest, TOKENIZER)
 
-    async def slices(self, progress: Progress = no_progress) -> AsyncIterator[Slice]:
+    async def slices(self, progress: Progress = no_progress) -> AsyncGenerator[Slice, None]:
         """Streams all the weights in slices. A shard stays in memory only while the caller holds one of its slices."""
         done = 0
 

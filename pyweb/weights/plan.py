@@ -7,7 +7,7 @@ pyweb/tab/ on the GPU.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,8 +93,7 @@ class Calibrator(Protocol):
         """Calls `keep` with the q4tp planes of each matrix that it quantizes. The others are converted as usual."""
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     name: str
     quant: str
     files: dict[str, bytes]

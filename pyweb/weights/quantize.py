@@ -14,10 +14,10 @@ from pyweb.errors import BadArgument
 from pyweb.weights.formats import F32, GROUP, Floats, Format, Planes
 
 _F16_MAX = 65_504.0
-_TOP_CODE = 31
-_LADDER_OCTAVES = 6.0
+TOP_CODE = 31
+LADDER_OCTAVES = 6.0
 """The widest range of a ladder. Without a limit, one group of near zeros would coarsen the whole row's scales."""
-_SHRINKS = (0.0, -0.07, -0.14)
+SHRINKS = (0.0, -0.07, -0.14)
 """The scales to try for a group, as log2 offsets from the one that clips nothing. Clipping can lower the error."""
 
 _Arrays = Mapping[str, NDArray[Any]]
@@ -81,7 +81,7 @@ class Scales:
             error: Floats = np.einsum("krg,krg->rg", steps, weighted) * np.exp2(2 * codes * step)
             return error
 
-        candidates = np.stack([np.rint((octaves + shrink - low) / step).clip(0, _TOP_CODE) for shrink in shrinks])
+        candidates = np.stack([np.rint((octaves + shrink - low) / step).clip(0, TOP_CODE) for shrink in shrinks])
         return cls(ladder, np.choose(np.argmin([squared_error(codes) for codes in candidates], axis=0), candidates))
 
     @property
@@ -105,15 +105,15 @@ class Scales:
 
 def _encode_q4tp(weights: Floats) -> Planes:
     groups = grouped(weights)
-    scales = Scales.search(groups, _SHRINKS)
+    scales = Scales.search(groups, SHRINKS)
     return scales.planes(nearest_levels(groups / scales.values))
 
 
 def _ladder(octaves: Floats, shrink: float) -> NDArray[np.float16]:
     """Each row's `lo` and `step`, to cover the scales that its groups will try."""
     high = octaves.max(axis=1)
-    low = np.maximum(octaves.min(axis=1) + shrink, high - _LADDER_OCTAVES).astype(np.float16)
-    return np.stack([low, (high - low) / _TOP_CODE], axis=1).astype(np.float16)
+    low = np.maximum(octaves.min(axis=1) + shrink, high - LADDER_OCTAVES).astype(np.float16)
+    return np.stack([low, (high - low) / TOP_CODE], axis=1).astype(np.float16)
 
 
 def nearest_levels(steps: NDArray[Any]) -> Floats:

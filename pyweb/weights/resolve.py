@@ -13,7 +13,7 @@ from pyweb.host.protocols import MemoryBlob
 from pyweb.results import Progress
 from pyweb.weights import cache
 from pyweb.weights.atomic import LEFT_BY_FILE_MANAGERS, file_names, is_fixed, locked, recover, replace
-from pyweb.weights.checkpoint import has_weights
+from pyweb.weights.checkpoint import has_weights, is_adapter
 from pyweb.weights.convert import Calibrate, Conversion, WantedTensors
 from pyweb.weights.dash import ROUTERS
 from pyweb.weights.encode import write_plan
@@ -217,7 +217,7 @@ def _on_hub(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Recipe
         if _holds_pack(repository):
             _check_no_adapter(origin)
             return PackCopy.from_repository(repository)
-        if not _is_adapter(repository):
+        if not is_adapter(repository):
             check_not_gguf(repository, f"{name}:FILE")
             adapter = _open_adapter(origin.adapter) if origin.adapter else None
             return Conversion(repository, quant, wanted_tensors, adapter)
@@ -231,12 +231,6 @@ def _on_hub(origin: Origin, quant: str, wanted_tensors: WantedTensors) -> Recipe
         return _with_hub(base, revision, None, lambda found: Conversion(found, quant, wanted_tensors, repository))
 
     return _with_hub(repository_id, origin.revision, file, recipe)
-
-
-def _is_adapter(repository: Repository) -> bool:
-    """A merged checkpoint may keep its adapter's config, which a reader cannot take off the Hub."""
-    is_merged = has_weights(repository) and not any(name.startswith("adapter_model.") for name in repository.files)
-    return ADAPTER_CONFIG in repository.files and not is_merged
 
 
 def _with_hub(name: str, revision: str | None, gguf: str | None, use: Callable[[Repository], T]) -> T:

@@ -41,7 +41,7 @@ function pressed(label) {
 async function open() {
   const problem = await supportProblem();
   if (problem) throw new Error(problem);
-  const missing = await bytesToAskFor((await readSite()).packs);
+  const missing = await bytesToAskFor(await readSite());
   if (missing) await pressed(`Start, and download up to ${bytes(missing)}`);
   const script = await start();
   const { title, about } = titleAndAbout(script);

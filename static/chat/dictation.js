@@ -3,6 +3,7 @@
 
 import { amount, ASK_ABOVE_BYTES, bytes } from "../amounts.js";
 import { make } from "../dom.js";
+import { storedManifest } from "../pack-files.js";
 import { record } from "../pyweb-audio.js";
 import { packStatus } from "../storage.js";
 import { Backend } from "./backend.js";
@@ -23,9 +24,9 @@ let recording;
 /** @type {{backend: Backend, ready: Promise<unknown>} | undefined} */
 let model;
 
-/** @param {import("../python.js").Site} listing */
-export function offerDictation(listing) {
-  [site, pack] = [listing, listing.packs.find(({ transcribes }) => transcribes)];
+/** @type {(listing: import("../python.js").Site, choice: import("./models.js").Choice) => void} */
+export function offerDictation(listing, choice) {
+  [site, pack] = [listing, choice];
   box.after(note, button);
 }
 
@@ -47,7 +48,7 @@ function unload() {
 }
 
 async function dictate() {
-  const url = new URL(`../${pack.url}`, import.meta.url).href;
+  const url = pack.isConverted ? pack.name : new URL(`../${pack.url}`, import.meta.url).href;
   reportAction("");
   enter("starting");
   try {
@@ -70,6 +71,10 @@ async function dictate() {
 }
 
 async function isAgreed(url) {
+  if (pack.isConverted) {
+    const question = `Dictation needs ${pack.name}, from another site. Download ${bytes(pack.size)}?`;
+    return (await storedManifest(pack.url)) || confirm(question);
+  }
   const { size, cached } = await packStatus(url);
   return size - cached <= ASK_ABOVE_BYTES || confirm(`Dictation needs ${pack.name}. Download ${bytes(size - cached)}?`);
 }
@@ -77,12 +82,13 @@ async function isAgreed(url) {
 function load(url) {
   const backend = new Backend(warn);
   const onProgress = ({ stage, done, total }) => {
-    if (state !== "transcribing" || stage !== "download") return;
+    if (state !== "transcribing" || stage !== (pack.isConverted ? "weights" : "download")) return;
     note.textContent = done < total ? amount(done, total) : "Transcribing…";
   };
   // The site's options are for the models that chat.
   const plain = { ...site, context: null, attention: "dense", application: undefined };
-  return { backend, ready: backend.request({ type: "start", site: plain, url }, onProgress) };
+  const command = { type: "start", site: plain, url, isConverted: pack.isConverted };
+  return { backend, ready: backend.request(command, onProgress) };
 }
 
 function dataUrl(file) {

@@ -6,6 +6,8 @@ import "./focus.js";
 import "./stored.js";
 import { startChat } from "./chat.js";
 import { load } from "./session.js";
+// After chat.js, so that it has the last word on a dragged file.
+import "./add-model.js";
 
 startChat();
 load();

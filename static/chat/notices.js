@@ -8,10 +8,13 @@ export function setStatus(text) {
   byId("status").textContent = text;
 }
 
+/** Capitalizes the first word of an error, unless that may be a name. */
+export const sentence = (text) => text.replace(/^[a-z]+ /, (word) => word[0].toUpperCase() + word.slice(1));
+
 /** @param {string} text the error to show, or "" for none */
 export function report(text) {
   byId("problem").hidden = !text;
-  byId("problem-text").textContent = text.replace(/^[a-z]+ /, (word) => word[0].toUpperCase() + word.slice(1));
+  byId("problem-text").textContent = sentence(text);
 }
 
 const loadHasFailed = () => !byId("retry").hidden;

@@ -1,14 +1,14 @@
-// The loaded model: choosing it, loading it, and lending it to one job at a time.
+// The loaded model: loading it, and lending it to one job at a time.
 
-import { ASK_ABOVE_BYTES, bytes, number } from "../amounts.js";
-import { make } from "../dom.js";
+import { bytes, number } from "../amounts.js";
 import { loadMarkdown } from "../markdown.js";
 import { readSite } from "../python.js";
-import { bytesToAskFor, onWarning, packStatus, supportProblem, workOffline } from "../storage.js";
+import { bytesToAskFor, onWarning, supportProblem, workOffline } from "../storage.js";
 import { Backend } from "./backend.js";
 import { byId } from "./dom.js";
+import { offerModels, picker, planModel } from "./models.js";
 import { report, setStatus, warn } from "./notices.js";
-import { recall, remember } from "./preferences.js";
+import { remember } from "./preferences.js";
 import { showStages } from "./stages.js";
 
 const STOP_PATIENCE_MS = 3000;
@@ -21,10 +21,9 @@ export let info;
 /** What the page offers. A developer's script, which answers in place of a model, changes it while it loads. */
 export const features = { title: "pyweb", about: "", script: false, attachments: false, images: false };
 
-const picker = byId("model");
 const listeners = [];
 /** @type {import("../python.js").Site} */
-let site;
+export let site;
 /** @type {Backend | undefined} */
 let backend;
 /** Numbers the loads, so that a load can tell when a newer one has replaced it. */
@@ -57,15 +56,16 @@ export async function load(agreed = false) {
   try {
     const problem = await supportProblem();
     if (problem) throw new Error(problem);
-    if (!site) offerModels(await readSite());
-    const { Kind, name, url, stored, consent } = await (site.application ? planScript() : planModel());
+    if (!site) await offerModels((site = await readSite()));
+    const plan = await (site.application ? planScript() : planModel(site));
+    const { Kind = Backend, name, command = { site }, stored, converts, consent } = plan;
     if (thisLoad !== loads) return;
     if (!agreed && consent) return askToDownload(consent);
 
-    const onProgress = showStages(name, stored);
+    const onProgress = showStages(name, stored, converts);
     enter("loading", "Loading…");
     backend = new Kind(warn);
-    const [ready] = await Promise.all([backend.request({ type: "start", site, url }, onProgress), loadMarkdown(site)]);
+    const [ready] = await Promise.all([backend.request({ type: "start", ...command }, onProgress), loadMarkdown(site)]);
     if (thisLoad !== loads) return;
     info = ready.info;
     Object.assign(features, ready.features);
@@ -82,34 +82,10 @@ export async function load(agreed = false) {
   }
 }
 
-const withoutOwner = (name) => name.replace(/^[\w.-]+\//, "");
-
-function offerModels(listing) {
-  site = listing;
-  // An embedding or speech model cannot chat, so the menu omits it. A script can still load it by name.
-  const talkers = site.packs.filter(({ embeds, transcribes }) => !embeds && !transcribes);
-  if (site.packs.some(({ transcribes }) => transcribes)) import("./dictation.js").then((it) => it.offerDictation(site));
-  const packs = talkers.length ? talkers : site.packs;
-  const label = ({ name, size }) => `${withoutOwner(name)} (${bytes(size)})`;
-  picker.replaceChildren(...packs.map((pack) => make("option", { value: pack.url }, label(pack))));
-  if (packs.some(({ url }) => url === recall("model"))) picker.value = recall("model");
-}
-
-async function planModel() {
-  const pack = site.packs.find(({ url }) => url === picker.value);
-  const url = new URL(`../${pack.url}`, import.meta.url).href;
-  const stored = await packStatus(url);
-  const missing = stored.size - stored.cached;
-  const already = stored.cached ? `, of which ${bytes(stored.cached)} is already here` : "";
-  const text = `${pack.name} is ${bytes(stored.size)}${already}. It runs on this device, and is kept`;
-  const consent = missing > ASK_ABOVE_BYTES && { text, amount: bytes(missing) };
-  return { Kind: Backend, name: withoutOwner(pack.name), url, stored, consent };
-}
-
 async function planScript() {
   document.body.dataset.mode = "script";
   features.script = true;
-  const [{ ScriptBackend }, missing] = await Promise.all([import("./script.js"), bytesToAskFor(site.packs)]);
+  const [{ ScriptBackend }, missing] = await Promise.all([import("./script.js"), bytesToAskFor(site)]);
   const text = "This app downloads each of its models when it first needs it. They run on this device, and are kept";
   return { Kind: ScriptBackend, name: "the app", consent: missing && { text, amount: `up to ${bytes(missing)}` } };
 }

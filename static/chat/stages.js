@@ -8,6 +8,7 @@ const STAGES = {
   download: { label: "Download the model", countsBytes: true },
   runtime: { label: "Download Python", countsBytes: true },
   python: { label: "Start Python" },
+  convert: { label: "Read and convert the model", countsBytes: true },
   weights: { label: "Copy the model to the GPU", countsBytes: true },
   compile: { label: "Compile kernels" },
 };
@@ -15,10 +16,12 @@ const STAGES = {
 /**
  * @param {string} name what is loading
  * @param {{size: number, cached: number}} [stored] the model's bytes. A script has none, and only Python's stages.
+ * @param {boolean} [converts] whether the model is read as its pack is made, so that it has no `stored`
  * @returns {(progress: {stage: string, done: number, total: number}) => void}
  */
-export function showStages(name, stored) {
-  const stages = stored ? Object.keys(STAGES) : ["runtime", "python"];
+export function showStages(name, stored, converts) {
+  const model = converts ? ["convert", "compile"] : stored ? ["weights", "compile"] : [];
+  const stages = [...(stored ? ["download"] : []), "runtime", "python", ...model];
   const rows = new Map(stages.map((stage) => [stage, new Row(STAGES[stage])]));
   byId("loading-title").textContent = `Loading ${name}`;
   byId("stages").replaceChildren(...[...rows.values()].map((row) => row.element));
@@ -28,6 +31,7 @@ export function showStages(name, stored) {
   }
 
   return ({ stage, done, total }) => {
+    if (converts) return rows.get(stage === "weights" ? "convert" : stage)?.update(done, total);
     // Stored bytes arrive at once, so they must not count towards the download's speed.
     if (stage !== "download" || done > stored.cached) rows.get(stage)?.update(done, total);
     // A model that cannot be stored is downloaded as it is copied.

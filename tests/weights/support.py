@@ -38,7 +38,7 @@ def slices_of(pack, progress=no_progress):
 
 def decoded(pack):
     parts = {name: [] for name in pack.tensors}
-    for piece in slices_of(pack):
+    for piece in slices_of(pack) + slices_of(pack.on_demand()):
         planes = {
             name: np.frombuffer(blob.read(), np.uint8).reshape(piece.rows, -1) for name, blob in piece.planes.items()
         }

@@ -1,6 +1,7 @@
 """Models of real shapes with random weights. Speed does not depend on the weights' values."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,33 @@ def write_q4tp_pack(shape: str, folder: Path, routed: bool = False, tokenizer: b
         count = config["num_hidden_layers"]
         layers = tuple(f"model.layers.{i}.self_attn" for i in range(usual_dense_layers(count), count))
         add_random_routers(folder, DashConfig(layers), config["hidden_size"])
+
+
+def write_checkpoint(shape: str, folder: Path, file_bytes: int = 4_000_000_000) -> None:
+    """Writes a Qwen3 checkpoint in bf16, sharded as Transformers would."""
+    config, files, room = SHAPES[shape], [], 0
+    for name, spec in wanted_tensors(config).items():
+        if (size := 2 * math.prod(spec.shape)) > room:
+            files.append({})
+            room = file_bytes
+        files[-1][name], room = spec, room - size
+    pool, homes = _random.standard_normal(1_000_003, np.float32), {}
+    for number, specs in enumerate(files, 1):
+        header, position = {}, 0
+        for name in sorted(specs):
+            offsets = [position, position := position + 2 * math.prod(specs[name].shape)]
+            header[name] = {"dtype": "BF16", "shape": specs[name].shape, "data_offsets": offsets}
+        path, text = folder / f"model-{number:05}-of-{len(files):05}.safetensors", json.dumps(header).encode()
+        homes |= dict.fromkeys(specs, path.name)
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for spec in map(specs.get, header):
+                values = 1 + pool / 10 if spec.role == "vector" else pool / spec.shape[-1] ** 0.5
+                halves = np.roll(values, _random.integers(len(pool))).view(np.uint16)[1::2]
+                np.resize(halves, math.prod(spec.shape)).tofile(file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(tokenizer_json(config["vocab_size"]), encoding="utf-8")
 
 
 def add_random_routers(pack: Path, dash: DashConfig, hidden: int, sigma: float = 2.0) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from pyodide.ffi import JsException, to_js
 
 from pyweb.errors import DeviceError, Unsupported
+from pyweb.host.browser.fetch import ArrayBlob
 from pyweb.host.browser.scripts import import_script
 from pyweb.host.protocols import Blob, Buffer, Capabilities, Device, Dispatch, Pipeline, Program
 
@@ -60,6 +61,13 @@ class BrowserDevice:
 
     def read(self, buffer: Buffer, size: int, after: Sequence[Program] = ()) -> Awaitable[bytes]:
         return asyncio.ensure_future(self._collect(self._device.read(buffer, size, *after)))
+
+    async def take(self, buffer: Buffer, size: int) -> ArrayBlob:
+        """Reads a buffer past the Python heap, and frees it."""
+        reading = self._device.read(buffer, size)
+        self.free(buffer)
+        with _device_errors():
+            return ArrayBlob(await reading)
 
     async def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
         with _device_errors():

@@ -75,7 +75,8 @@ async def _fetch_library(pack_url: str) -> str:
     if not _checked_library:
         script = await import_script("download.js")
         causes = []
-        for url in (urljoin(pack_url, f"../{pin.BESIDE_PACKS}"), f"{pin.CDN}/{pin.PACKAGE}@{pin.VERSION}/{pin.FILE}"):
+        beside = [urljoin(pack_url, f"../{pin.BESIDE_PACKS}")] if pack_url else []
+        for url in (*beside, f"{pin.CDN}/{pin.PACKAGE}@{pin.VERSION}/{pin.FILE}"):
             try:
                 source = await script.download(url, sha256=pin.SHA256)
             except JsException as error:

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from pyweb.errors import LoadError, Unsupported
@@ -54,12 +55,7 @@ class GgufConversion:
 
     def plan(self, progress: Progress = no_progress) -> Plan:
         """Checks the vocabulary, and then fetches the weights where that is a step of its own."""
-        vocabulary = GgufVocabulary(self._metadata, self._config["vocab_size"])
-        files = {
-            TOKENIZER: _json(vocabulary.tokenizer()),
-            "tokenizer_config.json": _json(vocabulary.tokenizer_config()),
-            "generation_config.json": _json(vocabulary.generation_config()),
-        }
+        files = dict(self._tokenizer_files)
         self._repository.fetch(list(self._headers), progress)
         files["config.json"] = _json(self._whole_config())
         tensors, sources = {}, {}
@@ -72,6 +68,15 @@ class GgufConversion:
             else:
                 sources[name] = replace(source, verbatim=True, order=layout.stored_rows)
         return Plan(self._name, self.quant, files, tensors, sources)
+
+    @cached_property
+    def _tokenizer_files(self) -> dict[str, bytes]:
+        vocabulary = GgufVocabulary(self._metadata, self._config["vocab_size"])
+        return {
+            TOKENIZER: _json(vocabulary.tokenizer()),
+            "tokenizer_config.json": _json(vocabulary.tokenizer_config()),
+            "generation_config.json": _json(vocabulary.generation_config()),
+        }
 
     def _stored(self, name: str, rows: int, cols: int) -> FileTensor:
         file, entry = (
