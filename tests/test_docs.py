@@ -44,6 +44,7 @@ FILES["requests.jsonl"] = re.findall(
 NOT_RUN = {
     "owner/repo": "needs that repository",
     "--host 0.0.0.0": "would listen beyond this machine",
+    "--remote-models": "needs the Hub",
     "bench --browser": "is slow",
     "cache remove": "would empty the cache that other tests share",
     "run --system": "needs a terminal",
@@ -139,7 +140,7 @@ class Reader:
             assert not app(arguments, standalone_mode=False)
 
     def python(self, code):
-        if "micropip" in code:  # It needs Pyodide, so tests/browser runs it.
+        if "micropip" in code or "import js\n" in code:  # It needs Pyodide, so tests/browser runs it.
             return
         if "import ray" in code:  # tests/bulk runs it, on a Ray that is kept to this machine.
             return

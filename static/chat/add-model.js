@@ -42,7 +42,7 @@ async function inspect(origin) {
     const { source: url, ...rest } = origin;
     const { choice } = await own.request({ type: "start", inspects: true, site, url, ...rest }, () => {});
     const isHere = Boolean(origin.files || choice.isStored);
-    finding.textContent = `${choice.name} is ${bytes(choice.size)}. It runs on this device, and is kept in this browser.`;
+    finding.textContent = `${choice.name} is ${bytes(choice.size)}. It runs on this device, and is kept here.`;
     confirm.textContent = isHere ? "Open it" : `Download ${bytes(choice.size)}`;
     confirm.onclick = () => {
       addModel({ ...choice, origin: { ...origin, ...choice.origin } });
