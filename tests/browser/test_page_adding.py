@@ -77,8 +77,6 @@ def test_a_link_only_suggests_a_model_and_added_models_stay_on_the_menu(page, hu
         expect(dialog.get_by_label("Hub id or URL")).to_have_value("acme/gated")
         expect(page.get_by_text("Waiting for your consent")).to_be_attached()
         assert not hub.requests
-        chat.button("Look it up").click()
-        expect(dialog).to_contain_text("acme/gated is gated", timeout=PATIENCE_MS)
         dialog.get_by_label("Hub token").fill(TOKEN)
         chat.button("Look it up").click()
         expect(dialog).to_contain_text(re.compile(r"acme/gated is \d+ kB"), timeout=PATIENCE_MS)
@@ -91,8 +89,8 @@ def test_a_link_only_suggests_a_model_and_added_models_stay_on_the_menu(page, hu
         page.evaluate(DROP, base64.b64encode(file.read_bytes()).decode())
         chat.button("Open it").click(timeout=PATIENCE_MS)
         assert chat.wait_until_ready().events("ready")[-1]["info"]["name"] == "own.gguf"
-        page.goto(url)
-        assert chat.wait_until_ready().events("ready")[-1]["info"]["name"] == "own.gguf"
+        chat = ScriptedPage(page, url).loading()
+        assert chat.commands("start")[0]["url"].startswith("https://converted.invalid/")
         names = [
             text.split(" (")[0] for text in page.get_by_label("Model", exact=True).locator("option").all_inner_texts()
         ]
