@@ -96,14 +96,14 @@ class Recording:
                 return io.BytesIO(data)
             case str() | os.PathLike() as path:
                 self._name = f"{os.fspath(path):.200}"
-                return open_path(Path(path))
+                return _open_path(Path(path))
             case _File(name=name, data=bytes(data)):
                 self._name = f"{name:.200}" or self._name
                 return io.BytesIO(data)
         raise BadArgument(f"audio must be bytes, a path, a pyweb.File or an array of samples, not {self._audio!r:.60}")
 
 
-def open_path(path: Path) -> BinaryIO:
+def _open_path(path: Path) -> BinaryIO:
     try:
         if path.is_file():  # A pipe could not be read twice, and opening one may wait for ever.
             return path.open("rb")

@@ -1,3 +1,5 @@
+import asyncio
+from contextlib import aclosing
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -6,7 +8,7 @@ from typing import Annotated
 import typer
 
 import pyweb.sync
-from pyweb.audio.source import open_path
+from pyweb.audio.source import Recording
 from pyweb.audio.subtitles import WRITERS
 from pyweb.cli import options
 from pyweb.cli.terminal import print_json, printable, progress_bars
@@ -35,7 +37,7 @@ def transcribe(
     as_json: options.JsonOption = False,
 ) -> None:
     """Print what is said in a recording, as text or as subtitles."""
-    open_path(file).close()  # A mistyped name is refused before the model is downloaded.
+    asyncio.run(_check(file))
     chosen = options.LoadOptions(model, adapter, revision, quant, device, None, "dense", kv_cache, exact)
     with progress_bars() as progress, pyweb.sync.load(**chosen._asdict(), progress=progress) as loaded:
         transcript = loaded.transcribe(file, language, translate, progress=progress)
@@ -43,3 +45,9 @@ def transcribe(
         print_json(asdict(transcript) | {"device": loaded.info.device})
     else:
         print(printable(WRITERS[format](transcript)), end="")
+
+
+async def _check(file: Path) -> None:
+    """Refuses a wrong name or format before the model is downloaded."""
+    async with aclosing(Recording(file).blocks()) as blocks:
+        await anext(blocks, None)

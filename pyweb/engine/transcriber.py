@@ -1,5 +1,6 @@
 """Transcribes a recording of any length, a batch of windows at a time, and decides which text to believe."""
 
+import asyncio
 import zlib
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
@@ -130,6 +131,7 @@ class Transcriber:
             window = job.waiting.popleft()
             await self.runner.encode(len(windows), log_mel(window.samples, self._frames, self._bins))
             windows.append(window)
+            await asyncio.sleep(0)  # Reading samples may never wait, and other tasks need their turn.
             job.reached = max(job.reached, window.stop)
         return windows
 

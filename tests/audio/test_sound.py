@@ -46,7 +46,7 @@ def test_the_spectrogram_is_transformers():
     ],
 )
 async def test_every_format_comes_out_mono_at_16_khz(format, subtype, rate):
-    seconds = 11 if format in ("MP3", "FLAC") else 1  # more than one block
+    seconds = 11  # more than one block
     too_high = tone(10_000, rate, seconds) * (rate > 20_000)  # It must not fold back into what is heard.
     stereo = np.stack([tone(440, rate, seconds) + too_high, tone(1000, rate, seconds)], axis=1)
     found, expected = (
@@ -91,8 +91,31 @@ async def test_refusals_name_the_cause(audio, message):
         await read(audio)
 
 
+async def test_files_that_were_streamed_joined_or_cut_short_lose_nothing(caplog):
+    samples = np.concatenate([np.random.default_rng(0).normal(0, 0.2, RATE), np.zeros(2 * RATE), syllables(2)])
+    wav, flac, mp3, ogg = (encoded(samples, format=format) for format in ("WAV", "FLAC", "MP3", "OGG"))
+    for data, seconds in [
+        (wav[:40] + bytes(4) + wav[44:], 5),
+        (wav[: len(wav) // 2 + 1], 2.5),
+        (flac[:22] + bytes(4) + flac[26:], 5),
+        (mp3[mp3.index(b"\xff\xf3", 4) :], 5),
+        (mp3 + encoded(np.stack([samples] * 2, axis=1), 32_000, "MP3"), 7.5),
+        (ogg + encoded(samples, format="OGG"), 10),
+    ]:
+        assert len(await read(data)) / RATE == pytest.approx(seconds, abs=0.3)
+    caplog.clear()
+    assert len(await read(flac[:-99])) > 4 * RATE and "damaged packet" in caplog.text
+
+
+async def test_a_playlist_opens_no_other_file(tmp_path):
+    (tmp_path / "private.wav").write_bytes(encoded(syllables(1)))
+    (playlist := tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile private.wav\n")
+    with pytest.raises(pyweb.BadArgument, match="no audio format"):
+        await read(playlist)
+
+
 async def test_without_the_extra_only_files_are_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "soxr", None)
+    monkeypatch.setitem(sys.modules, "av", None)
     assert len(await read(syllables(1))) == RATE
     with pytest.raises(pyweb.Unsupported, match=r"pyweb\[audio\]"):
         await read(encoded(syllables(1)))

@@ -9,6 +9,7 @@ import json
 import statistics
 import tempfile
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -65,10 +66,13 @@ async def first_logits(model: pyweb.Model, spectrogram: np.ndarray, token: int) 
 async def profile(model: pyweb.Model) -> None:
     """Prints the GPU's time in each kernel, for one run of the encoder and one step of the largest batch."""
     runner, workspace = model._transcriber.runner, model._engine.workspace
+    frames = 2 * runner._network.encoder.length
+    seconds = min(timeit.repeat(partial(log_mel, syllables(frames / 100), frames, 80), number=1))
+    print(f"  a window's spectrogram, on the host: {1000 * seconds:.2f} ms")
     largest = {name: each for (name, *_), each in sorted(runner._recorded.items(), key=lambda item: item[0][:2])}
     for name, recorded in {"encoder": [*runner._stage._recorded.values()][-1], **largest}.items():
         if name == "store":  # Its step has since been written over.
-            await runner.encode(0, np.zeros((2 * runner._network.encoder.length, 80), np.float32))
+            await runner.encode(0, np.zeros((frames, 80), np.float32))
         elif name != "encoder":
             runner._write_steps(min(runner.seats, recorded.graph.rows), 50, 0)
         launches, totals = (await recorded).graph.launches, Counter[str]()

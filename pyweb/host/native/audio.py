@@ -1,51 +1,78 @@
-"""Decodes audio with libsndfile and resamples it with libsoxr, a block at a time."""
+"""Decodes and resamples audio with FFmpeg, through PyAV, a block at a time."""
 
 import asyncio
-import threading
-from collections.abc import AsyncGenerator
-from typing import BinaryIO
+import itertools
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from pyweb.errors import Unsupported
 from pyweb.host.protocols import SAMPLE_RATE, Undecodable
 
-_BLOCK_SECONDS = 10
-_MAX_BLOCK_NUMBERS = 1 << 20
+if TYPE_CHECKING:
+    import av
+
+_LOG = logging.getLogger("pyweb")
+_BLOCK_BYTES = 10 * SAMPLE_RATE * 4
 _RATES = range(1000, 768_001)
-_UNKNOWN_FRAMES = 1 << 62
-"""libsndfile gives more than this for a stream whose header has no length."""
+_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
+"""FFmpeg also reads playlists, which would let a file make it open other files and URLs."""
 
 
 async def decode_audio(file: BinaryIO) -> AsyncGenerator[tuple[bytes, int], None]:
-    try:
-        import soundfile
-        import soxr
-    except (ImportError, OSError) as error:
-        raise Unsupported(f"audio files need more packages ({error}); run: pip install 'pyweb[audio]'") from None
+    blocks = _blocks(file)
+    while block := await asyncio.to_thread(next, blocks, None):
+        yield block
 
-    def read() -> tuple[bytes, bool]:
-        with reading:
-            block = sound.read(frames, "float32", always_2d=True)
-        ended = len(block) == 0
-        mono = block @ np.full(sound.channels, 1 / sound.channels, np.float32)
-        return resampler.resample_chunk(mono, last=ended).tobytes(), ended
 
-    reading = threading.Lock()
+def _blocks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
     try:
-        sound = soundfile.SoundFile(file)
+        import av
+    except ImportError as error:
+        raise Unsupported(f"audio files need PyAV ({error}); run: pip install 'pyweb[audio]'") from None
+    try:
+        with av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace") as container:
+            if not container.streams.audio:
+                raise Undecodable("it has no sound")
+            length, block = max(container.duration or 0, 0) * SAMPLE_RATE // av.time_base, bytearray()
+            for frame in _resampled(_frames(container)):
+                block += frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1, dtype=np.float32).tobytes()
+                if len(block) >= _BLOCK_BYTES:
+                    yield bytes(block), length
+                    block.clear()
+            yield bytes(block), length
+    except (av.FFmpegError, OSError, ValueError) as error:
+        raise Undecodable(getattr(error, "strerror", None) or str(error)) from None
+
+
+def _frames(container: "av.container.InputContainer") -> Iterator["av.AudioFrame"]:
+    """Skips damaged packets, as a player does. A file that was cut short or joined to another has some."""
+    import av
+
+    good = damaged = 0
+    for packet in container.demux(container.streams.audio[0]):
         try:
-            if sound.samplerate not in _RATES:
-                raise Undecodable(f"its rate of {sound.samplerate:,} Hz is not from {_RATES[0]:,} to {_RATES[-1]:,}")
-            resampler = soxr.ResampleStream(sound.samplerate, SAMPLE_RATE, 1)
-            frames = min(_BLOCK_SECONDS * sound.samplerate, _MAX_BLOCK_NUMBERS // sound.channels)
-            length = sound.frames * SAMPLE_RATE // sound.samplerate if sound.frames < _UNKNOWN_FRAMES else 0
-            ended = False
-            while not ended:
-                samples, ended = await asyncio.to_thread(read)
-                yield samples, length
-        finally:
-            with reading:  # A cancelled read goes on in its thread, and closing under it would crash the process.
-                sound.close()
-    except soundfile.SoundFileError as error:
-        raise Undecodable(getattr(error, "error_string", str(error)).rstrip(".")) from None
+            frames = packet.decode()
+        except av.InvalidDataError:
+            damaged += 1
+            continue
+        good += len(frames)
+        yield from frames
+    if damaged > good:
+        raise Undecodable("most of it does not decode")
+    if damaged:
+        _LOG.warning("The audio has %d damaged packet(s) of %d, which were skipped.", damaged, damaged + good)
+
+
+def _resampled(frames: Iterator["av.AudioFrame"]) -> Iterator["av.AudioFrame"]:
+    """The rate and the channels may change where two files were joined."""
+    import av
+
+    for (rate, *_), alike in itertools.groupby(frames, lambda each: (each.rate, each.layout.name, each.format.name)):
+        if rate not in _RATES:
+            raise Undecodable(f"its rate of {rate:,} Hz is not from {_RATES[0]:,} to {_RATES[-1]:,}")
+        resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
+        for frame in itertools.chain(alike, [None]):
+            yield from resampler.resample(frame)
