@@ -24,7 +24,6 @@ from tools.peers import embedding, gguf_files, llama_cpp, wllama
 
 DEEP = 16_384
 RUNNERS = ["native", "Chromium", "Firefox", "llama.cpp", "wllama"]
-_HOSTS = "native", "Chromium", "Firefox"
 _FIRST_TOKEN = """
 import sys, time, pyweb.sync
 print(time.time())
@@ -47,38 +46,31 @@ class Case(NamedTuple):
     condition: str = ""
 
 
+def _cases(shape: str, condition: str, *runners: str) -> list[Case]:
+    return [Case(shape, "Q4_0", runner, condition) for runner in runners]
+
+
 def _beside_llama_cpp(shape: str) -> list[Case]:
-    return [
-        Case(shape, "Q4_0", "llama.cpp"),
-        Case(shape, "Q4_0", "llama.cpp", "no matrix cores"),
-        *(Case(shape, "Q4_0", runner) for runner in _HOSTS),
-        *(Case(shape, "Q4_0", runner, "batched") for runner in ("llama.cpp", *_HOSTS)),
-        Case(shape, "Q4_K_M", "native"),
-        Case(shape, "q4tp", "native"),
-    ]
+    return [*_cases(shape, "no matrix cores", "llama.cpp"), *_cases(shape, "", "llama.cpp", "native", "Chromium")]
 
 
-def _first_answers(shape: str) -> list[Case]:
-    return [Case(shape, "Q4_0", "native", "start"), *(Case(shape, "Q4_0", runner, "stall") for runner in _HOSTS)]
-
-
+_SMALL, _LARGE = "qwen3-0.6b", "qwen3-4b"
 CASES = [
-    *_beside_llama_cpp("qwen3-0.6b"),
-    Case("qwen3-0.6b", "Q4_0", "wllama"),
-    *(Case("qwen3-0.6b", "Q4_0", runner, "sampled") for runner in ("native", "Chromium")),
-    *(Case("qwen3-0.6b", "Q4_0", "native", condition) for condition in ("default limits", "Safari's clearing")),
-    *(Case(shape, "Q4_0", "native", "exact") for shape in ("qwen3-0.6b", "qwen3-4b")),
-    *(Case(shape, "Q4_0", "Chromium", "matrix units") for shape in ("qwen3-0.6b", "qwen3-4b")),
-    *(Case("granite-1b-a400m", "Q4_0", runner) for runner in ("llama.cpp", "native", "Chromium")),
-    Case("granite-1b-a400m", "Q4_0", "llama.cpp", "no matrix cores"),
-    *(Case("qwen3-0.6b", "Q4_0", runner, "deep") for runner in ("llama.cpp", "native", "Chromium")),
-    *_first_answers("qwen3-0.6b"),
-    *_beside_llama_cpp("qwen3-4b"),
-    *(Case(shape, "q4tp", runner) for runner in ("native", "Chromium") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
-    *_beside_llama_cpp("tiny"),  # for trying the tool without a GPU
-    *_first_answers("tiny"),
-    Case("tiny", "Q4_0", "native", "Safari's clearing"),
-    Case("tiny", "Q4_0", "wllama"),
+    *(case for shape in (_SMALL, _LARGE, "granite-1b-a400m") for case in _beside_llama_cpp(shape)),
+    *_cases(_LARGE, "matrix units", "Chromium"),
+    *_cases(_SMALL, "deep", "llama.cpp", "native"),
+    *(Case(_SMALL, "Q4_0", "native", condition) for condition in ("default limits", "Safari's clearing", "exact")),
+    *_cases(_SMALL, "", "Firefox", "wllama"),
+    *_cases(_SMALL, "stall", "Chromium", "Firefox"),
+    *(case for shape in (_SMALL, _LARGE) for case in _cases(shape, "batched", "llama.cpp", "native")),
+    *(Case(shape, "q4tp", "native") for shape in ("qwen3.5-0.8b", "gemma-3-1b", _SMALL)),
+    Case(_SMALL, "Q4_K_M", "native"),
+    *(Case(_SMALL, "Q4_0", "native", condition) for condition in ("sampled", "start")),
+    # These are for trying the tool without a GPU.
+    *_beside_llama_cpp("tiny"),
+    *_cases("tiny", "", "Firefox", "wllama"),
+    *_cases("tiny", "batched", "llama.cpp", "native"),
+    *(Case("tiny", "Q4_0", "native", condition) for condition in ("start", "stall", "Safari's clearing")),
 ]
 
 
@@ -180,8 +172,15 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             for quant, runner, result in pool.submit(embedding.measure, folder / "minilm").result():
                 report(Case("minilm", quant, runner), result)
+    failed = []
     for case in cases:
-        report(case, asyncio.run(run(case, models[case[:2]].result(), options)))
+        try:
+            report(case, asyncio.run(run(case, models[case[:2]].result(), options)))
+        except (Exception, SystemExit) as error:  # The other rows are still worth having.
+            print(f"{' '.join(case):<48} failed: {error!r:.2000}", flush=True)
+            failed.append(" ".join(case))
+    if failed:
+        raise SystemExit(f"these rows failed: {', '.join(failed)}")
 
 
 def main() -> None:
