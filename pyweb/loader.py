@@ -20,6 +20,7 @@ from pyweb.engine.vision import Vision
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.host.protocols import Device
 from pyweb.model import Model
+from pyweb.nn import wgsl
 from pyweb.nn.ops.attention import KV_CACHE_TYPES
 from pyweb.results import Progress, no_progress
 from pyweb.tab.address import CONVERTED
@@ -97,7 +98,9 @@ async def load(
 
     async def read() -> _Parts:
         pack = await open_pack(source, quant, report, adapter, revision)
-        return await _parts(pack, context, attention, kv_cache, budget)
+        parts = await _parts(pack, context, attention, kv_cache, budget)
+        await wgsl.parse_while_waiting(opening)
+        return parts
 
     # The driver starts while the files are read. If there is no GPU, that error cancels the download.
     opening, reading = asyncio.ensure_future(host.open_device(device)), asyncio.ensure_future(read())

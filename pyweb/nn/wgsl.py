@@ -1,5 +1,6 @@
 """Renders the Jinja templates in shaders/ to WGSL, and gives them the constants and structs that Python defines."""
 
+import asyncio
 import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -52,6 +53,15 @@ class Shader:
     source: str
     buffers: dict[str, bool]
     """The storage buffers in binding order, and whether each is written."""
+
+
+async def parse_while_waiting(awaited: "asyncio.Future[Any]") -> None:
+    """Parses templates until `awaited` is done, so that the first token need not wait for that."""
+    for name in _TEMPLATES.list_templates(["wgsl"]):
+        await asyncio.sleep(0)
+        if awaited.done():
+            break
+        _TEMPLATES.get_template(name)
 
 
 @functools.lru_cache(maxsize=1024)
