@@ -53,7 +53,7 @@ async function dictate() {
   enter("starting");
   try {
     if (!model && !(await isAgreed(url))) return;
-    recording = await record((clock) => enter("recording", clock), MAX_MINUTES);
+    recording = await record((clock) => enter("recording", `Listening… ${clock}`), MAX_MINUTES);
     const { backend, ready } = (model ??= load(url)); // It loads while the visitor speaks.
     ready.catch(recording.stop);
     const file = await recording.file;

@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import soundfile
 
 import pyweb
 import pyweb.sync
@@ -84,7 +85,9 @@ async def test_windows_of_a_batch_end_apart_while_steps_run_ahead(device):
 def test_whisper_base_hears_what_transformers_hears(decoded):
     expected = json.loads((DATA / "speech" / "meeting.json").read_text())
     with pyweb.sync.load("openai/whisper-base", quant="f16", device="cpu") as model:
-        transcript = model.transcribe(DATA / "speech" / "meeting.ogg")
+        transcript = model.transcribe(
+            soundfile.read(DATA / "speech" / "meeting.ogg")[0]
+        )  # as Transformers was given it
     (found,) = decoded
     margins = [99, 99, 99, *expected["margins"]]
     for token, wanted, margin in zip(found, expected["tokens"], margins, strict=True):

@@ -115,7 +115,14 @@ def weight_requests(hub):
 
 @pytest.mark.parametrize(
     ("family", "quant"),
-    [("llama", "q4tp"), ("qwen3_moe", "q8"), ("granitemoe", "q4tp"), ("whisper", "q8"), ("qwen3_5", "f16"), ("xlm_roberta", "auto")],
+    [
+        ("llama", "q4tp"),
+        ("qwen3_moe", "q8"),
+        ("granitemoe", "q4tp"),
+        ("whisper", "q8"),
+        ("qwen3_5", "f16"),
+        ("xlm_roberta", "auto"),
+    ],
 )
 def test_a_checkpoint_gives_the_native_weights_and_then_needs_no_network(python, hub, family, quant):
     name = published(hub, TINY / family)

@@ -101,7 +101,7 @@ def test_dictation_adds_to_what_was_typed(page, folder):
 
         chat.box.fill("Typed")
         chat.button("Dictate").click()
-        expect(page.locator("#dictation")).to_have_text(re.compile(r"\d:(?!0[01])"))
+        expect(page.locator("#dictation")).to_have_text(re.compile(r"Listening… \d+:(?!0[01])"))
         chat.button("End dictation").click()
         expect(chat.button("Dictate")).to_be_visible(timeout=PATIENCE_MS)
         assert not chat.alert.is_visible(), chat.alert.text_content()
