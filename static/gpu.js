@@ -105,7 +105,10 @@ class Device {
       buffer: { type: writes ? "storage" : "read-only-storage" },
     }));
     const layout = this.#device.createBindGroupLayout({ entries });
+    // A shader that does not compile is reported below. Its error must not fail the device, which may run another.
+    this.#device.pushErrorScope("validation");
     const module = this.#device.createShaderModule({ label, code });
+    this.#device.popErrorScope().catch(() => null);
     try {
       const pipeline = await this.#device.createComputePipelineAsync({
         label,

@@ -9,6 +9,8 @@ from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Mount, Route
 
+from pyweb.engine import device_check, probes
+from pyweb.host.cpu import NumpyDevice
 from pyweb.loader import open_pack
 from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
@@ -169,6 +171,8 @@ def test_a_pack_that_finds_no_room_is_read_whole_and_python_logs_why(python, sit
     python.page.context.new_cdp_session(python.page).send("Storage.overrideQuotaForOrigin", limit)
     code = """
 import io, logging
+from pyweb.engine import device_check, probes
+from pyweb.host.cpu import NumpyDevice
 from pyweb.loader import open_pack
 logging.basicConfig(stream=(log := io.StringIO()))
 pack = await open_pack("packs/llama/")
@@ -176,3 +180,34 @@ result = {piece.name async for piece in pack.slices()} == set(pack.tensors), log
 """
     is_whole, log = python.run(code)
     assert is_whole and log.count("it has no room") == 1
+
+
+def test_a_first_load_checks_the_gpu_and_outlives_a_shader_that_does_not_compile(python):
+    """The software adapter stands in for a hardware GPU whose compiler rejects subgroups."""
+    code = """
+from dataclasses import replace
+from pyweb.engine import device_check, probes
+from pyweb.weights.formats import Q8
+device = await host.open_device("gpu")
+device.capabilities, compile = replace(device.capabilities, kind="hardware"), device.compile
+device.compile = lambda name, source, writable: compile(name, source.replace("subgroupShuffleXor", "absent"), writable)
+(probe,) = probes.product_probes(Q8, rounds=False)
+result = [device.capabilities.subgroup_size]
+await device_check.verify(device, [probe._replace(steps=probe.steps[:1])])
+result.append(device.capabilities.subgroup_size)
+device.close()
+"""
+    before, after = python.run(code)
+    assert before > after == 0
+
+
+def test_every_probe_has_a_reference_in_a_tab(python):
+    code = """
+from pyweb.engine import device_check, probes
+from pyweb.host.cpu import NumpyDevice
+every = probes.every_probe(hardware=True, rounds=False)
+result = [float(abs(each).sum()) for probe in every for each in await device_check._run(NumpyDevice(), probe, set())]
+"""
+    every = probes.every_probe(hardware=True, rounds=False)
+    native = [abs(each).sum() for probe in every for each in finish(device_check._run(NumpyDevice(), probe, set()))]
+    assert python.run(code) == pytest.approx(native, rel=1e-4)

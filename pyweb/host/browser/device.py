@@ -43,8 +43,9 @@ class BrowserDevice:
         self._device.free(buffer)
 
     def write(self, buffer: Buffer, offset: int, data: bytes | Blob) -> None:
+        source = data if isinstance(data, bytes) else data.handle
         with _device_errors():
-            self._device.write(buffer, offset, to_js(data) if isinstance(data, bytes) else data.handle)
+            self._device.write(buffer, offset, to_js(source) if isinstance(source, bytes | memoryview) else source)
 
     def copy(self, source: Buffer, target: Buffer, size: int) -> None:
         self._device.copy(source, target, size)
