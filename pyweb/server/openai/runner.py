@@ -129,6 +129,8 @@ class Runner:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._recovery:
+            self._recovery.cancel()
         self._loop.run(self._close())
         self._loop.close()
 
@@ -176,8 +178,8 @@ class Runner:
                 server_loop.call_soon_threadsafe(events.put_nowait, server_sent(event))
 
         def finish(outcome: asyncio.Future[str | None]) -> None:
-            if not outcome.cancelled() and ((error := outcome.exception()) is None or is_device_failure(error)):
-                self._device_failed = error is not None
+            if not outcome.cancelled() and is_device_failure(outcome.exception()):
+                self._device_failed = True
                 self._recover()
             self.jobs.remove(job)
             events.put_nowait(None)

@@ -85,3 +85,20 @@ def test_a_model_whose_device_is_lost_is_loaded_again_once_there_is_a_device(api
     until(lambda: api.http.get(api.url + "health").status_code == 200)
     assert answer().json()["choices"] == before
     assert lost.model.closed and api.runner.catalog["bert"] is bystander
+
+
+def test_another_models_answer_does_not_hide_a_reload_that_failed(api, monkeypatch):
+    def gone(*_):
+        raise DeviceError("the GPU is lost")
+
+    with scripted(api, gate := threading.Event()), monkeypatch.context() as patch:
+        under_way = api.enqueue(asking())
+        patch.setattr("pyweb.host.open_device", gone)
+        api.runner.catalog[EMBEDDER].model._engine.workspace.device._worker.post(gone)
+        assert api.http.post(api.url + "v1/embeddings", json={"model": EMBEDDER, "input": "Sky"}).status_code == 500
+        gate.set()
+        until(lambda: not api.runner.jobs)
+        assert api.http.get(api.url + "health").status_code == 503
+    under_way.close()
+    until(lambda: api.http.get(api.url + "health").status_code == 200)
+    assert api.client.embeddings.create(model=EMBEDDER, input="Sky").data
