@@ -45,6 +45,7 @@ class EngineLock:
         self._lock = asyncio.Lock()
         self._worker: asyncio.Task[None] | None = None
         self._released_at = time.perf_counter()
+        self.on_new_loop: Callable[[], None] = lambda: None
 
     def idle_seconds(self) -> float:
         """How long the device has gone unused. Seen from another event loop than its user's, it is never idle."""
@@ -83,6 +84,7 @@ class EngineLock:
             if self._lock.locked() or (self._worker and not self._worker.done()):
                 raise Error("the model is busy in another event loop; share it between threads through pyweb.sync")
             self._loop, self._lock = loop, asyncio.Lock()
+            self.on_new_loop()
 
 
 class _Sent(NamedTuple):
@@ -107,6 +109,7 @@ class Engine:
         self.warm_up: WarmUp | None = None
         self.vision: Vision | None = None
         self.has_answered = False
+        self._needs_tuning = workspace.tuning == Tuning() and tuner.can_tune(workspace.device.capabilities)
         self._tuning_lock = asyncio.Lock()
 
     @classmethod
@@ -148,10 +151,7 @@ class Engine:
 
         if self.workspace.device.capabilities.kind == "hardware":
             self.warm_up = WarmUp(self.tune, self.programs.likely(Stages.of([sampling])), idle_seconds)
-
-    @property
-    def _needs_tuning(self) -> bool:
-        return self.workspace.tuning == Tuning() and tuner.can_tune(self.workspace.device.capabilities)
+            self.lock.on_new_loop = self.warm_up.follow
 
     async def tune(self) -> None:
         """Times the GPU unless that was done before, and records later programs for what it is fast at."""
@@ -159,6 +159,7 @@ class Engine:
             if self._needs_tuning:
                 tuning = await tuner.tune(self.workspace.device)
                 self.programs.retune(tuning.exact() if self._exact else tuning)
+                self._needs_tuning = False
 
     async def close(self) -> None:
         self.lock.closed = True

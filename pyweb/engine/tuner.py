@@ -25,6 +25,8 @@ _LOG = logging.getLogger("pyweb")
 _ROWS, _OUTPUTS, _COLS = 512, 8192, 1024
 """A gated product of 17 GFLOP: several waves of tiles on the largest GPU, and 17 ms on one of a teraflop."""
 _RUNS, _LONE_RUNS = 3, 16
+_LONG_RUN_SECONDS = 0.02
+"""A run this long is timed well enough at once, and repeating it would hold up a slow GPU's other work."""
 _CHECKED = 128 * _OUTPUTS
 _TOLERANCES = {8: 5e-2, 16: 5e-3}
 """The relative error that rounding to so many bits may cause. A wrong kernel's is near 1."""
@@ -44,10 +46,15 @@ async def recall(gpu: Capabilities) -> Tuning | None:
 
 
 async def tune(device: Device) -> Tuning:
-    """Times the kernels by the GPU's own clock, so that other work may go on, and keeps the result for `recall`."""
+    """Times the kernels by the GPU's own clock, so that other work may go on, and keeps the result for `recall`.
+
+    If that clock stands still or is too coarse, the result is the default tuning.
+    """
     gpu, trial = device.capabilities, _Trial(Workspace(device))
     try:
         expected, f32_speed, cores = await trial.run(f32_tiles(gpu)[-1])
+        if not cores:
+            return Tuning()
 
         async def speed(tile: Tile) -> float:
             found, teraflops, _ = await trial.run(tile)
@@ -92,7 +99,10 @@ class _Trial:
         workspace.device.write(part.tensor.buffer, 0, np.resize(numbers, part.tensor.nbytes // 2).tobytes())
 
     async def run(self, tile: Tile) -> tuple[Floats, float, int]:
-        """The first results, the teraflops, and how many times faster the whole GPU is than one workgroup alone."""
+        """The first results, the teraflops, and how many times faster the whole GPU is than one workgroup alone.
+
+        That last number is 0 if the clock did not move.
+        """
         device, graph = self.workspace.device, Graph(self.workspace, self._step, _ROWS, 0)
         epilogue = Epilogue(graph.view(self._out), (None, None), "silu", None)
         launch_product(graph.view(self._x), (Linear(self._weights),) * 2, tile.variant(graph.gpu), epilogue)
@@ -101,6 +111,9 @@ class _Trial:
         *_, product = await self.workspace.dispatches(graph.launches)
         # A browser rounds each timestamp to 0.1 ms or so, which the mean of several runs makes up for.
         lone = statistics.fmean(await device.time([replace(product, grid=(1, 1, 1))] * _LONE_RUNS))
-        whole = max(statistics.median([(await device.time([product]))[0] for _ in range(_RUNS)]), 1e-6)
-        cores = math.prod(product.grid) * lone / whole
-        return results, 4e-12 * _ROWS * _OUTPUTS * _COLS / whole, 1 << round(math.log2(max(cores, 1)))
+        runs = await device.time([product])
+        while len(runs) < _RUNS and runs[0] < _LONG_RUN_SECONDS:
+            runs += await device.time([product])
+        whole = statistics.median(runs)
+        cores = 1 << round(math.log2(max(math.prod(product.grid) * lone / whole, 1))) if lone and whole else 0
+        return results, 4e-12 * _ROWS * _OUTPUTS * _COLS / max(whole, 1e-6), cores

@@ -14,18 +14,25 @@ _IDLE_SECONDS = 0.2
 class WarmUp:
     """Takes one shader at a time, because in Firefox a request's steps wait for every compilation that has begun.
 
-    `first` runs before any program is recorded.
+    `first` runs before any program is recorded, and again if its event loop ended before it did.
     """
 
     def __init__(
         self, first: Callable[[], Awaitable[None]], programs: Iterator[Recorded], idle_seconds: Callable[[], float]
     ) -> None:
+        self._first: Callable[[], Awaitable[None]] | None = first
         self._idle_seconds = idle_seconds
-        self._work = self._small_jobs(first, programs)
+        self._work = self._small_jobs(programs)
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
         self.finished = False
         self._resume_later()
+
+    def follow(self) -> None:
+        """Goes on in the running event loop if its own has closed, as after `asyncio.run(pyweb.load(...))`."""
+        if self._loop.is_closed() and not self.finished:
+            self._loop, self._task = asyncio.get_running_loop(), None
+            self._resume_later()
 
     async def stop(self) -> None:
         """Waits for the shader in hand, since a thread that compiles it would be left with a closed device."""
@@ -46,14 +53,17 @@ class WarmUp:
                 if self._idle_seconds() < _IDLE_SECONDS:
                     self._resume_later()
                     return
-                if (job := next(self._work, None)) is None:
+                if self._first:
+                    await self._first()
+                    self._first = None
+                elif job := next(self._work, None):
+                    await job
+                else:
                     break
-                await job
         self.finished = True
 
     @staticmethod
-    def _small_jobs(first: Callable[[], Awaitable[None]], programs: Iterator[Recorded]) -> Iterator[Awaitable[None]]:
-        yield first()
+    def _small_jobs(programs: Iterator[Recorded]) -> Iterator[Awaitable[None]]:
         for recorded in programs:
             yield asyncio.sleep(0)  # Recording it held up the event loop.
             while shaders := recorded.workspace.uncompiled(recorded.graph.launches):

@@ -9,6 +9,7 @@ from pyweb.engine import tuner, warm_up
 from pyweb.engine.sequence import Sequence
 from pyweb.nn.ops.sampler import Sampling, Stages
 from pyweb.nn.step import MAX_SEQUENCES, USUAL_ROWS
+from pyweb.nn.tuning import Tuning
 from tests.engine.stub import LARGE_GPU, StubDevice, stub_engine
 from tests.nn.rig import FAST_INT8
 from tools.common.shapes import SHAPES
@@ -125,3 +126,46 @@ async def test_a_busy_gpu_is_timed_after_its_first_answer_and_later_prompts_are_
     await answer(engine, 101)
     assert ("matmul_int8" in device.compiled) != exact
     await engine.close()
+
+
+def test_the_timing_goes_on_in_the_next_event_loop(monkeypatch):
+    begun = []
+
+    async def timed(device):
+        begun.append(device)
+        await asyncio.sleep(1e6 if len(begun) == 1 else 0)  # The first timing ends with its loop.
+        return FAST_INT8
+
+    async def load():
+        engine = await stub_engine("tiny", 512, device=StubDevice(dataclasses.replace(LARGE_GPU, timestamps=True)))
+        engine.start_warm_up(SAMPLING)
+        return engine
+
+    async def ask_until(done):
+        await answer(engine, 3)
+        async with asyncio.timeout(10):
+            while not done():
+                await asyncio.sleep(1e-3)
+
+    monkeypatch.setattr(tuner, "tune", timed)
+    engine = asyncio.run(load())
+    asyncio.run(ask_until(lambda: begun))
+    asyncio.run(ask_until(lambda: engine.workspace.tuning == FAST_INT8))
+    asyncio.run(engine.close())
+
+
+@pytest.mark.parametrize(("seconds", "whole_runs"), [(1e-3, 9), (0.2, 3), (0.0, 3)], ids=["fast", "slow", "no clock"])
+async def test_a_slow_gpu_is_timed_briefly_and_a_still_clock_is_not_believed(
+    monkeypatch, tmp_path, seconds, whole_runs
+):
+    monkeypatch.setenv("PYWEB_CACHE", str(tmp_path))
+    device, counts = StubDevice(), []
+
+    async def time(dispatches):
+        counts.append(len(dispatches))
+        return [seconds] * len(dispatches)
+
+    device.time = time
+    tuning = await tuner.tune(device)
+    assert counts.count(1) == whole_runs
+    assert (tuning == Tuning(), await tuner.recall(LARGE_GPU)) == ((False, tuning) if seconds else (True, None))
