@@ -147,6 +147,17 @@ class Lfm(_Dialect):
         arguments = compiled(tool.parameters, _KeywordLayout.whole, tool.enforce)
         return sequence(literal(f"{self.tags[0]}[{tool.name}"), arguments, literal(f"]{self.tags[1]}"))
 
+    @classmethod
+    def written(cls, calls: list[Call]) -> str:
+        words = {meaning: word for word, meaning in PYTHON_WORDS.items()}
+
+        def keywords(arguments: Mapping[str, Any]) -> str:
+            values = (words.get(text, text) for text in map(to_json, arguments.values()))
+            return ", ".join(f"{key}={value}" for key, value in zip(arguments, values, strict=True))
+
+        listed = ", ".join(f"{name}({keywords(arguments)})" for name, arguments in calls)
+        return f"{cls.tags[0]}[{listed}]{cls.tags[1]}"
+
 
 @dataclass(frozen=True)
 class _KeywordLayout(Layout):

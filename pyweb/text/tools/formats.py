@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pyweb.errors import BadArgument, Unsupported
+from pyweb.errors import Unsupported
 from pyweb.text.grammar.derivatives import accepts, not_starting_with
 from pyweb.text.grammar.json_rules import JsonValue, Layout, Object, to_json
 from pyweb.text.grammar.keywords import Keywords
@@ -91,11 +91,8 @@ class Qwen(CallFormat):
         return sequence(literal(f"{_OPEN}\n"), _call_rule(tool, "arguments"), literal(f"\n{_CLOSE}"))
 
     @staticmethod
-    def written(name: str, arguments: Mapping[str, Any]) -> str:
-        try:
-            return f"{_OPEN}\n{to_json({'name': name, 'arguments': arguments})}\n{_CLOSE}"
-        except (TypeError, ValueError) as error:
-            raise BadArgument(f"a call's arguments may hold only what JSON can ({error}); convert them first") from None
+    def written(calls: list[Call]) -> str:
+        return "\n".join(f"{_OPEN}\n{to_json({'name': name, 'arguments': given})}\n{_CLOSE}" for name, given in calls)
 
 
 class Llama3(CallFormat):

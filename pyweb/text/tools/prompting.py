@@ -1,7 +1,7 @@
 """Finds out what a chat template can do with tools, and writes the rest into the messages."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -13,7 +13,7 @@ from pyweb.text.grammar.json_rules import to_json
 from pyweb.text.messages import Message
 from pyweb.text.tools.definitions import ToolSet
 from pyweb.text.tools.dialects import Gemma4, Lfm
-from pyweb.text.tools.formats import CallFormat, Llama3, Mistral, Qwen, Qwen35, without_space
+from pyweb.text.tools.formats import Call, CallFormat, Llama3, Mistral, Qwen, Qwen35, without_space
 
 _INSTRUCTIONS = """\
 You can call these tools:
@@ -34,6 +34,7 @@ _SYSTEM = {"role": "system", "content": "Hush!"}
 _QUESTION = {"role": "user", "content": "Why?"}
 _ANSWER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT: Message = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Found!"}
+_LFMS_LIST = re.compile(r"Listoftools:(<\|tool_list_start\|>)?\[")
 _NO_THOUGHT = "".join(reasoning.CHANNEL)  # how Gemma 4 ends a prompt when reasoning is off
 _OPTIONAL_MARKS = re.compile("|".join(map(re.escape, (*reasoning.THINK, *Llama3.tags, _NO_THOUGHT))))
 
@@ -43,15 +44,15 @@ class Calling:
     """How a model is shown tools, calls and results. What its template does not write, `prepare` does."""
 
     format: CallFormat
-    writes_calls: bool = True
-    """Whether the template writes an earlier message's calls."""
+    write: Callable[[list[Call]], str] | None = None
+    """If the template leaves out an earlier message's calls, this writes them for its text."""
     described_in: str | None = None
     """If the template has no use for tools, the role of the message in which they are described."""
 
     def prepare(self, messages: Sequence[Message], tools: ToolSet | None) -> tuple[list[Message], list[Any] | None]:
         """The messages and the definitions to give to the template."""
         definitions = [tool.definition for tool in tools.tools.values()] if tools else None
-        messages = [message if self.writes_calls else _with_calls_as_text(message) for message in messages]
+        messages = [_with_calls_as_text(message, self.write) if self.write else message for message in messages]
         if self.described_in is None:
             return messages, definitions
         messages = _with_results_as_text(messages)
@@ -82,20 +83,26 @@ def detect_calling(template: ChatTemplate) -> Calling:
         for format in Qwen(), Qwen35(), Llama3(), Mistral(), Gemma4(), Lfm():
             if generation_prompt + format.example in conversation:
                 return Calling(format)
-        # SmolLM3's template asks for Qwen's calls and shows their results, but leaves the calls out of the history.
-        asks_for_qwens = Qwen.example.partition('"probe"')[0] in prompt
-        if asks_for_qwens and _RESULT["content"] in render(_QUESTION, _ANSWER, _RESULT, tools=[_TOOL]):
-            return Calling(Qwen(), writes_calls=False)
+        # Some templates show the tools and their results but not the calls, so only their wording tells the format.
+        if _RESULT["content"] in render(_QUESTION, _ANSWER, _RESULT, tools=[_TOOL]):
+            if Qwen.example.partition('"probe"')[0] in prompt:  # SmolLM3's
+                return Calling(Qwen(), Qwen.written)
+            if _LFMS_LIST.search(prompt):
+                return Calling(Lfm(), Lfm.written)
     takes_system = _SYSTEM["content"] in render(_SYSTEM, _QUESTION, tools=None)
-    return Calling(Qwen(), writes_calls=False, described_in="system" if takes_system else "user")
+    return Calling(Qwen(), Qwen.written, described_in="system" if takes_system else "user")
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def _with_calls_as_text(message: Message, write: Callable[[list[Call]], str]) -> Message:
     functions = (call["function"] for call in message.get("tool_calls", ()))
-    if not (calls := [Qwen.written(function["name"], function["arguments"]) for function in functions]):
+    if not (calls := [(function["name"], function["arguments"]) for function in functions]):
         return message
+    try:
+        written = write(calls)
+    except (TypeError, ValueError) as error:
+        raise BadArgument(f"a call's arguments may hold only what JSON can ({error}); convert them first") from None
     others = {key: value for key, value in message.items() if key != "tool_calls"}
-    return others | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+    return others | {"content": "\n".join(filter(None, [message["content"], written]))}
 
 
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:

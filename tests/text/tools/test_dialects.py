@@ -44,6 +44,20 @@ def test_a_templates_calls_come_back(name, format, step):
         assert accepts(rule(format(), NOTE), text[4 : text.rindex(format.tags[0])])
 
 
+@pytest.mark.parametrize("name", ["lfm2", "lfm2_v3", "lfm2_2_5_vl_v2"])
+def test_lfm_keeps_its_own_format_where_its_template_does_not_show_it(name):
+    template, calls = real_templates()[name], [("note", ARGUMENTS), ("ping", {})]
+    listed = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
+    history = [*QUESTION, {"role": "assistant", "tool_calls": listed}, {"role": "tool", "content": "Noted."}]
+    calling = detect_calling(template)
+    messages, definitions = calling.prepare(as_messages(history), as_tool_set(TOOLS, None))
+    prompt = template.render(messages, tools=definitions)
+    answer = prompt.split("<|im_start|>assistant\n")[1].partition("<|im_end|>")[0]
+    assert "List of tools: " in prompt and "Noted." in prompt
+    assert "count=-3, urgent=True, weight=None" in answer
+    assert json.dumps(split(calling.format, TOOLS, answer)) == json.dumps(("", calls))
+
+
 def test_lfms_grammar_takes_double_quotes_and_pythons_words():
     call = '<|tool_call_start|>[note(text="a", urgent=True, weight=None, tags=["b"])]<|tool_call_end|>'
     assert accepts(rule(Lfm(), NOTE), call)
