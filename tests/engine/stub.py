@@ -45,7 +45,8 @@ class _NoWeights:
 
 
 async def stub_engine(shape, context, layers=None, device=None, exact=False, **options):
-    config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    """`shape` is a config, or the name of one."""
+    config = (SHAPES[shape] if isinstance(shape, str) else shape) | ({"num_hidden_layers": layers} if layers else {})
     network, blueprint = models.build(config, context, **options)
     weights = _NoWeights(blueprint.specs)
     device = device or StubDevice()

@@ -1,40 +1,30 @@
-"""The largest things that real models bring, on a device with WebGPU's default limits and no feature."""
+"""The largest tensors of real models, on a GPU that has only WebGPU's default limits."""
 
-import numpy as np
+import pytest
 
-import pyweb
-from pyweb import host
-from pyweb.loader import load_pack, open_pack
-from tests.support import LOGITS_TOLERANCE, relative_error
-from tools.common import synthetic
-from tools.common.shapes import SHAPES
+from pyweb.errors import Unsupported
+from pyweb.host.protocols import STORAGE_BUFFERS, Capabilities
+from pyweb.nn.step import MAX_SEQUENCES, PAGE, USUAL_ROWS
+from tests.engine.stub import StubDevice, stub_engine
 
-# The token table takes 134,311,424 bytes, and a binding holds 134,217,728.
-WIDE = SHAPES["qwen3-0.6b"] | {
-    "hidden_size": 832,
-    "intermediate_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-}
+SMALLEST_GPU = Capabilities("stub", "hardware", "standard")
+GEMMA_4_E4B = {"model_type": "gemma4_text", "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 42}
+GEMMA_4_E4B |= {"num_key_value_heads": 2, "num_kv_shared_layers": 18}
+QWEN3_30B_LAYER = {"model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "num_hidden_layers": 1}
+QWEN3_30B_LAYER |= {"num_attention_heads": 32, "head_dim": 128}
 
 
-async def test_a_table_over_128_mib_with_151936_rows_and_a_prompt_of_5000_tokens(tmp_path, monkeypatch):
-    monkeypatch.setitem(SHAPES, "wide", WIDE)
-    synthetic.write_q4tp_pack("wide", tmp_path)
-    tokens = np.random.default_rng(0).integers(0, 151_936, 5000).tolist()
-    async with await pyweb.load(tmp_path, device="cpu") as reference:
-        expected = await reference.logits(tokens, last=1)
+@pytest.mark.parametrize(("config", "context"), [(GEMMA_4_E4B, 65_536), (QWEN3_30B_LAYER, 32_768)])
+async def test_every_buffer_fits_with_a_full_context(config, context):
+    engine = await stub_engine(config, context, device=StubDevice(SMALLEST_GPU))
+    programs = engine.programs
+    programs.grow("full", context // PAGE)
+    for recorded in programs.decode(MAX_SEQUENCES, context), programs.prefill(USUAL_ROWS, context):
+        launches = (await recorded).graph.launches
+        assert max(len(launch.tensors) for launch in launches) <= STORAGE_BUFFERS
+        assert max(recorded.graph.footprint.values()) <= SMALLEST_GPU.binding_bytes
 
-    device = await host.open_device("gpu", features=False)
-    assert (device.capabilities.binding_bytes, device.capabilities.subgroup_size) == (128 << 20, 0)
-    async with await load_pack(await open_pack(tmp_path), device) as model:
-        model._engine.scheduler.chunk_rows = 512  # as on a real GPU
-        assert len(model._engine.programs._network.head.weight.parts) == 2
-        assert relative_error(await model.logits(tokens, last=1), expected) < LOGITS_TOLERANCE
-        # The head of a decode step, and the sampler.
-        stream = model._stream("", tokens, {"temperature": 0, "max_tokens": 1}, frozenset())
-        async for _ in stream:
-            pass
-    assert stream.reply.token_ids == [expected.argmax()]
+
+async def test_a_longer_context_than_a_buffer_holds_is_refused_on_loading():
+    with pytest.raises(Unsupported, match="smaller context"):
+        await stub_engine(GEMMA_4_E4B, 65_537, device=StubDevice(SMALLEST_GPU))

@@ -240,7 +240,8 @@ def _prefill(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Ten
     tiles = ceil_div(graph.rows * heads.group, teams.count * own)
     busy = _BUSY_LARGE_TILES if own == 8 else 2 * _BUSY_WORKGROUPS
     wanted = 1 if software else busy // (tiles * len(kv_heads))
-    chunks = max(1, min(wanted, _reach(graph, heads) // _UNSPLIT_POSITIONS))
+    fitting = graph.gpu.binding_bytes // Tensor(_partials_shape(graph, heads, 1)).nbytes
+    chunks = max(1, min(wanted, fitting, _reach(graph, heads) // _UNSPLIT_POSITIONS))
     why = f"a prompt: tiles of {teams.count * own} queries in {chunks} chunk(s)"
     grid3 = (chunks, len(kv_heads), tiles)
     _split(graph, kernel, grid3, tensors, why, heads, kv_heads, teams=teams, own_queries=own)
@@ -249,6 +250,11 @@ def _prefill(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Ten
 def _reach(graph: Graph, heads: Heads) -> int:
     """The most positions that a row attends to."""
     return min(graph.depth, heads.window or graph.depth)
+
+
+def _partials_shape(graph: Graph, heads: Heads, chunks: int) -> tuple[int, ...]:
+    """What the chunks of a context leave to be merged: each one's result, and a quad for its softmax."""
+    return graph.rows, heads.queries, chunks, heads.octets * 8 + 4
 
 
 def _split(
@@ -265,7 +271,7 @@ def _split(
     chunks = grid[0]
     shape = {"heads": heads, "kv_heads": kv_heads, "chunks": chunks}
     if chunks > 1:
-        tensors = tensors | {"partials": graph.value(graph.rows, heads.queries, chunks, heads.octets * 8 + 4)}
+        tensors = tensors | {"partials": graph.value(*_partials_shape(graph, heads, chunks))}
     graph.launch(kernel, grid, tensors, why, **shape, **constants)
     if chunks > 1:
         graph.launch("attend_merge", (len(kv_heads) * heads.group, graph.rows), tensors, "a thread a quad", **shape)
