@@ -65,13 +65,15 @@ def compare(hub_id: str, reasons: bool) -> bool:
                 for event in events:
                     print(event.text, end="", flush=True)
             print(f"\nended by: {stream.reply.finish_reason}")
+            if not (stream.reply.reasoning and stream.reply.text):
+                return False
     return same_prompt and max(errors) < LOGITS_TOLERANCE
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tools.peers.real_weights", description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", metavar="HUB_ID", default=MODELS)
-    parser.add_argument("--reasoning", action="store_true", help="also show a reply's reasoning and its answer")
+    parser.add_argument("--reasoning", action="store_true", help="also show a reply, which must reason and then answer")
     arguments = parser.parse_args()
     results = [compare(hub_id, arguments.reasoning) for hub_id in arguments.models]
     raise SystemExit(not all(results))
