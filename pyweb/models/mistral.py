@@ -22,5 +22,4 @@ def network(config: Config, weights: Blueprint, temperature: tuple[float, int] |
         heads = Heads(queries, kv, width, scale=width**-0.5, rotated=width, window=window, temperature=temperature)
         return Block(layer, config, Attention(layer / "self_attn", config, heads), GatedMlp(layer / "mlp", config))
 
-    windows = layer_windows(config, enabled=not config.is_null("sliding_window"))
-    return Decoder(weights, config, [*map(block, layer_weights(weights, config), windows)])
+    return Decoder(weights, config, [*map(block, layer_weights(weights, config), layer_windows(config))])

@@ -21,7 +21,7 @@ class SparseMlp:
         shared: GatedMlp | None = None,
     ) -> None:
         """`shared` is an expert that takes every row, weighted by a gate of its own."""
-        # Transformers takes either name for the count, in every family.
+        # Qwen's published configs say `num_experts`. Granite's, and Qwen3's once saved again, use the other name.
         count = config.size("num_local_experts" if config.has("num_local_experts") else "num_experts", most=MAX_EXPERTS)
         chosen, hidden = config.size("num_experts_per_tok", most=count), config.hidden
         self.shared = shared

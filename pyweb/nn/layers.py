@@ -31,7 +31,8 @@ def layer_windows(
     config: Config, enabled: bool = True, slides: Callable[[int], bool] = lambda layer: True
 ) -> list[int | None]:
     """Each layer's sliding window. `slides` says which layers have one, if the config does not list their types."""
-    window = config.size("sliding_window") if enabled and config.has("sliding_window") else None
+    has_window = enabled and config.has("sliding_window") and not config.is_null("sliding_window")
+    window = config.size("sliding_window") if has_window else None
     if window and window >= longest_context(config):  # Phi-3.5's way to say that it has none
         window = None
     default = ["sliding_attention" if window and slides(i) else "full_attention" for i in range(config.layers)]
@@ -41,7 +42,7 @@ def layer_windows(
 
 def qwen_windows(config: Config) -> list[int | None]:
     """Each layer's sliding window, as Qwen's configs give them."""
-    enabled = config.flag("use_sliding_window")
+    enabled, config = config.flag("use_sliding_window"), config.over(Config({"sliding_window": 4096}))
     return layer_windows(config, enabled, lambda layer: layer >= config.get("max_window_layers", int, 28))
 
 

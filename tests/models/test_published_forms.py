@@ -157,6 +157,15 @@ def test_mistrals_window_is_off_when_null_and_the_default_when_missing(given, wi
     assert [cache.heads.window for cache in blueprint.caches] == windows
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize(("given", "window"), [({}, 4096), ({"sliding_window": None}, None)])
+def test_so_is_qwens_window_once_it_is_switched_on(family, given, window):
+    config = json.loads((TINY / family / "config.json").read_text())
+    del config["sliding_window"]
+    config |= {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None, "max_position_embeddings": 8192}
+    assert {cache.heads.window for cache in models.build(config | given)[1].caches} == {window}
+
+
 @pytest.mark.parametrize("family", ["llama3", "qwen2"])
 @pytest.mark.parametrize("key", ["type", "rope_type"])
 @pytest.mark.parametrize("base_in", ["rope_theta", "rope_parameters"])
