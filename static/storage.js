@@ -1,12 +1,18 @@
 // Lets a page check for WebGPU, and manage what it stores: packs, the site itself, and the visitor's data.
 // Errors are one line, fit to be shown.
 
-import { ASK_ABOVE_BYTES } from "./amounts.js";
+import { ASK_ABOVE_BYTES, bytes } from "./amounts.js";
 import { CACHE_PREFIX, fileUrl, root, stored, storedManifest } from "./pack-files.js";
 import { folderUrl, openPack } from "./packs.js";
 import { onWarning, warn } from "./warnings.js";
 
 export { onWarning };
+
+const NOTES = "pyweb-notes";
+/** A GPU often shares its memory with the system and the tab, so a model may take about this much of it. */
+const MEMORY_SHARE = 0.5;
+/** For a phone or a tablet whose browser does not tell its memory. */
+const ASSUMED_MOBILE_GB = 3;
 
 let persistence;
 
@@ -32,6 +38,22 @@ export async function packStatus(url) {
 }
 
 /**
+ * @param {number} size a model's bytes, in memory and in storage
+ * @param {number} [missing] those that are not stored yet
+ * @returns {Promise<string>} why the model is unlikely to fit this device, or "" if it should
+ */
+export async function fitProblem(size, missing = size) {
+  const memory = navigator.deviceMemory ?? (matchMedia("(pointer: coarse)").matches ? ASSUMED_MOBILE_GB : Infinity);
+  if (size > memory * 2 ** 30 * MEMORY_SHARE) {
+    return `It needs ${bytes(size)} of memory, which this device is unlikely to have to spare, so it may not start.`;
+  }
+  // Where the browser gives no estimate, `room` is NaN, and there is no warning.
+  const { quota, usage } = await (async () => navigator.storage.estimate())().catch(() => ({}));
+  const room = Math.max(quota - usage, 0);
+  return missing > room ? `This browser has room for only ${bytes(room)} of it, so each visit would download it.` : "";
+}
+
+/**
  * @param {import("./python.js").Site} site a script's, which may load any of its models
  * @returns {Promise<number>} the bytes that are not stored yet, or 0 if the visitor need not be asked about so few
  */
@@ -44,6 +66,10 @@ export async function bytesToAskFor({ packs, remote = [] }) {
   const missing = sum(await Promise.all([...packs.map(missingFrom), ...remote.map(unconverted)]));
   return missing > ASK_ABOVE_BYTES ? missing : 0;
 }
+
+/** @type {(site: import("./python.js").Site, missing: number) => Promise<string>} for a script's largest model */
+export const scriptFitProblem = ({ packs, remote = [] }, missing) =>
+  fitProblem(Math.max(...[...packs, ...remote].map(({ size, kept = size }) => kept)), missing);
 
 /**
  * Stores the files that `pyweb.load` will read. Call it on the page's thread: a worker's downloads stall while Python
@@ -115,6 +141,25 @@ export async function workOffline() {
  */
 export async function askToPersist() {
   return (persistence ??= navigator.storage.persist().catch(() => false));
+}
+
+// The cache wants an http(s) URL for a key, and never fetches it.
+const noteUrl = (key) => `https://pyweb.invalid/${encodeURIComponent(key)}`;
+
+/** Keeps a small result that pyweb could work out again, such as its timing of the GPU, if the browser lets it. */
+export async function remember(key, text) {
+  try {
+    await (await caches.open(NOTES)).put(noteUrl(key), new Response(text));
+  } catch {}
+}
+
+/** @returns {Promise<string>} what `remember` kept, or "" */
+export async function recall(key) {
+  try {
+    return await (await caches.match(noteUrl(key), { cacheName: NOTES })).text();
+  } catch {
+    return "";
+  }
 }
 
 export async function storedUrls() {

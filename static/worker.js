@@ -11,8 +11,8 @@ function withFilesAsText(_, value) {
   return { name: value.name, data: new FileReaderSync().readAsDataURL(value.slice()).split(",")[1] ?? "" };
 }
 
-/** @param {{site: import("./python.js").Site, url?: string, files?: File[], inspects?: boolean}} command */
-async function start({ site, url, files, revision, quant, token, inspects }) {
+/** @param {{site: import("./python.js").Site, url?: string, files?: File[], asks?: "inspect" | "check"}} command */
+async function start({ site, url, files, revision, quant, token, asks = "load" }) {
   onWarning((text) => postMessage({ type: "warning", text }));
   // A global, so that the browser's console can reach Python.
   self.pyodide = await startPython(site, progress);
@@ -21,7 +21,7 @@ async function start({ site, url, files, revision, quant, token, inspects }) {
   self.onmessage = ({ data }) => page.obey(JSON.stringify(data, withFilesAsText));
   const { context, attention, kv_cache, exact } = site;
   const options = { revision, quant, context, attention, kv_cache, exact };
-  await page.obey(JSON.stringify({ type: inspects ? "inspect" : "load", url, token, ...options }), files);
+  await page.obey(JSON.stringify({ type: asks, url, token, ...options }), files);
 }
 
 self.onmessage = ({ data }) =>

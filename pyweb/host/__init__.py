@@ -64,7 +64,7 @@ async def remember(key: str, text: str) -> None:
     if IN_BROWSER:
         from pyweb.host.browser.scripts import import_script
 
-        await (await import_script("notes.js")).remember(key, text)
+        await (await import_script("storage.js")).remember(key, text)
     else:
         from pyweb.host.native.files import write_note
 
@@ -76,7 +76,7 @@ async def recall(key: str) -> str:
     if IN_BROWSER:
         from pyweb.host.browser.scripts import import_script
 
-        return str(await (await import_script("notes.js")).recall(key))
+        return str(await (await import_script("storage.js")).recall(key))
     from pyweb.host.native.files import read_note
 
     return read_note(key)

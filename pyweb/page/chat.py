@@ -7,12 +7,14 @@ import json
 import os
 import traceback
 from collections.abc import Callable, Coroutine
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 import pyweb
-from pyweb import loader
+from pyweb import host, loader
 from pyweb.benchmark import Trial, holds
+from pyweb.engine import device_check
 from pyweb.engine.settings import Settings
 from pyweb.page.console import run_script, script_traceback
 from pyweb.tab.address import CONVERTED
@@ -108,6 +110,9 @@ class Page:
                 case {"type": "transcribe", "audio": data_url}:
                     transcript = await self._model.transcribe(base64.b64decode(data_url.rpartition(",")[2]))
                     self._send("heard", text=transcript.text)
+                case {"type": "check"}:
+                    with closing(await host.open_device("gpu")) as gpu:
+                        self._send("checked", report={"pyweb": pyweb.__version__} | await device_check.report(gpu))
                 case {"type": "stop"}:
                     self._stop()
                 case _:

@@ -40,7 +40,8 @@ class PlannedPack(Pack):
         model, quant = self._model, self.quant if self.quant in QUANTS else "auto"
         origin = model and {"source": model.name, "revision": model.revision, "quant": quant}
         kind = {"embeds": self.pooling is not None, "transcribes": self.transcribes}
-        return {"name": self.name, "url": self.folder.location, "size": self.size, "origin": origin, **kind}
+        sizes = {"size": self.size, "kept": self.manifest.size}
+        return {"name": self.name, "url": self.folder.location, **sizes, "origin": origin, **kind}
 
 
 def checked_conversion(repository: Repository, gguf: str | None, name: str, quant: str) -> Conversion | GgufConversion:

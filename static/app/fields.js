@@ -1,7 +1,7 @@
 // A form's field for each kind of parameter that pyweb/page/signature.py describes.
 
 import { bytes, checkUpload, MAX_UPLOAD_BYTES } from "../amounts.js";
-import { make } from "../dom.js";
+import { fitToText, isPlainEnter, make } from "../dom.js";
 import { labelFor } from "./labels.js";
 import { rawJson } from "./wire.js";
 
@@ -56,10 +56,11 @@ function controlFor({ kind, choices, nullable, required, default: initial, text 
     return [picker, () => (picker.multiple ? [...picker.files] : picker.files[0])];
   }
   const area = make("textarea", { rows: 2, dir: "auto", value: text });
+  if (!CSS.supports("field-sizing", "content")) area.oninput = () => fitToText(area);
   if (kind === "lines") return [area, () => area.value.split("\n").filter((line) => line.trim())];
   if (kind === "json") return [area, () => checkedJson(area.value, label)];
   area.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    if (!isPlainEnter(event)) return;
     event.preventDefault();
     area.form.requestSubmit();
   };

@@ -3,7 +3,7 @@
 import { bytes } from "../amounts.js";
 import { make } from "../dom.js";
 import { readSite } from "../python.js";
-import { bytesToAskFor, supportProblem } from "../storage.js";
+import { bytesToAskFor, scriptFitProblem, supportProblem } from "../storage.js";
 import { listen, start } from "./client.js";
 import { functionForm } from "./form.js";
 import { titleAndAbout } from "./labels.js";
@@ -41,8 +41,13 @@ function pressed(label) {
 async function open() {
   const problem = await supportProblem();
   if (problem) throw new Error(problem);
-  const missing = await bytesToAskFor(await readSite());
-  if (missing) await pressed(`Start, and download up to ${bytes(missing)}`);
+  const site = await readSite();
+  const missing = await bytesToAskFor(site);
+  if (missing) {
+    const warning = await scriptFitProblem(site, missing);
+    if (warning) showWarning(warning);
+    await pressed(`Start, and download up to ${bytes(missing)}`);
+  }
   const script = await start();
   const { title, about } = titleAndAbout(script);
   document.title = $("title").textContent = title;

@@ -1,6 +1,7 @@
 // The dialog that adds a model from the Hub or from a GGUF file. It reads the model's headers, and then asks.
 
 import { bytes } from "../amounts.js";
+import { fitProblem } from "../storage.js";
 import { Backend } from "./backend.js";
 import { byId } from "./dom.js";
 import { addModel, picker } from "./models.js";
@@ -40,9 +41,11 @@ async function inspect(origin) {
   const own = (inspector = new Backend(warn));
   try {
     const { source: url, ...rest } = origin;
-    const { choice } = await own.request({ type: "start", inspects: true, site, url, ...rest }, () => {});
+    const { choice } = await own.request({ type: "start", asks: "inspect", site, url, ...rest }, () => {});
     const isHere = Boolean(origin.files || choice.isStored);
-    finding.textContent = `${choice.name} is ${bytes(choice.size)}. It runs on this device, and is kept here.`;
+    const warning = !choice.isStored && (await fitProblem(choice.kept ?? choice.size));
+    const outlook = warning || "It runs on this device, and is kept here.";
+    finding.textContent = `${choice.name} is ${bytes(choice.size)}. ${outlook}`;
     confirm.textContent = isHere ? "Open it" : `Download ${bytes(choice.size)}`;
     confirm.onclick = () => {
       addModel({ ...choice, origin: { ...origin, ...choice.origin } });

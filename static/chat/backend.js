@@ -3,7 +3,7 @@
 import { prefetchPack } from "../storage.js";
 
 /** The events that end a request. pyweb/page/chat.py sends them. */
-const ENDINGS = ["ready", "inspected", "reply", "ran", "measured", "heard"];
+const ENDINGS = ["ready", "inspected", "checked", "reply", "ran", "measured", "heard"];
 
 export class Backend {
   #worker = new Worker(new URL("../worker.js", import.meta.url), { type: "module" });
@@ -31,7 +31,7 @@ export class Backend {
    * @param {(event: any) => void} onEvent
    */
   request(command, onEvent) {
-    if (command.type === "start" && !command.isConverted && !command.inspects) {
+    if (command.type === "start" && !command.isConverted && !command.asks) {
       const report = (done, total) => onEvent({ type: "progress", stage: "download", done, total });
       // A failure is only logged here, since Python meets it again when it reads the file, and reports it.
       prefetchPack(command.url, report, this.#downloads.signal).catch(console.warn);

@@ -1,8 +1,9 @@
 // The box in which a question is written, with Send and Stop.
 
 import { number } from "../amounts.js";
+import { fitToText, isComposing } from "../dom.js";
 import { attached, reading, showAttached } from "./attachments.js";
-import { byId, fitToText, isComposing, isSendKey, isTouchScreen, swapButtons } from "./dom.js";
+import { byId, isSendKey, isTouchScreen, swapButtons } from "./dom.js";
 import { reportAction } from "./notices.js";
 import * as session from "./session.js";
 

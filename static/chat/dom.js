@@ -1,6 +1,6 @@
 // Small helpers for building the page. None of them parses HTML, so a string always stays text.
 
-import { make } from "../dom.js";
+import { isPlainEnter, make } from "../dom.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 const COPIED_MS = 1500;
@@ -98,24 +98,8 @@ export function throttled(action, milliseconds) {
 /** Whether this is a phone or a tablet, whose keyboard is on the screen. */
 export const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
 
-/** @type {(event: KeyboardEvent) => boolean} Safari ends a composition before its last key, which has this code. */
-export const isComposing = (event) => event.isComposing || event.keyCode === 229;
-
-/** @param {KeyboardEvent} event */
-export const isPlainEnter = (event) => event.key === "Enter" && !event.shiftKey && !isComposing(event);
-
 /** @type {(event: KeyboardEvent) => boolean} A phone has no Shift+Enter, so its Enter starts a new line. */
 export const isSendKey = (event) => isPlainEnter(event) && (event.ctrlKey || event.metaKey || !isTouchScreen());
-
-/** Makes a textarea as tall as its text, which CSS's `field-sizing` does not do in every browser. */
-export function fitToText(box) {
-  // The parent keeps its height while the box is measured, or what is around it would scroll.
-  const { style } = box.parentElement;
-  style.minHeight = `${box.parentElement.offsetHeight}px`;
-  box.style.height = "";
-  if (box.value && box.scrollHeight) box.style.height = `${box.scrollHeight + 2 * box.clientTop}px`;
-  style.minHeight = "";
-}
 
 /** Puts `elements` in `parent`, and leaves alone those already in place, so that they keep focus and selection. */
 export function arrange(parent, elements) {

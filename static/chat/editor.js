@@ -1,8 +1,8 @@
 // The Python tab: a script, run against the loaded model. Edits to each example are remembered.
 
-import { make } from "../dom.js";
+import { isPlainEnter, make } from "../dom.js";
 import { download } from "../download.js";
-import { byId, followingEnd, isPlainEnter, swapButtons, throttled } from "./dom.js";
+import { byId, followingEnd, swapButtons, throttled } from "./dom.js";
 import { reportAction, setStatus } from "./notices.js";
 import { recall, remember } from "./preferences.js";
 import * as session from "./session.js";

@@ -1,6 +1,7 @@
 // Starts the page. Each module takes charge of its own part of index.html.
 
 import "./benchmark.js";
+import "./device-check.js";
 import "./editor.js";
 import "./focus.js";
 import "./stored.js";

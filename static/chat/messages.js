@@ -1,11 +1,11 @@
 // The elements that show a question and an answer.
 
-import { make } from "../dom.js";
+import { fitToText, isComposing, make } from "../dom.js";
 import { markdownBlocks } from "../markdown.js";
 import { answersOf } from "./alternatives.js";
 import * as archive from "./archive.js";
 import { downloadChips } from "./attachments.js";
-import { copyButton, fitToText, iconButton, isComposing, isSendKey } from "./dom.js";
+import { copyButton, iconButton, isSendKey } from "./dom.js";
 import { reportAction } from "./notices.js";
 import { features } from "./session.js";
 import { counted, speed } from "./units.js";

@@ -3,7 +3,7 @@
 import { ASK_ABOVE_BYTES, bytes } from "../amounts.js";
 import { make } from "../dom.js";
 import { root } from "../pack-files.js";
-import { listStored, packStatus } from "../storage.js";
+import { fitProblem, listStored, packStatus } from "../storage.js";
 import { byId } from "./dom.js";
 import { recall, remember } from "./preferences.js";
 
@@ -12,6 +12,7 @@ import { recall, remember } from "./preferences.js";
  * @property {string} name
  * @property {string} url its pack, or where the browser stores it once it is converted
  * @property {number} size the bytes to fetch
+ * @property {number} [kept] the bytes of the pack that the tab makes of those
  * @property {boolean} [isConverted] whether the tab makes its pack
  * @property {{source?: string, revision?: string, quant?: string, files?: File[], token?: string}} [origin] of what
  */
@@ -21,11 +22,12 @@ export const picker = byId("model");
 const choices = new Map();
 
 const withoutOwner = (name) => name.replace(/^[\w.-]+\//, "");
+const labelOf = ({ name, size }) => `${withoutOwner(name)} (${bytes(size)})`;
 const canChat = ({ embeds, transcribes }) => !embeds && !transcribes;
 
 function offer(choice) {
   if (!choices.has(choice.url)) {
-    picker.append(make("option", { value: choice.url }, `${withoutOwner(choice.name)} (${bytes(choice.size)})`));
+    picker.append(make("option", { value: choice.url }, labelOf(choice)));
   }
   choices.set(choice.url, { ...choices.get(choice.url), ...choice });
 }
@@ -60,8 +62,18 @@ export async function planModel(site) {
   // The site's context and attention were checked only against its own models.
   const options = choice.isAdded ? { context: null, attention: "dense" } : {};
   const { command, ...plan } = await (choice.isConverted ? planConversion(choice) : planPack(choice));
+  if (plan.consent?.warning) plan.consent.smaller = await largestThatFits(choice);
   Object.assign(command, { isConverted: choice.isConverted, site: { ...site, ...options } });
   return { ...plan, name: withoutOwner(choice.name), command };
+}
+
+/** @returns {Promise<{label: string, url: string} | undefined>} */
+async function largestThatFits(refused) {
+  const keptOf = ({ size, kept = size }) => kept;
+  const smaller = [...choices.values()].filter((each) => !each.isAdded && keptOf(each) < keptOf(refused));
+  for (const each of smaller.sort((one, other) => keptOf(other) - keptOf(one))) {
+    if (!(await fitProblem(keptOf(each)))) return { label: labelOf(each), url: each.url };
+  }
 }
 
 async function planPack({ name, url: relative }) {
@@ -70,16 +82,19 @@ async function planPack({ name, url: relative }) {
   const missing = stored.size - stored.cached;
   const already = stored.cached ? `, of which ${bytes(stored.cached)} is already here` : "";
   const text = `${name} is ${bytes(stored.size)}${already}. It runs on this device, and is kept`;
-  return { command: { url }, stored, consent: missing > ASK_ABOVE_BYTES && { text, amount: bytes(missing) } };
+  const warning = missing > 0 && (await fitProblem(stored.size, missing));
+  const consent = (missing > ASK_ABOVE_BYTES || warning) && { text, amount: bytes(missing), warning };
+  return { command: { url }, stored, consent };
 }
 
 /** However small a model is, nothing is fetched from another site without a click. */
-async function planConversion({ name, url, size, origin }) {
+async function planConversion({ name, url, size, kept = size, origin }) {
   const found = (await listStored()).find((each) => each.url === url);
   if (found?.conversion?.isWhole) return { command: { url }, stored: { size: found.bytes, cached: found.bytes } };
   if (!origin) throw new Error(`${name} is no longer stored in this browser; add it again.`);
   const { source, ...rest } = origin;
   const text = `${name} is ${bytes(size)}, and comes from another site. It runs on this device, and is kept`;
-  const consent = !origin.files && { text, amount: found ? `up to ${bytes(size)}` : bytes(size) };
+  const warning = await fitProblem(kept, kept - (found?.bytes ?? 0));
+  const consent = !origin.files && { text, amount: found ? `up to ${bytes(size)}` : bytes(size), warning };
   return { command: { url: source, ...rest }, converts: true, consent };
 }

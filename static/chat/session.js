@@ -3,7 +3,7 @@
 import { bytes, number } from "../amounts.js";
 import { loadMarkdown } from "../markdown.js";
 import { readSite } from "../python.js";
-import { bytesToAskFor, onWarning, supportProblem, workOffline } from "../storage.js";
+import { bytesToAskFor, onWarning, scriptFitProblem, supportProblem, workOffline } from "../storage.js";
 import { Backend } from "./backend.js";
 import { byId } from "./dom.js";
 import { offerModels, picker, planModel } from "./models.js";
@@ -87,10 +87,17 @@ async function planScript() {
   features.script = true;
   const [{ ScriptBackend }, missing] = await Promise.all([import("./script.js"), bytesToAskFor(site)]);
   const text = "This app downloads each of its models when it first needs it. They run on this device, and are kept";
-  return { Kind: ScriptBackend, name: "the app", consent: missing && { text, amount: `up to ${bytes(missing)}` } };
+  const consent = missing && { text, amount: `up to ${bytes(missing)}`, warning: await scriptFitProblem(site, missing) };
+  return { Kind: ScriptBackend, name: "the app", consent };
 }
 
-function askToDownload({ text, amount }) {
+function askToDownload({ text, amount, warning, smaller }) {
+  Object.assign(byId("misfit"), { hidden: !warning, textContent: warning });
+  Object.assign(byId("use-smaller"), { hidden: !smaller, textContent: `Use ${smaller?.label} instead` });
+  byId("use-smaller").onclick = () => {
+    picker.value = smaller.url;
+    picker.onchange();
+  };
   byId("consent-text").textContent = `${text} in this browser for your next visit.`;
   byId("agree").textContent = `Download ${amount}`;
   enter("asking", `Waiting for your consent to download ${amount}`);

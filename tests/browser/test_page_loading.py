@@ -1,13 +1,18 @@
 """What the page asks and refuses before it starts Python."""
 
+import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
+from pyweb.loader import open_pack
+from pyweb.server.chromium import hosted
+from pyweb.server.http import create_app
 from pyweb.weights.manifest import VERSION
-from tests.browser.harness import PATIENCE_MS, ChatPage
+from tests.browser.harness import PATIENCE_MS, ChatPage, finish
 from tests.browser.scripted import ScriptedPage, pretend_packs_are_large
+from tests.support import TINY
 
 
 def test_a_large_download_waits_for_consent_and_shows_its_pace(page, url):
@@ -64,3 +69,33 @@ def test_a_newer_pack_is_an_error_that_says_to_upgrade(page, url):
     page.route("**/manifest.json", lambda route: route.fulfill(json={"format": "pyweb-pack", "version": VERSION + 1}))
     assert f"reads up to {VERSION}; upgrade" in ChatPage(page, url).wait_for_error()
     assert page.workers == []
+
+
+@pytest.mark.parametrize(
+    ("script", "warning"),
+    [
+        ("Object.defineProperty(navigator, 'deviceMemory', { value: 0.5 })", "needs 30[01] MB of memory"),
+        ("navigator.storage.estimate = async () => ({ quota: 250e6, usage: 50e6 })", "room for only 200 MB"),
+    ],
+)
+def test_a_model_that_is_unlikely_to_fit_waits_with_a_warning_and_a_smaller_one_is_offered(page, script, warning):
+    packs = [finish(open_pack(TINY / family, quant)) for family, quant in (("qwen3", "f16"), ("llama", "q8"))]
+    page.add_init_script(script)
+    pretend_packs_are_large(page, 300e6, times=1)
+    with hosted(create_app(packs)) as url:
+        chat = ScriptedPage(page, url)
+        expect(page.get_by_role("region", name="Download this model?")).to_contain_text(re.compile(warning))
+        assert chat.commands("start") == []
+        page.get_by_role("button", name=re.compile(r"Use llama \(.*\) instead")).click()
+        chat.ready()
+        assert "/llama" in chat.commands("start")[0]["url"]
+
+
+def test_check_this_device_gives_a_report_though_no_model_has_loaded(page, url):
+    pretend_packs_are_large(page, 600e6)
+    ChatPage(page, url).button("Check this device").click()
+    report = page.get_by_label("Report", exact=True)
+    expect(report).to_be_visible(timeout=PATIENCE_MS)
+    found = json.loads(report.text_content())
+    assert found["checks"]["products of q8"].startswith("right") and "Chrome" in found["browser"]
+    expect(page.get_by_text("This GPU's results are right.")).to_be_visible()

@@ -184,6 +184,28 @@ def test_a_form_gives_each_parameter_its_type_and_shows_text_as_text(own):
     expect(form.get_by_role("alert")).to_contain_text("Extra is not JSON")
 
 
+def test_in_safari_a_field_grows_and_the_enter_that_confirms_japanese_does_not_send(own):
+    found = own.evaluate("""async () => {
+      const { field } = await import("./app/fields.js");
+      const { supports } = CSS;
+      CSS.supports = () => false;
+      const form = document.body.appendChild(document.createElement("form"));
+      form.append(field({ name: "text", kind: "text" }).row);
+      CSS.supports = supports;
+      const box = form.querySelector("textarea");
+      box.style.fieldSizing = "fixed";
+      let sent = 0;
+      form.requestSubmit = () => sent++;
+      for (const keyCode of [229, 13]) box.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", keyCode }));
+      box.value = "line\\n".repeat(8);
+      box.dispatchEvent(new Event("input"));
+      const hidden = box.scrollHeight - box.clientHeight;
+      form.remove();
+      return { sent, hidden };
+    }""")
+    assert found == {"sent": 1, "hidden": 0}
+
+
 def test_a_form_keeps_what_came_before_an_error_and_names_its_line(own):
     form = own.get_by_role("form", name="Spell")
     form.get_by_label("Word").fill("oops")
