@@ -23,6 +23,7 @@ from pyweb.weights.parsing import damaged, is_positive
 from pyweb.weights.plan import FileTensor, Plan
 from pyweb.weights.repository import Repository, gguf_listing, gguf_parts
 
+_ENCODED_AT_ONCE = 100
 _LABELS = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 7: "q8", 8: "q5_0", 9: "q5_1", 10: "q2_k", 11: "q3_k_s"}
 _LABELS |= {12: "q3_k_m", 13: "q3_k_l", 14: "q4_k_s", 15: "q4_k_m", 16: "q5_k_s", 17: "q5_k_m", 18: "q6_k"}
 _LABELS |= {21: "q2_k_s", 25: "iq4_nl", 30: "iq4_xs", 32: "bf16"}
@@ -138,4 +139,10 @@ def _read_header(repository: Repository, file: str) -> Header:
 
 
 def _json(value: object) -> bytes:
+    """Encodes a long list in pieces. As one string, with an emoji in it, a tokenizer would take 4 bytes a character."""
+    if isinstance(value, dict) and len(value) <= _ENCODED_AT_ONCE:
+        return b"{%b}" % b",".join(b"%b:%b" % (_json(key), _json(item)) for key, item in value.items())
+    if isinstance(value, list) and len(value) > _ENCODED_AT_ONCE:
+        starts = range(0, len(value), _ENCODED_AT_ONCE)
+        return b"[%b]" % b",".join(_json(value[start : start + _ENCODED_AT_ONCE])[1:-1] for start in starts)
     return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()

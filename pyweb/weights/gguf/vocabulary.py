@@ -197,12 +197,18 @@ class GgufVocabulary:
         pair = around("A") + around("B")
         return {"type": "TemplateProcessing", "single": around("A"), "pair": pair, "special_tokens": tokens}
 
-    def _listed_merges(self) -> list[list[str]]:
-        merges = [merge.split(" ") for merge in self._settings.texts("merges")]
-        for merge in merges:
-            if len(merge) != 2 or not (merge[0] in self._ids and merge[1] in self._ids and "".join(merge) in self._ids):
-                raise damaged(self._metadata.where, f"its merge {' '.join(merge)!r:.60} is not made of its tokens")
-        return merges
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        def pair(merge: str) -> tuple[str, str]:
+            left, _, right = merge.partition(" ")
+            if merge.count(" ") != 1 or not (left in self._ids and right in self._ids and left + right in self._ids):
+                raise damaged(self._metadata.where, f"its merge {merge!r:.60} is not made of its tokens")
+            return self._pair(left, right)
+
+        return [*map(pair, self._settings.texts("merges"))]
+
+    def _pair(self, left: str, right: str) -> tuple[str, str]:
+        """A merge that shares the vocabulary's strings. A million copies would not fit a tab's heap."""
+        return self._tokens[self._ids[left]], self._tokens[self._ids[right]]
 
     def _byte_level(self, pre: PreTokenizer) -> Json:
         merges = self._listed_merges()
@@ -246,11 +252,15 @@ class GgufVocabulary:
         if any(len(token) > _LONGEST_PIECE for token in ids):
             raise damaged(self._metadata.where, f"one of its tokens has over {_LONGEST_PIECE} characters")
         splits = (
-            (-score, -cut, token[:cut], token[cut:])
-            for token, score in zip(self._tokens, scores, strict=False)
+            self._pair(token[:cut], token[cut:])
+            for token in self._tokens
             for cut in range(1, len(token))
             if token[:cut] in ids and token[cut:] in ids
         )
         if len(found := list(islice(splits, MAX_ITEMS + 1))) > MAX_ITEMS:
             raise damaged(self._metadata.where, f"its tokens can be joined in over {MAX_ITEMS:,} ways")
-        return [(left, right) for _, _, left, right in sorted(found)]
+        # Three stable sorts take far less memory than one by a tuple.
+        found.sort()
+        found.sort(key=lambda pair: len(pair[0]), reverse=True)
+        found.sort(key=lambda pair: scores[ids[pair[0] + pair[1]]], reverse=True)
+        return found
