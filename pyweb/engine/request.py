@@ -195,7 +195,7 @@ class RequestBuilder:
                 f"continue_message goes on from the assistant's message, but the last one is the {message['role']}'s; "
                 "end the messages with the start of the answer"
             )
-        if message.get("tool_calls") or (tools and self._calling.format.tags[0] in content):
+        if message.get("tool_calls") or (tools and any(tag in content for tag in self._calling.format.opening_tags)):
             raise BadArgument("continue_message cannot go on from a tool call; use tool_choice to ask for a call")
         return content
 

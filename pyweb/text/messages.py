@@ -44,13 +44,13 @@ def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
     yield messages
     *earlier, last = messages
     said = [*(each for each in earlier if each["role"] == "tool" or each["content"] or "tool_calls" in each), last]
-    yield _join_neighbours(said)
+    yield join_neighbours(said)
     system_first = sorted(said, key=lambda each: each["role"] != "system")
-    yield _join_neighbours(system_first)
-    yield _join_neighbours([{**each, "role": "user"} if each["role"] == "system" else each for each in system_first])
+    yield join_neighbours(system_first)
+    yield join_neighbours([{**each, "role": "user"} if each["role"] == "system" else each for each in system_first])
 
 
-def _join_neighbours(messages: Sequence[Message]) -> list[Message]:
+def join_neighbours(messages: Sequence[Message]) -> list[Message]:
     joined: list[Message] = []
     for role, run in groupby(messages, key=lambda each: each["role"]):
         neighbours = list(run)

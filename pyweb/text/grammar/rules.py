@@ -247,15 +247,14 @@ def free_text(scanner: Scanner, least: int = 0, most: int | None = None, state: 
     return EMPTY if state == ENDED else FreeText(scanner, state, max(least, 0), most)
 
 
-def text_until(terminator: str, least: int = 0, most: int | None = None) -> Rule:
-    """Any text of `least` to `most` characters, and then the first occurrence of `terminator`."""
-    assert terminator, "an empty terminator"
-    return free_text(terminator_scanner(terminator.encode(), ENDED), least, most)
+def text_until(terminator: str | tuple[str, ...], least: int = 0, most: int | None = None) -> Rule:
+    """Any text of `least` to `most` characters, and then the first occurrence of `terminator`, or of one of several."""
+    return free_text(terminator_scanner(terminator, ENDED), least, most)
 
 
-def text_without(forbidden: str) -> Rule:
+def text_without(forbidden: str | tuple[str, ...]) -> Rule:
     """Any text that does not contain `forbidden`. It must come last, since masks never look for where it ends."""
-    return free_text(terminator_scanner(forbidden.encode(), DEAD))
+    return free_text(terminator_scanner(forbidden, DEAD))
 
 
 SPACE = repeat(byte_class(b" \t\n"), most=16)

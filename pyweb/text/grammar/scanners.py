@@ -148,20 +148,23 @@ def json_string() -> Scanner:
 
 
 @lru_cache(128)
-def terminator_scanner(terminator: bytes, once_found: int) -> Scanner:
-    """Reads UTF-8 up to `terminator`, and then enters the state `once_found`.
+def terminator_scanner(terminator: str | tuple[str, ...], once_found: int) -> Scanner:
+    """Reads UTF-8 up to `terminator`, or one of several that do not contain each other, and enters `once_found`.
 
     Bytes that may be the start of the terminator count as text only once they turn out not to be.
     """
+    terminators = [each.encode() for each in ([terminator] if isinstance(terminator, str) else terminator)]
+    assert all(terminators), "an empty terminator"
+    beginnings = {each[:end] for each in terminators for end in range(len(each))}
 
     def move(position: _Progress, byte: int) -> tuple[_Progress | int, int]:
         rest, held = _advance(position[0], byte), position[1] + bytes([byte])
         if not rest:
             return DEAD, 0
-        if held == terminator:
+        if held in terminators:
             return once_found, 0
         added = 0
-        while not terminator.startswith(held):
+        while held not in beginnings:
             added, held = added + (held[0] not in _CONTINUATION), held[1:]
         return (_CHARACTER if () in rest else rest, held), added
 

@@ -24,8 +24,9 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"
 _TOOL_CALLS, _ARGS = "[TOOL_CALLS]", "[ARGS]"
 
+JSON_STRING = r'"(?:[^"\\]++|\\.)*+"?'
 # Finds braces and closing tags. JSON strings match too, closed or not, so that their contents are skipped.
-_MARKS = re.compile(rf'"(?:[^"\\]++|\\.)*+"?|[{{}}]|{_CLOSE}', re.DOTALL)
+_MARKS = re.compile(rf"{JSON_STRING}|[{{}}]|{_CLOSE}", re.DOTALL)
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -47,11 +48,16 @@ class CallFormat(ABC):
     """One family's syntax for calls. `constrained` means that `rule` enforced the text, so it is parsed strictly."""
 
     tags: tuple[str, ...]  # markers that a vocabulary may have as special tokens; the first opens a call
+    other_spellings: tuple[str, ...] = ()  # what a model may write in place of that first tag
     bare_start: bytes = b""  # the first byte of a call without that tag, if a whole answer may be one
     parallel: bool = True  # whether the chat template takes a message with several calls
     separator: str = "\n"  # what comes between two calls
     last_character: str = ">"  # every call ends with this
     example: str  # the call `probe(key="value")` without white space, by which the format is detected
+
+    @property
+    def opening_tags(self) -> tuple[str, ...]:
+        return self.tags[0], *self.other_spellings
 
     @abstractmethod
     def openings(self, tools: Mapping[str, Tool]) -> list[str]:
@@ -68,6 +74,14 @@ class CallFormat(ABC):
     @abstractmethod
     def rule(self, tool: Tool) -> Rule:
         """The grammar of one call whose arguments fit the tool's schema."""
+
+    def entry(self, tool: Tool) -> Rule:
+        """The part of `rule` that each call repeats. That is all of it, unless the format lists calls under one tag."""
+        return self.rule(tool)
+
+    def enclose(self, entry: Rule, several: bool) -> Rule:
+        """Adds the rest of `rule` to an entry. If the format lists calls, the list may have `several` entries."""
+        return entry
 
 
 class Qwen(CallFormat):
@@ -88,7 +102,7 @@ class Qwen(CallFormat):
         return [call] if call else []
 
     def rule(self, tool: Tool) -> Rule:
-        return sequence(literal(f"{_OPEN}\n"), _call_rule(tool, "arguments"), literal(f"\n{_CLOSE}"))
+        return sequence(literal(f"{_OPEN}\n"), call_rule(tool, "arguments"), literal(f"\n{_CLOSE}"))
 
     @staticmethod
     def written(calls: list[Call]) -> str:
@@ -119,7 +133,7 @@ class Llama3(CallFormat):
         return [call] if call and text.startswith(_PYTHON_TAG) else []
 
     def rule(self, tool: Tool) -> Rule:
-        return sequence(optional(literal(_PYTHON_TAG)), _call_rule(tool, "parameters"))
+        return sequence(optional(literal(_PYTHON_TAG)), call_rule(tool, "parameters"))
 
 
 class Qwen35(CallFormat):
@@ -221,12 +235,18 @@ def read_json(text: str) -> Any:
 
 
 def _read_call(text: str, key: str) -> Call | None:
-    """Parses a call's JSON object. One with extra keys counts as malformed, since they would be lost."""
     try:
-        call = read_json(text)
-        if call.get("type") == "function":
-            del call["type"]
-        name, arguments = call.pop("name", None), call.pop(key, {})
+        return as_call(read_json(text), key)
+    except ValueError:
+        return None
+
+
+def as_call(call: dict[str, Any], key: str) -> Call | None:
+    """Takes a call out of its JSON object. One with extra keys counts as malformed, since they would be lost."""
+    if call.get("type") == "function":
+        del call["type"]
+    name, arguments = call.pop("name", None), call.pop(key, {})
+    try:
         if isinstance(arguments, str):  # as OpenAI's messages have them
             arguments = read_json(arguments)
     except ValueError:
@@ -234,10 +254,9 @@ def _read_call(text: str, key: str) -> Call | None:
     return (name, arguments) if isinstance(name, str) and isinstance(arguments, dict) and not call else None
 
 
-def _call_rule(tool: Tool, key: str) -> Rule:
-    return sequence(
-        literal(f'{{"name": "{tool.name}", "{key}": '), json_value(tool.parameters, tool.enforce), literal("}")
-    )
+def call_rule(tool: Tool, key: str, after_arguments: Rule = EMPTY) -> Rule:
+    arguments = json_value(tool.parameters, tool.enforce)
+    return sequence(literal(f'{{"name": "{tool.name}", "{key}": '), arguments, after_arguments, literal("}"))
 
 
 def python_words(rule: Rule) -> Rule:

@@ -30,13 +30,13 @@ def reply_rule(
     if calling:
         format, tool_set = calling
         if tool_set.required:
-            answer = _any_call(format, tool_set.required)
+            answer = _any_call(format, tool_set.required, several=False)
         elif answer is not None:
-            call = _any_call(format, tool_set.tools.values())
+            call = _any_call(format, tool_set.tools.values(), several=True)
             more = repeat(sequence(literal(format.separator), call) if format.separator else call)
             answer = choice(answer, sequence(call, more) if format.parallel else call)
         elif tool_set.strict or any(tool.strict for tool in tool_set.tools.values()):
-            answer = _text_and_calls(format, _any_call(format, tool_set.tools.values()))
+            answer = _text_and_calls(format, _any_call(format, tool_set.tools.values(), several=True))
     if answer is None:
         return None
     opening, closing = reasoning.marks
@@ -49,22 +49,22 @@ def reply_rule(
     return sequence(lead, answer)
 
 
-def _any_call(format: CallFormat, tools: Iterable[Tool]) -> Rule:
+def _any_call(format: CallFormat, tools: Iterable[Tool], several: bool) -> Rule:
     rules = []
     for tool in tools:
         try:
-            rules.append(format.rule(tool))
+            rules.append(format.entry(tool))
         except (BadArgument, Unsupported) as error:
             raise type(error)(f"in the tool {tool.name:.60}, {error}") from None
-    return choice(*rules)
+    return format.enclose(choice(*rules), several)
 
 
 def _text_and_calls(format: CallFormat, call: Rule) -> Rule:
     """Free text in which a tag that opens a call must be followed by a valid one (xgrammar's structural tag)."""
-    tag = format.tags[0]
-    text_then_call = sequence(text_until(tag), derivative(call, tag.encode()))
+    tags = format.opening_tags
+    text_then_call = sequence(text_until(tags), derivative(call, tags[0].encode()))
     if format.parallel:
-        return sequence(repeat(text_then_call), text_without(tag))
+        return sequence(repeat(text_then_call), text_without(tags))
     # Text may not begin with white space either, which could hide an untagged call. `SPACE` has already allowed some.
-    begins_freely = not_starting_with(choice(text_then_call, text_without(tag)), format.bare_start + b" \t\n\r")
+    begins_freely = not_starting_with(choice(text_then_call, text_without(tags)), format.bare_start + b" \t\n\r")
     return optional(choice(call, begins_freely))

@@ -71,15 +71,16 @@ class ToolCallParser:
 
     def _find_opening(self) -> tuple[int, bool]:
         """The index at which a call opens or may yet open, and whether its opening is complete."""
+        tags = self._format.opening_tags
         first = len(self._held) - len(self._held.lstrip())
         for start in range(first, len(self._held)):
             leads = start == first and not self._after_text
             if not (leads or self._among_text):
                 break
-            tag = self._format.tags[0]
             # White space may come between the parts of an opening, but not inside its tag.
-            tagged = tag.startswith(self._held[start : start + len(tag)])
-            if openings := [each for each in self._openings if (tagged if each.startswith(tag) else leads)]:
+            begun = tuple(tag for tag in tags if tag.startswith(self._held[start : start + len(tag)]))
+            openings = [each for each in self._openings if (each.startswith(begun) if each.startswith(tags) else leads)]
+            if openings:
                 written = without_space(self._held[start:])
                 if written.startswith(tuple(openings)):
                     return start, True

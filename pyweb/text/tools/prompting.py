@@ -1,8 +1,10 @@
 """Finds out what a chat template can do with tools, and writes the rest into the messages."""
 
+import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -10,7 +12,8 @@ from pyweb.errors import BadArgument
 from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.grammar.json_rules import to_json
-from pyweb.text.messages import Message
+from pyweb.text.messages import Message, join_neighbours
+from pyweb.text.tools.arrays import Granite3, Mistral7B, Phi4Mini
 from pyweb.text.tools.definitions import ToolSet
 from pyweb.text.tools.dialects import Gemma4, Lfm
 from pyweb.text.tools.formats import Call, CallFormat, Llama3, Mistral, Qwen, Qwen35, without_space
@@ -25,6 +28,7 @@ To call a tool, write its name and arguments as JSON between these tags, and not
 </tool_call>
 Once you have its result, or if no tool helps, answer in plain words."""
 _AFTER_RESULTS = "Use this result to answer me in plain words."  # Without this, SmolLM2 repeats its call for ever.
+_WITH_TOOLS = "You are a helpful assistant with some tools."  # the system message in Phi-4-mini's model card
 
 # The sample conversation that `detect_calling` renders.
 _PROBE_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -48,11 +52,21 @@ class Calling:
     """If the template leaves out an earlier message's calls, this writes them for its text."""
     described_in: str | None = None
     """If the template has no use for tools, the role of the message in which they are described."""
+    in_system_field: bool = False
+    """Whether the template reads the tools from the system message's `tools`, as JSON text."""
+    adapt: Callable[[Sequence[Message]], list[Message]] = list
+    """Rewrites a conversation that the template would refuse, or leave a part of out."""
 
     def prepare(self, messages: Sequence[Message], tools: ToolSet | None) -> tuple[list[Message], list[Any] | None]:
         """The messages and the definitions to give to the template."""
         definitions = [tool.definition for tool in tools.tools.values()] if tools else None
         messages = [_with_calls_as_text(message, self.write) if self.write else message for message in messages]
+        messages = self.adapt(messages)
+        if self.in_system_field and definitions:
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": _WITH_TOOLS})
+            messages[0] = {**messages[0], "tools": to_json([each["function"] for each in definitions])}
+            return messages, None
         if self.described_in is None:
             return messages, definitions
         messages = _with_results_as_text(messages)
@@ -83,12 +97,21 @@ def detect_calling(template: ChatTemplate) -> Calling:
         for format in Qwen(), Qwen35(), Llama3(), Mistral(), Gemma4(), Lfm():
             if generation_prompt + format.example in conversation:
                 return Calling(format)
+        if generation_prompt + Mistral7B.example in conversation:
+            keeps_system = _SYSTEM["content"] in render(_SYSTEM, _QUESTION, _ANSWER, _RESULT, tools=[_TOOL])
+            return Calling(Mistral7B(), adapt=partial(_for_mistral, keeps_system=keeps_system))
         # Some templates show the tools and their results but not the calls, so only their wording tells the format.
         if _RESULT["content"] in render(_QUESTION, _ANSWER, _RESULT, tools=[_TOOL]):
             if Qwen.example.partition('"probe"')[0] in prompt:  # SmolLM3's
                 return Calling(Qwen(), Qwen.written)
             if _LFMS_LIST.search(prompt):
                 return Calling(Lfm(), Lfm.written)
+            if Granite3.tags[0] in prompt:
+                return Calling(Granite3(), Granite3.written)
+        elif template.mentions(Granite3.tags[0]) and template.mentions("tool_response"):  # Granite 3.0's
+            return Calling(Granite3(), Granite3.written, adapt=_with_tool_response_role)
+    elif "<|tool|>probe" in render({**_SYSTEM, "tools": "probe"}, _QUESTION, tools=None):
+        return Calling(Phi4Mini(), Phi4Mini.written, in_system_field=True)
     takes_system = _SYSTEM["content"] in render(_SYSTEM, _QUESTION, tools=None)
     return Calling(Qwen(), Qwen.written, described_in="system" if takes_system else "user")
 
@@ -103,6 +126,49 @@ def _with_calls_as_text(message: Message, write: Callable[[list[Call]], str]) ->
         raise BadArgument(f"a call's arguments may hold only what JSON can ({error}); convert them first") from None
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return others | {"content": "\n".join(filter(None, [message["content"], written]))}
+
+
+def _with_tool_response_role(messages: Sequence[Message]) -> list[Message]:
+    return [{**each, "role": "tool_response"} if each["role"] == "tool" else each for each in messages]
+
+
+def _for_mistral(messages: Sequence[Message], keeps_system: bool) -> list[Message]:
+    """Mistral's templates want an answer between a result and the next question, so an empty one is put there.
+
+    Most write the system message into the last question, but only if nothing follows it. Here it always goes there.
+    """
+    last = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=None)
+    if not keeps_system and last is not None:
+        texts = [each["content"] for each in messages if each["role"] == "system"]
+        question = {**messages[last], "content": "\n\n".join([*texts, messages[last]["content"]])}
+        messages = [each for each in (*messages[:last], question, *messages[last + 1 :]) if each["role"] != "system"]
+    adapted: list[Message] = []
+    for message in _with_short_ids(join_neighbours(messages)):
+        if message["role"] == "user" and adapted and adapted[-1]["role"] == "tool":
+            adapted.append({"role": "assistant", "content": ""})
+        adapted.append(message)
+    return adapted
+
+
+def _with_short_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """Gives calls and results ids of nine letters and digits. A result with no id answers the first call still open."""
+
+    def short(given: object) -> str:
+        if isinstance(given, str) and re.fullmatch("[a-zA-Z0-9]{9}", given):
+            return given
+        return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+    unanswered: dict[str, None] = {}
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            calls = [{**call, "id": short(call.get("id") or (at, index))} for index, call in enumerate(calls)]
+            unanswered = dict.fromkeys(call["id"] for call in calls)
+            message = {**message, "tool_calls": calls}
+        elif message["role"] == "tool":
+            answered = short(message.get("tool_call_id") or next(iter(unanswered), at))
+            unanswered.pop(answered, None)
+            message = {**message, "tool_call_id": answered}
+        yield message
 
 
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:

@@ -17,13 +17,27 @@ _CALLS = {
     "{{ key }}='{{ value }}'{% endfor %})]<|tool_call_end|>",
     "unknown": "CALL {{ call.name }}",
 }
+_NAMES = "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+# These have the habits of the published ones: which roles and fields they leave out, and which ids they refuse.
+ARRAY_TEMPLATES = {
+    "granite3": _NAMES + "Use <|tool_call|>.{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}",
+    "granite3_0": _NAMES + "{% for m in messages if m.role in ['user', 'assistant', 'tool_response', 'calls'] %}"
+    "<{{ m.role }}>{{ '<|tool_call|>' if m.role == 'calls' }}{{ m.content }}{% endfor %}",
+    "mistral7b": _NAMES + "{% for m in messages if m.role != 'system' %}"
+    "{% if m.role == 'tool' %}<tool {{ m.tool_call_id }}>"
+    "{{ raise_exception('Bad id.') if m.tool_call_id | length != 9 }}{% else %}<{{ m.role }}>{% endif %}"
+    "{{ m.content }}{% if m.tool_calls %}[TOOL_CALLS] [{% for call in m.tool_calls %}"
+    '{{ (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}{{ "]" if loop.last else ", " }}'
+    "{% endfor %}{% endif %}{% endfor %}",
+    "phi4_mini": "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+    "{{ '<|tool|>' + m.tools if m.tools }}{% endfor %}",
+}
 
 
 def calling_model(family, format, folder, opening=""):
     """A tiny checkpoint whose template has that format, and ends a prompt with `opening`."""
-    template = (
-        "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
-        "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    template = ARRAY_TEMPLATES.get(format) or (
+        _NAMES + "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
         f"{{% for call in message.tool_calls | map(attribute='function') %}}{_CALLS[format]}{{% endfor %}}"
         "<|im_end|>\n{% endfor %}"
         f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"

@@ -97,7 +97,7 @@ def test_any_text_gives_the_same_parts_however_it_is_cut(format, pieces, constra
 @pytest.mark.parametrize("format", CALLS)
 def test_a_long_call_is_not_read_again_for_each_token(format):
     opening, closing = CALLS[format].split("}", 1)
-    counting = Mock(wraps=format, tags=format.tags, last_character=format.last_character)
+    counting = Mock(wraps=format, opening_tags=format.opening_tags, last_character=format.last_character)
     assert split(counting, TOOLS, [opening, *["word "] * 1000, closing]) == ("", [("f", {"a": "word " * 1000})])
     assert counting.length.call_count == 2
 

@@ -106,7 +106,7 @@ def test_text_and_then_several_calls(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["smollm2", "gemma3", "llama3", "qwen2", "mistral", "phi3", "phi4_mini", "olmo3_think", "glm4moe"]
+    "name", ["smollm2", "gemma3", "llama3", "qwen2", "mistral", "phi3", "phi4", "olmo3_think", "glm4moe"]
 )
 @pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
 def test_any_other_template_gets_the_tools_the_calls_and_the_results_as_text(name, system):
