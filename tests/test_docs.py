@@ -52,6 +52,8 @@ NOT_RUN = {
 # Other projects' commands, which are neither run nor checked.
 SKIPPED = {
     "python3 -m venv .venv": "tools/check makes its own environment in this way",
+    ". .venv/bin/activate": "the tests already run in an environment",
+    "pip install .": "tests/browser/test_installed.py installs the package",
     ".venv/bin/pip install -q .": "tests/browser/test_installed.py installs the package",
     "pip install .[audio]": "the tests' environment has it",
     "pip install .[precompile]": "would change the tests' environment",
