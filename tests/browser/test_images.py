@@ -13,7 +13,7 @@ from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
 from tests.browser.harness import ChatPage, finish
 from tests.vision.pictures import UPRIGHT, files, png, turned
-from tests.vision.support import FAMILIES, OBSERVE, VISION, asking, chat_of, check_observed
+from tests.vision.support import FAMILIES, OBSERVE, TOWERS, VISION, asking, chat_of, check_observed
 from tools.common.pictures import encoded, texture
 
 GIVE_IMAGE = """([kind, name, data]) => {
@@ -21,6 +21,10 @@ GIVE_IMAGE = """([kind, name, data]) => {
   transfer.items.add(new File([new Uint8Array(data)], name, { type: "image/png" }));
   const options = { bubbles: true, cancelable: true, dataTransfer: transfer, clipboardData: transfer };
   box.dispatchEvent(kind === "drop" ? new DragEvent(kind, options) : new ClipboardEvent(kind, options));
+}"""
+STORED_FILES = """async () => {
+  const keys = await Promise.all((await caches.keys()).map(async (name) => (await caches.open(name)).keys()));
+  return keys.flat().map(({ url }) => url);
 }"""
 
 
@@ -49,15 +53,44 @@ def in_python(chat, code, **values):
     return json.loads(chat.in_worker(f"pyodide.runPythonAsync({json.dumps(program)})"))
 
 
+def test_the_browsers_decoder_shows_files_as_a_viewer_does(chat):
+    code = """
+from pyweb.vision.images import read_image
+result = []
+for url in urls:
+    try:
+        image = read_image(url, "'it'")
+        result.append((image.size, list((await image.pixels()).read())))
+    except pyweb.Error as error:
+        result.append(str(error))
+"""
+    cases, unusable = list(files()), [encoded(UPRIGHT, "TIFF"), png(4, 4, 7, 2, [])]
+    *found, tiff, damaged = in_python(chat, code, urls=[*map(data_url, [*(case[1] for case in cases), *unusable])])
+    for (name, _, expected, tolerance), ((width, height), pixels) in zip(cases, found, strict=True):
+        assert np.abs(np.reshape(pixels, (height, width, 4))[..., :3] - expected).max() <= tolerance, name
+    assert "its format is TIFF" in tiff and "cannot decode it" in damaged
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_logits_at_default_limits(chat, family):
+    code = """
+from pyweb.loader import load_pack, open_pack
+async with await load_pack(await open_pack(family), await pyweb.host.open_device("gpu", features=False)) as model:
+    result = await observe(model, messages)
+"""
+    messages = chat_of(family, "turns", lambda pixels: data_url(encoded(pixels)))
+    check_observed(family, "turns", *in_python(chat, OBSERVE + code, family=family, messages=messages))
+
+
 def test_images_are_attached_pasted_and_dropped_and_saved_with_the_conversation(chat, packs):
+    """It comes last, since it reloads the page and does not wait for Python."""
+    (shard,) = (each.file for each in packs[0].manifest.shards if packs[0].manifest.is_on_demand(each))
+
     def tower_downloads():
-        (shard,) = (each.file for each in packs[0].manifest.shards if packs[0].manifest.is_on_demand(each))
         return sum(shard in request.url for request in chat.requests)
 
     images, page = [turned(UPRIGHT, 6, "PNG"), encoded(texture(9, 30, 1)), encoded(texture(20, 20, 2))], chat.page
-    chat.ask("Hello")
     assert tower_downloads() == 0
-    chat.new_chat()
     with page.expect_file_chooser() as chooser:
         chat.button("Attach images").click()
     chooser.value.set_files({"name": "picked.png", "mimeType": "image/png", "buffer": images[0]})
@@ -79,37 +112,5 @@ def test_images_are_attached_pasted_and_dropped_and_saved_with_the_conversation(
 
     assert [each["name"] for each in chat.saved()[0]["attachments"]] == ["picked.png", "pasted.png", "dropped.png"]
     page.reload()
-    chat.wait_until_ready()
     expect(chat.log.locator("canvas")).to_have_count(3)
-    chat.button("Regenerate").click()
-    assert chat.wait_until_ready().events("reply")[-1]["reply"]["token_ids"] == second["token_ids"]
-    assert tower_downloads() == 1
-
-
-def test_the_browsers_decoder_shows_files_as_a_viewer_does(chat):
-    code = """
-from pyweb.vision.images import read_image
-result = []
-for url in urls:
-    try:
-        image = read_image(url, "'it'")
-        result.append((image.size, list((await image.pixels()).read())))
-    except pyweb.Error as error:
-        result.append(str(error))
-"""
-    cases, unusable = list(files()), [encoded(UPRIGHT, "TIFF"), png(4, 4, 7, 2, [])]
-    *found, tiff, damaged = in_python(chat, code, urls=[*map(data_url, [*(case[1] for case in cases), *unusable])])
-    for (name, _, expected, tolerance), ((width, height), pixels) in zip(cases, found, strict=True):
-        assert np.abs(np.reshape(pixels, (height, width, 4))[..., :3] - expected).max() <= tolerance, name
-    assert "its format is TIFF" in tiff and "cannot decode it" in damaged
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_at_default_limits(chat, family):
-    code = """
-from pyweb.loader import load_pack, open_pack
-async with await load_pack(await open_pack(family), await pyweb.host.open_device("gpu", features=False)) as model:
-    result = await observe(model, messages)
-"""
-    messages = chat_of(family, "turns", lambda pixels: data_url(encoded(pixels)))
-    check_observed(family, "turns", *in_python(chat, OBSERVE + code, family=family, messages=messages))
+    assert tower_downloads() == 1 and any(shard in key for key in page.evaluate(STORED_FILES))

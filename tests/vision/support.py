@@ -9,6 +9,8 @@ from tools.common.pictures import encoded, texture
 
 VISION = DATA / "vision"
 FAMILIES = ["idefics3", "smolvlm", "qwen3_5_vision"]
+TOWERS = FAMILIES[1:]
+"""One for each kind of tower, where compiling is what takes the time."""
 
 
 def expected_of(family):

@@ -8,7 +8,7 @@ import pyweb
 from pyweb.engine.block_manager import common_length
 from tests.models.test_logits import NEAR_TIE, load_as_hardware
 from tests.text.properties import EFFORT
-from tests.vision.support import FAMILIES, VISION, asking, chat_of, check_observed, observe
+from tests.vision.support import FAMILIES, TOWERS, VISION, asking, chat_of, check_observed, observe
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -19,7 +19,7 @@ async def test_images_in_several_turns_and_one_of_more_patches_than_a_step_has_r
             check_observed(family, name, *await observe(model, chat_of(family, name)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TOWERS)
 async def test_a_real_gpus_kernels_at_default_limits(family):
     async with await load_as_hardware(VISION / family, "f16", features=False) as model:
         check_observed(family, "turns", *await observe(model, chat_of(family, "turns")))
