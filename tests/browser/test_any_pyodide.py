@@ -23,7 +23,8 @@ from pyweb.server.wheels import build_wheel, own_wheel
 from tests.browser.harness import PATIENCE_MS, manual_example, serving
 from tests.browser.static_host import static_host
 from tests.cli.support import MODEL, result_of
-from tests.support import SMOLLM, altered
+from tests.support import SMOLLM, TINY, altered
+from tools.common.hub import Hub
 
 WORKER = """
 import { loadPyodide } from "./pyodide/pyodide.mjs";
@@ -175,6 +176,20 @@ text"""
     assert notebook.run(load) == "Hello"
     assert notebook.run("import js; hasattr(js, 'altered')") is False
     notebook.context.unroute(on_site)
+
+
+def test_a_checkpoint_on_the_hub_is_converted_and_stored_with_no_site_of_ours(notebook):
+    with Hub().running() as hub:
+        hub.publish("acme/llama", TINY / "llama")
+        found = notebook.run(f"""
+import os
+from pyweb import host, loader
+os.environ["HF_ENDPOINT"] = {hub.url!r}
+pack = await loader.open_pack("acme/llama")
+await loader.open_tokenizer(pack)
+names = {{piece.name async for piece in pack.on(await host.open_device("gpu")).slices()}}
+str((names == set(pack.tensors), type(pack).__name__, type(await loader.open_pack("acme/llama")).__name__))""")
+    assert found == "(True, 'ConvertingPack', 'Pack')"
 
 
 def test_jupyterlite_shows_the_bars_and_the_answer(notebook, native):
