@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import inspect
+import os
 import signal
 from fnmatch import fnmatchcase
 
@@ -59,6 +60,9 @@ SLOW = [
     "vision/test_logits.py::test_smolvlm",
     "weights/test_command_faults.py",
 ]
+
+if os.name == "nt":
+    collect_ignore = ["cli/test_keyboard.py"]  # It needs a pseudo-terminal.
 
 # A shell's background job ignores SIGINT, and so would every command that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -28,7 +28,7 @@ def transformers_logits(family):
 def altered(family, folder, file="config.json", **changes):
     """A copy of a tiny checkpoint with other settings in one of its files. None removes a setting."""
     shutil.copytree(TINY / family, folder)
-    settings = json.loads((folder / file).read_text()) | changes
+    settings = json.loads((folder / file).read_text("utf-8")) | changes
     (folder / file).write_text(json.dumps({name: value for name, value in settings.items() if value is not None}))
     return folder
 

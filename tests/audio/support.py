@@ -7,7 +7,7 @@ from tests.support import TINY
 
 WHISPER = TINY / "whisper"
 """Its windows are three seconds long."""
-CASES = json.loads((WHISPER / "greedy.json").read_text())
+CASES = json.loads((WHISPER / "greedy.json").read_text("utf-8"))
 END, FIRST_TIME = 256, 267
 
 

@@ -83,7 +83,7 @@ async def test_windows_of_a_batch_end_apart_while_steps_run_ahead(device):
 
 
 def test_whisper_base_hears_what_transformers_hears(decoded):
-    expected = json.loads((DATA / "speech" / "meeting.json").read_text())
+    expected = json.loads((DATA / "speech" / "meeting.json").read_text("utf-8"))
     with pyweb.sync.load("openai/whisper-base", quant="f16", device="cpu") as model:
         transcript = model.transcribe(
             soundfile.read(DATA / "speech" / "meeting.ogg")[0]

@@ -51,7 +51,7 @@ def write_distribution(folder, runtime):
     folder.mkdir()
     for name in PYODIDE.files:
         shutil.copy(runtime / name, folder)
-    lock = json.loads((folder / "pyodide-lock.json").read_text())
+    lock = json.loads((folder / "pyodide-lock.json").read_text("utf-8"))
     packages = lock["packages"]
     names = ["micropip", "ipython", "jedi"]
     for name in names:

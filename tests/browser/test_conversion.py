@@ -150,7 +150,7 @@ def test_a_vision_tower_is_stored_with_the_rest_and_loaded_apart(python, hub):
 
 
 def test_a_model_that_the_first_release_to_convert_stored_still_opens(python, hub):
-    frozen = json.loads((DATA / "converted_v1.json").read_text())
+    frozen = json.loads((DATA / "converted_v1.json").read_text("utf-8"))
     files = contents(DATA / "pack_v1") | {name: text.encode() for name, text in frozen["files"].items()}
     store = """async ([location, files]) => {
       const cache = await caches.open(`pyweb-pack ${new URL(".", self.location)} ${location}`);
@@ -381,7 +381,7 @@ def test_a_pack_is_still_found_on_the_site_at_a_url_and_on_the_hub(python, hub):
 
 
 def test_smollm2_answers_as_in_transformers_with_its_weights_off_the_heap(python, hub):
-    expected = json.loads((DATA / "smollm2_135m.json").read_text())[0]
+    expected = json.loads((DATA / "smollm2_135m.json").read_text("utf-8"))[0]
     hub.publish(SMOLLM, Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"])))
     code = """
 shards.BATCH_BYTES = USUAL_BATCH

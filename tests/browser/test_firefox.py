@@ -60,7 +60,7 @@ def test_firefox_gives_the_native_answer(tmp_path):
         results.put(await request.json())
         return Response()
 
-    page = (STATIC / "index.html").read_text() + '<script type="module" src="visitor.js"></script>'
+    page = (STATIC / "index.html").read_text("utf-8") + '<script type="module" src="visitor.js"></script>'
     app = create_app([finish(open_pack(str(TINY / "llama"), "f16", no_progress))])
     app.router.routes[:0] = [
         Route("/visit.html", HTMLResponse(page)),

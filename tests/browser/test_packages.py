@@ -81,7 +81,7 @@ def test_offline_an_export_runs_pydantic_and_a_build_that_links_to_a_library(pag
     events = page.evaluate(START)
     assert page.evaluate("pyweb.call('report')") == [3, "int_parsing", 42, ENVIRONMENT]
 
-    site = json.loads((tmp_path / "public/app/site.json").read_text())
+    site = json.loads((tmp_path / "public/app/site.json").read_text("utf-8"))
     paths = [*site["runtime"]["sizes"], *site["application"]["packages"]]
     size = sum((tmp_path / "public/app" / path).stat().st_size for path in paths)
     assert [(each["done"], each["total"]) for each in events if each["stage"] == "runtime"][-1] == (size, size)

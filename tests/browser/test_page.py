@@ -76,7 +76,7 @@ def url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page") / "pack"
     shutil.copytree(pack_folder("llama", "f16"), folder)
     manifest = Path(folder, "manifest.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"name": MARKUP}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text("utf-8")) | {"name": MARKUP}))
     packs = [folder, pack_folder("qwen3_embedding", "f16"), pack_folder("qwen3", "q4tp")]
     with serving(*(f"--model={pack}" for pack in packs), "--context", str(CONTEXT)) as url:
         yield url
@@ -209,7 +209,7 @@ def test_every_example_runs(chat):
     assert sorted(files) == sorted(path.name for path in (STATIC / "chat" / "examples").glob("*.py"))
     for file in files:
         # Fewer tokens, since a software adapter is slow.
-        source = re.sub(r"max_tokens=\d+", "max_tokens=3", (STATIC / "chat" / "examples" / file).read_text())
+        source = re.sub(r"max_tokens=\d+", "max_tokens=3", (STATIC / "chat" / "examples" / file).read_text("utf-8"))
         source = re.sub(r"EMBEDDER = .*", 'EMBEDDER = "qwen3_embedding"', source)  # the one that this site has
         output = output_of(chat, source)
         assert output and "--model" not in output

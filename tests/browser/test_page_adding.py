@@ -48,7 +48,7 @@ def site(hub, on_hub, tmp_path_factory):
 
 
 def test_a_remote_model_is_pinned_waits_for_a_click_and_then_works_offline(page, hub, site):
-    (listed,) = json.loads((site / "site.json").read_text())["remote"]
+    (listed,) = json.loads((site / "site.json").read_text("utf-8"))["remote"]
     assert listed["origin"] == {"source": "acme/llama", "revision": hub.branches["acme/llama"], "quant": "f16"}
     assert not list(site.rglob("*.safetensors"))
     hub.publish("acme/llama", TINY / "qwen3")

@@ -10,8 +10,8 @@ from tests.browser.scripted import FILL_STORAGE, ScriptedPage
 from tests.support import DATA
 
 # Never change these files: they stand for what visitors have saved.
-VERSION_1 = (DATA / "conversations_v1.json").read_text()
-VERSION_2 = (DATA / "conversations_v2.json").read_text()
+VERSION_1 = (DATA / "conversations_v1.json").read_text("utf-8")
+VERSION_2 = (DATA / "conversations_v2.json").read_text("utf-8")
 SHOWN = ["Why is the sky blue?", "Air scatters blue light most."]
 
 

@@ -25,7 +25,7 @@ def test_the_weights_stay_out_of_the_wasm_heap(chat):
 
 
 def test_greedy_tokens_equal_those_of_transformers(chat):
-    expected = json.loads((DATA / "smollm2_135m.json").read_text())[0]
+    expected = json.loads((DATA / "smollm2_135m.json").read_text("utf-8"))[0]
     assert min(expected["margins"][:TOKENS]) > NEAR_TIE
     reply = chat.ask(expected["prompt"])
     assert reply["usage"]["prompt_tokens"] == len(expected["prompt_ids"])

@@ -29,7 +29,7 @@ def test_a_killed_workers_rows_are_answered_once(tmp_path):
     prompts = [f"Name a fact about the number {n}." for n in range(32)]
     with pyweb.sync.load(folder) as model:
         expected = [reply.text for reply in model.generate_many(prompts, max_tokens=10, seed=1)]
-    rows = json.loads((tmp_path / "rows.json").read_text())
+    rows = json.loads((tmp_path / "rows.json").read_text("utf-8"))
     assert sorted((row["prompt"], row["generated_text"]) for row in rows) == sorted(zip(prompts, expected, strict=True))
 
 

@@ -19,7 +19,7 @@ class Terminal(io.BytesIO):
 
 def pyweb(*arguments, piped=b"", encoding="utf-8", output=io.BytesIO):
     error_handlers = ("strict", "backslashreplace")  # Python's defaults for stdout and stderr.
-    stdout, stderr = (io.TextIOWrapper(output(), encoding, each, write_through=True) for each in error_handlers)
+    stdout, stderr = (io.TextIOWrapper(output(), encoding, each, "\n", write_through=True) for each in error_handlers)
     with tempfile.TemporaryFile("w+") as stdin:
         stdin.buffer.write(piped)
         stdin.seek(0)

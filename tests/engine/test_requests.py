@@ -221,5 +221,5 @@ def test_the_blocking_api_from_several_threads():
         with model.stream("Hello", **SAMPLED) as stream:
             first = next(stream)
         assert (stream.reply.text, stream.reply.finish_reason) == (first, "cancelled")
-        config = json.loads((TINY / "llama" / "config.json").read_text())
+        config = json.loads((TINY / "llama" / "config.json").read_text("utf-8"))
         assert (model.info.family, model.info.quantization, model.info.device) == (config["model_type"], "f16", "cpu")

@@ -11,7 +11,7 @@ import pyweb.sync
 from tests.engine.test_embed import watch_steps
 from tests.support import DATA, TINY, altered
 
-RECORDED = json.loads((DATA / "reranked.json").read_text())
+RECORDED = json.loads((DATA / "reranked.json").read_text("utf-8"))
 QUERIES, DOCUMENTS, SCORES = RECORDED["queries"], RECORDED["documents"], RECORDED["scores"]
 REAL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TINY_RERANKERS = [name for name in SCORES if name != REAL]

@@ -75,7 +75,7 @@ def test_quantized_models_agree_on_both_devices_across_chunks_and_a_growing_cach
 
 def test_both_spellings_of_the_rope_settings(tmp_path):
     tokens, expected = transformers_logits("llama")
-    theta = json.loads((TINY / "llama" / "config.json").read_text())["rope_parameters"]["rope_theta"]
+    theta = json.loads((TINY / "llama" / "config.json").read_text("utf-8"))["rope_parameters"]["rope_theta"]
     spellings = {
         "old": {"rope_parameters": None, "rope_theta": theta},
         "type": {"rope_parameters": None, "rope_theta": theta, "rope_scaling": {"type": "linear", "factor": 2}},
@@ -92,7 +92,7 @@ def test_both_spellings_of_the_rope_settings(tmp_path):
 @pytest.mark.parametrize(("device", "prompts", "length"), [("cpu", 3, 24), ("gpu", 1, 8)])
 def test_smollm2_greedy_tokens(device, prompts, length):
     with pyweb.sync.load(SMOLLM, quant="f16", device=device) as model:
-        for case in json.loads((DATA / "smollm2_135m.json").read_text())[:prompts]:
+        for case in json.loads((DATA / "smollm2_135m.json").read_text("utf-8"))[:prompts]:
             assert min(case["margins"]) > NEAR_TIE
             reply = model.generate(case["prompt"], temperature=0, max_tokens=length)
             assert reply.usage.prompt_tokens == len(case["prompt_ids"])
@@ -101,7 +101,7 @@ def test_smollm2_greedy_tokens(device, prompts, length):
 
 
 def test_granite_calls_a_tool_and_answers_from_its_result_with_transformers_tokens():
-    loop = json.loads((DATA / "granite_350m.json").read_text())
+    loop = json.loads((DATA / "granite_350m.json").read_text("utf-8"))
     messages, settings = [{"role": "user", "content": loop["question"]}], {"tools": loop["tools"], "temperature": 0}
     with pyweb.sync.load("ibm-granite/granite-4.0-350m", quant="f16", device="cpu") as model:
         called = model.generate(messages, **settings)

@@ -24,7 +24,7 @@ def test_gemma_inside_a_multimodal_model_with_an_older_config(tmp_path, nesting)
     old = {"rope_theta": 200_000, "rope_local_base_freq": 5000, "rope_scaling": {"rope_type": "linear", "factor": 4}}
     old |= {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 2, "head_dim": None}
     folder = altered("gemma3", tmp_path / "model", **old)
-    text_config = json.loads((folder / "config.json").read_text())
+    text_config = json.loads((folder / "config.json").read_text("utf-8"))
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text_config}))
     rename_tensors(folder / "model.safetensors", lambda name: name.replace("model.", nesting))
     assert error_against("gemma3", folder) < LOGITS_TOLERANCE
@@ -103,7 +103,7 @@ def test_mamba_layers_are_named(tmp_path, kinds):
 
 @pytest.mark.parametrize("kind", ["longrope", "su", "yarn"])
 def test_longrope_has_transformers_factors_on_each_side_of_its_original_context(tmp_path, kind):
-    rope = json.loads((TINY / "phi3" / "config.json").read_text())["rope_parameters"]
+    rope = json.loads((TINY / "phi3" / "config.json").read_text("utf-8"))["rope_parameters"]
     published = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor")} | {"rope_parameters": None}
     published["rope_scaling"] = {"type": kind, "short_factor": rope["short_factor"], "long_factor": rope["long_factor"]}
     folder, expected = altered("phi3", tmp_path / "model", **published), np.load(TINY / "phi3" / "expected.npz")
@@ -124,7 +124,7 @@ def test_gemma_4s_full_layers_as_its_configs_were_published(tmp_path):
     published = {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1}
     assert error_against("gemma4_12b", altered("gemma4_12b", tmp_path / "12b", **published)) < LOGITS_TOLERANCE
     # The number of global KV heads counts only where the keys give the values.
-    text = json.loads((TINY / "gemma4" / "config.json").read_text())["text_config"]
+    text = json.loads((TINY / "gemma4" / "config.json").read_text("utf-8"))["text_config"]
     text |= {"per_layer_config": None, "num_global_key_value_heads": 2}
     assert error_against("gemma4", altered("gemma4", tmp_path / "small", text_config=text)) < LOGITS_TOLERANCE
 
@@ -151,7 +151,7 @@ def test_lfm2s_config_as_it_was_published(tmp_path):
     ],
 )
 def test_mistrals_window_is_off_when_null_and_the_default_when_missing(given, windows, nested):
-    config = json.loads((TINY / "mistral" / "config.json").read_text())
+    config = json.loads((TINY / "mistral" / "config.json").read_text("utf-8"))
     del config["sliding_window"]
     _, blueprint = models.build({"model_type": "mistral3", "text_config": config | given} if nested else config | given)
     assert [cache.heads.window for cache in blueprint.caches] == windows
@@ -160,7 +160,7 @@ def test_mistrals_window_is_off_when_null_and_the_default_when_missing(given, wi
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_moe"])
 @pytest.mark.parametrize(("given", "window"), [({}, 4096), ({"sliding_window": None}, None)])
 def test_so_is_qwens_window_once_it_is_switched_on(family, given, window):
-    config = json.loads((TINY / family / "config.json").read_text())
+    config = json.loads((TINY / family / "config.json").read_text("utf-8"))
     del config["sliding_window"]
     config |= {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None, "max_position_embeddings": 8192}
     assert {cache.heads.window for cache in models.build(config | given)[1].caches} == {window}
@@ -170,7 +170,7 @@ def test_so_is_qwens_window_once_it_is_switched_on(family, given, window):
 @pytest.mark.parametrize("key", ["type", "rope_type"])
 @pytest.mark.parametrize("base_in", ["rope_theta", "rope_parameters"])
 def test_rope_scaling_beside_either_spelling_of_the_base(tmp_path, family, key, base_in):
-    scaling = json.loads((TINY / family / "config.json").read_text())["rope_parameters"]
+    scaling = json.loads((TINY / family / "config.json").read_text("utf-8"))["rope_parameters"]
     theta, scaling[key] = scaling.pop("rope_theta"), scaling.pop("rope_type")
     base = {"rope_theta": theta, "rope_parameters": {"rope_type": "default", "rope_theta": theta}}[base_in]
     changes = {"rope_parameters": None, "rope_scaling": scaling, base_in: base}
@@ -184,7 +184,7 @@ def test_an_empty_rope_scaling_changes_nothing(tmp_path):
 @pytest.mark.parametrize("level", ["top", "nested"])
 def test_the_tied_flag_at_either_level_of_a_multimodal_config(tmp_path, level):
     folder = altered("llama", tmp_path / "model", tie_word_embeddings=level == "nested" or None)
-    config = {"model_type": "llava", "text_config": json.loads((folder / "config.json").read_text())}
+    config = {"model_type": "llava", "text_config": json.loads((folder / "config.json").read_text("utf-8"))}
     (folder / "config.json").write_text(json.dumps(config | ({"tie_word_embeddings": True} if level == "top" else {})))
     assert error_against("llama", folder) < LOGITS_TOLERANCE
 

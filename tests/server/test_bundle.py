@@ -69,7 +69,9 @@ def test_a_site_names_no_folder_of_this_machine(project):
     assert [name for name in written if "/." in f"/{name}"] == []
 
     pack = asyncio.run(Pack.open(open_folder(str(project / "site/packs/tuned"))))
-    assert pack.config | {"_name_or_path": str(project / "base")} == json.loads((model / "config.json").read_text())
+    assert pack.config | {"_name_or_path": str(project / "base")} == json.loads(
+        (model / "config.json").read_text("utf-8")
+    )
     assert pack.manifest.files["config.json"].sha256 == hashlib.sha256(written["packs/tuned/config.json"]).hexdigest()
 
 

@@ -132,7 +132,7 @@ def test_pyodides_builds_come_with_their_libraries_and_the_sites_numpy(index, mi
 def test_a_mirror_that_cannot_be_trusted_is_refused(index, mirror):
     path = wheel(mirror, "frames-3", tag=WASM)
     write_lock(mirror, {})
-    lock = (mirror / "pyodide-lock.json").read_text()
+    lock = (mirror / "pyodide-lock.json").read_text("utf-8")
     for files, message in [
         ({path.name: "other"}, "does not have the hash"),
         ({"pyodide-lock.json": lock.replace(path.name, "../a.whl")}, "gives it the file name"),

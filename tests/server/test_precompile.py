@@ -49,7 +49,7 @@ def test_the_copy_has_the_same_names_is_reused_and_is_mended(runtime, monkeypatc
         assert 42 in marshal.loads(wheel.read("numpy/__init__.pyc")[16:]).co_consts
 
     (folder / "pyodide.mjs").write_text("damaged")
-    assert (precompile.precompiled(runtime, no_progress) / "pyodide.mjs").read_text() == "export {}"
+    assert (precompile.precompiled(runtime, no_progress) / "pyodide.mjs").read_text("utf-8") == "export {}"
     monkeypatch.setenv("PATH", "")
     assert precompile.precompiled(runtime, no_progress) == folder
     assert caplog.messages == []

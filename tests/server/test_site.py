@@ -121,5 +121,5 @@ def test_our_wheel_holds_the_running_package_and_a_true_record():
 def test_our_wheel_requires_what_the_project_requires_in_a_browser():
     wheel = zipfile.ZipFile(io.BytesIO(own_wheel().content))
     (metadata,) = [email.message_from_bytes(wheel.read(name)) for name in wheel.namelist() if name.endswith("METADATA")]
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
     assert metadata.get_all("Requires-Dist") == [each for each in declared if "!= 'emscripten'" not in each]

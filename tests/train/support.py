@@ -11,9 +11,10 @@ from tests.support import ROOT, TINY
 DECODERS = sorted(
     path.parent.name
     for path in TINY.glob("*/expected.npz")
-    if "logits" in np.load(path) and json.loads((path.parent / "config.json").read_text())["model_type"] != "bert"
+    if "logits" in np.load(path)
+    and json.loads((path.parent / "config.json").read_text("utf-8"))["model_type"] != "bert"
 )
-HELD_OUT = (ROOT / "LICENSE").read_text()
+HELD_OUT = (ROOT / "LICENSE").read_text("utf-8")
 
 
 def output_of(*arguments):

@@ -169,6 +169,6 @@ def test_one_token_is_too_few():
 
 
 def test_models_with_different_tokenizers_are_not_compared(text, tmp_path):
-    model = json.loads((LLAMA / "tokenizer.json").read_text())["model"]
+    model = json.loads((LLAMA / "tokenizer.json").read_text("utf-8"))["model"]
     other = altered("llama", tmp_path / "other", "tokenizer.json", model=model | {"merges": []})
     assert "different tokens" in error_of("perplexity", text, *MODEL, "--device", "cpu", "--against", other)

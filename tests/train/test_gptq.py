@@ -59,7 +59,7 @@ def test_the_two_networks_match_transformers_and_the_pack(family, tmp_path, monk
     # The first window must leave no trace in a cache or a recurrent state.
     monkeypatch.setattr(gptq, "calibration_windows", lambda *_: [ids[::-1] + ids[:5], ids])
     states = []
-    kind = type(gptq.models.build(json.loads((TINY / family / "config.json").read_text()))[0])
+    kind = type(gptq.models.build(json.loads((TINY / family / "config.json").read_text("utf-8")))[0])
 
     def forward(network, graph, original=kind.forward):
         states.extend(stream[-len(ids) :] for stream in graph.values(network.states(original(network, graph))))

@@ -238,7 +238,7 @@ def test_a_batchs_line_may_be_larger_with_images(tmp_path, expected):
     body = {"messages": messages, "temperature": 0, "max_tokens": 6}
     (tmp_path / "in").write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body}))
     run("batch", tmp_path / "in", tmp_path / "out", "--model", VISION / "idefics3", "--quant", "f16", "--device", "cpu")
-    (choice,) = json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"]
+    (choice,) = json.loads((tmp_path / "out").read_text("utf-8"))["response"]["body"]["choices"]
     assert choice["message"]["content"] == expected.text
 
 

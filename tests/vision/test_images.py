@@ -115,7 +115,7 @@ def test_a_damaged_header_is_read_or_refused(file, at, noise, is_cut):
 
 
 def test_the_processors_resize_as_transformers_does():
-    recorded = json.loads((VISION / "layouts.json").read_text())
+    recorded = json.loads((VISION / "layouts.json").read_text("utf-8"))
     for case in recorded["cases"]:
         processor = {"idefics3": Idefics3Processor, "qwen": Qwen2VlProcessor}[case["processor"]](
             case["settings"], 16, 2

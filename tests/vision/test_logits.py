@@ -27,7 +27,7 @@ async def test_a_real_gpus_kernels_at_default_limits(family):
 
 async def test_smolvlm_gives_transformers_tokens():
     """The replies after the first take minutes on a CPU, so they are compared only with more `EFFORT`."""
-    cases = json.loads((VISION / "real" / "smolvlm.json").read_text())
+    cases = json.loads((VISION / "real" / "smolvlm.json").read_text("utf-8"))
     async with await pyweb.load("HuggingFaceTB/SmolVLM-256M-Instruct", quant="f16", device="cpu") as model:
         for index, case in enumerate(cases):
             chat = asking(*(VISION / "real" / file for file in case["files"]), case["question"])

@@ -61,7 +61,7 @@ def checkpoint_tensors(folder):
 
 @contextmanager
 def editing(path):
-    value = json.loads(path.read_text())
+    value = json.loads(path.read_text("utf-8"))
     yield value
     path.write_text(json.dumps(value))
 

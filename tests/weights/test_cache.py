@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -41,7 +40,8 @@ def test_a_folder_is_converted_once_for_each_content_quantization_and_converter(
     weights, before = qwen3 / "model.safetensors", load(qwen3)
     stat = weights.stat()
     flip_last_byte(weights)
-    os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    if os.name != "nt":  # Windows keeps no time of change that a program cannot set.
+        os.utime(weights, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert load(qwen3).manifest.shards != before.manifest.shards
 
     monkeypatch.setattr(conversion, "CONVERTER_VERSION", 0)
@@ -100,12 +100,12 @@ def test_cancelling_stops_a_conversion_that_waits_for_another(qwen3, packs):
 
 def test_a_killed_conversion_leaves_nothing_that_is_used(qwen3, packs):
     code = (
-        "import os, signal, sys; from pyweb.models import wanted_tensors\n"
+        "import os, sys; from pyweb.models import wanted_tensors\n"
         "from pyweb.weights.resolve import Origin, cached_pack\n"
-        "def progress(stage, done, total): done > total / 2 and os.kill(os.getpid(), signal.SIGKILL)\n"
+        "def progress(stage, done, total): done > total / 2 and os._exit(9)\n"
         "cached_pack(Origin(sys.argv[1]), 'q8', wanted_tensors, progress)"
     )
-    assert subprocess.run([sys.executable, "-c", code, qwen3], cwd=ROOT).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", code, qwen3], cwd=ROOT).returncode == 9
     assert [entry.kind for entry in cache.entries()] == ["unfinished"]
     assert stages_of(qwen3) == {"convert"}
     assert [str(path) for path in packs.iterdir()] == [load(qwen3).folder.location]

@@ -67,7 +67,7 @@ def test_a_config_that_cannot_run(run, tmp_path, changes, message):
 
 
 def test_an_older_config_and_another_name_for_the_tied_table_change_no_answer(run, tmp_path):
-    scaling = json.loads((TINY / "llama3" / "config.json").read_text())["rope_parameters"]
+    scaling = json.loads((TINY / "llama3" / "config.json").read_text("utf-8"))["rope_parameters"]
     theta, scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
     older = altered("llama3", tmp_path / "older", rope_parameters=None, rope_theta=theta, rope_scaling=scaling)
     assert run(older) == run(TINY / "llama3")

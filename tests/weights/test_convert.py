@@ -50,9 +50,9 @@ def test_a_pack_holds_the_checkpoint(family, quant, tolerance, monkeypatch):
     assert (pack.name, pack.quant, set(pack.tensors)) == (family, quant, set(expected))
     for name, values in decoded(pack).items():
         assert np.linalg.norm(values - expected[name]) <= tolerance * np.linalg.norm(expected[name]), name
-    assert pack.config == json.loads((folder / "config.json").read_text())
-    assert pack.generation_config == json.loads((folder / "generation_config.json").read_text())
-    assert pack.chat_template == (folder / "chat_template.jinja").read_text()
+    assert pack.config == json.loads((folder / "config.json").read_text("utf-8"))
+    assert pack.generation_config == json.loads((folder / "generation_config.json").read_text("utf-8"))
+    assert pack.chat_template == (folder / "chat_template.jinja").read_text("utf-8")
     assert asyncio.run(pack.tokenizer_definition()).read() == (folder / "tokenizer.json").read_bytes()
 
 

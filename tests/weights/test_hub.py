@@ -131,7 +131,7 @@ def test_weights_that_cannot_run_are_refused_by_their_header(hub, qwen3, changes
 
 
 def test_a_multimodal_model_of_an_unknown_layout_is_named_before_its_weights_are_fetched(hub, llama):
-    config = {"model_type": "unheard_of", "text_config": json.loads((llama / "config.json").read_text())}
+    config = {"model_type": "unheard_of", "text_config": json.loads((llama / "config.json").read_text("utf-8"))}
     (llama / "config.json").write_text(json.dumps(config))
     rename_tensors(llama / "model.safetensors", lambda name: name.replace("model.", "model.words."))
     hub.publish(NAME, llama)

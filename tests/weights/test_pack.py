@@ -196,7 +196,7 @@ def test_a_lying_manifest_is_refused(tmp_path, tamper, message):
 
 def test_any_field_of_the_wrong_type_is_refused(tmp_path):
     write(tmp_path, tensors={"norm": TENSORS["norm"]})
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest = json.loads((tmp_path / "manifest.json").read_text("utf-8"))
     pending = [manifest]
     for parent in pending:
         for key, right in list(parent.items() if isinstance(parent, dict) else enumerate(parent)):

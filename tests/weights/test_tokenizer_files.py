@@ -12,7 +12,7 @@ from pyweb.weights.tokenizer_files import reconciled_tokenizer
 from tests.support import DATA
 from tests.weights.support import editing, load, refused
 
-RECORDED = json.loads((DATA / "tokenizer_files.json").read_text())
+RECORDED = json.loads((DATA / "tokenizer_files.json").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("name", RECORDED["cases"])
@@ -47,5 +47,5 @@ def test_a_file_with_no_list_of_added_tokens_gets_the_named_ones(qwen3):
     with editing(qwen3 / "tokenizer.json") as definition:
         del definition["added_tokens"]
     with pyweb.sync.load(qwen3, device="cpu") as model:
-        end = json.loads((qwen3 / "tokenizer_config.json").read_text())["eos_token"]
+        end = json.loads((qwen3 / "tokenizer_config.json").read_text("utf-8"))["eos_token"]
         assert model.tokenizer.encode(end) == [definition["model"]["vocab"][end]]

@@ -73,7 +73,7 @@ def test_a_fit_adds_routers_and_keeps_all_else(pack):
 
 @pytest.mark.parametrize(("family", "kinds"), [("gemma3", "sliding_attention"), ("qwen3_5", "linear_attention")])
 def test_only_layers_of_full_attention_get_routers(family, kinds, tmp_path):
-    config = json.loads((TINY / family / "config.json").read_text())
+    config = json.loads((TINY / family / "config.json").read_text("utf-8"))
     types = config.get("text_config", config)["layer_types"]
     assert kinds in types
     full = [f"model.layers.{i}.self_attn" for i, kind in enumerate(types) if kind == "full_attention"]
@@ -83,7 +83,7 @@ def test_only_layers_of_full_attention_get_routers(family, kinds, tmp_path):
 @pytest.mark.parametrize("family", ["smollm3", "phi3", "granitemoe"])
 def test_layers_that_do_not_rotate_are_fused_or_have_experts_get_routers_too(family, tmp_path):
     source = altered(family, tmp_path / "model", use_sliding_window=False)
-    layers = json.loads((source / "config.json").read_text())["num_hidden_layers"]
+    layers = json.loads((source / "config.json").read_text("utf-8"))["num_hidden_layers"]
     assert [*fit(make_pack(source, tmp_path / "pack")).layers] == [f"model.layers.{i}.self_attn" for i in range(layers)]
 
 

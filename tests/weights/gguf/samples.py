@@ -33,7 +33,7 @@ TEXTS = [
 
 
 def recorded_ids():
-    return json.loads((RECORDED / "token_ids.json").read_text())
+    return json.loads((RECORDED / "token_ids.json").read_text("utf-8"))
 
 
 def _pieces(text, longest=6):

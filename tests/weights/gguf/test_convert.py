@@ -51,14 +51,14 @@ def prompt_logits(model, name):
 def test_a_family_gives_the_logits_of_llama_cpp_and_transformers(family, device, path):
     ids, expected = transformers_logits(family)
     # Like llama.cpp, a Qwen2 or SmolLM3 file knows nothing of the checkpoint's window.
-    config = json.loads((TINY / family / "config.json").read_text())
+    config = json.loads((TINY / family / "config.json").read_text("utf-8"))
     length = config["sliding_window"] if family in ("qwen2", "smollm3") else None
     with pyweb.sync.load(write_gguf(path, *from_checkpoint(TINY / family)), device=device, context=128) as model:
         assert relative_error(model.logits(ids[:length]), expected[:length]) < LOGITS_TOLERANCE
         assert relative_error(prompt_logits(model, family), LLAMA_CPP_LOGITS[family]) < LOGITS_TOLERANCE
 
 
-def test_a_dense_qwen35_with_a_layer_for_drafts(path):
+def test_a_dense_qwen35_with_a_layer_for_drafts_on_the_gpu(path):
     metadata, tensors = from_checkpoint(TINY / "qwen3_5")
     metadata |= {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
     tensors["blk.3.nextn.enorm.weight"] = tensors["output_norm.weight"]

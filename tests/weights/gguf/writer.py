@@ -50,7 +50,7 @@ def write_gguf(path, metadata, tensors, **options):
 
 def from_checkpoint(folder, pre_tokenizer="gpt-2", dtype=np.float32):
     """A checkpoint's GGUF metadata and tensors, with matrices in `dtype`."""
-    config = json.loads((folder / "config.json").read_text())
+    config = json.loads((folder / "config.json").read_text("utf-8"))
     config = config.get("text_config", config)
     architecture = gguf.MODEL_ARCH[ARCHITECTURES[config["model_type"]]]
     name = gguf.MODEL_ARCH_NAMES[architecture]
@@ -247,5 +247,5 @@ def _vocabulary(folder, rows, pre_tokenizer):
         **{f"{end}_token_id": tokens.index(token) for end in ("bos", "eos") if (token := settings.get(f"{end}_token"))},
     }
     return {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()} | {
-        "tokenizer.chat_template": template.read_text() if template.exists() else settings.get("chat_template")
+        "tokenizer.chat_template": template.read_text("utf-8") if template.exists() else settings.get("chat_template")
     }
