@@ -178,7 +178,14 @@ class Model:
         return scores
 
     async def transcribe(
-        self, audio: Audio, language: str | None = None, translate: bool = False, *, progress: Progress | None = None
+        self,
+        audio: Audio,
+        language: str | None = None,
+        translate: bool = False,
+        *,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        progress: Progress | None = None,
     ) -> Transcript:
         """Turns a recording of any length into text, with the times of its segments. The model must be a Whisper.
 
@@ -186,12 +193,15 @@ class Model:
             audio: A WAV, FLAC, MP3 or Ogg file, as bytes, a path or a `pyweb.File`; or float32 samples at 16 kHz.
             language: The code of the spoken language, such as "de". By default it is detected.
             translate: Writes English, whatever is spoken.
+            prompt: Text whose spellings and style the transcript should follow, such as a list of names.
+            temperature: From 0, which takes the likeliest token, to 1.
             progress: Called with `"transcribe", done, total`, in seconds of the recording.
         """
         if self._transcriber is None:
             raise Unsupported(f"{self.info.name} is not a speech model; use one such as {DEFAULT_SPEECH_MODEL}")
         self._check_process()
-        return await self._transcriber.transcribe(audio, language, translate, checked_progress(progress))
+        report = checked_progress(progress)
+        return await self._transcriber.transcribe(audio, language, translate, prompt, temperature, report)
 
     async def close(self) -> None:
         """Frees the device's memory. Requests that are under way end with an error."""

@@ -147,11 +147,23 @@ class Model:
         return _wait(lambda: self._inner.rerank(query, read, report, truncate=truncate), caller)
 
     def transcribe(
-        self, audio: Audio, language: str | None = None, translate: bool = False, *, progress: Progress | None = None
+        self,
+        audio: Audio,
+        language: str | None = None,
+        translate: bool = False,
+        *,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        progress: Progress | None = None,
     ) -> Transcript:
         caller = _caller()
         report = _reported_by(caller, progress)
-        return _wait(lambda: self._inner.transcribe(audio, language, translate, progress=report), caller)
+        return _wait(
+            lambda: self._inner.transcribe(
+                audio, language, translate, prompt=prompt, temperature=temperature, progress=report
+            ),
+            caller,
+        )
 
     def close(self) -> None:
         _wait(self._inner.close)

@@ -9,7 +9,6 @@ import pytest
 
 # `tools/check --quick` leaves out the tests whose ids begin with these patterns. Every layer keeps some tests.
 SLOW = [
-    "audio/test_transcribe.py*gpu",
     "audio/test_transcribe.py::test_whisper_base",
     "browser/",
     "bulk/test_ray.py::test_a_killed",

@@ -1,5 +1,6 @@
 """Whisper's special tokens: the prompt that sets its language and task, and the timestamps around its segments."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from pyweb.text.tokenizer import Tokenizer
 from pyweb.weights.pack import Pack
 
 _MULTILINGUAL_VOCABULARY = 51_865
+_MAX_PROMPT_CHARACTERS = 100_000
 
 
 class Span(NamedTuple):
@@ -28,9 +30,9 @@ class SpeechTokens:
                 )
             return token
 
-        self._name, settings = pack.name, pack.config | pack.generation_config
+        self._name, self._tokenizer, settings = pack.name, tokenizer, pack.config | pack.generation_config
         self.start, self.end, untimed = map(special, ("startoftranscript", "endoftext", "notimestamps"))
-        self.no_speech, self.first_time = untimed - 1, untimed + 1
+        self._previous, self.no_speech, self.first_time = special("startofprev"), untimed - 1, untimed + 1
         self._tasks = {False: special("transcribe"), True: special("translate")}
         self.languages: dict[str, int] = {}
         """The token of each language's code. A model for English alone has none."""
@@ -58,6 +60,19 @@ class SpeechTokens:
                     f"{self._name} has no language {language!r:.60}; use one of {', '.join(sorted(known))}"
                 )
         return code
+
+    def previous_text(self, prompt: object, most: int) -> list[int]:
+        """A caller's prompt as the text that came before a window. Whisper reads only its end, in `most` tokens."""
+        if prompt is None:
+            return []
+        if not isinstance(prompt, str) or len(prompt) > _MAX_PROMPT_CHARACTERS:
+            raise BadArgument(
+                f"prompt must be text of at most {_MAX_PROMPT_CHARACTERS:,} characters, not {prompt!r:.60}"
+            )
+        # Cutting every "<|" in two keeps the name of a special token as text.
+        pieces = re.split(r"(?<=<)(?=\|)", f" {prompt.strip()}")
+        tokens = [token for piece in pieces for token in self._tokenizer.encode(piece, add_special_tokens=False)]
+        return [self._previous, *tokens[1 - most :]] if prompt.strip() else []
 
     def prompt(self, language: str, translate: bool) -> list[int]:
         return [self.start, self.languages[language], self._tasks[translate]] if self.languages else [self.start]

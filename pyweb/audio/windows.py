@@ -17,7 +17,9 @@ _SILENT_POWER = 1e-7
 _LONGEST_LEAD_FRAMES = 50
 """Whisper must begin its first segment within a second, so a longer silence before it is skipped."""
 _STEADY_RATIO = 2.0
-"""Speech makes some 0.1 s louder than the usual by far more than these 3 dB, even in loud noise."""
+"""A sound is steady if its loudest 0.1 s has at most this many times the power of its quieter ones."""
+_VOWEL_STRIDE = 8
+"""Averaging this many samples keeps what is below 1 kHz, where vowels stand out even from hiss as loud as they are."""
 
 
 class Window(NamedTuple):
@@ -47,16 +49,17 @@ async def cut_windows(blocks: AsyncIterable[Floats], longest: int) -> AsyncGener
 
 def has_sound(samples: Floats) -> bool:
     """Whether it could hold speech. Whisper invents text for silence, hiss and hum, and is often sure of it."""
-    return not (_is_silent(samples) or _is_steady(samples))
+    return not (_is_silent(samples) or (_is_steady(samples, 1) and _is_steady(samples, _VOWEL_STRIDE)))
 
 
 def _is_silent(samples: Floats) -> bool:
     return not (_powers(samples) > _SILENT_POWER).any()
 
 
-def _is_steady(samples: Floats) -> bool:
+def _is_steady(samples: Floats, stride: int) -> bool:
+    averaged = samples[: len(samples) // stride * stride].reshape(-1, stride).mean(axis=1) if stride > 1 else samples
     # Differences weaken rumble, whose power wanders by itself.
-    powers = _powers(np.diff(samples), 5 * _FRAME)
+    powers = _powers(np.diff(averaged), 5 * _FRAME // stride)
     return len(powers) >= 5 and bool(powers.max() <= _STEADY_RATIO * np.quantile(powers, 0.2))
 
 

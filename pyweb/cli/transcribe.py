@@ -33,6 +33,8 @@ def transcribe(
     exact: options.ExactOption = False,
     language: Annotated[str | None, typer.Option(help="The spoken language's code.", show_default="detected")] = None,
     translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
+    prompt: Annotated[str | None, typer.Option(help="Text whose spellings to follow, such as names.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=1, help="0 takes the likeliest token.")] = 0.0,
     format: Annotated[Format, typer.Option(help="What to print.")] = Format.text,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -40,7 +42,9 @@ def transcribe(
     asyncio.run(_check(file))
     chosen = options.LoadOptions(model, adapter, revision, quant, device, None, "dense", kv_cache, exact)
     with progress_bars() as progress, pyweb.sync.load(**chosen._asdict(), progress=progress) as loaded:
-        transcript = loaded.transcribe(file, language, translate, progress=progress)
+        transcript = loaded.transcribe(
+            file, language, translate, prompt=prompt, temperature=temperature, progress=progress
+        )
     if as_json or format is Format.json:
         print_json(asdict(transcript) | {"device": loaded.info.device})
     else:

@@ -1,6 +1,7 @@
 """Transcribes a recording of any length, a batch of windows at a time, and decides which text to believe."""
 
 import asyncio
+import numbers
 import zlib
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
@@ -17,7 +18,7 @@ from pyweb.audio.tokens import SpeechTokens
 from pyweb.audio.windows import Window, cut_windows, has_sound
 from pyweb.engine.engine import Engine
 from pyweb.engine.speech_runner import SpeechRunner
-from pyweb.errors import BadArgument
+from pyweb.errors import BadArgument, about
 from pyweb.host.protocols import SAMPLE_RATE
 from pyweb.models.whisper import Whisper
 from pyweb.nn import Blueprint, Config
@@ -29,7 +30,7 @@ from pyweb.weights.pack import Pack
 _TIMESTAMP = 2 * HOP
 """The samples from one timestamp to the next."""
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
-"""A window whose greedy text goes round in a loop is sampled at each of these, until it does not."""
+"""A window whose text goes round in a loop is sampled at each of these that is higher, until it does not."""
 _SHORTEST_REST = SAMPLE_RATE // 4
 _SHORTEST_CONTEXT = 8
 
@@ -47,6 +48,8 @@ class _Job:
     language: str | None
     detects: bool
     translate: bool
+    previous_text: list[int]
+    temperature: float
     recording: Recording
     windows: AsyncIterator[Window]
     waiting: deque[Window] = field(default_factory=deque)
@@ -68,7 +71,7 @@ class Transcriber:
         if network.length < _SHORTEST_CONTEXT:
             raise BadArgument(f"a context of {network.length} tokens holds no speech; leave context out")
         self._engine, self._tokenizer, self._bins = engine, tokenizer, network.encoder.bins
-        self._frames = 2 * network.encoder.length
+        self._frames, self._longest_prompt = 2 * network.encoder.length, network.length // 2
         self._tokens = SpeechTokens(pack, tokenizer, network.vocabulary)
         self.runner = SpeechRunner(engine, network, self._tokens, blueprint.parameters)
         settings = Config(pack.generation_config)
@@ -77,11 +80,18 @@ class Transcriber:
         self._least_logprob = settings.get("logprob_threshold", float, -1.0)
         self._most_compression = settings.get("compression_ratio_threshold", float, 2.4)
 
-    async def transcribe(self, audio: object, language: object, translate: bool, progress: Progress) -> Transcript:
+    async def transcribe(
+        self, audio: object, language: object, translate: bool, prompt: object, temperature: float, progress: Progress
+    ) -> Transcript:
         code, recording = self._tokens.checked_language(language, translate), Recording(audio)
+        with about("prompt"):
+            previous_text = self._tokens.previous_text(prompt, self._longest_prompt)
+        if not (isinstance(temperature, numbers.Real) and 0 <= temperature <= 1):
+            with about("temperature"):
+                raise BadArgument(f"temperature must be a number from 0 to 1, not {temperature!r:.60}")
         self._engine.lock.check_open()
         async with aclosing(recording.blocks()) as blocks, aclosing(cut_windows(blocks, self._frames * HOP)) as windows:
-            job = _Job(code, code is None, translate, recording, windows)
+            job = _Job(code, code is None, translate, previous_text, float(temperature), recording, windows)
             while await self._has_window(job):
                 progress("transcribe", job.reached // SAMPLE_RATE, ceil_div(recording.length, SAMPLE_RATE))
                 async with self._engine.lock.take():  # for one batch, so that other recordings take turns
@@ -102,12 +112,12 @@ class Transcriber:
         windows = await self._encode_batch(job)
         doubtful = await self._listen(job, len(windows))
         assert job.language is not None
-        prompt = self._tokens.prompt(job.language, job.translate)
-        picks = await self.runner.decode([True] * len(windows), prompt, self._first_times, temperature=0)
+        prompt = job.previous_text + self._tokens.prompt(job.language, job.translate)
+        picks = await self.runner.decode([True] * len(windows), prompt, self._first_times, job.temperature)
         speech = [not doubt or self._is_credible(own) for doubt, own in zip(doubtful, picks, strict=True)]
         for temperature in _TEMPERATURES:
             looping = [spoken and self._loops(own["token"].tolist()) for spoken, own in zip(speech, picks, strict=True)]
-            if any(looping):
+            if any(looping) and temperature > job.temperature:
                 for seat, own in enumerate(await self.runner.decode(looping, prompt, self._first_times, temperature)):
                     if looping[seat] and self._is_credible(own):
                         picks[seat] = own
@@ -121,10 +131,8 @@ class Transcriber:
     async def _encode_batch(self, job: _Job) -> list[Window]:
         """The GPU encodes each window while the next is being read."""
         windows: list[Window] = []
-        # A window is seven eighths full on average.
-        expected = len(job.waiting) + max(job.recording.length - job.waiting[-1].stop, 0) // (
-            self._frames * HOP * 7 // 8
-        )
+        usual_window = self._frames * HOP * 7 // 8  # A window ends somewhere in its last quarter.
+        expected = len(job.waiting) + max(job.recording.length - job.waiting[-1].stop, 0) // usual_window
         while len(windows) < self.runner.seats and await self._has_window(job):
             self._engine.lock.check_open()
             self.runner.reserve(min(max(expected, len(windows) + 1), self.runner.seats))
@@ -142,7 +150,7 @@ class Transcriber:
         doubtful = weights[:, self._tokens.no_speech] > self._no_speech * weights.sum(axis=1)
         if job.language is None:
             codes, tokens = zip(*self._tokens.languages.items(), strict=True)
-            votes = logits[:, tokens].argmax(axis=1)[doubtful == doubtful.all()]
+            votes = (logits if doubtful.all() else logits[~doubtful])[:, tokens].argmax(axis=1)
             job.language = codes[Counter(votes.tolist()).most_common(1)[0][0]]
         return list(doubtful)
 

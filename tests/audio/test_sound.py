@@ -166,7 +166,8 @@ def test_silence_hiss_hum_and_rumble_have_no_sound_but_faint_or_noisy_speech_has
     hiss = np.random.default_rng(0).standard_normal(30 * RATE)
     for nothing in np.zeros(RATE), np.full(RATE, 0.5), hiss / 9, tone(50, RATE, 30), hiss.cumsum() / 9e3, np.zeros(0):
         assert not has_sound(nothing)
-    assert has_sound(speech / 100) and has_sound(speech + hiss[: len(speech)] * speech.std() * 0.3)
+    assert has_sound(speech / 100)
+    assert all(map(has_sound, np.array_split(speech + hiss[: len(speech)] * speech.std(), 5)))  # each like a segment
 
 
 def test_subtitles_keep_text_as_text():

@@ -7,7 +7,6 @@ import soundfile
 
 import pyweb
 import pyweb.sync
-from pyweb.audio.mel import log_mel
 from pyweb.engine.speech_runner import SpeechRunner
 from pyweb.nn.ops.timestamps import PICKED
 from tests.audio.support import CASES, END, FIRST_TIME, WHISPER, encoded
@@ -62,24 +61,19 @@ def spans(transcript):
 def test_tokens_language_and_task_are_transformers(model, decoded):
     for case in CASES:
         decoded.clear()
-        transcript = model.transcribe(syllables(2.7, case["seed"]), case.get("language"), "translate" in case)
+        settings = {name: case[name] for name in ("language", "translate", "prompt") if name in case}
+        transcript = model.transcribe(syllables(2.7, case["seed"]), **settings)
         assert decoded[0] == case["tokens"]
         assert (transcript.language, transcript.duration) == (case.get("language", "de"), 2.7)
-        assert transcript.segments[0].start == (case["tokens"][3] - FIRST_TIME) / 50
-        assert transcript.segments[0].token_ids[0] == case["tokens"][4]
+        time, token = case["tokens"][-len(case["margins"]) :][:2]
+        assert (transcript.segments[0].start, transcript.segments[0].token_ids[0]) == ((time - FIRST_TIME) / 50, token)
 
 
-@pytest.mark.parametrize("device", ["cpu", "gpu"])
-async def test_windows_of_a_batch_end_apart_while_steps_run_ahead(device):
-    async with await pyweb.load(WHISPER, quant="f16", device=device) as model:
-        runner, pace, cases = model._transcriber.runner, model._engine.pace, CASES[1::-1]
-        pace.batches_in_flight, pace.steps_per_batch, pace.observe = 3, 4, lambda *_: None
-        runner.reserve(len(cases))
-        for seat, case in enumerate(cases):
-            await runner.encode(seat, log_mel(syllables(2.7, case["seed"]), 300, 80))
-        picks = await runner.decode([True] * len(cases), cases[0]["tokens"][:3], 51, 0)
-    assert [each["token"].tolist() for each in picks] == [case["tokens"][3:] for case in cases]
-    assert len({len(each) for each in picks}) > 1
+def test_a_long_prompt_keeps_its_end_as_text_and_a_temperature_samples(model, decoded):
+    sound = syllables(2.7, 1)
+    assert model.transcribe(sound, temperature=1) != model.transcribe(sound) == model.transcribe(sound, prompt=" ")
+    model.transcribe(sound, prompt="a" * 99 + "<|endoftext|>")
+    assert model.tokenizer.decode(decoded[-1][:21]) == "<|startofprev|>aaaaaa<|endoftext|><|startoftranscript|>"
 
 
 def test_whisper_base_hears_what_transformers_hears(decoded):

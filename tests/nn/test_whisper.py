@@ -9,26 +9,32 @@ from pyweb.nn.graph import Graph, Tensor
 from pyweb.nn.ops.sampler import NOT_FINITE
 from pyweb.nn.ops.timestamps import ALLOWED, PICKED, pick_timed
 from pyweb.nn.step import causal_rows
-from tests.audio.support import WHISPER
+from tests.audio.support import CASES, WHISPER
 from tests.nn.rig import normal, only_on
 from tests.support import LOGITS_TOLERANCE, relative_error
 from tools.common.whisper import syllables
 
 
 @only_on("naga-portable", "tint-portable")
-def test_the_logits_of_two_windows_are_transformers(gpu, cpu):
+def test_the_logits_and_tokens_of_two_windows_are_transformers(gpu, cpu):
     expected = np.load(WHISPER / "heard.npz")
     gpu.limit(kind="software")  # Other tests have a real GPU's variants of the shared kernels, which are slow to build.
 
-    async def logits(device):
-        runner = (await load_pack(await open_pack(WHISPER, "f16"), device))._transcriber.runner
+    async def hear(device):
+        model = await load_pack(await open_pack(WHISPER, "f16"), device)
+        runner, pace = model._transcriber.runner, model._engine.pace
+        pace.batches_in_flight, pace.steps_per_batch, pace.observe = 3, 4, lambda *_: None  # Steps run ahead.
         for seat in range(2):
             runner.reserve(seat + 1)  # The first window's keys must outlast the cache's growth.
             await runner.encode(seat, log_mel(syllables(2.7, seat + 1), 300, 80))
-        return [await runner.logits(2, *each) for each in enumerate(expected["token_ids"])]
+        logits = [await runner.logits(2, *each) for each in enumerate(expected["token_ids"])]
+        return np.stack(logits, axis=1), await runner.decode([True, True], CASES[0]["tokens"][:3], 51, 0)
 
     for rig in gpu, cpu:
-        assert relative_error(np.stack(rig.loop.run(logits(rig.device)), axis=1), expected["logits"]) < LOGITS_TOLERANCE
+        logits, picks = rig.loop.run(hear(rig.device))
+        assert relative_error(logits, expected["logits"]) < LOGITS_TOLERANCE
+        assert [each["token"].tolist() for each in picks] == [case["tokens"][3:] for case in CASES[:2]]
+        assert len(picks[0]) != len(picks[1])  # One window goes on after the other has ended.
 
 
 @only_on("naga-portable", "tint-portable")

@@ -28,8 +28,8 @@ class TranscriptionRequest(Parameters):
     model: str
     language: str | None = None
     response_format: Literal["json", "text", "srt", "verbose_json", "vtt"] = "json"
-    prompt: Refused = None
-    temperature: Refused = 0
+    prompt: str | None = None
+    temperature: float = 0.0
     stream: Refused = False
     timestamp_granularities: Refused = ["segment"]
     include: Refused = None
@@ -69,8 +69,10 @@ async def transcribe(request: TranscriptionRequest, translate: bool, audio: byte
     served = catalog.find(request.model)
     if not served.transcribes:
         raise invalid("model", f"{served.name} does not transcribe; serve a speech model, and name that")
-    with api_errors("file"), about("file"):
-        transcript = await served.model.transcribe(audio, request.language, translate)
+    with api_errors("prompt"), about("file"):
+        transcript = await served.model.transcribe(
+            audio, request.language, translate, prompt=request.prompt, temperature=request.temperature
+        )
     served.meter.add_generated(sum(len(segment.token_ids) for segment in transcript.segments))
     if request.response_format in WRITERS:
         return WRITERS[request.response_format](transcript)

@@ -33,11 +33,13 @@ def test_openais_client_gets_the_librarys_transcript_in_every_format(api, monkey
         {"model": "whisper", "file": SOUND},
     )
     with pyweb.sync.load(WHISPER, quant="f16", device="cpu") as model:
-        expected = model.transcribe(SOUND, "ja")
+        expected = model.transcribe(SOUND, "ja", prompt="Anna", temperature=0.2)
     asked, transcribe = [], pyweb.Model.transcribe
-    monkeypatch.setattr(pyweb.Model, "transcribe", lambda *given: asked.append(given[2:]) or transcribe(*given))
+    monkeypatch.setattr(
+        pyweb.Model, "transcribe", lambda *given, **more: asked.append(given[2:]) or transcribe(*given, **more)
+    )
     assert api.http.post("audio/translations", data={"model": "whisper"}, files={"file": SOUND}).json()["text"]
-    given |= {"language": "ja", "temperature": 0, "prompt": "", "stream": False}
+    given |= {"language": "ja", "temperature": 0.2, "prompt": "Anna", "stream": False}
     for name, write in WRITERS.items():
         assert audio.transcriptions.create(**given, response_format=name) == write(expected)
     found = audio.transcriptions.create(**given, response_format="verbose_json", timestamp_granularities=["segment"])
@@ -55,7 +57,9 @@ def test_refusals(api, monkeypatch):
         ({"model": "llama"}, SOUND, ("model", "invalid_value")),
         ({"language": "xx"}, SOUND, ("language", "invalid_value")),
         ({"response_format": "pdf"}, SOUND, ("response_format", "invalid_value")),
-        ({"prompt": "Anna"}, SOUND, ("prompt", "unsupported_parameter")),
+        ({"prompt": "a" * 100_001}, SOUND, ("prompt", "invalid_value")),
+        ({"temperature": "1.5"}, SOUND, ("temperature", "invalid_value")),
+        ({"temperature": "warm"}, SOUND, ("temperature", "invalid_value")),
         ({"timestamp_granularities[]": "word"}, SOUND, ("timestamp_granularities", "unsupported_parameter")),
         ({"speed": "2"}, SOUND, ("speed", "unknown_parameter")),
         ({}, b"\0\0\0\x20ftypM4A " + bytes(99), ("file", "unsupported_value")),
