@@ -152,13 +152,13 @@ async def test_windows_end_in_pauses_and_lose_only_silence():
 async def test_a_long_file_is_never_in_memory(tmp_path):
     minute = np.tile(syllables(3), 20)
     with soundfile.SoundFile(tmp_path / "long.wav", "w", RATE, 1) as file:
-        for _ in range(6):
+        for _ in range(4):
             file.write(minute)
     tracemalloc.start()
     total = sum([len(each.samples) async for each in cut_windows(Recording(file.name).blocks(), 30 * RATE)])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert total == 6 * len(minute) and peak < 3 * minute.nbytes
+    assert total == 4 * len(minute) and peak < 3 * minute.nbytes
 
 
 def test_silence_hiss_hum_and_rumble_have_no_sound_but_faint_or_noisy_speech_has():

@@ -28,13 +28,14 @@ def test_the_logits_and_tokens_of_two_windows_are_transformers(gpu, cpu):
             runner.reserve(seat + 1)  # The first window's keys must outlast the cache's growth.
             await runner.encode(seat, log_mel(syllables(2.7, seat + 1), 300, 80))
         logits = [await runner.logits(2, *each) for each in enumerate(expected["token_ids"])]
-        return np.stack(logits, axis=1), await runner.decode([True, True], CASES[0]["tokens"][:3], 51, 0)
+        assert relative_error(np.stack(logits, axis=1), expected["logits"]) < LOGITS_TOLERANCE
+        if gpu.device.capabilities.compiler == "naga":  # The next test has Tint's picking, which is slow to build.
+            picks = await runner.decode([True, True], CASES[0]["tokens"][:3], 51, 0)
+            assert [each["token"].tolist() for each in picks] == [case["tokens"][3:] for case in CASES[:2]]
+            assert len(picks[0]) != len(picks[1])  # One window goes on after the other has ended.
 
     for rig in gpu, cpu:
-        logits, picks = rig.loop.run(hear(rig.device))
-        assert relative_error(logits, expected["logits"]) < LOGITS_TOLERANCE
-        assert [each["token"].tolist() for each in picks] == [case["tokens"][3:] for case in CASES[:2]]
-        assert len(picks[0]) != len(picks[1])  # One window goes on after the other has ended.
+        rig.loop.run(hear(rig.device))
 
 
 @only_on("naga-portable", "tint-portable")

@@ -55,9 +55,10 @@ async def read_form(request: Request, body: AsyncGenerator[bytes, None]) -> tupl
         if not isinstance(file := form.get("file"), UploadFile):
             raise ApiError(400, "missing_required_parameter", "file is missing; upload the recording as that", "file")
         fields: dict[str, object] = {}
-        for name, value in form.multi_items():
-            if name.endswith("[]"):
-                fields[name.removesuffix("[]")] = form.getlist(name)
+        for key, value in form.multi_items():
+            name = key.partition("[")[0]  # Clients write a list as `name[]` or `name`, and an object as `name[field]`.
+            if name != key or name == "timestamp_granularities":
+                fields[name] = [*map(str, form.getlist(key))]
             elif name != "file" and value != "":  # A form has only text, so an empty field is one that is left out.
                 fields[name] = _as_json(str(value)) if name in ("temperature", "stream") else value
         return TranscriptionRequest.from_body(json.dumps(fields).encode()), await file.read()

@@ -38,8 +38,10 @@ def test_openais_client_gets_the_librarys_transcript_in_every_format(api, monkey
     monkeypatch.setattr(
         pyweb.Model, "transcribe", lambda *given, **more: asked.append(given[2:]) or transcribe(*given, **more)
     )
-    assert api.http.post("audio/translations", data={"model": "whisper"}, files={"file": SOUND}).json()["text"]
+    form = {"model": "whisper", "timestamp_granularities": "segment"}
+    assert api.http.post("audio/translations", data=form, files={"file": SOUND}).json()["text"]
     given |= {"language": "ja", "temperature": 0.2, "prompt": "Anna", "stream": False}
+    given |= {"chunking_strategy": {"type": "server_vad"}}
     for name, write in WRITERS.items():
         assert audio.transcriptions.create(**given, response_format=name) == write(expected)
     found = audio.transcriptions.create(**given, response_format="verbose_json", timestamp_granularities=["segment"])
