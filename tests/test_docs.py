@@ -55,7 +55,7 @@ SKIPPED = {
     ". .venv/bin/activate": "the tests already run in an environment",
     "pip install .": "tests/browser/test_installed.py installs the package",
     ".venv/bin/pip install -q .": "tests/browser/test_installed.py installs the package",
-    "pip install '.[audio]'": "the tests' environment has it",
+    "pip install .[audio]": "the tests' environment has it",
     "pip install .[precompile]": "would change the tests' environment",
     "pip install .[ray]": "would change the tests' environment",
     "python3.14 -m pip install pyodide-build": "would change another Python's environment",
