@@ -27,7 +27,7 @@ _PATH_SETTING = re.compile(r"name_or_path$|_file$|^cache_dir$")
 _ABSOLUTE_PATH = re.compile(r"[/~]|\\\\|[A-Za-z]:[\\/]")
 _CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat/")
 # A developer's own page may replace the form's files, but for those that pyweb.js needs. Any other new file in static/
-# would take a name that such a page may be using.
+# would take a name that such a page may be using, so its name must begin with "pyweb".
 _FORM = ("app/", "dom.js", "markdown")
 _CLIENT = ("app/client.js", "app/wire.js", "app/worker.js", "app/packages.js", "app/saved-files.js")
 

@@ -13,6 +13,7 @@ import pytest
 import pyweb
 from pyweb.cli.site_options import build_site
 from pyweb.host import open_folder
+from pyweb.host.resources import STATIC
 from pyweb.server import bundle as includes
 from pyweb.server.bundle import read_application
 from pyweb.server.chromium import hosted
@@ -128,6 +129,17 @@ def test_options_that_would_do_nothing_or_break_the_site_are_refused(project):
     ]:
         with pytest.raises(pyweb.BadArgument, match=message):
             site_files(build_site(None, **options), fetch_runtime())
+
+
+def test_a_page_may_have_any_name_that_the_first_release_left_free(project):
+    released = {"amounts", "download", "gpu", "pack-files", "packs", "python", "service-worker", "storage"}
+    released |= {"tokenizer", "warnings", "icon", "index"}
+    newer = [path.name for path in STATIC.glob("*.*") if path.stem not in released and not path.match("pyweb*")]
+    write(project, dict.fromkeys([*newer, "page.html"], "<p>mine"))
+    includes = [project / name for name in newer]
+    site = build_site(None, script=project / "app.py", page=project / "page.html", includes=includes)
+    files = site_files(site, fetch_runtime())
+    assert {files[name] for name in newer} == {b"<p>mine"}
 
 
 def test_a_missing_model_or_file_gets_a_notice(project, capsys, caplog):

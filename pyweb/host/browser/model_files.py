@@ -1,4 +1,4 @@
-"""The Python side of static/model-files.js: ranges of a model's files, and the storage of what is made of them."""
+"""The Python side of static/pyweb-model-files.js: ranges of a model's files, and storage for the converted pack."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -124,7 +124,7 @@ def _array(data: bytes | Blob) -> Any:
 
 
 async def _script() -> Any:
-    return await import_script("model-files.js")
+    return await import_script("pyweb-model-files.js")
 
 
 async def _request(function: str, source: Any, *arguments: object, **options: object) -> Any:
