@@ -91,7 +91,10 @@ export async function* chunksOf(url, wanted) {
 /** The error for an answer with a bad status. `kind` is the Hub's own code for it. */
 export function statusError({ status, headers }) {
   const isTransient = status >= 500 || status === 408 || status === 429;
-  const details = { status, kind: headers.get("X-Error-Code") ?? "", pauseMs: headers.get("Retry-After") * 1000 || 0 };
+  // The Hub lets a page read only `RateLimit`, whose `t` is the seconds until its count of requests starts again.
+  const untilReset = status === 429 && headers.get("RateLimit")?.match(/;\s*t=(\d+)/)?.[1];
+  const pauseMs = (headers.get("Retry-After") ?? untilReset) * 1000 || 0;
+  const details = { status, kind: headers.get("X-Error-Code") ?? "", pauseMs };
   return Object.assign(new (isTransient ? Error : Refusal)(`the server answered ${status}`), details);
 }
 

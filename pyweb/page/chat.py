@@ -21,6 +21,7 @@ from pyweb.tab.address import CONVERTED
 from pyweb.tab.planning import PlannedPack
 from pyweb.text.limits import MAX_MESSAGES
 from pyweb.vision.parts import MAX_IMAGES
+from pyweb.weights.source import is_url
 
 Messages = list[dict[str, Any]]
 
@@ -130,6 +131,9 @@ class Page:
             raise pyweb.Unsupported(f"{pack.name} embeds, reranks or transcribes; add one that can chat")
         loader.build_network(pack, None, "dense")
         location, is_planned = pack.folder.location, isinstance(pack, PlannedPack)
+        if not is_url(location):  # It was picked, or it needs a token.
+            cause = f"{pack.name} is a pack that this page cannot keep, since it has no public address"
+            raise pyweb.Unsupported(f"{cause}; add the model that it was made from, or host the pack")
         choice = (
             pack.listing if isinstance(pack, PlannedPack) else {"name": pack.name, "url": location, "size": pack.size}
         )

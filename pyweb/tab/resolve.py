@@ -59,7 +59,9 @@ async def _open_url(url: str, quant: str) -> Pack:
 
 async def open_picked(choice: object, quant: str) -> Pack:
     repository, gguf = await sources.picked(choice)
-    return await _open(repository, gguf, gguf or repository.name, quant, key=repository.revision)
+    # Two checkpoints from one archive may have the same sizes and times, and differ only in their folders' names.
+    key = f"{repository.name}/{repository.revision}"
+    return await _open(repository, gguf, gguf or repository.name, quant, key)
 
 
 async def _open(

@@ -68,7 +68,7 @@ async def at_url(address: str) -> tuple[TabRepository, str | None]:
     except HttpError as error:
         raise _host_error(error) from None
     if gguf and not files:
-        raise NotFound(f"there is no file {name}/{gguf}; check the address")
+        raise NotFound(f"there is no file {name}/{gguf}, or its host refuses HEAD requests; check the address")
     if unmarked := next((each for each, file in files.items() if not file.version), None):
         cause = (
             f"{name}/{unmarked} comes with no ETag or Last-Modified, so a change during the download would go unseen"
@@ -88,9 +88,9 @@ async def picked(choice: object) -> tuple[TabRepository, str | None]:
 
 
 def _fingerprint(files: Mapping[str, ModelFile]) -> str:
-    return sha256(repr(sorted((name, file.size, file.version) for name, file in files.items())).encode()).hexdigest()[
-        :40
-    ]
+    """Stands in for a commit, where there is none."""
+    versions = sorted((name, file.size, file.version) for name, file in files.items())
+    return sha256(repr(versions).encode()).hexdigest()[:40]
 
 
 def _hub_error(model: HubModel, has_token: bool, error: HttpError) -> LoadError:

@@ -1,5 +1,6 @@
 """A converted model in the browser's storage: a pack, and a record from which an unfinished conversion resumes."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Callable
@@ -30,6 +31,7 @@ class StoredConversion:
         self.shards: dict[int, File] = {}
         """Those that are stored, by their index."""
         self._marks: list[str] = []
+        """The names of the empty files by which `newest` finds it."""
         self._description: dict[str, Any] = {}
         self._cannot_store = False
 
@@ -46,7 +48,7 @@ class StoredConversion:
         return await self._has(MANIFEST)
 
     async def answer_to(self, revisions: set[str], quants: set[str]) -> None:
-        """Has `newest` find it by these. For a model that is not stored yet, that is written only when it begins."""
+        """Lets `newest` find it by any of these. Nothing is written for a model until its conversion begins."""
         self._marks = [_mark(revision, quant) for revision in sorted(revisions) for quant in sorted(quants)]
         if await self.is_whole():
             await self._put_marks()
@@ -85,6 +87,10 @@ class StoredConversion:
 
     async def finish(self, manifest: Manifest) -> None:
         """Stores the manifest, and deletes the versions that this one replaces."""
+        # The visitor, or another tab with a newer version, may have deleted some of the files meanwhile.
+        if not all(await asyncio.gather(*map(self._has, manifest.files))):
+            return
+        await self._put_marks()
         await self.put(MANIFEST, manifest.encode())
         if self._cannot_store:
             return

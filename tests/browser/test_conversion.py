@@ -17,9 +17,9 @@ from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
 from tests.browser.harness import finish, in_thread
 from tests.browser.static_host import static_host
-from tests.support import DATA, SMOLLM, TINY, altered, relative_error
+from tests.support import DATA, SMOLLM, TINY, altered
 from tests.vision.support import VISION
-from tests.weights.gguf.samples import LLAMA_CPP_ROUNDING, MIXED, RECORDED
+from tests.weights.gguf.samples import MIXED, RECORDED
 from tests.weights.gguf.writer import from_checkpoint, write_gguf
 from tests.weights.support import contents, decoded, load, save
 from tools.common.driven_python import Python
@@ -113,6 +113,14 @@ def weight_requests(hub):
     return [asked for asked in hub.requests if asked.url.startswith(hub.cdn) and asked.range and asked.range.start]
 
 
+def rate_limit(seconds):
+    return Response(status_code=429, headers={"RateLimit": f'"resolvers";r=0;t={seconds}'})
+
+
+def stored_models(python):
+    return python.page.evaluate("import('./storage.js').then((storage) => storage.listStored())")
+
+
 @pytest.mark.parametrize(
     ("family", "quant"),
     [
@@ -168,16 +176,11 @@ def test_a_model_that_the_first_release_to_convert_stored_still_opens(python, hu
     assert not hub.requests
 
 
-def test_a_gguf_file_of_llama_cpps_gives_its_logits(python, hub):
-    recorded = np.load(RECORDED / "logits.npz")
-    code = """
-async with await pyweb.load(source, context=128) as model:
-    result = model.info.name, (await model.logits(ids, last=rows)).tolist()
-"""
+def test_a_gguf_file_of_llama_cpps_gives_the_native_weights(python, hub):
+    """test_gguf.py runs those in a browser, so the kernels for its many types are not compiled again here."""
     url = f"{hub.url}{(name := published(hub, RECORDED))}/resolve/main/mixed.gguf?download=true"
-    shown, found = python.run(code, source=url, ids=recorded["mixed.ids"].tolist(), rows=len(recorded["mixed"]))
-    assert shown == f"{name}:mixed.gguf"
-    assert relative_error(np.array(found), recorded["mixed"]) < LLAMA_CPP_ROUNDING
+    assert_native(weights_of(python, url), MIXED)
+    assert stored_models(python)[-1]["name"] == f"{name}:mixed.gguf"
 
 
 def test_a_tokenizer_that_its_config_overrules_keeps_its_merges(python, hub, tmp_path):
@@ -207,8 +210,7 @@ def test_a_url_is_converted_again_when_it_changes_and_never_mixes_versions(pytho
     assert "00005.safetensors changed during the download; load it again" in error_of(python, url)
     hub.fault = lambda asked: None
     assert weights_of(python, url) == first
-    stored = python.page.evaluate("import('./storage.js').then((storage) => storage.listStored())")
-    assert [each["name"] for each in stored].count(url.rpartition("/")[2]) == 1
+    assert [each["name"] for each in stored_models(python)].count(url.rpartition("/")[2]) == 1
 
 
 def test_a_new_commit_during_the_download_is_not_mixed_in(python, hub, tmp_path):
@@ -218,7 +220,7 @@ def test_a_new_commit_during_the_download_is_not_mixed_in(python, hub, tmp_path)
 
 
 def test_a_cut_and_a_rate_limit_are_ridden_out(python, hub):
-    faults = ["cut", Response(status_code=429, headers={"Retry-After": "1"})]
+    faults = ["cut", rate_limit(seconds=0)]
     hub.fault = lambda asked: faults.pop(0) if faults and asked.range.start else None
     assert_native(weights_of(python, published(hub, TINY / "llama")), TINY / "llama")
     cut, *later = (asked.range for asked in weight_requests(hub))
@@ -254,6 +256,22 @@ def test_a_damaged_shard_is_reported_and_then_mended(python, hub):
     hub.requests.clear()
     assert weights_of(python, name) == first
     assert len(weight_requests(hub)) == 1
+
+
+def test_a_model_that_is_deleted_while_it_converts_is_not_marked_whole(python, hub):
+    python.page.evaluate("""async () => {
+      const { deleteStored } = await import("./storage.js");
+      const { put } = Cache.prototype;
+      Cache.prototype.put = async function (url, response) {
+        await put.call(this, url, response);
+        if (!url.endsWith(".safetensors")) return;
+        Cache.prototype.put = put;
+        await deleteStored(new URL(".", url).href);
+      };
+    }""")
+    first = weights_of(python, name := published(hub, TINY / "llama"))
+    assert [each["conversion"]["isWhole"] for each in stored_models(python) if each["name"] == name] == [False]
+    assert weights_of(python, name) == first
 
 
 def test_a_full_storage_is_a_warning(python, hub):
@@ -300,8 +318,9 @@ def test_what_cannot_load_is_refused_before_any_weights_are_fetched(python, hub,
     hub.requests.clear()
     hub.fault = lambda asked: "whole"
     assert "does not serve ranges" in refusal(name := published(hub, TINY / "llama"))
-    hub.fault = lambda asked: Response(status_code=429, headers={"Retry-After": "300"})
+    hub.fault = lambda asked: rate_limit(seconds=300)
     assert "wait five minutes" in refusal(name)
+    assert sum(asked.url.startswith(hub.cdn) for asked in hub.requests) == 2  # Neither was tried again.
     assert not weight_requests(hub)
 
 
@@ -322,7 +341,7 @@ def test_a_token_opens_a_gated_model_and_goes_only_to_the_hub(python, hub):
     python.run("os.environ['HF_TOKEN'] = token", token=TOKEN)
     try:
         assert_native(weights_of(python, name), TINY / "llama")
-        weights_of(python, hub.cdn + hub.branches[name])
+        python.run("result = (await loader.open_pack(source)).name", source=hub.cdn + hub.branches[name])
     finally:
         python.run("del os.environ['HF_TOKEN']")
     assert all(asked.url.startswith(hub.url) for asked in hub.requests if asked.authorization)
@@ -348,12 +367,19 @@ def test_the_visitors_files_and_folders(python, hub, tmp_path):
         return python.run(code)
 
     assert_native(pick(TINY / "xlm_roberta", folder=True), TINY / "xlm_roberta")
+    twin = shutil.copytree(TINY / "xlm_roberta", tmp_path / "twin")  # Its files have the same sizes and times.
+    assert pick(twin, "result = (await loader.open_pack(js.picker.files)).name", folder=True) == "twin"
     assert_native(pick(list((TINY / "qwen3_moe").iterdir())), TINY / "qwen3_moe")
     assert_native(from_file := pick(MIXED, "result = await weights_of(js.picker.files.item(0))"), MIXED)
     upload = "result = await weights_of(pyweb.File('a.gguf', (await js.picker.files.item(0).arrayBuffer()).to_bytes()))"
     assert python.run(upload) == from_file
     in_thread(lambda: save(MIXED, tmp_path / "pack"))
     assert pick(tmp_path / "pack", folder=True) == from_file
+    inspect = """
+from pyweb.page.chat import Page
+await Page((result := []).append).obey('{"type": "inspect"}', js.picker.files)
+"""
+    assert "a pack that this page cannot keep" in python.run(inspect)[0]
     handle = """
 folder = await (await js.navigator.storage.getDirectory()).getDirectoryHandle("models", create=True)
 writer = await (await folder.getFileHandle("a.gguf", create=True)).createWritable()

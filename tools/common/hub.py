@@ -1,13 +1,15 @@
 """A stand-in for the Hugging Face Hub on loopback, as a browser sees it.
 
-As the Hub's documentation says, it lists a commit's files, redirects weights to another origin that serves ranges,
-allows every site and exposes a few headers, and answers 401 for a missing, private or gated model.
+Like the Hub, it lists a commit's files, redirects small ones to a relative URL and weights to another origin, allows
+every site and exposes a few headers, and answers 401 for a missing, private or gated model. The other origin serves
+ranges and refuses preflight requests, as the Hub's has been reported to.
 """
 
 import asyncio
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -22,7 +24,8 @@ from starlette.routing import Route
 from pyweb.server.chromium import hosted
 
 TOKEN = "hf_made_up"
-_EXPOSED = ("Accept-Ranges", "Content-Range", "ETag", "Retry-After", "X-Error-Code", "X-Repo-Commit")
+_SMALL_FILES = "/api/resolve-cache/models"
+_EXPOSED = ("Accept-Ranges", "Content-Range", "ETag", "RateLimit", "X-Error-Code", "X-Repo-Commit")
 
 
 class Asked(NamedTuple):
@@ -52,16 +55,17 @@ class Hub:
 
     @contextmanager
     def running(self) -> Iterator["Hub"]:
-        cors = Middleware(CORSMiddleware, allow_origins=["*"], allow_headers=["*"], expose_headers=_EXPOSED)
+        cors = partial(Middleware, CORSMiddleware, allow_origins=["*"], allow_headers=["*"], expose_headers=_EXPOSED)
         hub = [
             Route("/api/models/{owner}/{model}", self._listing),
             Route("/api/models/{owner}/{model}/revision/{revision}", self._listing),
+            Route(_SMALL_FILES + "/{owner}/{model}/{revision}/{file:path}", self._resolve),
             Route("/{owner}/{model}/resolve/{revision}/{file:path}", self._resolve),
         ]
         cdn = [Route("/{commit}/{file:path}", self._content)]
         with (
-            hosted(Starlette(routes=hub, middleware=[cors])) as self.url,
-            hosted(Starlette(routes=cdn, middleware=[cors])) as self.cdn,
+            hosted(Starlette(routes=hub, middleware=[cors()])) as self.url,
+            hosted(Starlette(routes=cdn, middleware=[cors(allow_methods=())])) as self.cdn,
         ):
             yield self
 
@@ -99,8 +103,11 @@ class Hub:
         if not (path := self.commits[commit] / (file := request.path_params["file"])).is_file():
             return _error(404, "EntryNotFound")
         headers = {"X-Repo-Commit": commit}
-        if path.suffix not in (".safetensors", ".gguf"):
+        if request.url.path.startswith(_SMALL_FILES):
             return FileResponse(path, headers=headers)
+        if path.suffix not in (".safetensors", ".gguf"):
+            name = "{owner}/{model}".format(**request.path_params)
+            return RedirectResponse(f"{_SMALL_FILES}/{name}/{commit}/{quote(file)}", 307, headers)
         headers |= {"X-Linked-Size": str(path.stat().st_size), "X-Linked-Etag": commit}
         return RedirectResponse(f"{self.cdn}{commit}/{quote(file)}?signature=1", 302, headers)
 
