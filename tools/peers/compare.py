@@ -63,8 +63,7 @@ CASES = [
     *_cases(_SMALL, "", "Firefox", "wllama"),
     *_cases(_SMALL, "stall", "Chromium", "Firefox"),
     *(case for shape in (_SMALL, _LARGE) for case in _cases(shape, "batched", "llama.cpp", "native")),
-    *(Case(shape, "q4tp", "native") for shape in ("qwen3.5-0.8b", "gemma-3-1b", _SMALL)),
-    Case(_SMALL, "Q4_K_M", "native"),
+    *(Case(shape, "q4tp", "native") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
     *(Case(_SMALL, "Q4_0", "native", condition) for condition in ("sampled", "start")),
     # These are for trying the tool without a GPU.
     *_beside_llama_cpp("tiny"),
