@@ -16,7 +16,7 @@ from pyweb.nn.graph import Workspace
 from pyweb.nn.step import MAX_SEQUENCES, PAGE, PAGES, PAGES_OFFSET, ROW, causal_rows, step_bytes
 from pyweb.weights.formats import Floats
 
-_SHORTEST_LEAD = 0.012
+_SHORTEST_LEAD = 0.024
 _LEAD_PER_SEQUENCE = 0.002
 """Seconds of steps in flight. With many sequences the lead is longer, since each readback wakes all their readers."""
 _MAX_STEPS_PER_BATCH = 64
