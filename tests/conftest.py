@@ -86,6 +86,8 @@ def own_garbage():
 def pytest_itemcollected(item):
     if any(fnmatchcase(item.nodeid, f"tests/{pattern}*") for pattern in SLOW):
         item.add_marker(pytest.mark.slow)
+    if os.name == "nt" and item.get_closest_marker("posix"):
+        item.add_marker(pytest.mark.skip("not on Windows"))
 
 
 @pytest.hookimpl(tryfirst=True)

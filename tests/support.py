@@ -1,12 +1,10 @@
 """Where the fixtures are, and how results are compared with them."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
@@ -14,7 +12,6 @@ TINY = DATA / "tiny"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 LOGITS_TOLERANCE = 5e-3
-posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals, forks or files")
 
 
 def relative_error(found, expected):

@@ -13,7 +13,7 @@ import pytest
 
 import pyweb
 import pyweb.sync
-from tests.support import LOGITS_TOLERANCE, ROOT, TINY, posix_only, relative_error, transformers_logits
+from tests.support import LOGITS_TOLERANCE, ROOT, TINY, relative_error, transformers_logits
 
 SHORT = {"temperature": 0, "max_tokens": 3}
 TEXTS = ["the sky", "bread", "rain"]
@@ -140,7 +140,7 @@ assert begun.reply.finish_reason == "length"
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
-@posix_only
+@pytest.mark.posix
 def test_a_forked_child_is_told_to_load_its_own_model(device):
     # In a process of its own: pytest's has other tests' GPU drivers and browsers in it, whose threads a fork loses.
     done = subprocess.run([sys.executable, "-c", FORKING, TINY, device], cwd=ROOT, capture_output=True, text=True)

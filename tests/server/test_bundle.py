@@ -24,7 +24,7 @@ from pyweb.server.site import site_files
 from pyweb.weights.pack import Pack
 from tests.browser.static_host import static_host
 from tests.server.support import contents, wheel, write
-from tests.support import ROOT, altered, posix_only
+from tests.support import ROOT, altered
 
 SCRIPT = "import pyweb\n@pyweb.expose\ndef hello(): ...\n"
 
@@ -36,7 +36,7 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-@posix_only
+@pytest.mark.posix
 def test_an_include_publishes_nothing_hidden_linked_from_outside_or_exported(project, caplog):
     private = [".env", ".git/config", "deep/.key", "__pycache__/a.pyc", "venv/pyvenv.cfg", f"old/{RECORD}"]
     write(project / "data", dict.fromkeys(private, "private") | {"a.txt": "a", "deep/b.txt": "b"})
@@ -204,7 +204,7 @@ def test_too_much_to_include_is_refused_before_any_is_read(project, monkeypatch)
         build_site(None, script=project / "app.py", includes=[project / "a"])
 
 
-@posix_only
+@pytest.mark.posix
 def test_a_folders_address_is_answered_as_by_a_static_host(project):
     pages = {"page.html": "<p>", "help/index.html": "<p>Help", "help/é: ?/index.html": "<p>More", "img/a.png": ""}
     write(project, {f"web/{name}": text for name, text in pages.items()})

@@ -298,6 +298,7 @@ def test_no_more_is_stored_than_a_files_stated_size(hub, weights, qwen3, tmp_pat
     assert load(NAME).manifest.shards == load(qwen3).manifest.shards
 
 
+@pytest.mark.posix
 def test_a_flipped_byte_in_the_hubs_cache_is_never_converted(hub, weights, qwen3, tmp_path, monkeypatch):
     load(NAME)
     flip_last_byte(next((tmp_path / "hub").rglob("model.safetensors")))

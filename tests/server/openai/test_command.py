@@ -12,7 +12,7 @@ from pyweb.cli.serve import serve
 from pyweb.errors import BadArgument
 from tests.cli.support import command
 from tests.server.openai.support import PATIENCE, Api, asking
-from tests.support import ROOT, TINY, altered, posix_only
+from tests.support import ROOT, TINY, altered
 
 KEY = "open-sesame"
 
@@ -71,7 +71,7 @@ def test_the_kv_caches_budget_reaches_the_models_that_generate():
         serve([str(TINY / "bert"), str(TINY / "llama")], api=True, device="cpu", port=0, kv_cache_tokens=20)
 
 
-@posix_only
+@pytest.mark.posix
 def test_it_serves_two_models_behind_a_key_and_ends_quietly_in_the_middle_of_an_answer():
     models = ["--model", TINY / "llama", "--model", TINY / "bert", "--context", "8000", "--device", "cpu"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": os.environ | {"PYWEB_API_KEY": KEY}}
