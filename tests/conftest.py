@@ -20,7 +20,7 @@ SLOW = [
     "engine/test_constrained.py::test_a_second*gpu",
     "engine/test_dash.py*gpu",
     "engine/test_default_limits.py",
-    "engine/test_device_check.py::test_a_[fgps]",
+    "engine/test_device_check.py::test_a_[fglps]",
     "engine/test_embed.py",
     "engine/test_programs.py",
     "engine/test_q8_cache.py*gpu",

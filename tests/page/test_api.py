@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -71,7 +72,7 @@ async def test_callers_share_one_load_whoever_of_them_is_cancelled(tmp_path):
 def test_a_failed_load_is_tried_again_and_blocking_code_shares_too(tmp_path):
     with pytest.raises(pyweb.LoadError):
         pyweb.sync.shared(tmp_path / "model", device="cpu")
-    (tmp_path / "model").symlink_to(TINY / "llama")
+    shutil.copytree(TINY / "llama", tmp_path / "model")
     with pyweb.sync.shared(tmp_path / "model", device="cpu") as model:
         assert model is pyweb.sync.shared(tmp_path / "model", device="cpu")
         assert model.generate("Hi", max_tokens=1).usage.prompt_tokens
