@@ -16,8 +16,8 @@ _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|meta|
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     try:
-        # `Path.expanduser` would fail on a name such as Word's `~$notes.txt`.
-        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
+        # Only a folder is expanded, since a file's name may begin with a tilde, as Word's `~$notes.txt` does.
+        with Path(os.path.expanduser(Path(path).parent), Path(path).name).open("rb") as file:  # noqa: PTH111
             return read_stream(file, str(path), max_bytes)
     except OSError as error:
         raise BadArgument(f"cannot read {path} ({error.strerror}); name a text file") from error

@@ -47,7 +47,7 @@ print(sum(ThreadPoolExecutor(2).map(work, range(40))))
 
 
 def test_two_threads_do_not_wait_for_each_other():
-    assert subprocess.check_output([sys.executable, "-c", TWO_THREADS], timeout=120) == b"33\n"
+    assert subprocess.check_output([sys.executable, "-c", TWO_THREADS], timeout=120).strip() == b"33"
 
 
 def test_text_is_valid_utf_8():
