@@ -28,7 +28,7 @@ closed = asyncio.Queue()
 
 @pyweb.expose
 def greet(name: Name):
-    return f"{greeting.WORD}{helper.COMMA} {name}{Path('data/end of line.html').read_text("utf-8")}"
+    return f"{greeting.WORD}{helper.COMMA} {name}{Path('data/end of line.html').read_text()}"
 
 @pyweb.expose
 def show(text: str, count: int = 2, ratio: float = 1, loud: bool = True, size: Literal["s", "m"] = "m",

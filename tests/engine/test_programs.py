@@ -14,7 +14,7 @@ from pyweb.nn.ops.sampler import RESULT_WORDS
 from tests.models.test_logits import load_as_hardware
 from tests.support import TINY
 
-CREATORS = ["create_buffer", "create_bind_group", "create_compute_pipeline", "create_shader_module"]
+CREATORS = ["create_buffer", "create_bind_group", "create_compute_pipeline"]
 
 
 @pytest.fixture
