@@ -60,10 +60,14 @@ def test_completions_have_the_older_form(api, alone, alternatives):
     allowed = [alone.tokenizer.encode(text)[0] for text in (" the", "x", "ing")]
     settings = {"seed": 1, "temperature": 5.0, "max_tokens": 8, "logit_bias": dict.fromkeys(allowed, 100)}
     body = {"model": CHAT, "prompt": ["Once é", "The sky"], "logprobs": alternatives, **settings}
+    # Which rows share a step depends on timing, and changes how keys round. So the numbers come from a prompt alone.
+    api.runner.catalog[CHAT].model._engine.scheduler.blocks.clear()
+    answers = [api.http.post("completions", json=body | {"prompt": prompt}).json() for prompt in body["prompt"]]
     chunks = [event["choices"][0] for event in events(api.http.post("completions", json=body | {"stream": True}))]
     choices = strictly(Completion, api.http.post("completions", json=body).json()).choices
-    for prompt, choice in zip(body["prompt"], choices, strict=True):
-        reply, found = alone.generate(prompt, raw=True, **settings), choice.logprobs
+    for prompt, answer, choice in zip(body["prompt"], answers, choices, strict=True):
+        reply, found = alone.generate(prompt, raw=True, **settings), strictly(Completion, answer).choices[0].logprobs
+        assert (choice.logprobs.tokens, choice.logprobs.text_offset) == (found.tokens, found.text_offset)
         rows = log_softmax_after(alone, alone.tokenizer.encode(prompt), reply)
         assert found.token_logprobs == pytest.approx(rows[range(8), reply.token_ids], abs=1e-3)
         assert "".join(found.tokens) == reply.text
