@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from pyweb import host
 from pyweb.engine import probes, tuner
 from pyweb.engine.probes import Probe
+from pyweb.engine.programs import plain_step
 from pyweb.errors import DeviceError
 from pyweb.host.cpu import NumpyDevice
 from pyweb.host.protocols import Capabilities, Device
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace
-from pyweb.nn.step import MAX_SEQUENCES, PAGE, PAGES_OFFSET, causal_rows, identity_pages, step_bytes, step_type
+from pyweb.nn.step import MAX_SEQUENCES, PAGE, causal_rows, step_bytes
 from pyweb.nn.tuning import Tuning
 from pyweb.version import __version__
 
@@ -111,8 +112,7 @@ async def _run(device: Device, probe: Probe, kernels: set[str]) -> list[NDArray[
     workspace = Workspace(device)
     workspace.tuning = probe.tuning
     try:
-        step = workspace.allocate(Tensor((), step_type(MAX_SEQUENCES)))
-        device.write(step.buffer, PAGES_OFFSET, identity_pages(MAX_SEQUENCES).tobytes())
+        step = plain_step(workspace, MAX_SEQUENCES * PAGE)
         describe, graphs = probe.build(probes.Operands(workspace)), []
         for _, bucket, depth in probe.steps:
             graphs.append((graph := Graph(workspace, step, bucket, depth), out := describe(graph)))

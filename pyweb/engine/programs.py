@@ -211,10 +211,9 @@ class Programs:
         return self._record(("embed", steps), describe, bucket, depth, pieces=self._pieces(bucket * steps, depth))
 
     def _pooled_step(self) -> PooledStep:
-        allocate, pages = self._workspace.allocate, identity_pages(self.seat_slots // PAGE)
-        data = bytes(PAGES_OFFSET) + pages.tobytes()
-        step, window_step = (allocate(Tensor((), self.step.dtype), data) for _ in range(2))
-        return PooledStep(step, window_step, allocate(Tensor((MAX_ROWS, 2), np.uint32)), Tensor((0, self.width)))
+        step, window_step = (plain_step(self._workspace, self.seat_slots) for _ in range(2))
+        spans = self._workspace.allocate(Tensor((MAX_ROWS, 2), np.uint32))
+        return PooledStep(step, window_step, spans, Tensor((0, self.width)))
 
     def _pieces(self, rows: int, depth: int) -> int:
         caches = (cache for cache in self._blueprint.caches if isinstance(cache, ops.KvCache))
@@ -239,6 +238,12 @@ class Programs:
             describe(graph)
             self._recorded[key] = Recorded(self._workspace, graph, pieces)
         return self._recorded[key]
+
+
+def plain_step(workspace: Workspace, slots: int) -> Tensor:
+    """A step for caches that the block manager does not page: its slots lie in order."""
+    pages = identity_pages(ceil_div(slots, PAGE))
+    return workspace.allocate(Tensor((), step_type(len(pages))), bytes(PAGES_OFFSET) + pages.tobytes())
 
 
 def _depth_class(depth: int) -> int:

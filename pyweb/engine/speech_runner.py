@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from pyweb.audio.tokens import SpeechTokens
 from pyweb.engine.engine import Engine
-from pyweb.engine.programs import Recorded
+from pyweb.engine.programs import Recorded, plain_step
 from pyweb.engine.scheduler import NOT_FINITE_MESSAGE
-from pyweb.engine.stage import Stage, plain_step
+from pyweb.engine.stage import Stage
 from pyweb.errors import DeviceError
 from pyweb.models.whisper import Whisper
 from pyweb.nn.graph import Graph, Tensor, power_of_two

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyweb.engine.programs import PRODUCTS_PER_SUBMIT, Recorded
+from pyweb.engine.programs import PRODUCTS_PER_SUBMIT, Recorded, plain_step
 from pyweb.nn import ops
 from pyweb.nn.encoder import RowEncoder
 from pyweb.nn.graph import Graph, Tensor, Workspace, ceil_div, power_of_two, round_up
-from pyweb.nn.step import MAX_ROWS, PAGE, PAGES_OFFSET, ROW, Rows, identity_pages, step_bytes, step_type
+from pyweb.nn.step import MAX_ROWS, PAGE, ROW, Rows, step_bytes
 from pyweb.weights.formats import Floats
 
 _ROW_UNIT = 256
@@ -93,12 +93,6 @@ class Stage:
 
     def _new_step(self) -> Tensor:
         return plain_step(self._workspace, self._encoder.cache.slots)
-
-
-def plain_step(workspace: Workspace, slots: int) -> Tensor:
-    """A step for caches that the block manager does not page: its slots lie in order."""
-    pages = identity_pages(ceil_div(slots, PAGE))
-    return workspace.allocate(Tensor((), step_type(len(pages))), bytes(PAGES_OFFSET) + pages.tobytes())
 
 
 def segment_rows(lengths: Sequence[int], first: int = 0) -> Rows:
