@@ -54,7 +54,7 @@ SKIPPED = {
     "python3 -m venv .venv": "tools/check makes its own environment in this way",
     ". .venv/bin/activate": "the tests already run in an environment",
     "pip install .": "tests/browser/test_installed.py installs the package",
-    ".venv/bin/pip install -q .": "tests/browser/test_installed.py installs the package",
+    "pip install -q .": "tests/browser/test_installed.py installs the package",
     "pip install .[audio]": "the tests' environment has it",
     "pip install .[precompile]": "would change the tests' environment",
     "pip install .[ray]": "would change the tests' environment",
@@ -114,7 +114,7 @@ class Reader:
         match words:
             case _ if line in SKIPPED:
                 pass
-            case ["python" | ".venv/bin/python", "-m", "pyweb", *arguments]:
+            case ["python", "-m", "pyweb", *arguments]:
                 self.shell(["pyweb", *arguments])
             case ["pyweb", *arguments] if any(part in line for part in NOT_RUN):
                 command = typer.main.get_command(app)
