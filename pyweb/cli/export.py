@@ -56,5 +56,7 @@ def export(
         size = write_site(site_files(site, ensure_runtime(progress)), out, progress)
     models = ", ".join(pack.name for pack in site.packs) or "no model"
     models += f", which visitors fetch from {hub_url()}" if remote_models and site.packs else ""
-    notice(f"Wrote {size / 1e6:,.1f} MB, with {models}. Put it on any https host, or try python -m http.server.")
+    # Without --bind, http.server prints an address at which browsers offer no WebGPU.
+    preview = f'python -m http.server --bind 127.0.0.1 --directory "{out}"'
+    notice(f"Wrote {size / 1e6:,.1f} MB, with {models}. Put it on any https host, or try it with: {preview}")
     print(out)

@@ -54,7 +54,7 @@ ModelsOption = Annotated[
 ]
 FirstAdapterOption = Annotated[str | None, typer.Option(help=f"{_ADAPTER} It goes with the first --model.")]
 AddModelsOption = Annotated[bool, typer.Option(help="Let the chat's visitors add models from the Hub or their disk.")]
-ScriptOption = Annotated[Path | None, typer.Option(help="A script whose @pyweb.expose functions replace the chat.")]
+ScriptOption = Annotated[Path | None, typer.Option(help="An app, with @pyweb.chat or @pyweb.expose functions.")]
 PageOption = Annotated[Path | None, typer.Option(help="An HTML file that calls the script, in place of the form.")]
 IncludeOption = Annotated[
     list[Path] | None, typer.Option("--include", help="A folder or file that the script or page needs. May repeat.")

@@ -9,7 +9,9 @@ from tests.support import SMOLLM, altered
 
 
 def test_the_exported_chat_answers_as_run_does(page, tmp_path):
-    assert pyweb("export", tmp_path / "some" / "where", *MODEL).returncode == 0
+    done = pyweb("export", site := tmp_path / "some" / "where", *MODEL)
+    assert done.returncode == 0
+    assert f'http.server --bind 127.0.0.1 --directory "{site}"' in done.stderr.decode()
     native = result_of("run", *MODEL, "--device", "cpu", "--temperature", "0", "--max-tokens", "8", "Hello")
     with static_host(tmp_path) as url:
         reply = ChatPage(page, url + "some/where/?temperature=0&max_tokens=8").wait_until_ready().ask("Hello")
