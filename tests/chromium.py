@@ -14,7 +14,8 @@ CHROMIUM_FLAGS = [
     "--disable-sync",
 ]
 
-NAMES = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable"]
+# The headless shell is Chromium without its windows, which take a second to open even where nobody sees them.
+NAMES = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome", "google-chrome-stable"]
 
 
 def chromium_path():

@@ -87,7 +87,7 @@ def blank_page() -> Iterator["Page"]:
             sync_playwright() as playwright,
             playwright.chromium.launch(executable_path=program, args=chromium_flags()) as browser,
         ):
-            page = browser.new_page()
+            page = browser.new_page(reduced_motion="reduce")  # Without a GPU, a moving progress bar takes half a core.
             page.set_default_timeout(0)
             yield page
     except Error as error:

@@ -92,6 +92,7 @@ class ChatPage:
         self.status = page.get_by_role("status")
         page.context.on("request", lambda request: self.requests.append(request))
         page.add_init_script(RECORD_WORKER_EVENTS)
+        page.emulate_media(reduced_motion="reduce")  # Without a GPU, a moving progress bar takes half a core.
         page.goto(url)
 
     def wait_until_ready(self):
