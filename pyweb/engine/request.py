@@ -183,7 +183,7 @@ class RequestBuilder:
             raise Unsupported(f"{image}, and {name} reads only text; leave it out, or use a model such as SmolVLM")
         raise Unsupported(
             f"{image}, and this pack of {name} was made without its vision tower; if an earlier release made it, "
-            "`pyweb cache remove` it or convert it again, or else load a folder that has the whole checkpoint"
+            "`pyweb cache remove` it or convert it again, or else load a whole checkpoint, with sound image settings"
         )
 
     @about("continue_message", BadArgument)

@@ -1,10 +1,11 @@
-"""The limits on an image, and what its file's header says.
+"""The limits on an image, what its file's header says, and the file without its metadata.
 
 A browser tells an image's size only by decoding it, which is too late to refuse it, and cannot be done synchronously.
 """
 
 import re
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from pyweb.errors import BadArgument, Error, Unsupported
 MAX_PIXELS = 1 << 26
 MAX_SIDE = 32_000
 """A browser's canvas, and a loop on a software adapter, can be little longer."""
+_MAX_PARTS = 100_000
+"""Of a file's chunks, segments or blocks, each of which costs a turn of a loop in Python."""
+PORTABLE_FORMATS = ("PNG", "JPEG", "WebP", "GIF", "BMP")
 
 _SIGNATURES = {
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -30,6 +34,12 @@ _SIGNATURES = {
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _JPEG_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 _JPEG_SCAN, _JPEG_EXIF = 0xDA, 0xE1
+_JPEG_END = b"\xff\xd9"
+_JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}
+_JPEG_COLOUR_SPACE = re.compile(rb"\xff(\xe0..JFIF|\xee..Adobe).{7}", re.DOTALL)
+_PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_GIF_EXTENSION, _GIF_TRANSPARENCY = b"!", b"!\xf9"
 _EXIF = b"Exif\0\0"
 ORIENTATION_TAG = 0x0112
 
@@ -74,7 +84,7 @@ def check_format(data: bytes, readable: tuple[str, ...]) -> str:
 
 
 def read_header(data: bytes) -> Header:
-    format = check_format(data, tuple(_READERS))
+    format = check_format(data, PORTABLE_FORMATS)
     try:
         return _READERS[format](data)
     except struct.error:
@@ -95,32 +105,75 @@ def orientation_of(exif: bytes) -> int:
     return 1
 
 
-def without_exif(data: bytes) -> bytes:
-    """Browsers differ in which formats' EXIF they obey, so they are shown none."""
+def without_metadata(data: bytes) -> bytes:
+    """Pillow refuses metadata that is large or damaged, and browsers differ in which formats' EXIF they obey."""
     exif = read_header(data).exif
-    if exif.stop and data.startswith(b"\x89PNG"):  # A chunk has a checksum, so it is cut out whole.
-        return data[: exif.start - 8] + data[exif.stop + 4 :]
+    match check_format(data, PORTABLE_FORMATS):
+        case "PNG":
+            return b"".join(
+                [data[:8], *(data[part] for kind, part in _png_chunks(data) if kind in _PNG_PICTURE), _PNG_END]
+            )
+        case "JPEG":
+            kept = (
+                data[part]
+                for marker, part in _jpeg_segments(data)
+                if marker not in _JPEG_METADATA or _JPEG_COLOUR_SPACE.match(data, part.start, part.stop)
+            )
+            return b"".join([data[:2], *kept])
+        case "GIF":
+            return b"".join(_gif_picture(data))
     return data[: exif.start] + bytes(len(data[exif])) + data[exif.stop :]
 
 
+def completions(data: bytes) -> list[bytes]:
+    """The file itself or, for a JPEG with no end marker, two endings of it, which look alike if it is whole."""
+    if data.startswith(b"\xff\xd8") and data.rfind(_JPEG_END) < data.rfind(bytes([0xFF, _JPEG_SCAN])):
+        return [data.removesuffix(b"\xff") + filler * 64 + _JPEG_END for filler in (b"\0", b"\xaa")]
+    return [data]
+
+
+def _within_limit() -> Iterator[int]:
+    """The turns of a loop over a file's parts."""
+    yield from range(_MAX_PARTS)
+    raise BadArgument(f"its file is in over {_MAX_PARTS:,} pieces; save it again")
+
+
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, slice]]:
+    """Each chunk's type, and where it lies with its length and checksum."""
+    at = 8
+    for _ in _within_limit():
+        if at + 8 > len(data) or (kind := data[at + 4 : at + 8]) == b"IEND":
+            return
+        yield kind, slice(at, at := min(at + 12 + int.from_bytes(data[at : at + 4]), len(data)))
+
+
 def _png(data: bytes) -> Header:
-    header, at = Header(*struct.unpack_from(">II", data, 16)), 8
-    while True:
-        length, kind = struct.unpack_from(">I4s", data, at)
+    header = Header(*struct.unpack_from(">II", data, 16))
+    for kind, part in _png_chunks(data) if data.startswith(b"\0\0\0\x0dIHDR", 8) else ():
         if kind in (b"eXIf", b"IDAT"):
-            return header._replace(exif=slice(at + 8, at + 8 + length)) if kind == b"eXIf" else header
-        at = min(at + 12 + length, len(data))
+            return header._replace(exif=slice(part.start + 8, part.stop - 4)) if kind == b"eXIf" else header
+    raise damaged("PNG")
+
+
+def _jpeg_segments(data: bytes) -> Iterator[tuple[int, slice]]:
+    """Each segment's marker, and where it lies with that marker. The first scan stands for the rest of the file."""
+    at = 2
+    for _ in _within_limit():
+        if not (found := _JPEG_MARKER.search(data, at)):
+            return
+        marker, body = found[0][1], found.end()
+        at = len(data) if marker == _JPEG_SCAN else body + struct.unpack_from(">H", data, body)[0]
+        yield marker, slice(found.start(), at)
 
 
 def _jpeg(data: bytes) -> Header:
-    size, exif, at = None, slice(0, 0), 2
-    while (found := _JPEG_MARKER.search(data, at)) and (marker := found[0][1]) != _JPEG_SCAN:
-        (length,), body = struct.unpack_from(">H", data, found.end()), found.end() + 2
-        at = found.end() + length
+    size, exif = None, slice(0, 0)
+    for marker, part in _jpeg_segments(data):
+        body = part.start + 4
         if marker in _JPEG_FRAMES:
             size = struct.unpack_from(">HH", data, body + 1)
-        elif marker == _JPEG_EXIF and data.startswith(_EXIF, body, at) and not exif.stop:
-            exif = slice(body, at)
+        elif marker == _JPEG_EXIF and data.startswith(_EXIF, body, part.stop) and not exif.stop:
+            exif = slice(body, part.stop)
     if size is None:
         raise damaged("JPEG")
     return Header(size[1], size[0], exif)
@@ -134,8 +187,9 @@ def _webp(data: bytes) -> Header:
         (bits,) = struct.unpack_from("<I", data, 21)
         return Header((bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1)
     width, height = (int.from_bytes(side, "little") + 1 for side in struct.unpack_from("3s3s", data, 24))
-    at = 12
+    at, turns = 12, _within_limit()
     while at + 8 <= len(data):
+        next(turns)
         kind, length = struct.unpack_from("<4sI", data, at)
         if kind == b"EXIF":
             return Header(width, height, slice(at + 8, at + 8 + length))
@@ -150,6 +204,22 @@ def _bmp(data: bytes) -> Header:
 
 def _gif(data: bytes) -> Header:
     return Header(*struct.unpack_from("<HH", data, 6))
+
+
+def _gif_picture(data: bytes) -> Iterator[bytes]:
+    """The file's parts, less those extensions before the first frame that say nothing of its pixels."""
+    flags, turns = int.from_bytes(data[10:11]), _within_limit()
+    at = 13 + (6 << (flags & 7) if flags & 0x80 else 0)  # A palette may follow the header.
+    yield data[:at]
+    while data.startswith(_GIF_EXTENSION, at):
+        start, at, length = at, at + 2, None
+        while length != 0:
+            next(turns)
+            length = int.from_bytes(data[at : at + 1])
+            at += 1 + length
+        if data.startswith(_GIF_TRANSPARENCY, start):
+            yield data[start:at]
+    yield data[at:]
 
 
 _READERS = {"PNG": _png, "JPEG": _jpeg, "WebP": _webp, "GIF": _gif, "BMP": _bmp}

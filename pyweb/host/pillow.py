@@ -10,9 +10,20 @@ from typing import Any
 import numpy as np
 
 from pyweb.errors import Error, Unsupported
-from pyweb.host.image_files import MAX_PIXELS, Size, check_format, check_size, damaged, orientation_of, too_large
+from pyweb.host.image_files import (
+    MAX_PIXELS,
+    PORTABLE_FORMATS,
+    Size,
+    check_format,
+    check_size,
+    damaged,
+    orientation_of,
+    read_header,
+    too_large,
+    without_metadata,
+)
 
-_FORMATS = ("PNG", "JPEG", "WebP", "GIF", "BMP", "TIFF", "AVIF")
+_FORMATS = (*PORTABLE_FORMATS, "TIFF", "AVIF")
 _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
 _TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
 """What makes an image of each EXIF orientation upright."""
@@ -45,12 +56,17 @@ def _opened(data: bytes) -> Iterator[Any]:
         from PIL import Image
     except ImportError:
         raise Unsupported("decoding it needs Pillow; run `pip install 'pyweb[images]'`") from None
+    exif = b""
+    if format in PORTABLE_FORMATS:
+        exif, data = data[read_header(data).exif], without_metadata(data)
     with _reading(format):
         try:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 image = Image.open(io.BytesIO(data), formats=[format.upper()])
         except Image.DecompressionBombError:
             raise too_large(f"over {2 * MAX_PIXELS:,}") from None
+        if exif:
+            image.info["exif"] = exif
         with image:
             yield image
 

@@ -15,7 +15,7 @@ import numpy as np
 from pyweb import host
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.host import pillow
-from pyweb.host.image_files import Size, check_size
+from pyweb.host.image_files import Size, check_size, completions, damaged
 from pyweb.host.protocols import Blob
 
 MAX_FILE_BYTES = 64 << 20
@@ -37,8 +37,13 @@ class Image:
 
     async def pixels(self) -> Blob:
         """Four bytes a pixel, row after row: red, green, blue, and one that means nothing."""
+        if not self.is_file:
+            return host.as_blob(self.data)
         with naming(self.name):
-            return await host.decode_image(self.data) if self.is_file else host.as_blob(self.data)
+            pixels, *others = [await host.decode_image(each) for each in completions(self.data)]
+            if any(other.read() != pixels.read() for other in others):
+                raise damaged("JPEG")
+        return pixels
 
 
 def read_image(given: object, name: str) -> Image:
@@ -67,6 +72,8 @@ def _file_bytes(given: object) -> bytes:
                     return file.read(MAX_FILE_BYTES + 1)
             except OSError as error:
                 raise BadArgument(f"it cannot be read ({error.strerror}); name an image file") from None
+            except ValueError:
+                raise BadArgument("its path has a character that no file's name can; name an image file") from None
         case str() if given[:5].lower() == "data:":
             return _from_data_url(given)
         case str():

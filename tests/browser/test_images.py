@@ -12,7 +12,7 @@ from pyweb.loader import open_pack
 from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
 from tests.browser.harness import ChatPage, finish
-from tests.vision.pictures import UPRIGHT, files, png, turned
+from tests.vision.pictures import UPRIGHT, files, png, turned, untidy_files
 from tests.vision.support import FAMILIES, OBSERVE, TOWERS, VISION, asking, chat_of, check_observed
 from tools.common.pictures import encoded, texture
 
@@ -64,10 +64,14 @@ for url in urls:
     except pyweb.Error as error:
         result.append(str(error))
 """
-    cases, unusable = list(files()), [encoded(UPRIGHT, "TIFF"), png(4, 4, 7, 2, [])]
-    *found, tiff, damaged = in_python(chat, code, urls=[*map(data_url, [*(case[1] for case in cases), *unusable])])
+    cases, unusable = (
+        [*files(), *untidy_files()],
+        [encoded(UPRIGHT, "JPEG")[:-40], encoded(UPRIGHT, "TIFF"), png(4, 4, 7, 2, [])],
+    )
+    *found, cut, tiff, damaged = in_python(chat, code, urls=[*map(data_url, [*(case[1] for case in cases), *unusable])])
     for (name, _, expected, tolerance), ((width, height), pixels) in zip(cases, found, strict=True):
         assert np.abs(np.reshape(pixels, (height, width, 4))[..., :3] - expected).max() <= tolerance, name
+    assert "damaged" in cut
     assert "its format is TIFF" in tiff and "cannot decode it" in damaged
 
 

@@ -29,12 +29,12 @@ def turned(upright, orientation, format, **options):
     return encoded(np.ascontiguousarray(STORED[orientation](upright)), format, exif=exif, **options)
 
 
+def chunk(kind, data):
+    return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+
 def png(width, height, depth, colour_type, rows):
     """Pillow writes neither 16-bit colour nor a header with no pixels behind it."""
-
-    def chunk(kind, data):
-        return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
-
     header = width.to_bytes(4) + height.to_bytes(4) + bytes([depth, colour_type, 0, 0, 0])
     pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
@@ -65,5 +65,17 @@ def files():
     palette = Image.fromarray(UPRIGHT).quantize(4)
     shown = _over_white(np.asarray(palette.convert("RGB")), (np.asarray(palette) != 2) * 255)
     yield "transparent palette", encoded(palette, transparency=2), shown, 0
-    frames = {"save_all": True, "append_images": [palette.rotate(180)], "optimize": False}
+    frames = {"save_all": True, "append_images": [palette.rotate(180)], "optimize": False, "comment": "a" * 300}
     yield "animated GIF", encoded(palette, "GIF", transparency=2, **frames), shown, 0
+
+
+def untidy_files():
+    """More of those, which viewers show and Pillow alone refuses."""
+    plain, large = encoded(UPRIGHT), b"name\0\0" + zlib.compress(b" " * 3_000_000)
+    yield "large profile", plain[:33] + chunk(b"iCCP", large) + plain[33:], UPRIGHT, 0
+    yield "large text at the end", plain[:-12] + chunk(b"zTXt", large) + plain[-12:], UPRIGHT, 0
+    yield "edited text", plain[:33] + chunk(b"tEXt", b"a\0old").replace(b"old", b"new") + plain[33:], UPRIGHT, 0
+    for progressive in False, True:
+        photo = turned(SMOOTH, 6, "JPEG", quality=98, subsampling=0, progressive=progressive)
+        yield f"no end marker, {progressive=}", photo[:-2], SMOOTH, 6
+    yield "damaged profile", photo[:2] + b"\xff\xe2\0\x0eICC_PROFILE\0" + photo[2:], SMOOTH, 6

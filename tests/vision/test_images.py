@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import math
 import sys
 from contextlib import suppress
 from itertools import groupby
@@ -14,15 +15,22 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import pyweb
-from pyweb.host.image_files import Size, orientation_of, read_header, without_exif
+from pyweb.host import pillow
+from pyweb.host.image_files import Size, orientation_of, read_header, without_metadata
 from pyweb.vision.images import MAX_FILE_BYTES, read_image
 from pyweb.vision.processors import Idefics3Processor, Qwen2VlProcessor
+from tests.damage import edited, or_refused, stored
 from tests.text.properties import examples
-from tests.vision.pictures import SMOOTH, UPRIGHT, files, png, turned
+from tests.vision.pictures import SMOOTH, UPRIGHT, chunk, files, png, turned, untidy_files
 from tests.vision.support import VISION
 from tools.common.pictures import encoded
 
 FILES = list(files())
+ONLY_NATIVE = [
+    ("TIFF", turned(UPRIGHT, 6, "TIFF"), UPRIGHT, 0),
+    ("AVIF", turned(SMOOTH, 6, "AVIF", quality=100, subsampling="4:4:4"), SMOOTH, 6),
+]
+BY_NAME = {name: data for name, data, *_ in [*FILES, *ONLY_NATIVE, *untidy_files()]}
 
 
 async def shown(source):
@@ -31,11 +39,17 @@ async def shown(source):
 
 
 async def test_files_and_pillows_images_come_out_as_a_viewer_shows_them():
-    only_native = [("TIFF", turned(UPRIGHT, 6, "TIFF"), UPRIGHT, 0)]
-    only_native += [("AVIF", turned(SMOOTH, 6, "AVIF", quality=100, subsampling="4:4:4"), SMOOTH, 6)]
-    for name, data, expected, tolerance in FILES + only_native:
+    for name, data, expected, tolerance in FILES + ONLY_NATIVE:
         for source in data, Image.open(io.BytesIO(data)):
             assert np.abs(await shown(source) - expected).max() <= tolerance, name
+
+
+async def test_an_untidy_file_is_shown_and_half_a_picture_is_not():
+    for name, data, expected, tolerance in untidy_files():
+        assert np.abs(await shown(data) - expected).max() <= tolerance, name
+    for whole in encoded(UPRIGHT), encoded(UPRIGHT, "JPEG"), encoded(UPRIGHT, "JPEG", progressive=True):
+        with pytest.raises(pyweb.BadArgument, match="damaged or unfinished"):
+            await shown(whole[:-40])
 
 
 async def test_every_form_of_one_picture_gives_the_same_pixels(tmp_path):
@@ -65,6 +79,11 @@ async def test_every_form_of_one_picture_gives_the_same_pixels(tmp_path):
         ("data:image/png;base64,a!é", "not in base64"),
         ([[[0, 0, 0]]], "type list"),
         (VISION / "missing.png", "No such file"),
+        (VISION / "a\0.png", "no file's name"),
+        (encoded(UPRIGHT)[:-12] + chunk(b"IDAT", b"") * 100_000, "over 100,000 pieces"),
+        (b"\xff\xd8" + b"\xff\xe5\0\2" * 100_001, "over 100,000 pieces"),
+        (b"GIF89a\1\0\1\0\0\0\0!\xfe" + b"\1a" * 100_001, "over 100,000 pieces"),
+        (b"RIFF\0\0\0\0WEBPVP8X" + bytes(900_000), "over 100,000 pieces"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -96,22 +115,23 @@ def test_a_tabs_reading_of_headers_agrees_with_pillow():
         header, image, bare = (
             read_header(data),
             Image.open(io.BytesIO(data)),
-            Image.open(io.BytesIO(without_exif(data))),
+            Image.open(io.BytesIO(without_metadata(data))),
         )
         assert (header[:2], orientation_of(data[header.exif])) == (image.size, image.getexif().get(0x0112, 1)), name
         assert (bare.tobytes(), orientation_of(bare.info.get("exif", b""))) == (image.tobytes(), 1), name
 
 
 @examples(300)
-@given(st.sampled_from(FILES), st.integers(0, 400), st.binary(max_size=4), st.booleans())
+@given(st.sampled_from(list(BY_NAME)), st.integers(0, 60) | st.integers(0, 1500), st.binary(max_size=4), st.booleans())
 @pytest.mark.filterwarnings("ignore")
-def test_a_damaged_header_is_read_or_refused(file, at, noise, is_cut):
-    data = file[1][:at] + noise + (b"" if is_cut else file[1][at + len(noise) :])
+def test_a_damaged_file_is_read_or_refused(name, at, noise, is_cut):
+    data = BY_NAME[name][:at] + noise + (b"" if is_cut else BY_NAME[name][at + len(noise) :])
     with suppress(pyweb.BadArgument, pyweb.Unsupported):
         assert 1 <= orientation_of(data[read_header(data).exif]) <= 8
-        assert len(without_exif(data)) <= len(data)
+        assert read_header(without_metadata(data))[:2] == read_header(data)[:2]
     with suppress(pyweb.BadArgument, pyweb.Unsupported):
-        assert min(read_image(data, "'it'").size) >= 1
+        size = read_image(data, "'it'").size
+        assert math.prod(size) > 1 << 16 or len(pillow.decode(data)) == 4 * math.prod(size) > 0
 
 
 def test_the_processors_resize_as_transformers_does():
@@ -123,3 +143,22 @@ def test_the_processors_resize_as_transformers_does():
         for size, expected in zip(recorded["sizes"], case["resized"], strict=True):
             found = [list(each) for each, _ in groupby(processor.layout(Size(*size), "<image>").sizes)]
             assert found == expected, (case["settings"], size)
+
+
+SETTINGS = {
+    Idefics3Processor: stored(VISION / "idefics3" / "processor_config.json")["image_processor"],
+    Qwen2VlProcessor: stored(VISION / "qwen3_5_vision" / "preprocessor_config.json"),
+}
+SIDES = st.integers(1, 40) | st.integers(1, 32_000)
+
+
+@examples(150)
+@given(st.sampled_from(list(SETTINGS)), SIDES, SIDES, st.data())
+def test_any_settings_and_size_give_tiles_inside_their_images_or_an_error(kind, width, height, data):
+    with or_refused():
+        layout = kind(data.draw(edited(SETTINGS[kind])), 4, 2).layout(Size(width, height), "@")
+        assert all(1 <= side <= 1 << 16 for size in layout.sizes for side in size)
+        for tile in layout.tiles:
+            size = layout.sizes[tile.image]
+            assert tile.left + 4 * tile.columns <= size.width and tile.top + 4 * tile.rows <= size.height
+        assert 4 * layout.text.count("@") == sum(tile.columns * tile.rows for tile in layout.tiles) > 0

@@ -5,7 +5,7 @@ from pyodide.ffi import JsException, to_js
 
 from pyweb.errors import BadArgument
 from pyweb.host.browser.fetch import ArrayBlob
-from pyweb.host.image_files import Size, check_size, orientation_of, read_header, without_exif
+from pyweb.host.image_files import Size, check_size, orientation_of, read_header, without_metadata
 
 _TURNS = {1: (1, 0, 0, 1), 2: (-1, 0, 0, 1), 3: (-1, 0, 0, -1), 4: (1, 0, 0, -1)}
 _TURNS |= {5: (0, 1, 1, 0), 6: (0, 1, -1, 0), 7: (0, -1, -1, 0), 8: (0, -1, 1, 0)}
@@ -21,7 +21,7 @@ async def decode(data: bytes) -> ArrayBlob:
     """The image as a viewer shows it. As in Pillow, and so in Transformers, a colour profile is not applied."""
     header, (width, height) = read_header(data), measure(data)
     try:
-        bitmap = await js.createImageBitmap(js.Blob.new(to_js([without_exif(data)])), colorSpaceConversion="none")
+        bitmap = await js.createImageBitmap(js.Blob.new(to_js([without_metadata(data)])), colorSpaceConversion="none")
     except JsException:
         raise BadArgument("the browser cannot decode it, so it may be damaged; save it again") from None
     try:
