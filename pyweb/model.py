@@ -190,7 +190,7 @@ class Model:
         """Turns a recording of any length into text, with the times of its segments. The model must be a Whisper.
 
         Args:
-            audio: A WAV, FLAC, MP3 or Ogg file, as bytes, a path or a `pyweb.File`; or float32 samples at 16 kHz.
+            audio: A WAV, FLAC, MP3, Ogg, M4A or WebM file, as bytes, a path or a `pyweb.File`; or floats at 16 kHz.
             language: The code of the spoken language, such as "de". By default it is detected.
             translate: Writes English, whatever is spoken.
             prompt: Text whose spellings and style the transcript should follow, such as a list of names.

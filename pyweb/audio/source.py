@@ -23,10 +23,10 @@ _FORMATS = {
     "FLAC": rb"fLaC",
     "Ogg": rb"OggS",
     "MP3": rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
-}
-_OTHER_FORMATS = {
     "MP4 (M4A, MOV or 3GP)": rb"....ftyp",
     "WebM or Matroska": rb"\x1a\x45\xdf\xa3",
+}
+_OTHER_FORMATS = {
     "AAC": rb"\xff[\xf0\xf1\xf8\xf9]",
     "WMA": rb"\x30\x26\xb2\x75",
     "AMR": rb"#!AMR",
@@ -116,10 +116,10 @@ def _open_path(path: Path) -> BinaryIO:
 def _refusal(name: str, head: bytes, reason: str) -> BadArgument | Unsupported:
     formats = (_FORMATS | _OTHER_FORMATS).items()
     found = next((format for format, magic in formats if re.match(magic, head, re.DOTALL)), None)
-    way_out = "convert it to WAV, FLAC, MP3 or Ogg, as with `ffmpeg -i FILE out.flac`"
+    way_out = "convert it, as with `ffmpeg -i FILE out.flac`"
     if found in _FORMATS:
         return BadArgument(f"{name} is {found}, but it is damaged or has an unusual codec ({reason}); {way_out}")
     if found:
         return Unsupported(f"{name} is {found}, which pyweb does not decode here; {way_out}")
     cause = "is in no audio format that pyweb knows" if head else "is empty"
-    return BadArgument(f"{name} {cause}; give a WAV, FLAC, MP3 or Ogg file")
+    return BadArgument(f"{name} {cause}; give a WAV, FLAC, MP3, Ogg, M4A or WebM file")

@@ -23,7 +23,7 @@ class Format(StrEnum):
 
 
 def transcribe(
-    file: Annotated[Path, typer.Argument(help="A recording: WAV, FLAC, MP3 or Ogg.")],
+    file: Annotated[Path, typer.Argument(help="A recording: WAV, FLAC, MP3, Ogg, M4A or WebM.")],
     model: options.ModelOption = DEFAULT_SPEECH_MODEL,
     adapter: options.AdapterOption = None,
     revision: options.RevisionOption = None,

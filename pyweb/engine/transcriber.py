@@ -74,7 +74,7 @@ class Transcriber:
         self._frames, self._longest_prompt = 2 * network.encoder.length, network.length // 2
         self._tokens = SpeechTokens(pack, tokenizer, network.vocabulary)
         self.runner = SpeechRunner(engine, network, self._tokens, blueprint.parameters)
-        settings = Config(pack.generation_config)
+        settings = Config(pack.generation_config, "generation_config.json")
         self._first_times = max(settings.get("max_initial_timestamp_index", int, 50), 0) + 1
         self._no_speech = settings.get("no_speech_threshold", float, 0.6)
         self._least_logprob = settings.get("logprob_threshold", float, -1.0)

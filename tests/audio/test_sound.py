@@ -13,8 +13,9 @@ from pyweb.audio.mel import log_mel
 from pyweb.audio.source import Recording
 from pyweb.audio.subtitles import as_srt, as_vtt
 from pyweb.audio.windows import cut_windows, has_sound
-from tests.audio.support import WHISPER, encoded
+from tests.audio.support import WHISPER, encoded, recorded
 from tests.support import DATA
+from tests.text.properties import EFFORT
 from tools.common.whisper import syllables
 
 RATE = 16_000
@@ -57,6 +58,22 @@ async def test_every_format_comes_out_mono_at_16_khz(format, subtype, rate):
     assert np.abs(found - expected / 2)[800:-800].max() < 0.06
 
 
+@pytest.mark.parametrize(
+    ("format", "codec", "options"),
+    [
+        ("ipod", "aac", {}),
+        ("ipod", "alac", {}),
+        ("mp4", "aac", {"movflags": "frag_keyframe+empty_moov"}),  # Safari's recorder
+        ("webm", "libopus", {"live": "1"}),  # Chromium's, with no length
+        ("mov", "aac", {"has_video": True}),
+    ],
+)
+async def test_what_phones_and_browsers_record(format, codec, options):
+    found = await read(recorded(tone(440, 48_000), format, codec, **options))
+    assert len(found) / RATE == pytest.approx(1, abs=0.05)  # AAC pads both ends.
+    assert np.abs(np.fft.rfft(found, RATE)).argmax() == 440 and found.std() == pytest.approx(0.4 / 2**0.5, rel=0.05)
+
+
 async def test_every_kind_of_source_and_a_wav_from_a_pipe(tmp_path):
     samples = syllables(0.5)
     data = encoded(samples, subtype="FLOAT")
@@ -70,8 +87,9 @@ async def test_every_kind_of_source_and_a_wav_from_a_pipe(tmp_path):
 @pytest.mark.parametrize(
     ("audio", "message"),
     [
-        (pyweb.File("memo.m4a", b"\0\0\0\x20ftypM4A " + bytes(99)), r"memo.m4a is MP4 \(M4A.*ffmpeg"),
-        (b"\x1a\x45\xdf\xa3" + bytes(99), "is WebM"),
+        (pyweb.File("memo.m4a", b"\0\0\0\x20ftypM4A " + bytes(99)), r"memo.m4a is MP4 \(M4A.*damaged.*ffmpeg"),
+        (encoded(np.zeros(9), format="AIFF"), "is AIFF, which pyweb does not decode.*ffmpeg"),
+        ("a\0.wav", "no such file"),
         (b"fLaC" + bytes(99), "is FLAC, but it is damaged"),
         (encoded(np.zeros(9), rate=1), "rate of 1 Hz"),
         (b"Dear Sir," * 99, "no audio format"),
@@ -123,13 +141,15 @@ async def test_without_the_extra_only_files_are_refused(monkeypatch):
 
 async def test_a_damaged_file_gives_samples_or_an_error():
     random = np.random.default_rng(0)
-    for format in "WAV", "FLAC", "MP3", "OGG":
-        whole = np.frombuffer(encoded(syllables(0.3), format=format), np.uint8)
-        for _ in range(25):
-            data = whole[: random.integers(1, 2 * len(whole))].copy()
-            data[random.integers(min(len(data), 80), size=2)] = random.integers(256, size=2)
+    files = [encoded(syllables(0.3), format=format) for format in ("WAV", "FLAC", "MP3", "OGG")]
+    files += [recorded(syllables(0.3), *kind) for kind in (("ipod", "aac"), ("webm", "libopus"))]
+    for whole in (np.frombuffer(file, np.uint8) for file in files):
+        for _ in range(25 * EFFORT):
+            data = whole[: random.integers(1, 4 * len(whole))].copy()
+            places = random.integers(min(len(data), random.choice([80, 700])), size=2)
+            data[places * random.choice([1, 1, -1])] = random.integers(256, size=2)  # An MP4's index is at its end.
             outcome = (await asyncio.gather(read(data.tobytes()), return_exceptions=True))[0]
-            assert isinstance(outcome, pyweb.Error) or np.isfinite(outcome).all()
+            assert isinstance(outcome, pyweb.Error) or np.isfinite(outcome).all(), outcome
 
 
 async def test_windows_end_in_pauses_and_lose_only_silence():

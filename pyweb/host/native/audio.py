@@ -17,8 +17,13 @@ if TYPE_CHECKING:
 _LOG = logging.getLogger("pyweb")
 _BLOCK_BYTES = 10 * SAMPLE_RATE * 4
 _RATES = range(1000, 768_001)
-_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
-"""FFmpeg also reads playlists, which would let a file make it open other files and URLs."""
+_OPTIONS = {
+    # FFmpeg also reads playlists, which would let a file make it open other files and URLs.
+    "format_whitelist": "wav,flac,mp3,ogg,mp4,webm",
+    "protocol_whitelist": "none",
+    # While it opens a file, it would otherwise decode a frame of any video or cover art.
+    "codec_whitelist": "aac,alac,flac,mp3float,opus,vorbis",
+}
 
 
 async def decode_audio(file: BinaryIO) -> AsyncGenerator[tuple[bytes, int], None]:

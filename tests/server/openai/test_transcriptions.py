@@ -1,17 +1,25 @@
+import asyncio
+
+import httpx
 import openai
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import pyweb.sync
 from pyweb.audio.subtitles import WRITERS
 from pyweb.loader import open_pack
 from pyweb.server.chromium import hosted
 from pyweb.server.http import create_app
+from pyweb.server.openai.errors import ApiError
 from pyweb.server.openai.routes import create_api
 from pyweb.server.openai.runner import Runner
+from pyweb.server.openai.transcriptions import read_form
 from tests.audio.support import WHISPER, encoded
 from tests.browser.harness import finish
 from tests.server.openai.support import Api, asking
 from tests.support import TINY
+from tests.text.properties import examples
 from tools.common.whisper import syllables
 
 SOUND = encoded(syllables(2.7, 1), format="FLAC")
@@ -64,7 +72,7 @@ def test_refusals(api, monkeypatch):
         ({"temperature": "warm"}, SOUND, ("temperature", "invalid_value")),
         ({"timestamp_granularities[]": "word"}, SOUND, ("timestamp_granularities", "unsupported_parameter")),
         ({"speed": "2"}, SOUND, ("speed", "unknown_parameter")),
-        ({}, b"\0\0\0\x20ftypM4A " + bytes(99), ("file", "unsupported_value")),
+        ({}, b"#!AMR" + bytes(99), ("file", "unsupported_value")),
         ({}, b"", ("file", "invalid_value")),
     ]:
         assert refusal(data={"model": "whisper"} | changes, files={"file": file}) == expected
@@ -78,3 +86,32 @@ def test_refusals(api, monkeypatch):
     assert "/v1/audio/transcriptions" in api.http.post("chat/completions", json=asking(model="whisper")).text
     monkeypatch.setattr("pyweb.server.openai.routes.MAX_AUDIO_BYTES", len(SOUND))
     assert refusal(data={"model": "whisper"}, files={"file": SOUND}) == (None, "request_too_large")
+
+
+FORM = {"Content-Type": "multipart/form-data; boundary=boundary-of-the-form"}
+PIECES = [b"", b"\r\n", b"--", b'"', b";", b"[]", b"\xff", b"\0", b"; filename=a", b"nan", b"1e999", b"a" * 9000]
+
+
+@examples(150)
+@given(
+    st.binary(max_size=30),
+    st.lists(st.tuples(st.integers(0, 330), st.integers(0, 3), st.sampled_from(PIECES)), max_size=2),
+)
+def test_an_upload_reads_back_and_a_damaged_form_is_a_400(content, changes):
+    sent = httpx.Request(
+        "POST", "http://a", data={"model": "é", "temperature": "0.5"}, files={"file": content}, headers=FORM
+    )
+    body = sent.read()
+    for at, length, piece in changes:
+        body = body[:at] + piece + body[at + length :]
+
+    async def stream():
+        for start in range(0, len(body), 50):
+            yield body[start : start + 50]
+
+    try:
+        parameters, file = asyncio.run(read_form(sent, stream()))
+    except ApiError as error:
+        assert changes and error.status == 400
+    else:
+        assert changes or (parameters.model, parameters.temperature, file) == ("é", 0.5, content)
