@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 
 from pyweb.errors import LoadError
-from pyweb.host.native.files import Unreachable
+from pyweb.host.native.files import Unreachable, cache_root
 
 LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")
 """Files that nobody put in a folder on purpose, and which so need not outlast it."""
@@ -46,7 +46,8 @@ def locked(target: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
             lock.release()
     except OSError as error:
         cause = f"cannot write {target}: {error.strerror or error}"
-        raise LoadError(f"{cause}; free some space or choose another place (PYWEB_CACHE moves the cache)") from error
+        way_out = "move the cache with PYWEB_CACHE" if target.is_relative_to(cache_root()) else "choose another place"
+        raise LoadError(f"{cause}; free some space or {way_out}") from error
 
 
 def replace(target: Path, write: Callable[[Path], None], *, resumable: bool = False) -> None:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ _UNDERSTOOD = {
 """Any other option must be unset, since it may change what the adapter computes."""
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """The other values of `init_lora_weights`, such as PiSSA, also change the base's weights."""
+_MAX_PATTERNS = 4096
 _KEY = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|magnitude_vector)(?:\.weight)?")
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save)\.")
 _NEVER_RUN = re.compile(r"(^|\.)((vision|audio|multi_modal)_\w+|visual|pooler|lm_head|cls|original_module)\.")
@@ -54,6 +56,7 @@ class Adapter:
     def __init__(self, repository: Repository) -> None:
         self.repository, self._name = repository, repository.name
         self._config = _read_config(repository)
+        self._exceptions = {name: self._patterns(name) for name in ("rank_pattern", "alpha_pattern")}
         if _WEIGHTS not in repository.files:
             if "adapter_model.bin" in repository.files:
                 raise Unsupported(f"{self._name} has only pickled weights, which can run code; save it as safetensors")
@@ -144,15 +147,24 @@ class Adapter:
         """The adapter's name for one of the model's tensors, if it changes that."""
         return next((name for name in spellings(tensor) if name in self._changes), None)
 
+    def _patterns(self, name: str) -> list[tuple[re.Pattern[str], Any]]:
+        """They are compiled once, since EVA writes one for each module, which is more than `re` keeps."""
+        patterns = self._config.get(name) or {}
+        with suppress(re.error, OverflowError):
+            if isinstance(patterns, dict):
+                if len(patterns) > _MAX_PATTERNS or not all(map(_is_quick, patterns)):
+                    raise Unsupported(
+                        f"{self._name} has over {_MAX_PATTERNS:,} patterns in its {name}, or one that could take too "
+                        "long to match; name the modules more plainly"
+                    )
+                return [(re.compile(rf"(.*\.)?({pattern})"), value) for pattern, value in patterns.items()]
+        raise damaged(f"{self._name}/{ADAPTER_CONFIG}", f"its {name} does not map regular expressions to numbers")
+
     def _setting(self, target: str, name: str, exceptions: str) -> float:
         """A module's rank or alpha: that of the first pattern that matches the end of its name, or the general one."""
         module, where = target.removesuffix(".weight"), f"{self._name}/{ADAPTER_CONFIG}"
-        try:
-            patterns = (self._config.get(exceptions) or {}).items()
-            matches = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module)]
-        except (AttributeError, re.error):
-            raise damaged(where, f"its {exceptions} does not map regular expressions to numbers") from None
-        value: float = matches[0] if matches else self._config.get(name, 8)
+        matches = (value for pattern, value in self._exceptions[exceptions] if pattern.fullmatch(module))
+        value: float = next(matches, self._config.get(name, 8))
         if not is_positive(value):
             raise damaged(where, f"its {name} for {module} is not a number above zero")
         return value
@@ -180,6 +192,12 @@ class _Merged:
     @property
     def size(self) -> int:
         return self.weight.size
+
+
+def _is_quick(pattern: str) -> bool:
+    """Python's `re` backtracks, so a repeated group, or many choices in a row, can take it years."""
+    repeats, choices = sum(map(pattern.count, "*+{")), sum(map(pattern.count, "(?"))
+    return len(pattern) <= 256 and repeats <= 3 and choices <= 6 and not re.search(r"\)[*+{]", pattern)
 
 
 def _read_config(adapter: Repository) -> dict[str, Any]:

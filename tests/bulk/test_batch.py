@@ -1,10 +1,12 @@
 """`pyweb batch`: its records, its input as people save it, and stopping it at any point."""
 
 import asyncio
+import errno
 import json
 import random
 import subprocess
 import threading
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -237,3 +239,11 @@ def test_lines_go_on_behind_a_slow_one_but_only_as_far_as_memory_allows(files, m
         records = job.answer_lines(runner, (read.append(line) or line for line in read_requests(files.input)))
         assert b'"slow"' in next(records) and 190 < len(read) <= 200 + MAX_JOBS
         assert len(list(records)) == 1000
+
+
+def test_a_full_disk_is_blamed_on_the_output(files, monkeypatch):
+    files.write(request("a"))
+    monkeypatch.setattr(job, "answer_lines", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    assert error_in(files.run(*LLAMA)).endswith(
+        "out.jsonl: No space left on device; free some space or choose another place"
+    )

@@ -1,18 +1,28 @@
 """LoRA adapters, against PEFT's logits."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import pyweb.sync
 from pyweb.cli.site_options import build_site
 from pyweb.errors import BadArgument, LoadError, Unsupported
+from pyweb.models import wanted_tensors
+from pyweb.weights.convert import Conversion
+from pyweb.weights.local import LocalRepository
+from tests.damage import edited, or_refused, spoilt, stored
+from tests.server.support import write
 from tests.support import DATA, LOGITS_TOLERANCE, TINY, relative_error, rename_tensors
+from tests.text.properties import examples
 from tests.weights.support import editing, flip_last_byte, load, refused, stages_of
 
 ADAPTERS = DATA / "adapters"
+WEIGHTS = "adapter_model.safetensors"
 LOGITS = dict(np.load(ADAPTERS / "logits.npz"))
 TOKENS = LOGITS.pop("token_ids").tolist()
 
@@ -130,6 +140,9 @@ def test_an_adapter_on_the_hub_cannot_name_a_folder_here(hub, qwen3, plain):
         ({"use_dora": True}, "does not fit.*magnitude_vector", LoadError),
         ({"lora_alpha": "3"}, "its lora_alpha for", LoadError),
         ({"rank_pattern": {"(": 2}}, "its rank_pattern", LoadError),
+        ({"rank_pattern": {"a{99999999999}": 2}}, "its rank_pattern", LoadError),
+        ({"alpha_pattern": {"(.*)*!": 2}}, "too long to match", Unsupported),
+        ({"rank_pattern": dict.fromkeys(map(str, range(4097)), 2)}, "over 4,096 patterns", Unsupported),
         ({"base_model_name_or_path": None}, "does not say which model", LoadError),
     ],
 )
@@ -140,6 +153,26 @@ def test_what_is_not_run_is_named_before_any_weights_are_fetched(hub, qwen3, pla
     with refused(cause, kind):
         load("acme/adapter")
     assert not hub.fetched(".safetensors")
+
+
+@pytest.mark.filterwarnings("error")
+@examples(25)
+@given(st.sampled_from(list(LOGITS)), st.booleans(), st.data())
+def test_a_damaged_adapter_merges_into_the_models_shapes_or_is_refused(tmp_path_factory, name, in_header, data):
+    config, weights = stored(ADAPTERS / name / "adapter_config.json"), (ADAPTERS / name / WEIGHTS).read_bytes()
+    base, folder = DATA / config["base_model_name_or_path"], tmp_path_factory.getbasetemp() / "damaged"
+    if in_header:
+        place = st.integers(0, int.from_bytes(weights[:8], "little"))
+        weights = spoilt(weights, [(data.draw(place), data.draw(st.sampled_from(b"0123AB._")))])
+    else:
+        config = data.draw(
+            edited({key: value for key, value in config.items() if value or "pattern" in key}, ["q_proj"])
+        )
+    write(folder, {"adapter_config.json": json.dumps(config), WEIGHTS: weights})
+    with or_refused():
+        plan = Conversion(LocalRepository(base, "base"), "f16", wanted_tensors, LocalRepository(folder, "it")).plan()
+        for key, tensor in plan.tensors.items():
+            assert plan.sources[key].read(0, tensor.rows).size == np.prod(tensor.shape)
 
 
 def test_an_adapter_that_does_not_fit_its_source(plain, ready):
