@@ -14,6 +14,7 @@ from packaging.specifiers import SpecifierSet
 from pyweb.errors import BadArgument
 from pyweb.server.packages.package import PYTHON
 
+_MAX_BYTES = 16 << 20
 _IN_THE_BROWSER = {"pyweb", "numpy", "jinja2", "markupsafe", "js", "pyodide", "pyodide_js"}
 # Pyodide's Python may be newer than this one, and has these modules too.
 _STDLIB = {*sys.stdlib_module_names, "annotationlib", "compression"}
@@ -30,9 +31,12 @@ class Script:
         if not self.name.isprintable():
             raise BadArgument(f"the name of --script {str(path)!r} is not text in this locale; rename the file")
         try:
-            self.source = path.read_bytes()
+            with path.open("rb") as file:
+                self.source = file.read(_MAX_BYTES + 1)
         except OSError as error:
             raise BadArgument(f"cannot read --script {path} ({error.strerror}); name a Python file") from error
+        if len(self.source) > _MAX_BYTES:
+            raise BadArgument(f"{self.name} is over {_MAX_BYTES >> 20} MiB; move its data to files, and --include them")
         self._tree = _parse(self.source, self.name)
         self.dependencies = _inline_dependencies(self.source, self.name)
         self._from_pyweb = _names_from_pyweb(self._tree)
@@ -153,7 +157,7 @@ def _inline_dependencies(source: bytes, name: str) -> list[str]:
     try:
         metadata = tomllib.loads(toml)
         pythons = SpecifierSet(str(metadata.get("requires-python", "")))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadArgument(f"{name}'s inline metadata is malformed: {error}; {way_out}") from None
     if PYTHON not in pythons:  # The bound is often there for a package that only native runs use.
         logging.getLogger("pyweb").warning("%s asks for Python %s, but the browser has %s.", name, pythons, PYTHON)

@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 import pyweb
@@ -17,9 +19,12 @@ from pyweb.server.packages import find_packages
 from pyweb.server.packages.package import read_wheel
 from pyweb.server.packages.sources import Distribution, Index
 from pyweb.server.runtime import fetch_runtime
+from pyweb.server.script import Script
 from pyweb.server.site import site_files
 from pyweb.weights import cache
+from tests.damage import or_refused, spoilt
 from tests.server.support import WASM, archive, wheel, write, write_lock
+from tests.text.properties import examples
 
 SCRIPT = "import pyweb\n@pyweb.expose\ndef hello(): ...\n"
 LINUX = "cp314-cp314-manylinux_2_28_x86_64"
@@ -250,3 +255,50 @@ def test_a_script_for_other_pythons_is_shipped_with_a_warning(tmp_path, caplog):
     write(tmp_path, {"app.py": '# /// script\n# requires-python = "<3.14"\n# ///\n' + SCRIPT})
     read_application(tmp_path / "app.py", None, [], [])
     assert "app.py asks for Python <3.14, but the browser has 3.14" in caplog.text
+
+
+@examples(80)
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", min_codepoint=32, exclude_characters="\x7f"), max_size=6), max_size=3
+    ),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.lists(st.tuples(st.integers(0, 60), st.sampled_from([*"#\n[\"'= /\\", "# ///\n", "[" * 2000])), max_size=2),
+)
+def test_inline_metadata_reads_back_and_damage_to_it_is_named(tmp_path_factory, dependencies, line_end, insertions):
+    items = "".join(f"#   {json.dumps(each, ensure_ascii=False)},\n" for each in dependencies)
+    block, path = f"# /// script\n# dependencies = [\n{items}# ]\n# ///\n", tmp_path_factory.getbasetemp() / "any.py"
+    path.write_text(block + SCRIPT, "utf-8", newline=line_end)
+    assert Script(path).dependencies == dependencies
+    for at, piece in insertions:
+        block = block[:at] + piece + block[at:]
+    path.write_text(block + SCRIPT, "utf-8", newline=line_end)
+    with or_refused():
+        assert all(isinstance(each, str) for each in Script(path).dependencies)
+
+
+@pytest.fixture(scope="module")
+def sound_wheel(tmp_path_factory):
+    return wheel(tmp_path_factory.mktemp("wheel"), "a-1", "b>1", files={"a.so": "\0asm"})
+
+
+@examples(150)
+@given(st.data())
+def test_a_damaged_wheel_needs_what_it_did_or_is_refused(sound_wheel, data):
+    content = sound_wheel.read_bytes()
+    change = st.tuples(st.integers(0, len(content) - 1), st.sampled_from([1, 8, 12, 14, 99]) | st.integers(0, 255))
+    with or_refused():
+        package = read_wheel(sound_wheel.name, spoilt(content, data.draw(st.lists(change, min_size=1, max_size=3))))
+        assert (package.name, package.requirements()) == ("a", [Requirement("b>1")])
+
+
+def test_a_script_or_a_wheel_past_its_limit_is_refused_unread(tmp_path, sound_wheel):
+    content = sound_wheel.read_bytes()
+    size = content.index(b"PK\1\2") + 24  # Where the zip's directory says how large its first file is, once unpacked.
+    with pytest.raises(pyweb.BadArgument, match="over 1 GiB"):
+        read_wheel(sound_wheel.name, content[:size] + (1 << 30).to_bytes(4, "little") + content[size + 4 :])
+    for name, read, limit in ("app.py", Script, "16 MiB"), (sound_wheel.name, releases, "1 GiB"):
+        (tmp_path / name).touch()
+        os.truncate(tmp_path / name, (1 << 30) + 1)
+        with pytest.raises(pyweb.BadArgument, match=f"over {limit}"):
+            read(tmp_path / name)

@@ -14,7 +14,7 @@ from packaging.version import Version
 from pyweb.errors import BadArgument
 from pyweb.host.native.files import cache_root, sha256_hex
 from pyweb.results import Progress, no_progress
-from pyweb.server.packages.package import Package, holds, read_wheel
+from pyweb.server.packages.package import Package, check_size, holds, read_wheel
 from pyweb.server.packages.sources import MIRROR_VARIABLE, Distribution, read_cached
 from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE
 from pyweb.server.runtime import install
@@ -90,6 +90,7 @@ def _read_wheels(paths: Sequence[Path]) -> list[Package]:
     packages: dict[str, Package] = {}
     for path in paths:
         try:
+            check_size(path.name, path.stat().st_size)
             package = read_wheel(path.name, path.read_bytes())
         except OSError as error:
             raise BadArgument(f"cannot read the wheel {path} ({error.strerror}); name a .whl file") from error

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from pyweb.errors import BadArgument
+from pyweb.errors import BadArgument, Error
 from pyweb.server.pins import NUMPY, PYODIDE_PYTHON
 
 PYTHON = f"{PYODIDE_PYTHON}.2"
@@ -40,6 +40,8 @@ _WASM_TAGS = {
     *tags.cpython_tags(_PYTHON_VERSION, [f"cp{PYODIDE_PYTHON.replace('.', '')}"], PLATFORMS),
     *tags.compatible_tags(_PYTHON_VERSION, platforms=PLATFORMS),
 }
+MAX_BYTES = 1 << 30
+"""Of a wheel, packed or unpacked, since a tab holds it in memory."""
 _COMPILED = (".so", ".pyd", ".dll", ".dylib")
 _WASM_MAGIC = b"\0asm"
 _TOP_LEVEL_NAME = re.compile(r"(?:[^/]+\.data/(?:purelib|platlib)/)?([^/.]*)")
@@ -85,12 +87,18 @@ def holds(marker: Marker | None, extra: str = "") -> bool:
     return marker is None or marker.evaluate(ENVIRONMENT | {"extra": extra})
 
 
+def check_size(filename: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise BadArgument(f"{filename} holds over {MAX_BYTES >> 30} GiB, too much for a tab; use a smaller package")
+
+
 def read_wheel(filename: str, content: bytes) -> Package:
     """Raises unless the wheel is whole, and is either pure Python or built for the pinned Pyodide."""
     not_a_wheel = f"{filename} is not a wheel; name a package or a .whl file, such as `pip wheel NAME` makes"
     try:
         _, version, _, wheel_tags = parse_wheel_filename(filename)
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            check_size(filename, sum(each.file_size for each in archive.infolist()))
             members = archive.namelist()
             (metadata_file,) = [name for name in members if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
             metadata, _ = parse_email(archive.read(metadata_file))
@@ -99,7 +107,9 @@ def read_wheel(filename: str, content: bytes) -> Package:
             compiled = [name for name in members if name.endswith(_COMPILED)]
             native = [name for name in compiled if not archive.read(name).startswith(_WASM_MAGIC)]
             has_code = any(each.file_size for each in archive.infolist() if ".dist-info/" not in each.filename)
-    except (zipfile.BadZipFile, zlib.error, ValueError) as error:
+    except Error:
+        raise
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError) as error:
         raise BadArgument(not_a_wheel) from error
 
     if native or not any((tag.abi, tag.platform) == ("none", "any") or tag in _WASM_TAGS for tag in wheel_tags):

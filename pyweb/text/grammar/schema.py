@@ -82,7 +82,7 @@ def read_schema(schema: Schema, enforce: Enforce) -> JsonValue:
     if value.depth > MAX_DEPTH:
         raise BadArgument(
             f"no value can satisfy the schema at {_unsatisfiable_part(value).path!r:.200} within pyweb's limits on "
-            "nesting and digits; loosen its bounds, or give its recursion a way to end"
+            "nesting and digits; check that what it requires is allowed, loosen its bounds, or let its recursion end"
         )
     return value
 
