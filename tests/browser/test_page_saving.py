@@ -2,16 +2,19 @@
 
 import json
 import random
+import re
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser.scripted import FILL_STORAGE, ScriptedPage
 from tests.support import DATA
+from tests.text.properties import EFFORT
 
 # Never change these files: they stand for what visitors have saved.
 VERSION_1 = (DATA / "conversations_v1.json").read_text("utf-8")
 VERSION_2 = (DATA / "conversations_v2.json").read_text("utf-8")
+DATABASE = (DATA / "conversations_database_v1.json").read_text("utf-8")
 SHOWN = ["Why is the sky blue?", "Air scatters blue light most."]
 
 
@@ -68,6 +71,41 @@ def test_version_1_moves_from_local_storage_and_goes_on(chat):
     store_the_old_way(chat, sky=VERSION_1.replace("most.", "most. Mostly."))
     assert len(chat.reload().turns()) == 4
     assert "Mostly." in chat.records()["sky-2"]
+
+
+def test_the_first_database_opens_whole_and_a_damaged_file_is_named_or_reads_back(chat, url):
+    restore = """async ({ name, version, stores }) => {
+      indexedDB.deleteDatabase(name);
+      const request = indexedDB.open(name, version);
+      request.onupgradeneeded = () => {
+        for (const [name, { keyPath, indexes, values }] of Object.entries(stores)) {
+          const store = request.result.createObjectStore(name, { keyPath });
+          for (const index of indexes) store.createIndex(index, index);
+          for (const value of values) store.put("blob" in value ? { ...value, blob: new Blob([value.blob]) } : value);
+        }
+      };
+      await new Promise((resolve) => (request.onsuccess = resolve));
+    }"""
+    chat.page.evaluate(restore, json.loads(DATABASE.replace("https://example.org/", url)))
+    assert json.loads(chat.reload().exported()) == json.loads(VERSION_2)
+
+    read_twice = """async (texts) => {
+      const { decode, encode } = await import("./chat/format.js");
+      const again = (text) => encode(decode(text, () => new Blob([])), () => ({ data: "" }));
+      return texts.map((text) => {
+        try {
+          return again(again(text)) === again(text) ? "read" : text;
+        } catch (error) {
+          return error.name === "Error" ? "named" : `${error} in ${text}`;
+        }
+      });
+    }"""
+    rng, texts = random.Random(0), []
+    for text in rng.choices([VERSION_1, VERSION_2], k=500 * EFFORT):
+        key = rng.choice(list(re.finditer(r'"\w+": ', text)))
+        value = rng.choice(["null", "true", "-1", "1e999", '""', "[]", "{}", "[null]", "[[]]", '[{"answer": 1}]'])
+        texts.append(f'{text[: key.end()]}{value}, "was": {text[key.end() :]}')
+    assert set(chat.page.evaluate(read_twice, texts)) == {"read", "named"}
 
 
 def test_what_cannot_be_copied_or_verified_stays_in_local_storage_and_is_listed(chat):

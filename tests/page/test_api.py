@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,8 @@ def test_each_script_has_its_own_storage(tmp_path, monkeypatch):
 
     one, other = tmp_path / "one" / "app.py", tmp_path / "other" / "app.py"
     folder = storage_of(one, tmp_path)
-    assert folder.is_dir() and folder.is_relative_to(tmp_path / "data")
+    # Users' files are in there, so every release must give a script this same folder.
+    assert folder.is_dir() and folder == tmp_path / "data" / "pyweb" / f"app-{sha256(bytes(one)).hexdigest()[:12]}"
     assert storage_of(one, one.parent) == folder != storage_of(other, tmp_path)
 
 
