@@ -1,5 +1,7 @@
 """Where `pyweb.sync` runs the caller's own code, and what becomes of a model in a forked child."""
 
+import _thread
+import asyncio
 import itertools
 import json
 import sqlite3
@@ -150,3 +152,21 @@ def test_a_forked_child_is_told_to_load_its_own_model(device):
         assert "spawn" in errors.pop("load")
     assert list(errors) == ["generate", "generate_many", "logits", "embed", "stream", "async", "async stream"]
     assert all("forked" in message for message in errors.values())
+
+
+def test_ctrl_c_is_heard_though_it_wakes_no_wait_and_the_work_is_cancelled(chat, monkeypatch):
+    """`interrupt_main` only sets a flag, which is all that Ctrl-C does to a waiting thread on Windows."""
+    cancelled = threading.Event()
+
+    async def generate(*_):
+        await asyncio.sleep(0.1)
+        _thread.interrupt_main()
+        try:
+            await asyncio.sleep(30)
+        except asyncio.CancelledError:
+            cancelled.set()
+
+    monkeypatch.setattr(type(chat._inner), "generate", generate)
+    with pytest.raises(KeyboardInterrupt):
+        chat.generate("a")
+    assert cancelled.wait(30)

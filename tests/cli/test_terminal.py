@@ -3,9 +3,11 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
+from pyweb.cli import terminal
 from pyweb.cli.terminal import printable
 from tests.cli.in_process import Terminal, error_of, pyweb
 from tests.cli.support import EMBED, RUN, command, error_in
@@ -77,3 +79,14 @@ def test_a_full_disk():
         done = run_buffered("cache", "list", stdout=full)
     done.stdout = b""
     assert "No space left" in error_in(done)
+
+
+@pytest.mark.parametrize(("piped", "prompt"), [(b"", "Why?"), (b"Rain.", "Why?\n\nRain.")])
+def test_a_pipe_that_stays_silent_is_not_waited_for(monkeypatch, piped, prompt):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "wb") as writer:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(terminal, "_PIPE_SECONDS", 0.05)
+        if writer.write(piped):
+            writer.close()
+        assert terminal.gather_prompt("Why?") == prompt

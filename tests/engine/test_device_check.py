@@ -4,18 +4,20 @@ import json
 import re
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
 
 import pyweb
 from pyweb import host, models
-from pyweb.engine import device_check, probes
+from pyweb.engine import device_check, probes, tuner
 from pyweb.host.cpu import NumpyDevice
 from pyweb.host.native import adapters
 from pyweb.loader import load_pack, open_pack
+from pyweb.nn.tuning import Tuning
 from pyweb.weights.formats import F32, FORMATS, Q8
-from tests.support import TINY
+from tests.support import DATA, ROOT, TINY
 
 FLUSHING = """
 fn flushing(bits: u32) -> vec2f {
@@ -57,6 +59,22 @@ async def test_a_pass_is_remembered_for_the_adapter_and_the_release(monkeypatch,
     monkeypatch.setattr(device_check, "__version__", "99")
     assert await compiled() == ["matvec"]
     assert not caplog.text
+
+
+async def test_the_first_notes_are_understood(monkeypatch):
+    """Never write the file again. A note's key has the release, so only its text can be frozen."""
+    notes = json.loads((DATA / "notes_v1.json").read_text("utf-8"))
+    monkeypatch.setattr(host, "recall", AsyncMock(side_effect=lambda key: notes[key.split()[0]]))
+    await device_check.verify(device := await gpu(), [probes.LAYER_NORM, probes.SAMPLER])
+    assert (device.compiled, await tuner.recall(device.capabilities)) == ([], Tuning(128, 34.5, 52.25))
+
+
+def test_no_workgroup_memory_holds_matrices_which_safari_may_not_compile():
+    text = "\n".join(path.read_text("utf-8") for path in (ROOT / "shaders").rglob("*.wgsl"))
+    matrices = [r"mat\dx\d\w*"]
+    for _ in "aliases and structs", "those that hold them":
+        matrices += re.findall(rf"(?:alias|struct) (\w+) [={{][^;}}]*\b(?:{'|'.join(matrices)})\b", text)
+    assert "Octet" in matrices and not re.findall(rf"var<workgroup>.*\b(?:{'|'.join(matrices)})\b", text)
 
 
 @pytest.mark.parametrize(

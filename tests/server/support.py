@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import subprocess
 import zipfile
 
 import numpy as np
@@ -26,6 +27,15 @@ def write(folder, files):
 
 def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def certificate(folder):
+    """The paths of a self-signed certificate for 127.0.0.1, and of its key."""
+    cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", cert, "-keyout", key, *subject]
+    subprocess.run(make, check=True, capture_output=True)
+    return cert, key
 
 
 WASM = "cp314-cp314-pyemscripten_2026_0_wasm32"

@@ -16,6 +16,7 @@ from pyweb.cli.serve import serve
 from pyweb.cli.site_options import build_site
 from tests.browser.harness import serving
 from tests.cli.support import command, error_of
+from tests.server.support import certificate
 from tests.support import ROOT, TINY, altered
 
 SERVE = command("serve", "--model", TINY / "llama")
@@ -81,10 +82,7 @@ def test_a_bad_argument_is_one_line(flags, cause, monkeypatch):
 
 
 def test_https_a_second_model_a_host_name_and_an_origin(tmp_path):
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", cert, "-keyout", key, *subject]
-    subprocess.run(make, check=True, capture_output=True)
+    cert, key = certificate(tmp_path)
     models = ["--model", str(TINY / "llama"), "--model", str(TINY / "qwen3"), "--quant", "f16"]
     access = ["--allow-host", "Models.Example", "--allow-origin", "https://Notebook.example:443/"]
     with serving(*models, "--cert", cert, "--key", key, *access) as url:

@@ -16,9 +16,11 @@ HTML = b"<!DOCTYPE html><html><body>Sign in to the guest network</body></html>"
 class Server(ThreadingHTTPServer):
     """Serves `files` by path, with ranges. `publish` adds a repository as the Hub would present it."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.files, self.headers, self.requests = {}, {}, []
         self.logins = set()
         """The `Authorization` headers received."""

@@ -1,13 +1,16 @@
 """Packs at a URL, natively."""
 
 import asyncio
+import ssl
+import sys
 from pathlib import Path
 
 import pytest
 
 from pyweb import host
 from pyweb.host.native import download
-from tests.weights.server import HTML
+from tests.server.support import certificate
+from tests.weights.server import HTML, Server
 from tests.weights.support import contents, flip_last_byte, load, refused, shard_of
 
 
@@ -109,3 +112,20 @@ def test_a_captive_portal_is_named_unless_the_pack_is_cached(server, ready, page
     assert load(f"{server.url}/pack").folder == pack.folder
     with refused(f"{server.url}/other/manifest.json is a web page"):
         load(f"{server.url}/other")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process add to the system's certificates")
+def test_https_trusts_the_systems_certificates_though_python_has_none(tmp_path, monkeypatch):
+    """python.org's Python for macOS is like that."""
+    monkeypatch.setattr(ssl, "_create_default_https_context", lambda: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    cert, key = certificate(tmp_path)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(cert, key)
+    with Server(tls) as server:
+        server.files["/a"] = b"private"
+        with refused("certificate verify failed"):
+            download.download(f"{server.url}/a")
+        monkeypatch.setenv("SSL_CERT_FILE", cert)
+        assert download.download(f"{server.url}/a") == b"private"
+        with refused("not valid for 'localhost'"):
+            download.download(f"https://localhost:{server.server_port}/a")
+        server.shutdown()
