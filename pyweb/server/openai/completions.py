@@ -11,12 +11,13 @@ from typing import Any
 from pyweb.errors import about
 from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Event, Reply, openai_call
+from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.errors import api_errors
 from pyweb.server.openai.grammars import compiled
 from pyweb.server.openai.logprobs import ChatLogprobs, CompletionLogprobs
 from pyweb.server.openai.parameters import Json
 from pyweb.server.openai.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
-from pyweb.server.openai.runner import Catalog, Emit
+from pyweb.server.openai.runner import Emit
 from pyweb.stream import Stream
 
 _Answer = tuple[Json, Reply]
@@ -25,7 +26,7 @@ _Answer = tuple[Json, Reply]
 
 async def chat(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     request = ChatCompletionRequest.from_body(body)
-    served = catalog.generator(request.model)
+    served = await catalog.generator(request.model)
     writer = _ResponseWriter(request, emit, "chatcmpl", "chat.completion", "chat.completion.chunk")
     # The chunks with the role wait for the first token, so that a failed prefill can still set the HTTP status.
     # They then go all at once, since OpenAI's client fails unless the choices begin in order.
@@ -59,7 +60,7 @@ async def chat(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
 
 async def complete(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     request = CompletionRequest.from_body(body)
-    served = catalog.generator(request.model)
+    served = await catalog.generator(request.model)
     writer = _ResponseWriter(request, emit, "cmpl", "text_completion", "text_completion")
     settings = request.settings()
     scoring = asyncio.Lock()  # A prompt's logits are large, so only one prompt has them at a time.
@@ -110,7 +111,7 @@ async def _answer_all(streams: Iterable[Stream], answer: Callable[[int, Stream],
     for stream in streams:
         checked.append(stream)
         await asyncio.sleep(0)  # Other clients' replies go on between one prompt's template and the next.
-    # No more are queued than a step holds, so that a later request gets the first place that comes free.
+    # At most a step's worth of streams run at once, so that another client's request gets the next free seat.
     places = asyncio.Semaphore(MAX_SEQUENCES)
 
     async def in_place(index: int, stream: Stream) -> _Answer:

@@ -6,23 +6,24 @@ import json
 import numpy as np
 
 from pyweb.errors import about
+from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.errors import api_errors, invalid
 from pyweb.server.openai.parameters import Json
 from pyweb.server.openai.protocol import EmbeddingRequest
-from pyweb.server.openai.runner import Catalog, Emit
+from pyweb.server.openai.runner import Emit
 from pyweb.weights.formats import Floats
 
 
 async def embed(body: bytes, catalog: Catalog, emit: Emit) -> str:
     request = EmbeddingRequest.from_body(body)
-    served, texts, kind, dimensions = catalog.find(request.model), request.input, request.kind, request.dimensions
-    model, pooling = served.model, served.pooling
+    served = await catalog.ready(request.model)
+    model, pooling, dimensions = served.model, served.pooling, request.dimensions
     if pooling is None or pooling.reranker:
         raise invalid("model", f"{served.name} does not embed; serve a sentence-transformers model, and name that")
     if dimensions and dimensions > (width := (await model.embed([])).shape[1]):
         raise invalid("dimensions", f"is more than this model's width; give at most {width}")
     with api_errors("input"), about("input"):
-        vectors, tokens = await model._embed(texts, None, kind, None, request.truncate)
+        vectors, tokens = await model._embed(request.input, None, request.kind, None, request.truncate)
     served.meter.prompt_tokens += tokens
     vectors = vectors[:, :dimensions]
     if dimensions and pooling.normalize:

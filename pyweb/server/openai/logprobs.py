@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pyweb.results import TokenLogprob
+from pyweb.server.openai.catalog import ServedModel
 from pyweb.server.openai.parameters import Json
-from pyweb.server.openai.runner import ServedModel
 from pyweb.stream import Stream
 from pyweb.weights.formats import Floats
 

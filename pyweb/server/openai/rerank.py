@@ -6,15 +6,16 @@ import secrets
 import numpy as np
 
 from pyweb.errors import about
+from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.errors import api_errors, invalid
 from pyweb.server.openai.parameters import Json
 from pyweb.server.openai.protocol import RerankRequest
-from pyweb.server.openai.runner import Catalog, Emit
+from pyweb.server.openai.runner import Emit
 
 
 async def rerank(body: bytes, catalog: Catalog, emit: Emit) -> str:
     request = RerankRequest.from_body(body)
-    served = catalog.find(request.model)
+    served = await catalog.ready(request.model)
     if not (served.pooling and served.pooling.reranker):
         raise invalid("model", f"{served.name} does not rerank; serve a cross-encoder, and name that")
     with api_errors("documents"), about("documents"):

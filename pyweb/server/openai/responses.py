@@ -6,19 +6,20 @@ import secrets
 import time
 
 from pyweb.results import Event, Reply, ToolCall, openai_call
+from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.errors import ApiError, api_errors
 from pyweb.server.openai.grammars import compiled
 from pyweb.server.openai.logprobs import ResponseLogprobs
 from pyweb.server.openai.parameters import Json
 from pyweb.server.openai.responses_protocol import ResponseRequest
-from pyweb.server.openai.runner import Catalog, Emit
+from pyweb.server.openai.runner import Emit
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "model", "parallel_tool_calls", "temperature", "top_p"}
 
 
 async def respond(body: bytes, catalog: Catalog, emit: Emit) -> str | None:
     request = ResponseRequest.from_body(body)
-    served = catalog.generator(request.model)
+    served = await catalog.generator(request.model)
     writer = _ItemWriter(request, emit)
     reasoning_tokens = 0
 

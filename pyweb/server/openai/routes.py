@@ -16,12 +16,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pyweb.host.native.files import sha256_hex
 from pyweb.server.openai import metrics
+from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.completions import chat, complete
 from pyweb.server.openai.embeddings import embed
 from pyweb.server.openai.errors import ApiError, as_api_error
 from pyweb.server.openai.rerank import rerank
 from pyweb.server.openai.responses import error_event, respond
-from pyweb.server.openai.runner import Catalog, Handler, Job, Runner, server_sent, shutting_down
+from pyweb.server.openai.runner import Handler, Job, Runner, server_sent, shutting_down
 from pyweb.server.openai.transcriptions import AUDIO_ROUTES, MAX_AUDIO_BYTES, read_form, transcribe
 
 MAX_BYTES = 4 << 20

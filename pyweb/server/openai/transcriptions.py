@@ -14,9 +14,10 @@ from starlette.requests import Request
 from pyweb.audio.subtitles import WRITERS
 from pyweb.errors import about
 from pyweb.results import Transcript
+from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.errors import ApiError, api_errors, invalid
 from pyweb.server.openai.parameters import Ignored, Parameters, Refused
-from pyweb.server.openai.runner import Catalog, Emit
+from pyweb.server.openai.runner import Emit
 
 MAX_AUDIO_BYTES = 100 << 20
 AUDIO_ROUTES = {"/v1/audio/transcriptions": False, "/v1/audio/translations": True}
@@ -67,7 +68,7 @@ async def read_form(request: Request, body: AsyncGenerator[bytes, None]) -> tupl
 
 
 async def transcribe(request: TranscriptionRequest, translate: bool, audio: bytes, catalog: Catalog, emit: Emit) -> str:
-    served = catalog.find(request.model)
+    served = await catalog.ready(request.model)
     if not served.transcribes:
         raise invalid("model", f"{served.name} does not transcribe; serve a speech model, and name that")
     with api_errors("prompt"), about("file"):

@@ -81,6 +81,7 @@ def test_a_model_whose_device_is_lost_is_loaded_again_once_there_is_a_device(api
     with monkeypatch.context() as patch:
         patch.setattr("pyweb.host.open_device", gone)
         assert [refusal(answer(), 500).code for _ in range(2)] == ["device_error"] * 2
+        assert api.client.embeddings.create(model=EMBEDDER, input="Sky").data, "the other models go on meanwhile"
         assert refusal(api.http.get(api.url + "health"), 503).code == "device_error"
     until(lambda: api.http.get(api.url + "health").status_code == 200)
     assert answer().json()["choices"] == before
