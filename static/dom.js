@@ -18,6 +18,15 @@ export const isComposing = (event) => event.isComposing || event.keyCode === 229
 /** @param {KeyboardEvent} event */
 export const isPlainEnter = (event) => event.key === "Enter" && !event.shiftKey && !isComposing(event);
 
+/** @type {(blob: Blob) => Promise<string>} */
+export function dataUrl(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    Object.assign(reader, { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
+    reader.readAsDataURL(blob);
+  });
+}
+
 /** Makes a textarea as tall as its text, which CSS's `field-sizing` does not do in every browser. */
 export function fitToText(box) {
   // The parent keeps its height while the box is measured, or what is around it would scroll.

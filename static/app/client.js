@@ -1,6 +1,7 @@
 // Starts the worker that runs a script, and sends it requests. pyweb.js, the form and the chat all go through here.
 
-import { askToPersist, onWarning, supportProblem, workOffline } from "../storage.js";
+import { supportProblem } from "../pyweb-device.js";
+import { askToPersist, onWarning, workOffline } from "../storage.js";
 import { encode } from "./wire.js";
 
 /** How long a cancelled call may go on before Python is restarted. */
@@ -82,7 +83,7 @@ export async function* request(message, signal) {
   }
 }
 
-/** Ends Python, whatever it is doing. The next request starts it again; those that had not begun do so now. */
+/** Ends Python, whatever it is doing. It starts again for the next request, or at once if one was still waiting. */
 export function endPython(reason = "Python was restarted; try again.") {
   worker?.terminate();
   worker = starting = undefined;

@@ -3,7 +3,7 @@
 import { bytes } from "../amounts.js";
 import { make } from "../dom.js";
 import { readSite } from "../python.js";
-import { bytesToAskFor, scriptFitProblem, supportProblem } from "../storage.js";
+import { scriptDownload, supportProblem } from "../pyweb-device.js";
 import { listen, start } from "./client.js";
 import { functionForm } from "./form.js";
 import { titleAndAbout } from "./labels.js";
@@ -41,11 +41,9 @@ function pressed(label) {
 async function open() {
   const problem = await supportProblem();
   if (problem) throw new Error(problem);
-  const site = await readSite();
-  const missing = await bytesToAskFor(site);
+  const { missing, warning } = (await scriptDownload(await readSite())) ?? {};
   if (missing) {
-    const warning = await scriptFitProblem(site, missing);
-    if (warning) showWarning(warning);
+    if (warning) showWarning(`This app's largest model may not fit. ${warning}`);
     await pressed(`Start, and download up to ${bytes(missing)}`);
   }
   const script = await start();

@@ -3,7 +3,7 @@
 // A save writes only what this tab has changed, in one transaction. So it succeeds whole or changes nothing, and two
 // tabs can work on different files. Of two that change the same file, the later one wins.
 
-import { Database, resultOf } from "../storage.js";
+import { Database, resultOf } from "../pyweb-database.js";
 
 const database = new Database(`pyweb-files ${new URL("..", import.meta.url)}`, (empty) =>
   empty.createObjectStore("files", { keyPath: "path" }),
@@ -102,7 +102,7 @@ export class SavedFolder {
     return this.#fs.isDir(mode) ? "folder" : `${ino} ${size} ${mtime.getTime()}`;
   }
 
-  /** Makes a file that was written in this millisecond one older, so that another write changes the stamp it gives. */
+  /** Returns a file's stamp. One written in this very millisecond is backdated, or another write would not change it. */
   #backdate(path) {
     const [{ mode, mtime }, now] = [this.#fs.lstat(this.path + path), Date.now()];
     if (this.#fs.isFile(mode) && mtime.getTime() === now) this.#fs.utime(this.path + path, now, now - 1);

@@ -1,7 +1,7 @@
 // Draws a function's results, from the views that pyweb/page/display.py makes of them.
 
 import { bytes, number } from "../amounts.js";
-import { make } from "../dom.js";
+import { dataUrl, make } from "../dom.js";
 import { loadMarkdown, markdownBlocks } from "../markdown.js";
 import { readSite } from "../python.js";
 
@@ -11,7 +11,7 @@ let markdownLoaded;
 
 export class Output {
   element = make("div", { className: "output", role: "log", ariaLabel: "Output" });
-  /** @type {{kind: string, block: HTMLElement, text: string, timer?: number} | undefined} what more text would join */
+  /** @type {{kind: string, block: HTMLElement, text: string, timer?: number} | undefined} the open text */
   #last;
   #urls = [];
 
@@ -54,6 +54,7 @@ export class Output {
     const link = make("a", { href, download: file.name }, "Download ", make("bdi", {}, file.name));
     const caption = make("figcaption", {}, link, " ", make("span", { className: "note" }, bytes(file.size)));
     const figure = make("figure", { className: "file" }, caption);
+    // An image gets a data URL, which unlike a blob URL does not have this site's origin.
     if (file.type.startsWith("image/")) figure.prepend(make("img", { src: await dataUrl(file), alt: file.name }));
     if (/^audio\/[\w.-]+(;[^,]*)?$/.test(file.type)) {
       figure.prepend(make("audio", { src: this.#url(file), controls: true, ariaLabel: file.name }));
@@ -65,13 +66,6 @@ export class Output {
     this.#urls.push(URL.createObjectURL(blob));
     return this.#urls.at(-1);
   }
-}
-
-/** Unlike a blob URL, a data URL does not have this site's origin. */
-function dataUrl(file) {
-  const reader = new FileReader();
-  reader.readAsDataURL(file);
-  return new Promise((resolve) => (reader.onloadend = () => resolve(reader.result)));
 }
 
 function table({ columns, numeric, rows, count }) {

@@ -1,7 +1,7 @@
 // The dialog that adds a model from the Hub or from a GGUF file. It reads the model's headers, and then asks.
 
 import { bytes } from "../amounts.js";
-import { fitProblem } from "../storage.js";
+import { fitProblem } from "../pyweb-device.js";
 import { Backend } from "./backend.js";
 import { byId } from "./dom.js";
 import { addModel, picker } from "./models.js";

@@ -2,7 +2,7 @@
 // keeps them in step with other tabs. One that cannot be written stays in memory, and is tried again.
 
 import { root } from "../pack-files.js";
-import { resultOf } from "../storage.js";
+import { resultOf } from "../pyweb-database.js";
 import { database, EVERY_SITE, filesOf, newId } from "./database.js";
 import { decode, encode, overwrite } from "./format.js";
 import { migrate, removeWaiting, waitingIds } from "./migration.js";
@@ -291,7 +291,7 @@ export const add = (conversations) =>
   });
 
 channel.onmessage = ({ data: id }) => enqueue(() => read(id)).then(notify);
-// A tab of the older site may have written while the visitor was away from this one.
+// A tab that still runs an earlier release may have written to localStorage while the visitor was away from this one.
 addEventListener("focus", migrateAgain);
 addEventListener("beforeunload", (event) => {
   if (entries().some(({ failed }) => failed)) event.preventDefault();

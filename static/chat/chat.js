@@ -37,7 +37,7 @@ let archiveIsLoaded = false;
 /** @type {import("./log.js").Streaming | undefined} */
 let streaming;
 /** Settles when that answer has ended. */
-let turn = Promise.resolve();
+let answering = Promise.resolve();
 
 export async function startChat() {
   await archive.load().catch((error) => warn(`Saved chats cannot be read: ${error.message}`));
@@ -63,7 +63,7 @@ function savedOrBlank(id) {
 async function open(id, isNewStep = true) {
   if (id !== conversation.id) {
     if (streaming) session.stop();
-    await turn;
+    await answering;
     const next = savedOrBlank(id);
     if (isNewStep && next !== conversation) history.pushState(null, "");
     show(next);
@@ -185,7 +185,7 @@ async function ask(prompt, typed) {
 /** @type {(message: Message, content?: string) => void} Regenerates an answer, or asks a question with new content. */
 function askAgain(message, content) {
   const before = conversation.messages.slice(0, conversation.messages.indexOf(message));
-  turn = content === undefined ? ask(before) : ask([...before, { ...message, content }], { content });
+  answering = content === undefined ? ask(before) : ask([...before, { ...message, content }], { content });
 }
 
 /** @type {(answer: Message, position: number) => void} */
@@ -217,7 +217,7 @@ archive.onChange(() => {
   for (const box of edits) if (!box.isConnected) giveBack({ content: box.value });
 });
 session.onState(draw);
-onQuestion((typed) => (turn = ask([...conversation.messages, { role: "user", ...typed }], typed)));
+onQuestion((typed) => (answering = ask([...conversation.messages, { role: "user", ...typed }], typed)));
 byId("new-chat").onclick = () => open();
 system.oninput = () => {
   conversation.system = system.value;

@@ -1,7 +1,7 @@
 // The IndexedDB database of conversations. Attachments have a store of their own, so that saving an answer as it
 // grows does not write them again.
 
-import { Database } from "../storage.js";
+import { Database } from "../pyweb-database.js";
 
 /**
  * @typedef {object} Record

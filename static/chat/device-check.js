@@ -1,11 +1,13 @@
 // The dialog that checks the GPU's kernels, and shows a report to paste into a bug report.
 
 import { readSite } from "../python.js";
-import { supportProblem } from "../storage.js";
+import { supportProblem } from "../pyweb-device.js";
 import { Backend } from "./backend.js";
 import { byId, copyButton } from "./dom.js";
 import { sentence, warn } from "./notices.js";
 import { closeDrawer } from "./sidebar.js";
+
+const WRONG = "Some of this GPU's results are wrong. Update the browser and the GPU's driver, and please report this.";
 
 const [dialog, verdict, text] = ["check", "check-verdict", "check-report"].map(byId);
 const copy = copyButton("Copy the report", () => text.textContent, (problem) => (verdict.textContent = problem));
@@ -27,8 +29,9 @@ byId("open-check").onclick = async () => {
   try {
     const problem = await supportProblem();
     if (problem) throw new Error(problem);
-    const { report } = await own.request({ type: "start", asks: "check", site: await readSite() }, () => {});
-    show(report.agrees_with_numpy ? "This GPU's results are right." : "Some of this GPU's results are wrong.", report);
+    const site = { ...(await readSite()), application: undefined }; // The check needs none of a script's packages.
+    const { report } = await own.request({ type: "start", asks: "check", site }, () => {});
+    show(report.agrees_with_numpy ? "This GPU's results are right." : WRONG, report);
   } catch (error) {
     if (own === checker) show(sentence(error.message), { problem: error.message });
   } finally {

@@ -2,7 +2,7 @@
 // The model has a worker of its own, so that dictation works during an answer, and beside a script.
 
 import { amount, ASK_ABOVE_BYTES, bytes } from "../amounts.js";
-import { make } from "../dom.js";
+import { dataUrl, make } from "../dom.js";
 import { storedManifest } from "../pack-files.js";
 import { record } from "../pyweb-audio.js";
 import { packStatus } from "../storage.js";
@@ -89,14 +89,6 @@ function load(url) {
   const plain = { ...site, context: null, attention: "dense", application: undefined };
   const command = { type: "start", site: plain, url, isConverted: pack.isConverted };
   return { backend, ready: backend.request(command, onProgress) };
-}
-
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    Object.assign(reader, { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
-    reader.readAsDataURL(file);
-  });
 }
 
 /** Puts the text after the caret or the selection, so that nothing typed is lost. */

@@ -122,7 +122,7 @@ function check(value, fields, where) {
   if (wrong) throw new Error(`${where}${wrong} is missing or damaged`);
 }
 
-/** Gives a message or a conversation another's fields. It stays the same object, since the page's views hang on it. */
+/** Gives a message or a conversation another's fields. It stays the same object, since the page's views are keyed by it. */
 export function overwrite(target, source) {
   for (const name of Object.keys(target)) delete target[name];
   return Object.assign(target, source);

@@ -7,7 +7,7 @@ import "./focus.js";
 import "./stored.js";
 import { startChat } from "./chat.js";
 import { load } from "./session.js";
-// After chat.js, so that it has the last word on a dragged file.
+// After chat.js, so that its handlers for a dragged file run last.
 import "./add-model.js";
 
 startChat();

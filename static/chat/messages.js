@@ -188,6 +188,7 @@ function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
+/** Makes a block's links open in a new tab, and gives its code a caption and a Copy button. */
 function adorned(block) {
   const holder = make("div", { dir: "auto" }, block);
   for (const link of holder.querySelectorAll("a")) {

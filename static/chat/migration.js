@@ -1,7 +1,7 @@
 // Moves conversations from localStorage, where pyweb used to keep them, to the database. The text is copied as it
 // is, damaged or not, and is removed only once the copy has been read back.
 
-import { resultOf } from "../storage.js";
+import { resultOf } from "../pyweb-database.js";
 import { database, EVERY_SITE, newId } from "./database.js";
 import { decode } from "./format.js";
 
@@ -36,7 +36,7 @@ export async function migrate() {
       const place = await database.transact("readwrite", ({ records }) => copy(record, records));
       const stored = await database.transact("readonly", ({ records }) => resultOf(records.get(place)));
       if (stored?.text !== text) throw new Error("its copy differs");
-      // A tab of the older site may have written since, and that text has yet to be copied.
+      // A tab of an earlier release may have written since, and that text has yet to be copied.
       if (localStorage.getItem(PREFIX + id) === text) removeWaiting(id);
     } catch (error) {
       console.warn(`Chat ${id} stays in localStorage for now:`, error);
@@ -47,7 +47,7 @@ export async function migrate() {
 }
 
 /**
- * A tab of the older site may store a conversation again after it was moved. That text replaces the earlier copy only
+ * An earlier release's tab may store a conversation again after it was moved. That text replaces the first copy only
  * if it holds all of it, and is otherwise kept beside it, under the id with a number.
  * @returns {Promise<string>} the copy's id
  */

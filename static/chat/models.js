@@ -3,7 +3,8 @@
 import { ASK_ABOVE_BYTES, bytes } from "../amounts.js";
 import { make } from "../dom.js";
 import { root } from "../pack-files.js";
-import { fitProblem, listStored, packStatus } from "../storage.js";
+import { fitProblem } from "../pyweb-device.js";
+import { listStored, packStatus } from "../storage.js";
 import { byId } from "./dom.js";
 import { recall, remember } from "./preferences.js";
 
@@ -12,9 +13,9 @@ import { recall, remember } from "./preferences.js";
  * @property {string} name
  * @property {string} url its pack, or where the browser stores it once it is converted
  * @property {number} size the bytes to fetch
- * @property {number} [kept] the bytes of the pack that the tab makes of those
+ * @property {number} [kept] the bytes of its pack, if the tab converts it
  * @property {boolean} [isConverted] whether the tab makes its pack
- * @property {{source?: string, revision?: string, quant?: string, files?: File[], token?: string}} [origin] of what
+ * @property {{source?: string, revision?: string, quant?: string, files?: File[], token?: string}} [origin] its source
  */
 
 export const picker = byId("model");
@@ -36,10 +37,10 @@ function offer(choice) {
 export async function offerModels(site) {
   const own = [...site.packs, ...(site.remote ?? []).map((model) => ({ ...model, isConverted: true }))];
   // An embedding or speech model cannot chat, so the menu omits it. A script can still load it by name.
-  const talkers = own.filter(canChat);
-  const listener = own.find(({ transcribes }) => transcribes);
-  if (listener) import("./dictation.js").then((it) => it.offerDictation(site, listener));
-  (talkers.length ? talkers : own).forEach(offer);
+  const chatModels = own.filter(canChat);
+  const speechModel = own.find(({ transcribes }) => transcribes);
+  if (speechModel) import("./dictation.js").then((it) => it.offerDictation(site, speechModel));
+  (chatModels.length ? chatModels : own).forEach(offer);
   // The visitor's models are those that the browser has stored from elsewhere, so deleting one takes it off the menu.
   for (const { name, url, bytes, conversion } of site.add_models ? await listStored().catch(() => []) : []) {
     const canLoad = !conversion || (canChat(conversion) && (conversion.isWhole || conversion.origin));
@@ -61,18 +62,21 @@ export async function planModel(site) {
   const choice = choices.get(picker.value);
   // The site's context and attention were checked only against its own models.
   const options = choice.isAdded ? { context: null, attention: "dense" } : {};
-  const { command, ...plan } = await (choice.isConverted ? planConversion(choice) : planPack(choice));
+  const { command, ...plan } = await planOf(choice);
   if (plan.consent?.warning) plan.consent.smaller = await largestThatFits(choice);
   Object.assign(command, { isConverted: choice.isConverted, site: { ...site, ...options } });
   return { ...plan, name: withoutOwner(choice.name), command };
 }
 
-/** @returns {Promise<{label: string, url: string} | undefined>} */
+const planOf = (choice) => (choice.isConverted ? planConversion(choice) : planPack(choice));
+
+/** @returns {Promise<{label: string, url: string} | undefined>} one that is stored already needs no more room */
 async function largestThatFits(refused) {
   const keptOf = ({ size, kept = size }) => kept;
   const smaller = [...choices.values()].filter((each) => !each.isAdded && keptOf(each) < keptOf(refused));
   for (const each of smaller.sort((one, other) => keptOf(other) - keptOf(one))) {
-    if (!(await fitProblem(keptOf(each)))) return { label: labelOf(each), url: each.url };
+    const plan = await planOf(each).catch(console.warn);
+    if (plan && !plan.consent?.warning) return { label: labelOf(each), url: each.url };
   }
 }
 
@@ -81,7 +85,7 @@ async function planPack({ name, url: relative }) {
   const stored = await packStatus(url);
   const missing = stored.size - stored.cached;
   const already = stored.cached ? `, of which ${bytes(stored.cached)} is already here` : "";
-  const text = `${name} is ${bytes(stored.size)}${already}. It runs on this device, and is kept`;
+  const text = `${name} is ${bytes(stored.size)}${already}.`;
   const warning = missing > 0 && (await fitProblem(stored.size, missing));
   const consent = (missing > ASK_ABOVE_BYTES || warning) && { text, amount: bytes(missing), warning };
   return { command: { url }, stored, consent };
@@ -93,7 +97,7 @@ async function planConversion({ name, url, size, kept = size, origin }) {
   if (found?.conversion?.isWhole) return { command: { url }, stored: { size: found.bytes, cached: found.bytes } };
   if (!origin) throw new Error(`${name} is no longer stored in this browser; add it again.`);
   const { source, ...rest } = origin;
-  const text = `${name} is ${bytes(size)}, and comes from another site. It runs on this device, and is kept`;
+  const text = `${name} is ${bytes(size)}, and comes from another site.`;
   const warning = await fitProblem(kept, kept - (found?.bytes ?? 0));
   const consent = !origin.files && { text, amount: found ? `up to ${bytes(size)}` : bytes(size), warning };
   return { command: { url: source, ...rest }, converts: true, consent };

@@ -3,7 +3,8 @@
 import { bytes, number } from "../amounts.js";
 import { loadMarkdown } from "../markdown.js";
 import { readSite } from "../python.js";
-import { bytesToAskFor, onWarning, scriptFitProblem, supportProblem, workOffline } from "../storage.js";
+import { scriptDownload, supportProblem } from "../pyweb-device.js";
+import { onWarning, workOffline } from "../storage.js";
 import { Backend } from "./backend.js";
 import { byId } from "./dom.js";
 import { offerModels, picker, planModel } from "./models.js";
@@ -12,6 +13,7 @@ import { remember } from "./preferences.js";
 import { showStages } from "./stages.js";
 
 const STOP_PATIENCE_MS = 3000;
+const OUTLOOK = "It runs on this device, and is kept in this browser for your next visit.";
 
 /** @typedef {"checking" | "asking" | "loading" | "failed" | "ready" | "answer" | "run" | "measure"} State */
 /** @type {State} While a job runs, the state is its command's type. */
@@ -85,9 +87,9 @@ export async function load(agreed = false) {
 async function planScript() {
   document.body.dataset.mode = "script";
   features.script = true;
-  const [{ ScriptBackend }, missing] = await Promise.all([import("./script.js"), bytesToAskFor(site)]);
-  const text = "This app downloads each of its models when it first needs it. They run on this device, and are kept";
-  const consent = missing && { text, amount: `up to ${bytes(missing)}`, warning: await scriptFitProblem(site, missing) };
+  const [{ ScriptBackend }, download] = await Promise.all([import("./script.js"), scriptDownload(site)]);
+  const text = "This app downloads each model when it first needs it.";
+  const consent = download && { text, amount: `up to ${bytes(download.missing)}`, warning: download.warning };
   return { Kind: ScriptBackend, name: "the app", consent };
 }
 
@@ -98,7 +100,7 @@ function askToDownload({ text, amount, warning, smaller }) {
     picker.value = smaller.url;
     picker.onchange();
   };
-  byId("consent-text").textContent = `${text} in this browser for your next visit.`;
+  byId("consent-text").textContent = warning ? text : `${text} ${OUTLOOK}`;
   byId("agree").textContent = `Download ${amount}`;
   enter("asking", `Waiting for your consent to download ${amount}`);
 }

@@ -1,6 +1,6 @@
 // Small pictures of attached images. They are drawn on a canvas, so the page keeps no image at its full size.
 
-import { make } from "../dom.js";
+import { dataUrl, make } from "../dom.js";
 
 /** The longer side in pixels, which is twice what is shown. */
 const SIDE = 320;
@@ -12,13 +12,8 @@ const thumbnails = new WeakMap();
 
 /** @param {Blob} blob */
 async function shrink(blob) {
-  const [reader, image] = [new FileReader(), new Image()];
-  await new Promise((resolve, reject) => {
-    reader.onload = () => (image.src = reader.result);
-    image.onload = resolve;
-    reader.onerror = image.onerror = reject;
-    reader.readAsDataURL(blob);
-  });
+  const [image, src] = [new Image(), await dataUrl(blob)];
+  await new Promise((onload, onerror) => Object.assign(image, { onload, onerror, src }));
   // Loading has read only the header.
   const { naturalWidth: width, naturalHeight: height } = image;
   if (width * height > MAX_PIXELS) throw new RangeError("too many pixels");

@@ -1,6 +1,7 @@
 // Exports conversations to a file, and imports them from one. In a file, attachments are in base64.
 
 import { bytes } from "../amounts.js";
+import { dataUrl } from "../dom.js";
 import * as archive from "./archive.js";
 import { readText, saveFile } from "./dom.js";
 import { decode, encode } from "./format.js";
@@ -11,14 +12,7 @@ import { decode, encode } from "./format.js";
 const LARGEST_FILE = 500e6;
 
 /** @param {Blob} blob */
-function toBase64(blob) {
-  const reader = new FileReader();
-  reader.readAsDataURL(blob);
-  return new Promise((resolve, reject) => {
-    reader.onload = () => resolve(reader.result.split(";base64,")[1] ?? "");
-    reader.onerror = () => reject(reader.error);
-  });
-}
+const toBase64 = async (blob) => (await dataUrl(blob)).split(";base64,")[1] ?? "";
 
 function fromBase64({ data }) {
   if (typeof data !== "string") return undefined;
@@ -35,7 +29,7 @@ function fromBase64({ data }) {
 /** @type {(conversations: Conversation[]) => Promise<string>} It refuses to make a file that could not be imported. */
 async function fileText(conversations) {
   const blobs = [];
-  // Through the text, later changes to an answer that is under way do not reach the copy.
+  // Encoding first takes a snapshot, since an answer that is under way goes on changing while the blobs are read.
   const outline = encode(conversations, (blob) => ({ data: "", key: blobs.push(blob) - 1 }), 2);
   const size = blobs.reduce((sum, blob) => sum + 4 * Math.ceil(blob.size / 3), new Blob([outline]).size);
   if (size > LARGEST_FILE) {

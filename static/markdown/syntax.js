@@ -14,7 +14,7 @@ const ALPHANUMERIC = /[\p{L}\p{N}]/u;
 const ESCAPE = /^\\([\\`*_~$#|<>&!+\]-]|\[(?!\s))/;
 /** A word in which a backslash comes before a letter or a digit, which no escape does. */
 const UNESCAPED = /^\S{0,200}?\\[\p{L}\p{N}]/u;
-/** It does not begin with a digit or with one Latin letter, which would be an exponent. */
+/** Bold that ends in punctuation. One that began with a digit or a lone Latin letter would be an exponent. */
 const PUNCTUATED_BOLD = /^\*\*(?![\s\d]|[a-z]\b)([^*\n]{1,200}[:：。！？、，；”」』》）】])\*\*/i;
 const LANGUAGE = /^[\w#+.-]*$/;
 
@@ -146,7 +146,7 @@ function fitted(row, columns) {
   return `|${cells.replace(bars, () => (++count < columns ? "|" : "\\|"))}|`;
 }
 
-/** The lists of tokens, one for each paragraph or span, that have shown themselves to use backslashes as text. */
+/** The paragraphs and spans, by their lists of tokens, in which a backslash was found to be text, as in a path. */
 const unescaped = new WeakSet();
 
 const backslashes = {

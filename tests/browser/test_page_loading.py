@@ -91,6 +91,27 @@ def test_a_model_that_is_unlikely_to_fit_waits_with_a_warning_and_a_smaller_one_
         assert "/llama" in chat.commands("start")[0]["url"]
 
 
+def test_a_smaller_model_that_is_stored_is_offered_though_there_is_no_room_left(page):
+    packs = [finish(open_pack(TINY / family, quant)) for family, quant in (("qwen3", "f16"), ("llama", "q8"))]
+    page.add_init_script("navigator.storage.estimate = async () => ({ quota: 1, usage: 1 })")
+    with hosted(create_app(packs)) as url:
+        ScriptedPage(page, url)
+        consent = page.get_by_role("region", name="Download this model?")
+        expect(consent).to_contain_text("room for only")
+        expect(consent).not_to_contain_text("is kept")
+        expect(page.locator("#use-smaller")).to_be_hidden()
+        page.evaluate("delete navigator.storage.estimate")
+        page.evaluate("import('./storage.js').then((storage) => storage.prefetchPack('packs/llama/'))")
+        page.reload()
+        expect(page.get_by_role("button", name=re.compile(r"Use llama \(.*\) instead"))).to_be_visible()
+
+        # A script's page asks too, however small its models are.
+        ask = "async (site) => (await import('./pyweb-device.js')).scriptDownload(site)"
+        listed = page.request.get(url + "site.json").json()["packs"]
+        assert "room for only" in page.evaluate(ask, {"packs": listed})["warning"]
+        assert page.evaluate(ask, {"packs": listed[1:]}) is None
+
+
 def test_check_this_device_gives_a_report_though_no_model_has_loaded(page, url):
     pretend_packs_are_large(page, 600e6)
     ChatPage(page, url).button("Check this device").click()
