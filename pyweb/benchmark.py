@@ -42,7 +42,10 @@ async def measure(
     speeds = {"decode_tok_s": await timer.decode(tokens, streams), "prefill_tok_s": await timer.prefill(prompt_tokens)}
     programs = model._engine.programs
     async with model._engine.lock.take():
-        step = await programs.decode(streams, depth + _fed(streams) + tokens), await programs.sample(streams, Stages())
+        step = (
+            await programs.decode(streams, depth + _stream_prompt(streams) + tokens),
+            await programs.sample(streams, Stages()),
+        )
     info = model.info
     return {
         **{name: statistics.median(values) for name, values in speeds.items()},
@@ -56,17 +59,18 @@ async def measure(
 
 
 def kv_cache_tokens(streams: int, tokens: int, depth: int = 0) -> int:
-    """A KV cache in which no stream waits. Each needs two spare pages: one to be admitted, and one that it copies."""
-    return PAGE * (depth // PAGE + streams * (ceil_div(depth % PAGE + _fed(streams) + tokens + 1, PAGE) + 2))
+    """The KV cache that runs all streams at once. Each needs a spare page to be admitted, and one to copy a prefix."""
+    return PAGE * (depth // PAGE + streams * (ceil_div(depth % PAGE + _stream_prompt(streams) + tokens + 1, PAGE) + 2))
 
 
-def holds(model: Model, streams: int, tokens: int, depth: int = 0) -> bool:
+def has_room(model: Model, streams: int, tokens: int, depth: int = 0) -> bool:
     """Whether the model's KV cache has room for all the streams at once."""
     blocks, needed = model._engine.scheduler.blocks, kv_cache_tokens(streams, tokens, depth)
     return streams == 1 or all(pool is blocks.states or pool.limit * PAGE >= needed for pool in blocks.pools.values())
 
 
-def _fed(streams: int) -> int:
+def _stream_prompt(streams: int) -> int:
+    """The prompt tokens that each stream has of its own, after the shared `depth`."""
     return 1 if streams == 1 else _STREAM_PROMPT
 
 
@@ -90,10 +94,10 @@ class Timer:
         """The prompts are cached beforehand, so that no stream decodes while another still prefills."""
         if not 1 <= streams <= MAX_SEQUENCES:
             raise BadArgument(f"a step holds at most {MAX_SEQUENCES} streams; ask for 1 to {MAX_SEQUENCES}")
-        if not holds(self._model, streams, tokens, depth := len(self._history)):
+        if not has_room(self._model, streams, tokens, depth := len(self._history)):
             needed = kv_cache_tokens(streams, tokens, depth)
             raise BadArgument(f"{streams} streams do not fit in the KV cache; load with kv_cache_tokens={needed}")
-        prefixes = [self._history + self._draw(_fed(streams) - 1) for _ in range(streams)]
+        prefixes = [self._history + self._draw(_stream_prompt(streams) - 1) for _ in range(streams)]
         # A reply's first token counts as prefill.
         return [streams * tokens / seconds for _, seconds in await self._time(prefixes, 1, tokens + 1)]
 
@@ -133,7 +137,7 @@ class Timer:
         return [next(self._first_tokens), *self._random.choices(self._vocabulary, k=count - 1)] if count else []
 
     def _prepared(self) -> list[int]:
-        """This changes whenever a pool grows, or a program is recorded or linked again."""
+        """Changes when a pool grows, or a program is recorded or linked. A run during which it did is not counted."""
         return [self._engine.workspace.moves, *(each.linked_at for each in self._engine.programs._recorded.values())]
 
 
@@ -166,7 +170,7 @@ class Trial:
     @property
     def context(self) -> int:
         """The smallest context that the benchmark fits in."""
-        return self.depth + max(self.prompt_tokens + 1, _fed(self.streams) + self.tokens + 1)
+        return self.depth + max(self.prompt_tokens + 1, _stream_prompt(self.streams) + self.tokens + 1)
 
     @property
     def kv_cache_tokens(self) -> int:
@@ -183,7 +187,7 @@ class Trial:
     async def run(self, model: Model) -> dict[str, Any]:
         self.check_context(model)
         await model._engine.tune()
-        midway = self.depth + _fed(self.streams) - 1 + self.tokens // 2
+        midway = self.depth + _stream_prompt(self.streams) - 1 + self.tokens // 2
         kernels = {"profile": await profile(model, midway, streams=self.streams)} if self.by_kernel else {}
         figures = await measure(model, self.prompt_tokens, self.tokens, self.depth, self.runs, streams=self.streams)
         return figures | kernels

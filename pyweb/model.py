@@ -10,11 +10,11 @@ from pyweb import models
 from pyweb.audio.source import Audio
 from pyweb.engine.embed import Embedder
 from pyweb.engine.engine import Engine
+from pyweb.engine.generate_many import answer_all, count_prompts
 from pyweb.engine.request import Encoded, Prompt, RequestBuilder
 from pyweb.engine.settings import Settings, check_before_loading, check_keywords, checked_progress, whole_number
 from pyweb.engine.texts import TextBuilder
 from pyweb.engine.transcriber import Transcriber
-from pyweb.engine.window import answer_all, count_prompts
 from pyweb.errors import BadArgument, Error, Unsupported
 from pyweb.models.whisper import Whisper
 from pyweb.results import Info, Progress, Reply, Transcript, describe

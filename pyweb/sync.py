@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from pyweb import host, loader
 from pyweb.audio.source import Audio
+from pyweb.engine.generate_many import count_prompts
 from pyweb.engine.request import Prompt
 from pyweb.engine.settings import Settings, checked_progress
-from pyweb.engine.window import count_prompts
 from pyweb.errors import Unsupported
 from pyweb.model import Model as AsyncModel
 from pyweb.results import Event, Info, Progress, Reply, Transcript

@@ -8,6 +8,10 @@ on:
 permissions:
   contents: read
 
+concurrency: # A new push ends the run for the one before it.
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
 jobs:
   linux:
     runs-on: ubuntu-latest

@@ -9,10 +9,11 @@ from typing import Literal
 
 from pyweb.bulk.files import Line
 from pyweb.errors import DeviceError
+from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.errors import ApiError, as_api_error, invalid, is_device_failure
 from pyweb.server.openai.parameters import Json, Parameters
 from pyweb.server.openai.routes import HANDLERS, MAX_BYTES, body_limit
-from pyweb.server.openai.runner import MAX_JOBS, Catalog, Emit, Runner
+from pyweb.server.openai.runner import MAX_JOBS, Emit, Runner
 
 MAX_HELD_BYTES = 32 << 20
 """Later lines go on while a slow one holds up the output, until their records take this much memory."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pyweb.sync
-from pyweb.engine.window import WINDOW
+from pyweb.engine.generate_many import MAX_ALIVE
 from pyweb.errors import BadArgument, ContextOverflow, InvalidReply, TextFault, Unsupported
 
 Row = dict[str, Any]
@@ -46,7 +46,7 @@ class Predictor:
             raise BadArgument(f"there is no column {self._column!r}; set column to one of {', '.join(batch)}")
         if taken := [name for name in added if name in batch]:
             raise BadArgument(f"the column {taken[0]!r} would be overwritten; rename it first")
-        with ThreadPoolExecutor(WINDOW) as threads:  # The threads' requests share the model's steps.
+        with ThreadPoolExecutor(MAX_ALIVE) as threads:  # The threads' requests share the model's steps.
             rows = list(threads.map(self._row, batch[self._column]))
         kinds = {name: object if name != "embedding" else np.float32 for name in added}
         return {**batch, **{name: np.array([row[name] for row in rows], kinds[name]) for name in added}}

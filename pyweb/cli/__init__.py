@@ -44,7 +44,7 @@ def main() -> None:
         with standard_streams():
             app(prog_name="pyweb")
         return
-    except KeyboardInterrupt:  # It came before or after the command, which has a handler of its own.
+    except KeyboardInterrupt:  # Typer handles Ctrl-C during a command. This is for one just before or after.
         sys.exit(130)
     except Error as error:
         notice(f"error: {error}")

@@ -33,7 +33,7 @@ def batch(
     """Answer a file of requests, and resume if stopped."""
     from pyweb.bulk.files import is_error, read_requests, recorded
     from pyweb.bulk.job import answer_lines
-    from pyweb.cli.site_options import load_options
+    from pyweb.cli.site_options import load_for_api
     from pyweb.server.openai.runner import Runner
     from pyweb.weights.atomic import locked
 
@@ -68,16 +68,8 @@ def batch(
             runner = stack.enter_context(Runner())
             packs = [asyncio.run(open_pack(sources[0], quant, progress, adapter, revision))]
             packs += [asyncio.run(open_pack(source, quant, progress)) for source in sources[1:]]
-            for source, pack in zip(sources, packs, strict=True):
-                runner.load(
-                    pack,
-                    device,
-                    *load_options(pack, packs, context, attention, kv_cache),
-                    progress,
-                    kv_cache_tokens,
-                    exact,
-                )
-                runner.catalog.aliases[source] = pack.name
+            load_for_api(runner, packs, device, context, attention, kv_cache, kv_cache_tokens, exact, progress)
+            runner.catalog.aliases = {source: pack.name for source, pack in zip(sources, packs, strict=True)}
             file = stack.enter_context(output.open("ab"))
             progress("batch", done, total)
             lines = itertools.islice(read_requests(requests), done, None)

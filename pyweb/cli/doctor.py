@@ -18,11 +18,18 @@ def doctor(as_json: options.JsonOption = False) -> None:
         print_json(report)
     else:
         for name, value in report.items():
-            lines = [f"{key}: {each}" for key, each in value.items()] if isinstance(value, dict) else value
-            text = "".join(f"\n  {line}" for line in lines) or " none" if isinstance(lines, list) else f" {value}"
-            print(printable(f"{name.replace('_', ' ')}:{text}"))
+            print(printable(f"{name.replace('_', ' ')}:{_as_text(value)}"))
     if not report.get("agrees_with_numpy", True):
         raise pyweb.DeviceError("the GPU's results differ from NumPy's; update its driver, or use --device cpu")
+
+
+def _as_text(value: object) -> str:
+    """A dict or a list gets an indented line for each item."""
+    if isinstance(value, dict):
+        value = [f"{key}: {each}" for key, each in value.items()]
+    if not isinstance(value, list):
+        return f" {value}"
+    return "".join(f"\n  {line}" for line in value) or " none"
 
 
 async def _diagnose() -> dict[str, Any]:

@@ -50,7 +50,7 @@ def serve(
     reload: Annotated[bool, typer.Option("--reload", help="Follow edits to the script and its files.")] = False,
 ) -> None:
     """Serve a chat page, or your own script, that runs the model in the browser."""
-    from pyweb.cli.site_options import build_site, load_options
+    from pyweb.cli.site_options import build_site, load_for_api
     from pyweb.server.chromium import check_site, find_chromium
     from pyweb.server.http import create_app, is_loopback, listen, serve_until_stopped
     from pyweb.server.openai.runner import Runner
@@ -112,7 +112,7 @@ def serve(
             app.state.replace_site(build(progress))
         notice("Reloaded.")
 
-    # It starts looking now, so that an edit during a model's download is not missed.
+    # The watcher starts now, so that an edit during a model's download is not missed.
     edited = [path for path in (script, page, *(includes or ()), *wheel_paths(packages or ())) if path]
     watcher = Watcher(edited) if reload else None
     with contextlib.ExitStack() as stack:
@@ -129,15 +129,7 @@ def serve(
             if runner:
                 if not site.packs:
                     raise BadArgument("--api has no model to run; name one with --model")
-                for pack in site.packs:
-                    runner.load(
-                        pack,
-                        device,
-                        *load_options(pack, site.packs, context, attention, kv_cache),
-                        progress,
-                        kv_cache_tokens,
-                        exact,
-                    )
+                load_for_api(runner, site.packs, device, context, attention, kv_cache, kv_cache_tokens, exact, progress)
         if listener is None:
             for finding in check_site(app, site):
                 print(printable(finding), flush=True)
@@ -150,8 +142,8 @@ def serve(
         notice(f"Serving {served or 'no model'}; Ctrl-C stops.")
         url = _url("https" if cert else "http", host, port)
         if runner:
-            adapter = runner.catalog[site.packs[0].name].model.info.adapter
-            notice(f"The API is at {url}v1, runs on {adapter}, and needs {'its' if api_key else 'no'} key.")
+            hardware = runner.catalog[site.packs[0].name].model.info.adapter
+            notice(f"The API is at {url}v1, runs on {hardware}, and needs {'its' if api_key else 'no'} key.")
         print(url, flush=True)
         if watcher:
             stack.enter_context(watcher.calling(rebuild))

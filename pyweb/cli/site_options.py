@@ -1,8 +1,9 @@
-"""Builds the site that the flags of `serve`, `export` and `bench --browser` describe."""
+"""Builds the site that the flags of `serve`, `export` and `bench --browser` describe, and loads its models."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pyweb.cli.options import DEFAULT_MODEL
 from pyweb.cli.terminal import notice
@@ -13,6 +14,9 @@ from pyweb.server.bundle import read_application
 from pyweb.server.site import Site
 from pyweb.weights.pack import Pack
 from pyweb.weights.source import Origin, is_url
+
+if TYPE_CHECKING:
+    from pyweb.server.openai.runner import Runner
 
 
 def build_site(
@@ -85,7 +89,23 @@ def build_site(
     return Site(list(packs.values()), None, application, aliases)
 
 
-def load_options(
+def load_for_api(
+    runner: "Runner",
+    packs: Sequence[Pack],
+    device: str,
+    context: int | None,
+    attention: str,
+    kv_cache: str,
+    kv_cache_tokens: int | None,
+    exact: bool,
+    progress: Progress,
+) -> None:
+    for pack in packs:
+        own = _load_options(pack, packs, context, attention, kv_cache)
+        runner.load(pack, device, *own, progress, kv_cache_tokens, exact)
+
+
+def _load_options(
     pack: Pack, packs: Iterable[Pack], context: int | None, attention: str, kv_cache: str
 ) -> tuple[int | None, str, str]:
     """Returns a pack's context, attention and KV cache. If a chat model is served, the others get the defaults."""
@@ -108,5 +128,5 @@ def _open_packs(
     packs = {origin: opened[origin] for origin in origins}
     for pack in packs.values():
         # Building the network raises now for a context or config that would otherwise fail in the visitor's tab.
-        build_network(pack, *load_options(pack, packs.values(), context, attention, kv_cache))
+        build_network(pack, *_load_options(pack, packs.values(), context, attention, kv_cache))
     return packs

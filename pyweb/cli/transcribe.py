@@ -15,7 +15,7 @@ from pyweb.cli.terminal import print_json, printable, progress_bars
 from pyweb.model import DEFAULT_SPEECH_MODEL
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
     text = "text"
     json = "json"
     srt = "srt"
@@ -35,7 +35,7 @@ def transcribe(
     translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
     prompt: Annotated[str | None, typer.Option(help="Text whose spellings to follow, such as names.")] = None,
     temperature: Annotated[float, typer.Option(min=0, max=1, help="0 takes the likeliest token.")] = 0.0,
-    format: Annotated[Format, typer.Option(help="What to print.")] = Format.text,
+    format: Annotated[OutputFormat, typer.Option(help="What to print.")] = OutputFormat.text,
     as_json: options.JsonOption = False,
 ) -> None:
     """Print what is said in a recording, as text or as subtitles."""
@@ -45,7 +45,7 @@ def transcribe(
         transcript = loaded.transcribe(
             file, language, translate, prompt=prompt, temperature=temperature, progress=progress
         )
-    if as_json or format is Format.json:
+    if as_json or format is OutputFormat.json:
         print_json(asdict(transcript) | {"device": loaded.info.device})
     else:
         print(printable(WRITERS[format](transcript)), end="")

@@ -14,7 +14,7 @@ from pyweb.nn.graph import ceil_div
 from pyweb.nn.step import PAGE
 
 _IDLE_SNAPSHOTS = 8
-"""A snapshot takes tens of megabytes, so their pool grows for no more idle ones than this."""
+"""A snapshot takes tens of megabytes, so once this many are idle, their pool evicts one in place of growing."""
 
 
 @dataclass(eq=False)
@@ -40,9 +40,9 @@ class BlockTable:
         """What the prefix cache knows each position by: a token's id, or the far longer key of an image."""
         self.pages: dict[str, dict[int, Page]] = {}
         self.reserved = 0
-        """It has had pages for the indices before this one."""
+        """How many pages the sequence has been given, counting those of a sliding window that were released again."""
         self.listed = 0
-        """Its pages before this index have been offered to the prefix cache."""
+        """How many of its first pages have been offered to the prefix cache."""
         self.unmapped: set[int] = set()
         """The indices whose pages the device's page table lacks."""
         self._hashes = [b""]
@@ -69,7 +69,7 @@ class Pool:
         self.capacity = self.held = self.evictions = 0
         self.listed: dict[bytes, list[Page]] = {}
         self.idle: dict[Page, None] = {}
-        """In the order of eviction."""
+        """The cached pages that no sequence holds, least recently used first."""
         self.free: list[int] = []
 
     @property
@@ -77,7 +77,7 @@ class Pool:
         return self.limit - self.held
 
     def allocate(self, count: int) -> list[Page]:
-        """The caller has checked that they are `available`. The pool grows to its limit before it evicts."""
+        """The caller has checked that `count` pages are `available`. The pool grows to its limit before it evicts."""
         assert count <= self.available
         evictable = max(len(self.idle) - _IDLE_SNAPSHOTS + 1, 0) if self.snapshots else 0
         missing = count - len(self.free) - evictable
@@ -155,7 +155,7 @@ class BlockManager:
 
     def match(self, table: BlockTable, most: int) -> Hit:
         """The longest prefix, of at most `most` tokens, for which every pool has what the next token needs."""
-        # A copy needs a page to spare.
+        # A hit's last page may have to be copied, so each pool must have one page left over.
         most = min([most, *((pool.limit - 1) * PAGE for pool in self._paged)])
         most = 0 if self.states and self.states.limit < 2 else most
         found: dict[str, list[tuple[int, Page | None]]] = {pool.name: [] for pool in self._paged}

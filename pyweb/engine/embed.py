@@ -46,7 +46,7 @@ class _Share(NamedTuple):
 
 
 _Steps = list[list[_Share]]
-"""What one run of a program takes. It has several steps only for the chunks of an encoder's long text."""
+"""The steps of one run of a program. There are several only for the chunks of an encoder's long text."""
 
 
 class _Sent(NamedTuple):
@@ -130,9 +130,9 @@ class Embedder:
                 done.set_exception(error)
 
     def _plan(self) -> list[_Steps]:
-        """What the next runs of a program take: whole texts, or else the chunks of one long text.
+        """Plans the next runs of a program: a step of whole texts, or else the chunks of one long text.
 
-        A decoder takes those one at a time, and an encoder all at once. A recurrent model takes one text per step.
+        A decoder takes chunks one at a time, and an encoder all at once. A recurrent model takes one text per step.
         """
         scheduler, shares, rows = self._engine.scheduler, list[_Share](), 0
         chunk = scheduler.chunk_rows
@@ -157,7 +157,7 @@ class Embedder:
         programs, device = self._engine.programs, self._engine.workspace.device
         shares, rows = [share for step in steps for share in step], [*map(_rows, steps)]
         programs.map_in_order(shares[0].positions.start + sum(rows))
-        # Finer buckets would gain little, and the kernel that attends for a few rows looks only backwards.
+        # The bucket is at least MAX_SEQUENCES rows, since the attention kernel for fewer is only causal.
         depth = max(share.positions.stop for share in shares)
         *earlier, last = (await programs.embed(max(*rows, MAX_SEQUENCES), depth, len(steps))).pieces
         filled = list(zip(steps, programs.pooled_steps, strict=False))

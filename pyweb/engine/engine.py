@@ -33,7 +33,7 @@ from pyweb.results import Progress
 from pyweb.weights.formats import Floats
 
 _CHUNK_ROWS = {"hardware": USUAL_ROWS, "software": 32, "cpu": 128}
-"""The rows of a prefill step. Nothing overtakes a step, so slow devices get small ones."""
+"""The rows of a prefill step. Other requests wait until a step ends, so slow devices get small ones."""
 
 
 class EngineLock:
@@ -143,10 +143,10 @@ class Engine:
             raise
 
     def start_warm_up(self, sampling: Sampling) -> None:
-        """A software adapter has none, since it would compile on the cores that its user's other work needs."""
+        """Compiles likely programs in idle time. A software adapter skips that, since it would take up the CPU."""
 
         def idle_seconds() -> float:
-            """A GPU that has never been timed is timed beside its work, once the first results are out."""
+            """An untuned GPU counts as idle after its first results, so that a busy model gets tuned too."""
             return math.inf if self.has_answered and self._needs_tuning else self.lock.idle_seconds()
 
         if self.workspace.device.capabilities.kind == "hardware":
@@ -178,7 +178,7 @@ class Engine:
         if sequence.finished:
             sequence.released = len(sequence.tokens)
         else:
-            sequence.failure = None  # A failure while it was paused, such as the end of that loop, cost only its cache.
+            sequence.failure = None  # A failure while it was paused lost only its cache, which is recomputed.
             self._add(sequence)
         try:
             while True:

@@ -164,7 +164,7 @@ class Programs:
         return self._record(("copy", pool), describe)
 
     def embed(self, rows: int, depth: int, steps: int = 1) -> Recorded:
-        """The program that runs the first of `pooled_steps`, and sums their final states over each of their spans.
+        """The program that runs the first `steps` of `pooled_steps`, and sums the final states over each span.
 
         Several steps are the chunks of one long text, which go through each layer of an encoder together.
         """

@@ -21,7 +21,7 @@ _LEAD_PER_SEQUENCE = 0.002
 """Seconds of steps in flight. With many sequences the lead is longer, since each readback wakes all their readers."""
 _MAX_STEPS_PER_BATCH = 64
 _LONGEST_LARGE_STEP = 0.15
-"""Nothing overtakes a step, so a prompt takes larger ones than usual only if they end within these seconds."""
+"""Other requests wait until a step ends, so a prompt gets larger ones only if they take under this many seconds."""
 
 
 class Pace:

@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     sequence: Sequence
     epoch: int
     positions: range
-    """The positions of its rows. In decoding, the device chooses them, and these are the last that they can be."""
+    """The positions of its rows. In decoding the device chooses the positions, and these are their upper bound."""
     samples: int
     """How many of its rows are sampled in each step."""
 
@@ -75,7 +75,7 @@ class Scheduler:
             self.waiting.append(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """Plans no more steps for it. It keeps its tokens, and can be added again."""
+        """Plans no more steps for the sequence. It keeps its tokens, and can be added again."""
         sequence.wanted = False
         if sequence in self.waiting:
             self.waiting.remove(sequence)
@@ -119,7 +119,7 @@ class Scheduler:
         return self._launch(entries, prefill=True)
 
     def prefill_sent(self, batch: Batch) -> None:
-        """Later steps run after this one, so they can share its pages at once."""
+        """Puts a prefill's pages in the prefix cache before it has run, since any step that reads them runs later."""
         for sequence, *_ in batch.entries:
             self.blocks.publish(sequence.blocks, sequence.computed, partial=True)
             if sequence.computed in sequence.checkpoints and sequence.logits is None:
@@ -259,7 +259,7 @@ class Scheduler:
         return min([len(sequence.tokens), *(stop for stop in stops if stop > sequence.computed)]) - sequence.computed
 
     def _room(self, sequence: Sequence) -> int:
-        """The most tokens that the next decode batch may add to it."""
+        """The most tokens that the next decode batch may add to the sequence."""
         # The first token is read before any step after it is sent, so that it need not wait while those are encoded.
         if not (_goes_on(sequence) and sequence.decoding) or sequence.released == sequence.prompt_length:
             return 0
@@ -299,7 +299,7 @@ class Scheduler:
         self.running.append(sequence)
         self.blocks.admit(sequence.blocks, hit)
         sequence.computed, sequence.remembered = hit.length, 0
-        sequence.checkpoints.add(hit.length)  # What served this prompt may serve the next.
+        sequence.checkpoints.add(hit.length)  # The next prompt is likely to share the same prefix.
         if sequence.admitted_at is None:
             sequence.admitted_at = time.perf_counter() - sequence.images.seconds
             sequence.cached_tokens = min(hit.length, sequence.prompt_length)
@@ -313,4 +313,5 @@ class Scheduler:
 
 
 def _goes_on(sequence: Sequence) -> bool:
+    """Whether more steps should be planned for a sequence that has a seat."""
     return sequence.wanted and not (sequence.finished or sequence.preempted)

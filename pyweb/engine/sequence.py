@@ -14,11 +14,11 @@ from pyweb.vision.parts import PromptImage
 from pyweb.weights.formats import Floats
 
 _KNOWN_LEAD = 10
-"""The steps that may run ahead from a mask that replies have gone on from before."""
+"""How many steps may run ahead of the grammar, if the mask graph already has edges out of the current mask."""
 _LEAD_GROWTH = 2
 """One more step may run ahead for this many right predictions in a row."""
 _FORCED_PER_STEP = 6
-"""Forced text is prefilled if it has more than this many tokens for each step in flight, which that would discard."""
+"""Prefilling forced text discards the steps in flight, so it must have more than this many tokens for each of them."""
 
 
 class Logprobs(NamedTuple):
@@ -81,6 +81,7 @@ class Sequence:
         self.computed = 0
         """How many of `tokens` the steps sent so far put in the caches."""
         self.pending = 0
+        """The most tokens that the steps in flight may still add."""
         self.batches_in_flight = 0
         self.epoch = 0
         self.overshot = False
@@ -94,7 +95,7 @@ class Sequence:
         self._predicted = 0
         """How many masks in a row the device has predicted right."""
         self._repeats: set[int] = set()
-        """The tokens that have left it at `node`. An edge for one of these would be wrong more often than right."""
+        """The tokens after which the mask stayed that of `node`. They get no edge, since it would usually be wrong."""
         self._append_forced()
 
     @property

@@ -59,7 +59,7 @@ class StepCost:
         self._observed = 0
 
     def __call__(self, rows: int) -> float:
-        """Only steps that run get measured, so a size that has not been is guessed low, to give it a turn."""
+        """The cost of a size of step that has not been measured is guessed low, so that it gets tried and measured."""
         if rows > MAX_SEQUENCES:
             return math.inf
         size, guess = self._computed(rows), min(self._scales.values(), default=1.0)

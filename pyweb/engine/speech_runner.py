@@ -76,7 +76,10 @@ class SpeechRunner:
     async def decode(
         self, wanted: Sequence[bool], prompt: Sequence[int], first_times: int, temperature: float
     ) -> list[NDArray[Any]]:
-        """What each wanted seat picks after `prompt`, up to its end token. It begins at one of the `first_times`."""
+        """Each seat's tokens after `prompt` and their log-probabilities, up to its end token.
+
+        Decoding stops when the `wanted` seats have ended. The first token is among the first `first_times` timestamps.
+        """
         count, tokens, device, pace = len(wanted), self._tokens, self._device, self._engine.pace
         forward, pick = [(await self._record(name, count)).program for name in ("forward", "pick")]
         for position, token in enumerate(prompt):
@@ -120,7 +123,7 @@ class SpeechRunner:
         self._write_cross_step(np.ones(count, bool))
 
     def _write_cross_step(self, going: NDArray[np.bool]) -> None:
-        """A window that has ended stays in the batch, but sees one state only, which makes its row cheap."""
+        """A window that has ended stays in the batch, but attends to only one encoder state, so that it is cheap."""
         rows = np.zeros(len(going), ROW)
         rows["start"] = np.arange(len(going)) * self._network.cross_slots
         rows["visible"] = np.where(going, self._network.encoder.length, 1)

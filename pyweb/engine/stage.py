@@ -16,7 +16,7 @@ from pyweb.nn.step import MAX_ROWS, PAGE, ROW, Rows, step_bytes
 from pyweb.weights.formats import Floats
 
 _ROW_UNIT = 256
-"""Programs are recorded for multiples of this many rows. The kernel that attends for few rows looks only backwards."""
+"""Programs are recorded for multiples of this many rows. That also avoids the causal-only kernel for a few rows."""
 
 
 @dataclass
@@ -24,7 +24,7 @@ class _Chunk:
     """The buffers of up to `MAX_ROWS` rows of a run."""
 
     steps: defaultdict[int, Tensor]
-    """The step for each factor by which the encoder has thinned its rows."""
+    """A step for each total stride by which the encoder has reduced its rows."""
     inputs: dict[int, Tensor]
 
 

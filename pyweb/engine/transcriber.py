@@ -1,4 +1,4 @@
-"""Transcribes a recording of any length, a batch of windows at a time, and decides which text to believe."""
+"""Transcribes a recording of any length, a batch of windows at a time, and drops what the model hallucinates."""
 
 import asyncio
 import numbers
@@ -30,12 +30,12 @@ from pyweb.weights.pack import Pack
 _TIMESTAMP = 2 * HOP
 """The samples from one timestamp to the next."""
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
-"""A window whose text goes round in a loop is sampled at each of these that is higher, until it does not."""
+"""Whisper's temperature fallback: a window whose text repeats itself is sampled again at each of these in turn."""
 _SHORTEST_REST = SAMPLE_RATE // 4
 _SHORTEST_CONTEXT = 8
 
 
-class _Heard(NamedTuple):
+class _RawSegment(NamedTuple):
     """A segment whose times are samples, and whose text still has its leading space."""
 
     first: int
@@ -54,7 +54,7 @@ class _Job:
     windows: AsyncIterator[Window]
     waiting: deque[Window] = field(default_factory=deque)
     """Windows to take before any more are read, such as the rest of one whose text broke off."""
-    heard: list[_Heard] = field(default_factory=list)
+    segments: list[_RawSegment] = field(default_factory=list)
     reached: int = 0
 
     def offer(self, window: Window) -> None:
@@ -98,10 +98,10 @@ class Transcriber:
                     await self._transcribe_batch(job)
         seconds = ceil_div(recording.length, SAMPLE_RATE)
         progress("transcribe", seconds, seconds)
-        heard = sorted(job.heard)
-        segments = [Segment(a / SAMPLE_RATE, b / SAMPLE_RATE, self._text(own).strip(), own) for a, b, own in heard]
-        text = self._text([token for each in heard for token in each.tokens]).strip()
-        return Transcript(text, job.language if heard else code, segments, recording.length / SAMPLE_RATE)
+        found = sorted(job.segments)
+        segments = [Segment(a / SAMPLE_RATE, b / SAMPLE_RATE, self._text(own).strip(), own) for a, b, own in found]
+        text = self._text([token for each in found for token in each.tokens]).strip()
+        return Transcript(text, job.language if found else code, segments, recording.length / SAMPLE_RATE)
 
     async def _has_window(self, job: _Job) -> bool:
         while not job.waiting and (window := await anext(job.windows, None)):
@@ -110,11 +110,11 @@ class Transcriber:
 
     async def _transcribe_batch(self, job: _Job) -> None:
         windows = await self._encode_batch(job)
-        doubtful = await self._listen(job, len(windows))
+        silent = await self._detect_silence(job, len(windows))
         assert job.language is not None
         prompt = job.previous_text + self._tokens.prompt(job.language, job.translate)
         picks = await self.runner.decode([True] * len(windows), prompt, self._first_times, job.temperature)
-        speech = [not doubt or self._is_credible(own) for doubt, own in zip(doubtful, picks, strict=True)]
+        speech = [not seems_silent or self._is_credible(own) for seems_silent, own in zip(silent, picks, strict=True)]
         for temperature in _TEMPERATURES:
             looping = [spoken and self._loops(own["token"].tolist()) for spoken, own in zip(speech, picks, strict=True)]
             if any(looping) and temperature > job.temperature:
@@ -124,7 +124,7 @@ class Transcriber:
         for window, own, spoken in zip(windows, picks, speech, strict=True):
             if spoken:
                 self._keep(job, window, own["token"].tolist())
-        if not job.heard and job.detects:
+        if not job.segments and job.detects:
             job.language = None
         self._engine.has_answered = True
 
@@ -143,16 +143,16 @@ class Transcriber:
             job.reached = max(job.reached, window.stop)
         return windows
 
-    async def _listen(self, job: _Job, count: int) -> list[bool]:
-        """Whether the model doubts that each window has speech. If the job has no language, the windows vote on it."""
+    async def _detect_silence(self, job: _Job, count: int) -> list[bool]:
+        """Whether each window seems to the model to have no speech. If the job has no language, they vote on it."""
         logits = await self.runner.logits(count, 0, self._tokens.start)
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        doubtful = weights[:, self._tokens.no_speech] > self._no_speech * weights.sum(axis=1)
+        silent = weights[:, self._tokens.no_speech] > self._no_speech * weights.sum(axis=1)
         if job.language is None:
             codes, tokens = zip(*self._tokens.languages.items(), strict=True)
-            votes = (logits if doubtful.all() else logits[~doubtful])[:, tokens].argmax(axis=1)
+            votes = (logits if silent.all() else logits[~silent])[:, tokens].argmax(axis=1)
             job.language = codes[Counter(votes.tolist()).most_common(1)[0][0]]
-        return list(doubtful)
+        return list(silent)
 
     def _keep(self, job: _Job, window: Window, tokens: list[int]) -> None:
         spans, resume = self._tokens.spans(tokens)
@@ -161,12 +161,12 @@ class Transcriber:
             first, stop = start * _TIMESTAMP, length if end is None else min(end * _TIMESTAMP, length)
             is_runaway = end is None and self._loops(own)
             if self._text(own).strip() and not is_runaway and has_sound(window.samples[first:stop]):
-                job.heard.append(_Heard(window.first + first, window.first + stop, own))
+                job.segments.append(_RawSegment(window.first + first, window.first + stop, own))
         if resume and len((rest := window.after(resume * _TIMESTAMP)).samples) >= _SHORTEST_REST:
             job.offer(rest)
 
     def _is_credible(self, picks: NDArray[Any]) -> bool:
-        """A model is very sure of a loop, so being likely is not enough."""
+        """Whether a text is likely and does not repeat itself. Both count, since a repetition is very likely."""
         return bool(picks["logprob"].mean() >= self._least_logprob) and not self._loops(picks["token"].tolist())
 
     def _loops(self, tokens: Sequence[int]) -> bool:

@@ -8,11 +8,11 @@ from pyweb.engine.programs import Recorded
 from pyweb.errors import Error
 
 _IDLE_SECONDS = 0.2
-"""A script asks again sooner than this, and a person later."""
+"""A script sends its next request sooner than this, and a person later, so only a person's pauses are used."""
 
 
 class WarmUp:
-    """Takes one shader at a time, because in Firefox a request's steps wait for every compilation that has begun.
+    """Compiles one shader at a time, because in Firefox a request's steps wait for every compilation that has begun.
 
     `first` runs before any program is recorded, and again if its event loop ended before it did.
     """
@@ -35,7 +35,7 @@ class WarmUp:
             self._resume_later()
 
     async def stop(self) -> None:
-        """Waits for the shader in hand, since a thread that compiles it would be left with a closed device."""
+        """Waits for the shader that is being compiled, since its thread must not be left with a closed device."""
         self.finished = True
         if self._task and self._loop is asyncio.get_running_loop():
             await asyncio.wait([self._task])

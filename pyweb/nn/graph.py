@@ -180,7 +180,7 @@ class Launch:
     why: str
     """The kernel variant that was chosen and the reason, in words, for diagnostics."""
     constants: Mapping[str, Any]
-    stage: int
+    phase: int
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ class _Call:
     reference: Callable[..., Any]
     arguments: Sequence[Any]
     step: Tensor
-    stage: int
+    phase: int
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -226,18 +226,18 @@ class Graph:
         self.given_rows: Tensor | None = None
         """In a prompt's step that has images, the rows that enter the first layer. The host writes the images'."""
         self.strided_steps: Mapping[int, Tensor] = {}
-        """In an encoder's stage, the step for each factor by which `stride` may have thinned its rows."""
+        """In an encoder's stage, the step to use after `stride` has reduced the rows, by the total stride."""
         self.strided = 1
         self.gpu, self.tuning = workspace.device.capabilities, workspace.tuning
         self.on_cpu = self.gpu.kind == "cpu"
         self.launches: list[Launch] = []
         self._calls: list[_Call] = []
         self._workspace = workspace
-        self._stage = 0
+        self._phase = 0
 
     def begin_step(self, step: Tensor, window_step: Tensor, chunked: bool) -> None:
         """Records what follows for another step. The steps of one program take turns, from barrier to barrier."""
-        self.step, self.window_step, self.chunked, self._stage = step, window_step, chunked, 0
+        self.step, self.window_step, self.chunked, self._phase = step, window_step, chunked, 0
 
     def stride(self, factor: int) -> None:
         """What follows has one row for each `factor` rows so far."""
@@ -245,8 +245,8 @@ class Graph:
         self.step = self.strided_steps[self.strided]
 
     def barrier(self) -> None:
-        """Every step of the program gets this far before any goes on."""
-        self._stage += 1
+        """Begins a new phase. A program of several steps runs a phase of all of them before the next phase of any."""
+        self._phase += 1
 
     def value(self, *shape: int) -> Value:
         """A new f32 temporary."""
@@ -266,17 +266,17 @@ class Graph:
         shader = wgsl.render(kernel, self.gpu, **constants)
         offered = {"step": self.step} | {name: tensor for name, tensor in tensors.items() if tensor}
         bound = [offered[name] for name in shader.buffers]
-        self.launches.append(Launch(shader, bound, (x, y, z), why, constants, self._stage))
+        self.launches.append(Launch(shader, bound, (x, y, z), why, constants, self._phase))
 
     def compute(self, out: Value | None, reference: Callable[..., Any], /, *arguments: Any) -> None:
         """Records a call of a NumPy reference, which gets arrays in place of tensors, cut to the step's rows."""
-        self._calls.append(_Call(out, reference, arguments, self.step, self._stage))
+        self._calls.append(_Call(out, reference, arguments, self.step, self._phase))
 
     @cached_property
     def footprint(self) -> dict[Tensor, int]:
         """The bytes that the finished program's values take of each tensor that they lie in, scratch or other."""
         for nodes in self._calls, self.launches:
-            nodes.sort(key=lambda node: node.stage)
+            nodes.sort(key=lambda node: node.phase)
         uses = [[each for each in node.tensors if isinstance(each, Value)] for node in self._calls or self.launches]
         self._place_temporaries(uses)
         by_size = sorted(itertools.chain(*uses), key=lambda value: value.nbytes)

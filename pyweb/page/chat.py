@@ -13,7 +13,7 @@ from typing import Any
 
 import pyweb
 from pyweb import host, loader
-from pyweb.benchmark import Trial, holds
+from pyweb.benchmark import Trial, has_room
 from pyweb.engine import device_check
 from pyweb.engine.settings import Settings
 from pyweb.page.console import run_script, script_traceback
@@ -178,7 +178,7 @@ class Page:
     async def _measure(self, trial: Trial) -> dict[str, Any]:
         """Streams that do not fit in the chat's KV cache get a second copy of the model, with a larger one."""
         trial.check_context(self._model)
-        if holds(self._model, trial.streams, trial.tokens, trial.depth):
+        if has_room(self._model, trial.streams, trial.tokens, trial.depth):
             return await trial.run(self._model)
         async with await pyweb.load(self._source, **self._options, kv_cache_tokens=trial.kv_cache_tokens) as model:
             return await trial.run(model)

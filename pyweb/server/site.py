@@ -26,8 +26,8 @@ Files = dict[str, Path | bytes]
 _PATH_SETTING = re.compile(r"name_or_path$|_file$|^cache_dir$")
 _ABSOLUTE_PATH = re.compile(r"[/~]|\\\\|[A-Za-z]:[\\/]")
 _CHAT_ONLY = ("index.html", "worker.js", "style.css", "chat/")
-# A developer's own page may replace the form's files, but for those that pyweb.js needs. Any other new file in static/
-# would take a name that such a page may be using, so its name must begin with "pyweb".
+# A developer's own page may replace the form's files, except those that pyweb.js needs. A new file at the top of
+# static/ must have a name that begins with "pyweb", since such a page may already be using any other.
 _FORM = ("app/", "dom.js", "markdown")
 _CLIENT = ("app/client.js", "app/wire.js", "app/worker.js", "app/packages.js", "app/saved-files.js")
 

@@ -1,6 +1,7 @@
 import pytest
 
 from pyweb.engine.runner import Runner
+from tests.cli import in_process
 from tests.cli.in_process import error_of, result_of
 from tests.cli.support import MODEL, NO_DRIVER, pyweb
 
@@ -44,6 +45,17 @@ def test_doctor_checks_the_gpu_against_numpy():
     assert report["agrees_with_numpy"]
     assert 0 < report["relative_error"] < 5e-3
     assert any(line.startswith("attend_decode: ") for line in report["kernels"])
+
+
+def test_doctor_fails_after_its_report_if_a_kernel_is_wrong(monkeypatch):
+    async def report(device):
+        return {"checks": {"the sampler": "gave an error of 1"}, "agrees_with_numpy": False}
+
+    monkeypatch.setattr("pyweb.engine.device_check.report", report)
+    result = in_process.pyweb("doctor")
+    assert result.returncode == 1
+    assert b"checks:\n  the sampler: gave an error of 1\n" in result.stdout
+    assert b"differ from NumPy's" in result.stderr
 
 
 def test_doctor_without_a_driver_says_what_to_install():

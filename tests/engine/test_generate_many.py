@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 import pyweb
-from pyweb.engine.window import WINDOW
+from pyweb.engine.generate_many import MAX_ALIVE
 from tests.support import TINY
 
 SHORT = {"temperature": 0, "max_tokens": 2}
@@ -32,7 +32,7 @@ async def test_a_generator_is_read_only_a_window_ahead_and_its_prompts_share_ste
 
     def prompts():
         messages = [{"role": "user"}]  # The same list each time, as a careless generator would give it.
-        for number in range(WINDOW + 20):
+        for number in range(MAX_ALIVE + 20):
             ahead.append(number + 1 - reports[-1][1])
             seated.append(len(model._engine.scheduler.running))
             messages[0]["content"] = "~" * (number % 7 + 1)
@@ -40,10 +40,10 @@ async def test_a_generator_is_read_only_a_window_ahead_and_its_prompts_share_ste
 
     async with await load() as model:
         replies = await model.generate_many(prompts(), lambda *report: reports.append(report), **SHORT)
-        lengths = [model.count_tokens("~" * (number % 7 + 1)) for number in range(WINDOW + 20)]
+        lengths = [model.count_tokens("~" * (number % 7 + 1)) for number in range(MAX_ALIVE + 20)]
     assert [reply.usage.prompt_tokens for reply in replies] == lengths
-    assert max(ahead) <= WINDOW and max(seated) > 1
-    assert reports[-1] == ("generate", WINDOW + 20, 0)
+    assert max(ahead) <= MAX_ALIVE and max(seated) > 1
+    assert reports[-1] == ("generate", MAX_ALIVE + 20, 0)
 
 
 def failing(*_):
@@ -67,7 +67,7 @@ async def test_a_bad_prompt_is_named_and_the_others_are_cancelled(last, error, m
 
 
 async def test_an_error_keeps_the_replies_that_were_finished():
-    prompts, reports = [*("~" * (number % 7 + 1) for number in range(WINDOW + 5)), "sky " * 300], []
+    prompts, reports = [*("~" * (number % 7 + 1) for number in range(MAX_ALIVE + 5)), "sky " * 300], []
     async with await load() as model:
         with pytest.raises(pyweb.ContextOverflow, match=r"`replies` holds the \d+") as caught:
             await model.generate_many(prompts, lambda *report: reports.append(report), **SHORT)

@@ -38,12 +38,12 @@ def find_packages(wanted: Sequence[str | Path], progress: Progress = no_progress
     # `pyweb cache` lists and removes the folder as a part of the runtime.
     cache = cache_root() / "runtime" / f"pyodide-{PYODIDE.version}-packages"
     fixed = [*_BUILT_IN.values(), *given]
-    question = [
+    inputs = [
         sorted({str(requirement) for requirement in requirements}),
         [(package.name, str(package.version), package.requires, sorted(package.extras)) for package in fixed],
         os.environ.get(MIRROR_VARIABLE),
     ]
-    record = cache / f"{sha256_hex(json.dumps(question).encode())}.json"
+    record = cache / f"{sha256_hex(json.dumps(inputs).encode())}.json"
     if (fetched := _recall(record)) is None:
         from pyweb.server.packages.resolver import resolve  # Most starts need no resolver.
 

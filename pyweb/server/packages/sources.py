@@ -42,7 +42,7 @@ class Index:
         """The newest of the `versions` that has a pure or a wasm wheel."""
         answers, bounds = self._answers.setdefault(name, {}), frozenset(versions)
         for asked, package in answers.items():
-            # The best answer to a wider question is also the best to this one, if it fits.
+            # The newest release under looser bounds is also the newest under these, if it satisfies them.
             if asked == bounds or (asked < bounds and package and versions.contains(package.version, prereleases=True)):
                 return package
         answers[bounds] = self.download(f"{name}{versions}")

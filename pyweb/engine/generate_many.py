@@ -11,7 +11,7 @@ from pyweb.errors import BadArgument, ContextOverflow, Error, InvalidReply, Unsu
 from pyweb.nn.step import MAX_SEQUENCES
 from pyweb.results import Progress, Reply
 
-WINDOW = 2 * MAX_SEQUENCES
+MAX_ALIVE = 2 * MAX_SEQUENCES
 """The most requests alive at once. That is more than a step holds, so that one is ready whenever another ends."""
 
 Answer = Callable[[], Awaitable[Reply]]
@@ -52,7 +52,7 @@ async def answer_all(
             with _naming(index := done + len(alive)):
                 run = start(prompt)  # At once, since a generator may change this prompt to make its next one.
             alive.add(asyncio.ensure_future(answer(index, run)))
-            await collect(WINDOW)
+            await collect(MAX_ALIVE)
         while alive:
             await collect(1)
     except Error as error:
