@@ -41,3 +41,5 @@ jobs:
           python-version: "3.11"
       - run: python -m pip install --editable ".[dev]"
       - run: python -m pytest -m "not slow" -k "not gpu" --ignore tests/nn --numprocesses auto --dist loadfile
+      # These count as slow, but code pages and closed pipes are where systems differ most.
+      - run: python -m pytest tests/cli/test_terminal.py

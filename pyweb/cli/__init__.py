@@ -3,6 +3,7 @@
 Every command's file is imported at start-up, so slow imports (wgpu, anything from `server`) stay inside functions.
 """
 
+import errno
 import logging
 import sys
 
@@ -48,13 +49,18 @@ def main() -> None:
         sys.exit(130)
     except Error as error:
         notice(f"error: {error}")
-    except BrokenPipeError:
-        pass  # The output's reader has gone, as after `| head`, which needs no message.
     except OSError as error:
-        notice(f"error: {error}; check the disk, and where the input comes from and the output goes")
+        if not _is_closed_pipe(error):  # The output's reader has gone, as after `| head`, which needs no message.
+            notice(f"error: {error}; check the disk, and where the input comes from and the output goes")
     except MemoryError:
         notice("error: the machine is out of memory; use a smaller model, context or input")
     sys.exit(1)
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """Windows reports a write to a closed pipe as an invalid argument."""
+    on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+    return on_windows or isinstance(error, BrokenPipeError)
 
 
 class _NoticeHandler(logging.Handler):

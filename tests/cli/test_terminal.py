@@ -65,7 +65,7 @@ def closed_pipe():
 @pytest.mark.parametrize("arguments", [RUN, ["cache", "list"]], ids=["as it goes", "as it exits"])
 def test_a_command_that_writes_to_a_closed_pipe_ends_quietly(closed_pipe, arguments):
     done = run_buffered(*arguments, stdout=closed_pipe)
-    assert (done.returncode, done.stderr.replace(b"Converting...\n", b"")) == (1, b"")
+    assert (done.returncode, done.stderr.replace(b"Converting...", b"").strip()) == (1, b"")
 
 
 def test_the_work_goes_on_when_nobody_reads_its_notices(closed_pipe, tmp_path):
