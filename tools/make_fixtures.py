@@ -1,6 +1,6 @@
 """Writes the tests' expected values with Transformers, so that the tests themselves need no torch.
 
-    pip install torch transformers sentence-transformers soundfile
+    pip install torch transformers sentence-transformers peft trl pillow soundfile
     python tools/make_fixtures.py [NAME ...]
 
 With no name it writes every fixture. A new family is one more entry in `fixtures/families.py`.

@@ -1,4 +1,4 @@
-"""The Granite 4 models that have no Mamba layers, which leaves Granite 3 with a fused MLP, and perhaps experts too."""
+"""The Granite 4 models that have no Mamba layers. They are Granite 3 with a fused MLP, and perhaps experts too."""
 
 from pyweb.errors import Unsupported
 from pyweb.models import granite, granitemoe

@@ -37,7 +37,7 @@ class ShortConvolution:
 
 
 def network(config: Config, weights: Blueprint) -> Decoder:
-    # These keep the names and the arithmetic of the code that the models were trained with.
+    # LFM's configs have names of their own for some settings, which are mapped to the usual ones here.
     tied = config.flag("tie_word_embeddings") and config.flag("tie_embedding", True)
     settings = {"rms_norm_eps": config.number("norm_eps"), "intermediate_size": _intermediate_size(config)}
     config = Config(settings | {"tie_word_embeddings": tied, "attention_bias": False}).over(config)

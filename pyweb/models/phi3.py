@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama's block with fused tensors, which may rotate a part of each head, and by LongRoPE."""
+"""Phi-3 and Phi-4: Llama's block with fused tensors. Some rotate only a part of each head, or use LongRoPE."""
 
 from pyweb.nn import (
     Attention,

@@ -96,7 +96,7 @@ def decoder(config: Config, weights: Blueprint, mlp: Callable[[Blueprint], Layer
 
 
 def _rope_axes(config: Config, pairs: int) -> tuple[int, ...]:
-    """Pairs of channels turn by time, row and column in rotation, until an image's two axes have had their share."""
+    """Interleaved M-RoPE: pairs of channels take time, row and column in turn. Past their shares, all take time."""
     shares = rope_settings(config).get("mrope_section", list, [11, 11, 10])
     if len(shares) < 3 or not all(type(share) is int for share in shares):
         raise LoadError(f"mrope_section in config.json is {shares!r:.60}; it must be three whole numbers")

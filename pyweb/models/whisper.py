@@ -1,4 +1,4 @@
-"""Whisper: an encoder that hears a window's spectrogram, and a decoder that attends to it as it writes the text."""
+"""Whisper: an encoder that reads a window's spectrogram, and a decoder that attends to it as it writes the text."""
 
 from dataclasses import replace
 
@@ -98,7 +98,7 @@ class Whisper:
         self.length = min(positions, weights.context)
         """The most tokens of a window, with its prompt."""
         self.slots, self.cross_slots = round_up(self.length, PAGE), round_up(self.encoder.length, PAGE)
-        """What a window takes of each layer's two caches."""
+        """The slots that one window takes in each layer's KV cache, and in its cross-attention cache."""
         self.table = decoder.table("embed_tokens", self.vocabulary, self.hidden)
         self.positions = decoder.array("embed_positions.weight", positions, self.hidden)
         is_tied = config.flag("tie_word_embeddings", True)

@@ -19,7 +19,7 @@ class _TokenText(NamedTuple):
 
 
 class _TokenCache:
-    """What a tokenizer's detokenizers have learned about its tokens. In a browser, each question is a slow call."""
+    """What a tokenizer's detokenizers have learned about its tokens. In a browser, each decode is a slow call."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.fallback_bytes = _fallback_bytes(tokenizer)

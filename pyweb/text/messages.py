@@ -37,15 +37,15 @@ def as_messages(prompt: str | Sequence[Message]) -> list[dict[str, Any]]:
 
 
 def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
-    """The messages as they are, and then in forms that ever more templates take. No text is lost in any.
+    """The messages as they are, and then in forms that stricter and stricter templates accept. None loses text.
 
     Neighbours of one role are joined; then all system messages, at the start; then those and the first user's message.
     """
     yield messages
     *earlier, last = messages
-    said = [*(each for each in earlier if each["role"] == "tool" or each["content"] or "tool_calls" in each), last]
-    yield join_neighbours(said)
-    system_first = sorted(said, key=lambda each: each["role"] != "system")
+    spoken = [*(each for each in earlier if each["role"] == "tool" or each["content"] or "tool_calls" in each), last]
+    yield join_neighbours(spoken)
+    system_first = sorted(spoken, key=lambda each: each["role"] != "system")
     yield join_neighbours(system_first)
     yield join_neighbours([{**each, "role": "user"} if each["role"] == "system" else each for each in system_first])
 

@@ -36,7 +36,10 @@ def marks_of(template: ChatTemplate, tokenizer: Tokenizer) -> Marks | None:
 
 
 def tags_answers(template: ChatTemplate) -> bool:
-    """HunYuan's template looks for the tag, to take it off earlier answers. One that only asks for it keeps it."""
+    """Whether the model wraps its answers in `<answer>` tags that are no part of them, as HunYuan does.
+
+    Such a template quotes the tag, to strip it from earlier answers. A prompt that merely asks for it does not.
+    """
     return template.mentions(f"'{ANSWER_OPEN}'")
 
 

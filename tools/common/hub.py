@@ -45,7 +45,7 @@ class Hub:
         self.gated: set[str] = set()
         self.requests: list[Asked] = []
         self.fault = lambda asked: None
-        """For a request of the other origin: None, a response to send, or "cut", "hang" or "whole" for no range."""
+        """Spoils a request of the other origin: gives None, a response, "cut", "hang", or "whole" to ignore Range."""
 
     def publish(self, name: str, folder: Path) -> str:
         """Makes the folder the model's newest commit, and returns that."""

@@ -73,7 +73,7 @@ async def answer(model: pyweb.Model, method: str, argument: Any, settings: dict[
 async def fresh_answers(sources: list[str], nudges: int = 2) -> list[Any]:
     """For each request, a limit that ends it before any near tie, and its answer; or None if it begins with one.
 
-    The answer is the `cpu` device's, with an empty cache and no drafts. Another device may round a near tie otherwise.
+    The answer is the `cpu` device's, with an empty cache and no drafts. Another device may break a near tie otherwise.
     """
     models, cases = [await open_model(source, "cpu") for source in sources], list[Any]()
     for index, method, argument, settings in REQUESTS:

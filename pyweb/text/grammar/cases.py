@@ -1,6 +1,6 @@
 """Multiplies out `allOf`, `anyOf`, `oneOf` and `not`, into cases that have only plain keywords left to merge.
 
-A value must fit one branch of a `oneOf` and fail the others. Where the branches cannot overlap, that asks nothing more.
+A value must fit one branch of a `oneOf` and fail the others. Branches that cannot overlap need no more work.
 Otherwise, as under `not`, there is a case for each way to fail, such as lacking a required property.
 """
 
@@ -101,7 +101,7 @@ def other_than(names: Iterable[str]) -> Pattern:
 
 
 class _Partial(NamedTuple):
-    """A case in the making."""
+    """A case that still has subschemas to add, unions to choose from, or schemas to exclude."""
 
     case: Case
     adding: Sequence[Subschema]
@@ -174,8 +174,8 @@ class Splitter:
     def _allows(self, case: Case, kind: str) -> bool:
         if kind in _NUMBER:
             lower, upper = (
-                [(each, name) for name in BOUNDS if side in name for each in values_of(case, name)]
-                for side in ("inimum", "aximum")
+                [(each, name) for name in BOUNDS if side in name.lower() for each in values_of(case, name)]
+                for side in ("minimum", "maximum")
             )
             return all(
                 BOUNDS[under](high, low) and BOUNDS[over](low, high) for low, under in lower for high, over in upper
@@ -214,7 +214,10 @@ class Splitter:
         return {name: set().union(*(each[name] for each in found)) for name in shared}
 
     def _set_apart(self, case: Case, excluded: tuple[Subschema, ...]) -> tuple[Case, tuple[Subschema, ...]]:
-        """Fixes the case's types, and requires the tags that tell it from excluded objects. Returns the others too."""
+        """Fixes the case's types, and requires the constant properties (tags) that tell it from excluded objects.
+
+        Returns the new case, and the excluded schemas that its values may still fit.
+        """
         types, required, others = written_types(case), required_names(case), []
         tags, needed = self._tags([case]) if types == _OBJECT else {}, []
         discriminators = values_of(case, "discriminator")

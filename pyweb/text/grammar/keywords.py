@@ -37,7 +37,7 @@ class Subschema:
 
     path: str
     keywords: Keywords = field(default_factory=dict)
-    derived: bool = True  # whether pyweb made it up, so that it says nothing of what the schema's author expects
+    derived: bool = True  # whether pyweb made it, so that it says nothing of what the schema's author intends
 
     def branches(self) -> list["Subschema"]:
         return [*self.keywords.get("anyOf", ()), *self.keywords.get("oneOf", ())]

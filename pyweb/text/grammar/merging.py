@@ -30,7 +30,7 @@ from pyweb.text.grammar.rules import NOTHING, Rule, choice, literals
 from pyweb.text.grammar.strings import FORMATS, String
 from pyweb.text.grammar.validation import Validator, possibly_matches, surely_matches
 
-_MAX_SCHEMA_WORK = 5 * MAX_WORK  # in the units of the automata, of a microsecond or two
+_MAX_SCHEMA_WORK = 5 * MAX_WORK  # in the automata's units of work, each a microsecond or two
 _MAX_DISTINCT = 256  # constants in an array under `uniqueItems`
 _A_STRING = Subschema("#", {"type": frozenset({"string"})})
 
@@ -152,7 +152,7 @@ class Merger:
             self._refuse_keyword("format", case, "is not enforced as 'regex'; remove it")
         formats = [pattern for name in values_of(case, "format") for pattern in FORMATS.get(name, ())]
         patterns = {*map(Pattern, values_of(case, "pattern")), *values_of(case, "avoided")}
-        # If lenient, these are tried in turn.
+        # If lenient, patterns that cannot be enforced are dropped, and then formats.
         for each in {*patterns, *formats, *more}, {*formats, *more}:
             with self._reading_patterns("pattern" if patterns else "format", case):
                 return self._matching(frozenset(each), least, most)

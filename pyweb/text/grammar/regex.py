@@ -140,7 +140,7 @@ _CATEGORY = r"([pP])\{(L[ultmo]?|M[nce]?|N[dlo]?|P[cdseifo]?|S[mcko]?|Z[slp]?|C[
 
 
 def parse(source: str) -> Tree:
-    """Raises `BadArgument` if the expression is malformed, and `Unsupported` if no finite automaton is made of it."""
+    """Raises `BadArgument` if the expression is malformed, and `Unsupported` for syntax such as a backreference."""
     if len(source) > _MAX_CHARACTERS:
         raise Unsupported(f"the regular expression has over {_MAX_CHARACTERS:,} characters; shorten it")
     parser = _Parser(source)

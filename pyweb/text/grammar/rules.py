@@ -14,7 +14,7 @@ from pyweb.text.grammar.scanners import DEAD, ENDED, START, Scanner, terminator_
 
 _Result = TypeVar("_Result")
 
-MANY_LITERALS = 32  # Masks follow up to this many byte by byte, which shares work with other schemas.
+MANY_LITERALS = 32  # Masks match up to this many literals byte by byte, and look up more in an index.
 
 _INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 

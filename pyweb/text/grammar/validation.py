@@ -68,7 +68,7 @@ def _index_branches(union: Subschema, keyword: str) -> tuple[dict[Hashable, list
 
 
 class Validator:
-    """Checks values, of which it keeps each verdict, so that a subschema with many references is checked once."""
+    """Checks values. It caches each verdict, so that a subschema with many references is checked once."""
 
     def __init__(self, search: Search, checks_formats: bool = True) -> None:
         self._search, self._checks_formats = search, checks_formats

@@ -19,7 +19,7 @@ from pyweb.text.grammar.rules import (
 from pyweb.text.reasoning import ReasoningParser
 from pyweb.text.structure import Structure
 from pyweb.text.tools.definitions import Tool, ToolSet
-from pyweb.text.tools.formats import CallFormat
+from pyweb.text.tools.formats.base import CallFormat
 
 
 def reply_rule(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pyweb.results import ToolCall
 from pyweb.text.grammar.derivatives import accepts
 from pyweb.text.tools.definitions import ToolSet
-from pyweb.text.tools.formats import Call, CallFormat, without_space
+from pyweb.text.tools.formats.base import Call, CallFormat, without_space
 
 
 class ToolCallParser:

@@ -13,10 +13,12 @@ from pyweb.text import reasoning
 from pyweb.text.chat import ChatTemplate
 from pyweb.text.grammar.json_rules import to_json
 from pyweb.text.messages import Message, join_neighbours
-from pyweb.text.tools.arrays import Granite3, Mistral7B, Phi4Mini
 from pyweb.text.tools.definitions import ToolSet
-from pyweb.text.tools.dialects import Gemma4, Lfm
-from pyweb.text.tools.formats import Call, CallFormat, Llama3, Mistral, Qwen, Qwen35, without_space
+from pyweb.text.tools.formats.arrays import Granite3, Mistral7B, Phi4Mini
+from pyweb.text.tools.formats.base import Call, CallFormat, without_space
+from pyweb.text.tools.formats.dialects import Gemma4, Lfm
+from pyweb.text.tools.formats.objects import Llama3, Mistral, Qwen
+from pyweb.text.tools.formats.xml import Qwen35
 
 _INSTRUCTIONS = """\
 You can call these tools:
@@ -49,9 +51,9 @@ class Calling:
 
     format: CallFormat
     write: Callable[[list[Call]], str] | None = None
-    """If the template leaves out an earlier message's calls, this writes them for its text."""
+    """If the template leaves out an earlier message's calls, this writes them as text, to go in its content."""
     described_in: str | None = None
-    """If the template has no use for tools, the role of the message in which they are described."""
+    """If the template ignores tools, the role of the message in which they are described."""
     in_system_field: bool = False
     """Whether the template reads the tools from the system message's `tools`, as JSON text."""
     adapt: Callable[[Sequence[Message]], list[Message]] = list

@@ -14,8 +14,8 @@ from pyweb.text.grammar.derivatives import accepts, derivative
 from pyweb.text.grammar.rules import NOTHING
 from pyweb.text.messages import as_messages
 from pyweb.text.reasoning import ReasoningParser
-from pyweb.text.tools.arrays import Granite3, Mistral7B, Phi4Mini
 from pyweb.text.tools.definitions import as_tool_set
+from pyweb.text.tools.formats.arrays import Granite3, Mistral7B, Phi4Mini
 from pyweb.text.tools.grammar import reply_rule
 from pyweb.text.tools.prompting import detect_calling
 from tests.text.grammar.support import walk

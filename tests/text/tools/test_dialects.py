@@ -10,8 +10,8 @@ from pyweb.errors import Unsupported
 from pyweb.text.grammar.derivatives import accepts
 from pyweb.text.messages import as_messages
 from pyweb.text.tools.definitions import as_tool_set
-from pyweb.text.tools.dialects import Gemma4, Lfm
-from pyweb.text.tools.formats import Qwen35
+from pyweb.text.tools.formats.dialects import Gemma4, Lfm
+from pyweb.text.tools.formats.xml import Qwen35
 from pyweb.text.tools.prompting import detect_calling
 from tests.text.grammar.support import walk
 from tests.text.real_templates import real_templates

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from pyweb.errors import Unsupported
 from pyweb.text.grammar.derivatives import derivative
 from pyweb.text.tools.definitions import as_tool_set
-from pyweb.text.tools.formats import Llama3, Qwen, Qwen35
+from pyweb.text.tools.formats.objects import Llama3, Qwen
+from pyweb.text.tools.formats.xml import Qwen35
 from tests.text.properties import cut_anywhere, examples
 from tests.text.tools.support import split, tool
 

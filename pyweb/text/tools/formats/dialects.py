@@ -17,7 +17,15 @@ from pyweb.text.grammar.rules import NOTHING, Lazy, Rule, branch_on_byte, byte_c
 from pyweb.text.grammar.schema import compiled
 from pyweb.text.grammar.strings import String
 from pyweb.text.tools.definitions import NAME, Tool
-from pyweb.text.tools.formats import PYTHON_WORDS, Call, CallFormat, named_arguments, python_words, read_json
+from pyweb.text.tools.formats.base import (
+    PYTHON_WORDS,
+    Call,
+    CallFormat,
+    end_of_closing_tag,
+    named_arguments,
+    python_words,
+    read_json,
+)
 
 _QUOTE = '<|"|>'
 _WORD = r"[\w.-]+"
@@ -46,9 +54,7 @@ class _Dialect(CallFormat):
     """The pattern of a string, closed or not."""
 
     def length(self, text: str, constrained: bool) -> int | None:
-        close = self.tags[1]
-        marks = re.finditer(f"{self.string}|{re.escape(close)}", text, re.DOTALL) if close in text else ()
-        return next((mark.end() for mark in marks if mark[0] == close), None)
+        return end_of_closing_tag(text, self.tags[1], self.string)
 
 
 class Gemma4(_Dialect):

@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from pyweb.text.grammar.json_rules import to_json
 from pyweb.text.grammar.rules import EMPTY, Rule, byte_class, literal, literals, optional, repeat, sequence
 from pyweb.text.tools.definitions import Tool
-from pyweb.text.tools.formats import JSON_STRING, Call, CallFormat, as_call, call_rule, read_json
+from pyweb.text.tools.formats.base import (
+    JSON_STRING,
+    Call,
+    CallFormat,
+    as_call,
+    call_rule,
+    end_of_closing_tag,
+    read_json,
+)
 
 _BRACKETS = re.compile(rf"{JSON_STRING}|[][]", re.DOTALL)
 
@@ -87,5 +95,4 @@ class Phi4Mini(_Array):
     last_character = ">"
 
     def length(self, text: str, constrained: bool) -> int | None:
-        marks = re.finditer(f"{JSON_STRING}|{re.escape(self.closing)}", text, re.DOTALL)
-        return next((mark.end() for mark in marks if mark[0] == self.closing), None)
+        return end_of_closing_tag(text, self.closing)
