@@ -60,7 +60,7 @@ def storage_folder() -> Path:
 
 
 async def remember(key: str, text: str) -> None:
-    """Keeps a small result that can be worked out again. So where there is no room for it, it is not kept."""
+    """Keeps a small result that can be worked out again, so a lack of room for it is no error."""
     if IN_BROWSER:
         from pyweb.host.browser.scripts import import_script
 

@@ -26,7 +26,7 @@ class Queue(Protocol):
 
 
 class _AtOnce:
-    """Runs each job as it comes, which suits small ones, and a browser, which has no threads."""
+    """Runs each job at once on the caller's thread. It is for small jobs, and for a browser, which has no threads."""
 
     stopped = False
 

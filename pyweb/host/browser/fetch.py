@@ -50,7 +50,7 @@ class UrlFolder:
             try:
                 return ArrayBlob(await script.readFile(self.location, name, sha256, on_bytes))
             except JsException as error:
-                # An abort comes from another load of this pack that was cancelled, and this one goes on.
+                # Cancelling another load of this pack aborts the download that both share, so this one asks again.
                 if error.name != "AbortError":
                     raise LoadError(error.message) from None
 

@@ -67,7 +67,7 @@ async def picked_files(choice: Any) -> tuple[str, dict[str, ModelFile]]:
 
 
 def _as_javascript(file: Any) -> Any:
-    """A `pyweb.File` has no time of change to tell its versions by, so part of its hash takes that place."""
+    """Versions of a file are told apart by `lastModified`. A `pyweb.File` has none, so part of its hash stands in."""
     if isinstance(file, JsProxy):
         return file
     return js.File.new(to_js([file.data]), file.name, lastModified=int(hashlib.sha256(file.data).hexdigest()[:12], 16))
@@ -106,7 +106,7 @@ async def read_stored(folder: str, name: str) -> ArrayBlob | None:
 
 
 async def store(folder: str, name: str, data: bytes | Blob) -> str | None:
-    """Returns why it could not, if so."""
+    """Returns None, or the reason why the file could not be stored."""
     problem: str | None = await (await _script()).store(folder, name, _array(data))
     return problem
 

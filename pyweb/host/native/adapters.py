@@ -25,8 +25,8 @@ _DEFAULT_LIMITS = {
     "max-compute-invocations-per-workgroup": 256,
 }
 _NARROWEST_SUBGROUPS = {"nvidia": 32, "apple": 32, "amd": 32, "radeon": 32, "intel": 8}
-"""By a word of the adapter's name, since Metal gives no vendor's number. Some compilers pick a width for each pipeline,
-so the probe's need not hold for the others, and a GPU of another maker gets no subgroups."""
+"""Each maker's narrowest subgroup, found by a word of the adapter's name because Metal gives no vendor id. Some
+compilers pick a width for each pipeline, so the probe's width is not enough. Other makers' GPUs get no subgroups."""
 _SUBGROUP_PROBE = """
 @group(0) @binding(0) var<storage, read_write> size: u32;
 @compute @workgroup_size(256)
@@ -69,7 +69,7 @@ def has_vulkan_gpu() -> bool:
 
 @functools.cache
 def _all_adapters() -> list[Any]:
-    """They are kept, since freeing OpenGL's adapter while another thread opens a device aborts the process."""
+    """The adapters are never freed, since freeing OpenGL's while another thread opens a device aborts the process."""
     _quiet_mesa()
     return list(wgpu.gpu.enumerate_adapters_sync())
 

@@ -135,8 +135,8 @@ class NativeDevice:
             _discard(each)
 
     def _shader_module(self, name: str, source: str) -> Any:
-        """Vulkan's drivers keep a shader inside its buffers, so there it goes without wgpu's own checks of every index
-        and loop. Those are meant for shaders from strangers, and cost a prompt's kernels up to a sixth of their speed.
+        """On Vulkan, leaves out wgpu's checks of every index and loop, since the driver already keeps a shader inside
+        its buffers. The checks are for untrusted shaders, and cost a prompt's kernels up to a sixth of their speed.
         """
         if self._device.adapter.info["backend_type"] != "Vulkan":
             return self._device.create_shader_module(label=name, code=source)

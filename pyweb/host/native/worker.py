@@ -18,7 +18,7 @@ _CLEANUP_SECONDS = 2.0
 
 
 class Worker:
-    """A queue like a GPU's: `post` does not wait, and the first job that failed is raised by every later `ask`."""
+    """A queue like a GPU's: `post` does not wait, and once a job has failed, every later `ask` raises its error."""
 
     def __init__(self, name: str) -> None:
         self.stopped = False
