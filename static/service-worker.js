@@ -40,10 +40,17 @@ self.onfetch = (event) => {
   event.respondWith(answer(event));
 };
 
+/** The pages that opened before any version was stored, and their workers. The first one stored may be older. */
+const networkOnly = new Set();
+
 async function answer({ request, clientId, resultingClientId }) {
   const path = pathOf(request.url);
   const opening = request.mode === "navigate";
   let version = (!opening && (await readVersion(CLIENT + clientId))) || (await readVersion(CURRENT));
+  if (opening ? !version : networkOnly.has(clientId)) {
+    if (resultingClientId) networkOnly.add(resultingClientId);
+    return fetch(request);
+  }
   // Opening one of our pages checks for a new version. Other paths under our root may belong to another site.
   if (opening && version?.has(path)) {
     await update();

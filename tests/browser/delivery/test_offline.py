@@ -58,6 +58,23 @@ def test_a_new_deployment_shows_at_once_and_an_open_page_keeps_its_own(page, hos
     assert host.asked("storage.js") == [], "what did not change is not fetched"
 
 
+def test_a_page_that_opens_while_an_older_version_is_first_being_stored_keeps_its_own(page, host):
+    slow = {"data.safetensors": b""}
+    host.add_site(more=slow)
+    host.holding = True
+    page.goto(host.url)
+    page.evaluate(f"() => {{ window.keeping = ({KEEP})() }}")
+    while not (host.asked("late.js") and host.asked("worker.js") and host.asked()):
+        page.wait_for_timeout(10)
+    host.add_site(version="two", more=slow)
+    newer = page.context.new_page()
+    newer.context.new_cdp_session(newer).send("Network.clearBrowserCache")
+    newer.goto(host.url)
+    host.holding = False
+    assert page.evaluate("keeping") == [True]
+    assert version(newer) == "two"
+
+
 def test_a_deployment_that_is_half_done_is_not_used(page, host):
     keep(page, host.url)
     old = host.files["late.js"]
