@@ -23,6 +23,7 @@ def build_site(
     sources: Sequence[str | Path] | None,
     quant: str = "auto",
     context: int | None = None,
+    *,
     script: Path | None = None,
     page: Path | None = None,
     includes: Sequence[Path] | None = None,
