@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyweb.errors import BadArgument, ContextOverflow, Error, TextFault
+from pyweb.text.limits import MAX_TEXT_BYTES
 from pyweb.text.tokenizer import Tokenizer, encode_batch, pair_template
 from pyweb.weights.pack import Pack
 
@@ -93,6 +94,8 @@ class TextBuilder:
         for index, text in numbered:
             if not isinstance(text, str):
                 self._refuse(BadArgument, index, f"is {type(text).__name__}, not a string")
+            if len(text) > MAX_TEXT_BYTES or len(text.encode(errors="replace")) > MAX_TEXT_BYTES:
+                self._refuse(ContextOverflow, index, f"has over {MAX_TEXT_BYTES >> 20} MiB; split it")
             batch[index] = prompt + text
             if (characters := characters + len(batch[index])) >= _BATCH_CHARACTERS or len(batch) == _BATCH_TEXTS:
                 break

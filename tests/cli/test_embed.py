@@ -22,6 +22,7 @@ def test_errors(tmp_path):
     assert "missing.txt" in error_of(*EMBED, tmp_path / "missing.txt")
     assert "only blank lines" in error_of(*EMBED, piped=b" \n\n")
     assert "over 1,000,000 lines" in error_of(*EMBED, piped=b"a\n" * 1_000_001)
+    assert "line 3 has over 4 MiB" in error_of(*EMBED, "--truncate", piped=b"a\n\n" + "雨".encode() * 1_500_000)
 
 
 def test_many_lines_keep_their_order():

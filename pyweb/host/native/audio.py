@@ -65,7 +65,7 @@ def _frames(container: "av.container.InputContainer") -> Iterator["av.AudioFrame
             continue
         good += len(frames)
         yield from frames
-    if damaged > good:
+    if damaged > good or (not good and (container.duration or 0) > av.time_base // 10):
         raise Undecodable("most of it does not decode")
     if damaged:
         _LOG.warning("The audio has %d damaged packet(s) of %d, which were skipped.", damaged, damaged + good)
