@@ -25,6 +25,24 @@ var<workgroup> values: array<vec4f, max(THREADS * FOURS, VALUE_SLOTS * QUADS)>;
 
 fn add_quad_dot(sum: f32, a: vec4f, b: vec4f) -> f32 { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
+fn query_start(query: u32, first_head: u32) -> u32 { return (query / GROUP * QUERY_HEADS + first_head + query % GROUP) * QUADS; }
+
+{# These two load what a turn of a loop will stage. They run a turn ahead, so that the arithmetic hides their latency. #}
+# macro fetch_queries_and_keys(declaration, first_quad)
+    # for turn in range(0, teams.count * own_queries, teams.threads // 8)
+    {{ declaration }} next_query{{ turn }} = queries[query_start(min(first_query + thread / 8u + {{ turn }}u, last_query), first_head) + {{ first_quad }} + thread % 8u];
+    # endfor
+    # for turn in range(0, PAGE, teams.threads // 4)
+    {{ declaration }} next_key{{ turn }} = cache[keys + (thread / 4u + {{ turn }}u) * OCTETS + ({{ first_quad }}) / 2u + thread % 4u];
+    # endfor
+# endmacro
+
+# macro fetch_values(declaration, first_slot)
+    # for turn in range(0, 256, teams.threads)
+    {{ declaration }} next_value{{ turn }} = cache[keys + VALUES + ({{ first_slot }}) * OCTETS + thread + {{ turn }}u];
+    # endfor
+# endmacro
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     let thread = place.index;
@@ -58,27 +76,22 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
             # for f in fours
             {% for p in positions %}var scores{{ f }}_{{ p }} = vec4f(); {% endfor +%}
             # endfor
+            {{ fetch_queries_and_keys("var", "0u") }}
             for (var first_quad = 0u; first_quad < QUADS; first_quad += 8u) {
-                # for turn in range(0, teams.count * own_queries, teams.threads // 8)
-                let query{{ turn }} = min(first_query + thread / 8u + {{ turn }}u, last_query);
-                let quad{{ turn }} = queries[(query{{ turn }} / GROUP * QUERY_HEADS + first_head + query{{ turn }} % GROUP) * QUADS + first_quad + thread % 8u];
-                # endfor
-                # for turn in range(0, PAGE, teams.threads // 4)
-                let key{{ turn }} = cache[keys + (thread / 4u + {{ turn }}u) * OCTETS + first_quad / 2u + thread % 4u];
-                # endfor
                 workgroupBarrier();
                 // The xor keeps both the writes and the reads of neighbouring threads in different banks.
                 # for turn in range(0, teams.count * own_queries, teams.threads // 8)
-                tile[thread % 8u * QUERIES + ((thread / 8u + {{ turn }}u) ^ (thread % 8u))] = quad{{ turn }};
+                tile[thread % 8u * QUERIES + ((thread / 8u + {{ turn }}u) ^ (thread % 8u))] = next_query{{ turn }};
                 # endfor
                 # for turn in range(0, PAGE, teams.threads // 4)
                 # for half in (0, 1)
                 {
                     let quad = thread % 4u * 2u + {{ half }}u;
-                    tile[8u * QUERIES + quad * PAGE + ((thread / 4u + {{ turn }}u) ^ quad)] = unpack_octet(key{{ turn }})[{{ half }}];
+                    tile[8u * QUERIES + quad * PAGE + ((thread / 4u + {{ turn }}u) ^ quad)] = unpack_octet(next_key{{ turn }})[{{ half }}];
                 }
                 # endfor
                 # endfor
+                if first_quad + 8u < QUADS { {{ fetch_queries_and_keys("", "first_quad + 8u") }} }
                 workgroupBarrier();
 
                 # for quad in range(8)
@@ -98,6 +111,7 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
                 # endfor
             }
 
+            {{ fetch_values("var", "0u") }}
             # for f in fours
             {
                 let rows = min(own_query + {{ f * 4 }}u + vec4u(0u, 1u, 2u, 3u), vec4u(last_query)) / GROUP;
@@ -136,13 +150,11 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
             # endfor
 
             for (var first = 0u; first < min(PAGE, span.y - page); first += VALUE_SLOTS) {
-                # for turn in range(0, 256, teams.threads)
-                let value{{ turn }} = cache[keys + VALUES + first * OCTETS + thread + {{ turn }}u];
-                # endfor
                 workgroupBarrier();
                 # for turn in range(0, 256, teams.threads)
-                {% for half in (0, 1) %}values[(thread + {{ turn }}u) * 2u + {{ half }}u] = unpack_octet(value{{ turn }})[{{ half }}]; {% endfor +%}
+                {% for half in (0, 1) %}values[(thread + {{ turn }}u) * 2u + {{ half }}u] = unpack_octet(next_value{{ turn }})[{{ half }}]; {% endfor +%}
                 # endfor
+                if first + VALUE_SLOTS < PAGE { {{ fetch_values("", "first + VALUE_SLOTS") }} }
                 workgroupBarrier();
 
                 # for slot in range(value_slots)

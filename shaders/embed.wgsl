@@ -2,7 +2,7 @@
 # import "lib/weights.wgsl" as weights
 # include "lib/step.wgsl"
 {{ weights.shared() }}
-{{ weights.bind("table", source, reads, weight_format) }}
+{{ weights.bind("table", source, reads) }}
 {{ reads("positions", "array<f32>") if learnt_positions }}
 {{ reads("segments", "array<f32>") if learnt_positions }}
 {{ writes("out", "array<f32>") }}
@@ -27,6 +27,6 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let g = table_load(token - {{ first }}u, group);
     let terms = table_terms(g);
     # for i in range(8)
-    store(id.y, group * {{ GROUP }}u + {{ i * 4 }}u, {{ weights.dequantized(weight_format(source.format), "g", "terms", i) }});
+    store(id.y, group * {{ GROUP }}u + {{ i * 4 }}u, {{ weights.dequantized(source.format | weight_format, "g", "terms", i) }});
     # endfor
 }

@@ -75,7 +75,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
             let terms = {{ w }}_terms(next_{{ w }});
             # for i in range(8)
             weights[{{ i }}u * OUTPUTS + staged_output] =
-                {{ stored.dequantized(weight_format(source.format), "next_" ~ w, "terms", i) }};
+                {{ stored.dequantized(source.format | weight_format, "next_" ~ w, "terms", i) }};
             # endfor
         }
         # endfor

@@ -10,7 +10,7 @@
 {{ stored.packed() }}
 # set formats = []
 # for segment in segments
-{% for w, source in segment.sources %}{{ formats.append(weight_format(source.format)) or "" }}{% endfor +%}
+{% for w, source in segment.sources %}{{ formats.append(source.format | weight_format) or "" }}{% endfor +%}
 # endfor
 # set has_offset = formats | selectattr("has_offset", "defined") | list
 # set has_halves = fine_inputs or formats | selectattr("has_halves", "defined") | list
@@ -43,7 +43,7 @@ fn stage_input(token: u32, slot: u32, input: Input) {
     # for half in (0, 1)
     weights[(slot * 2u + {{ half }}u) * OUTPUTS + output] = vec4u(
         # for i in range(4)
-        packed_{{ weight_format(format).quad("g", half * 4 + i) }},
+        packed_{{ (format | weight_format).quad("g", half * 4 + i) }},
         # endfor
     );
     # endfor

@@ -33,7 +33,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
             let rows = mat{{ tile.own_outputs }}x4f(
                 # for w, source in segment.sources
                 # for r in range(own_rows)
-                {{ weights.dequantized(weight_format(source.format), "%s_%d" % (w, r), "%s_%d_terms" % (w, r), i) }},
+                {{ weights.dequantized(source.format | weight_format, "%s_%d" % (w, r), "%s_%d_terms" % (w, r), i) }},
                 # endfor
                 # endfor
             );

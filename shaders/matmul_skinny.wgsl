@@ -74,7 +74,7 @@ fn segment{{ loop.index0 }}(block: u32, token_block: u32, split: u32, thread: u3
             # for w, source in segment.sources
             # set side = loop.index0
             # for r in range(own_rows)
-            let weight{{ side * own_rows + r }} = {{ stored.dequantized(weight_format(source.format), "%s_%d" % (w, r), "%s_%d_terms" % (w, r), i) }};
+            let weight{{ side * own_rows + r }} = {{ stored.dequantized(source.format | weight_format, "%s_%d" % (w, r), "%s_%d_terms" % (w, r), i) }};
             # endfor
             # endfor
             # for t in range(tile.tokens)

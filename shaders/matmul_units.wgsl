@@ -37,8 +37,8 @@ fn stage_input(token: u32, slot: u32, input: Input) {
 # macro stage_weights(format)
     # for i in range(4)
     lines[(TOKENS + output) * LINE + slot * 4u + {{ i }}u] = halves(
-        {{ stored.dequantized(weight_format(format), "g", "terms", 2 * i) }},
-        {{ stored.dequantized(weight_format(format), "g", "terms", 2 * i + 1) }},
+        {{ stored.dequantized(format | weight_format, "g", "terms", 2 * i) }},
+        {{ stored.dequantized(format | weight_format, "g", "terms", 2 * i + 1) }},
     );
     # endfor
 # endmacro

@@ -1,30 +1,29 @@
-// One row of input times a matrix: decoding, which is bound by memory and by latency.
-// The workgroup copies part of the input to workgroup memory. A team then takes a few rows of weights, and each of
-// its lanes a few groups of those rows. The next pass's operands are fetched before this one's arithmetic.
+// One row of input times a matrix, as in decoding. ROW_THREADS neighbouring threads share a few rows of weights.
+// In each pass the workgroup copies part of the input to workgroup memory, and each thread multiplies one group of it
+// by its rows. The next pass's operands are fetched before this one's arithmetic.
 // The passes must stay a loop: unrolled, a large layer's kernels ran at 0.6 of the speed on an H200.
 # import "lib/teams.wgsl" as team
+# import "lib/matvec_" ~ ("int8" if tile.integers else "f32") ~ ".wgsl" as arithmetic
 {{ team.declare(tile.teams, gpu) }}
 # include "lib/product.wgsl"
-# set depth = tile.groups // tile.teams.lanes
 # set sides = biases | length
 # set own_rows = tile.own_outputs // sides
 # set turns = range(0, tile.groups * 8, tile.teams.threads)
 
-const STAGED_GROUPS = {{ tile.groups }}u;
-alias Sums = vec{{ tile.own_outputs }}f;
+const ROW_THREADS = {{ tile.groups }}u;
+const OWN_OUTPUTS = {{ tile.own_outputs }}u;
+{{ arithmetic.declare(tile) }}
 
-// A group's eight quads take nine places, so that neighbouring lanes read from different banks.
-var<workgroup> staged: array<vec4f, max(STAGED_GROUPS * 9u, {{ "0u" if tile.teams.subgroups else "THREADS + TEAMS" }})>;
 # if tile.teams.subgroups
-{{ team.sum("team_sums", "Sums", tile.teams) }}
+// Each team's sums, and after them its share of the input's sum of squares.
+var<workgroup> team_totals: array<array<f32, OWN_OUTPUTS + 1u>, TEAMS>;
+{{ team.sum("team_sum", "f32", tile.teams) }}
 # endif
 
 # macro fetch(segment, declaration, first_group)
-    # for d in range(depth)
     # for w, source in segment.sources
     # for r in range(own_rows)
-    {{ declaration }} next_{{ w }}_{{ r }}_{{ d }} = {{ w }}_load(expert_row + min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), min({{ first_group }} + {{ d }}u * LANES + lane, GROUPS - 1u));
-    # endfor
+    {{ declaration }} next_{{ w }}_{{ r }} = {{ w }}_load(expert_row + min(first_row + {{ r }}u, {{ segment.outputs - 1 }}u), min({{ first_group }} + own_group, GROUPS - 1u));
     # endfor
     # endfor
     # for turn in turns
@@ -33,84 +32,75 @@ var<workgroup> staged: array<vec4f, max(STAGED_GROUPS * 9u, {{ "0u" if tile.team
     # endfor
 # endmacro
 
-# if eps is not none and tile.teams.subgroups
-var<workgroup> squares: array<f32, THREADS>;
-{{ team.sum("team_sum", "f32", tile.teams) }}
-# endif
-
 # for segment in segments
+# set formats = segment.sources | map(attribute="1.format") | unique | map("weight_format") | list
 fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32, expert_row: u32) {
-    let lane = thread % LANES;
+    let own_group = thread % ROW_THREADS;
     let row = input_row(token);
-    let first_row = (block * TEAMS + thread / LANES) * {{ own_rows }}u;
-    var sums = Sums();
-    var own_squares = 0.0;
+    let first_row = (block * (THREADS / ROW_THREADS) + thread / ROW_THREADS) * {{ own_rows }}u;
+    {% for output in range(tile.own_outputs) %}var sum{{ output }} = 0.0; {% endfor +%}
+    var squares = 0.0;
     {{ fetch(segment, "var", "0u") }}
 
-    for (var first_group = 0u; first_group < GROUPS; first_group += STAGED_GROUPS) {
+    for (var first_group = 0u; first_group < GROUPS; first_group += ROW_THREADS) {
         if first_group > 0u { workgroupBarrier(); }
         # for turn in turns
-        if thread + {{ turn }}u < STAGED_GROUPS * 8u {
-            staged[(thread + {{ turn }}u) * 9u / 8u] = input{{ turn }} * factor{{ turn }};
-            own_squares += dot(input{{ turn }}, input{{ turn }});
-        }
+        {{ arithmetic.stage(formats, "thread + %du" % turn, "input%d * factor%d" % (turn, turn)) }}
+        if thread + {{ turn }}u < ROW_THREADS * 8u { squares = add_dot(squares, input{{ turn }}, input{{ turn }}); }
         # endfor
-        {{ "squares[thread] = own_squares;" if eps is not none and tile.teams.subgroups }}
-        # for d in range(depth)
         # for w, source in segment.sources
-        {% for r in range(own_rows) %}let {{ w }}_{{ r }}_{{ d }} = next_{{ w }}_{{ r }}_{{ d }}; {% endfor +%}
+        {% for r in range(own_rows) %}let {{ w }}_{{ r }} = next_{{ w }}_{{ r }}; {% endfor +%}
         # endfor
-        # endfor
-        if first_group + STAGED_GROUPS < GROUPS { {{ fetch(segment, "", "first_group + STAGED_GROUPS") }} }
+        # if cols > GROUP * tile.groups
+        if first_group + ROW_THREADS < GROUPS { {{ fetch(segment, "", "first_group + ROW_THREADS") }} }
+        # endif
         workgroupBarrier();
 
-        # for d in range(depth)
-        if first_group + {{ d }}u * LANES < GROUPS {
-            # for i in range(8)
-            let x{{ i }} = staged[({{ d }}u * LANES + lane) * 9u + {{ i }}u];
-            # endfor
-            let input_sums = vec4f(1.0) * mat2x4f(x0 + x1 + x2 + x3, x4 + x5 + x6 + x7);
+        if first_group + own_group < GROUPS {
+            {{ arithmetic.read_group(formats, "own_group") }}
             # for w, source in segment.sources
-            # set side, format = loop.index0, weight_format(source.format)
+            # set side, format = loop.index0, source.format | weight_format
             # for r in range(own_rows)
             {
-                # set g = "%s_%d_%d" % (w, r, d)
-                var halves = vec2f();
-                # for i in range(8)
-                halves[{{ i // 4 }}] = add_dot(halves[{{ i // 4 }}], {{ format.quad(g, i) }}, x{{ i }});
-                # endfor
-                let terms = {{ w }}_terms({{ g }});
-                sums[{{ side * own_rows + r }}] += dot(halves, terms.scales){{ " + dot(terms.offsets, input_sums)" if format.has_offset is defined }};
+                let g = {{ w }}_{{ r }};
+                let terms = {{ w }}_terms(g);
+                {{ arithmetic.dot_halves(formats, format, "g") }}
+                sum{{ side * own_rows + r }} += dot(halves, terms.scales){{ " + dot(terms.offsets, input_sums)" if format.has_offset is defined }};
             }
             # endfor
             # endfor
         }
-        # endfor
     }
 
+    // The first threads of those that share some rows each finish one of them. `totals` is a gate's and an up's sum.
+    var totals = vec2f();
     # if tile.teams.subgroups
-    var team_squares = 0.0;
-    # for other in range(0, tile.teams.threads, tile.teams.lanes) if eps is not none
-    team_squares += squares[{{ other }}u + lane];
-    # endfor
-    let totals = team_sums(sums, thread) * norm_factor({{ "0.0" if eps is none else "team_sum(team_squares, thread)" }});
+    let sums = array({% for output in range(tile.own_outputs) %}team_sum(sum{{ output }}, thread), {% endfor %}{{ "0.0" if eps is none else "team_sum(squares, thread)" }});
+    if thread % LANES == 0u { team_totals[thread / LANES] = sums; }
+    workgroupBarrier();
+    if own_group >= {{ own_rows }}u { return; }
+    for (var team = 0u; team < ROW_THREADS / LANES; team++) {
+        let at = (thread - own_group) / LANES + team;
+        totals += vec2f(team_totals[at][own_group], team_totals[at][own_group + {{ (sides - 1) * own_rows }}u]);
+    }
+    totals *= norm_factor(0.0{% for team in range(tile.teams.count) if eps is not none %} + team_totals[{{ team }}][OWN_OUTPUTS]{% endfor %});
     # else
     // Browsers without subgroups clear workgroup memory slowly, so the sums go through the array that is there.
     workgroupBarrier();
-    staged[thread] = vec4f(sums, own_squares, 0.0);
+    staged[thread] = vec4f(sum0, sum1, squares, 0.0);
     workgroupBarrier();
-    var totals = vec4f();
-    if lane < {{ own_rows }}u {
-        totals = vec4f(){% for other in range(tile.teams.lanes) %} + staged[thread - lane + {{ other }}u]{% endfor %};
+    if own_group < {{ own_rows }}u {
+        let sums = vec4f(){% for other in range(tile.groups) %} + staged[thread - own_group + {{ other }}u]{% endfor %};
+        totals = vec2f(sums[own_group], sums.y);
+        {{ "if own_group == 0u { staged[THREADS + thread / LANES] = sums; }" if eps is not none }}
     }
     # if eps is not none
-    if lane == 0u { staged[THREADS + thread / LANES] = totals; }
     workgroupBarrier();
-    totals *= norm_factor(0.0{% for other in range(tile.teams.count) %} + staged[THREADS + {{ other }}u].z{% endfor %});
+    totals *= norm_factor(0.0{% for team in range(tile.teams.count) %} + staged[THREADS + {{ team }}u].z{% endfor %});
     # endif
     # endif
-    if lane < {{ own_rows }}u && first_row + lane < {{ segment.outputs }}u {
-        finish(output_row(token), {{ segment.column }}u + first_row + lane, totals[lane], totals[lane + {{ (sides - 1) * own_rows }}u]);
+    if own_group < {{ own_rows }}u && first_row + own_group < {{ segment.outputs }}u {
+        finish(output_row(token), {{ segment.column }}u + first_row + own_group, totals.x, totals.y);
     }
 }
 # endfor

@@ -14,7 +14,6 @@ from pyweb.nn import ops
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div, power_of_two
 from pyweb.nn.ops.propose import propose
 from pyweb.nn.ops.sampler import Sampler, Stages, sample
-from pyweb.nn.ops.tiles import SHORT_INT8
 from pyweb.nn.step import MAX_ROWS, MAX_SEQUENCES, PAGE, PAGES_OFFSET, USUAL_ROWS, identity_pages, step_type
 from pyweb.nn.tuning import Tuning
 
@@ -119,9 +118,9 @@ class Programs:
             self._workspace.device.write(self.step.buffer, offset, entries.tobytes())
 
     def retune(self, tuning: Tuning) -> None:
-        """Forgets the programs that have enough rows for the tuning to choose their products."""
+        """The programs are recorded again, with the kernels that `tuning` chooses."""
         self._workspace.tuning = tuning
-        self._recorded = {key: each for key, each in self._recorded.items() if each.graph.rows < SHORT_INT8.tokens}
+        self.forget()
 
     def forget(self) -> None:
         self._recorded.clear()
@@ -169,6 +168,14 @@ class Programs:
         Several steps are the chunks of one long text, which go through each layer of an encoder together.
         """
         return self._embed(self.bucket(rows), depth, steps)
+
+    async def compile_first(self) -> None:
+        """Compiles what nearly every request needs, so that a device that cannot run it fails the load."""
+        if self._blueprint.embeds:
+            await self.embed(rows=MAX_SEQUENCES, depth=1)
+        elif not self._blueprint.transcribes:
+            await self.decode(rows=1, depth=1)
+            await self.head(rows=1)
 
     def likely(self, stages: Stages) -> Iterator[Recorded]:
         """Records the programs of one chat that samples with `stages`, or those for texts. The shortest come first."""

@@ -21,6 +21,7 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
     auto_reload=False,
 )
+_TEMPLATES.filters["weight_format"] = lambda name: _TEMPLATES.get_template(f"lib/formats/{name}.wgsl").module
 _TYPE_NAMES: dict[np.dtype[Any], str] = {np.dtype("<u4"): "u32", np.dtype("<f4"): "f32"}
 
 
@@ -79,6 +80,5 @@ def render(kernel: str, gpu: Capabilities, /, **constants: Hashable) -> Shader:
         gpu=gpu,
         reads=functools.partial(declare, writable=False),
         writes=functools.partial(declare, writable=True),
-        weight_format=lambda name: _TEMPLATES.get_template(f"lib/formats/{name}.wgsl").module,
     )
     return Shader(kernel, source, buffers)

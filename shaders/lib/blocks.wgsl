@@ -40,8 +40,12 @@ fn {{ w }}_load(row: u32, group: u32) -> {{ w }}_Group {
 
 {% macro quad(g, i, bits, zero) -%}
 {% set low_bits = 4 if bits >= 4 else 2 -%}
+{% if bits == 4 -%}
+byte_nibbles({{ g }}.low[{{ i // 2 }}], {{ i % 2 * 4 }}u, {{ zero }}.0)
+{%- else -%}
 bytes({{ fields(g ~ ".low", i, low_bits) }}
 {%- if bits > low_bits %} | ({{ fields(g ~ ".high", i, bits - low_bits) }} << {{ low_bits }}u){% endif %}, {{ zero }}.0)
+{%- endif %}
 {%- endmacro %}
 
 {% macro iq4_quad(g, i) %}iq4_levels({{ fields(g ~ ".low", i, 4) }}){% endmacro %}

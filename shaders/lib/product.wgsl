@@ -9,7 +9,7 @@ const GROUPS = {{ (cols + GROUP - 1) // GROUP }}u;
 {{ weights.shared() }}
 # for segment in segments
 # for w, source in segment.sources
-{{ weights.bind(w, source, reads, weight_format) }}
+{{ weights.bind(w, source, reads) }}
 # endfor
 # endfor
 # if tile.bits == 32

@@ -4,7 +4,9 @@ Weights are read in groups of 32 along a row. A weight format, in formats/, is t
                       and `w_terms(g)`, the group's scales and offsets
   quad(g, i)          weights 4i to 4i + 3 of the group `g`, before the scale and offset
 It sets `has_offset` if its terms' offsets can be other than zero, and `has_halves` if a group's halves can differ in
-their terms. A quantized format's quad is one call of `nibbles`, `bytes` or `iq4_levels`.
+their terms. A quantized format's quad is one call of `nibbles`, `bytes`, `byte_nibbles` or `iq4_levels`.
+If its numbers are nibbles less 8, `word(g, i)` gives weights 8i to 8i + 7 as they are stored: the first four in the low
+nibbles of the bytes, or if it sets `interleaved`, all eight in order.
 #}
 
 # macro shared()
@@ -38,6 +40,13 @@ fn bytes(bits: u32, zero: f32) -> vec4f {
     return bitcast<vec4f>((halves & vec4u(0xFFu, 0xFF00u, 0xFFu, 0xFF00u)) | EXPONENTS) - (BASES + zero);
 }
 
+// The low (`shift` 0) or high (4) nibbles of the four bytes of `bits`, less `zero`.
+fn byte_nibbles(bits: u32, shift: u32, zero: f32) -> vec4f {
+    let exponents = vec4u(0x4B000000u, 0x47000000u, 0x4B000000u, 0x47000000u) - (shift << 23u);
+    let fields = vec4u(bits, bits, bits >> 16u, bits >> 16u) & (vec4u(0xFu, 0xF00u, 0xFu, 0xF00u) << vec4u(shift));
+    return bitcast<vec4f>(fields | exponents) - (bitcast<vec4f>(exponents) + zero);
+}
+
 // The IQ4 levels that the four bytes of `indices` stand for. The table of 16 levels is four constant words, a byte for
 // each level plus 128, since an array that is indexed at run time would be read from memory.
 fn iq4_bytes(indices: u32) -> vec4u {
@@ -53,24 +62,28 @@ fn iq4_bytes(indices: u32) -> vec4u {
 fn iq4_levels(indices: u32) -> vec4f { return bitcast<vec4f>(iq4_bytes(indices) | vec4u(0x4B000000u)) - (0x1p23f + 128.0); }
 # endmacro
 
-{# The three functions above with `packed_` before their names, which give the same quads as four signed bytes. #}
+{# The four functions above with `packed_` before their names, which give the same quads as four signed bytes. #}
 # macro packed()
-fn packed_bytes(bits: u32, zero: f32) -> u32 { return (bits + (128u - u32(zero)) * 0x01010101u) ^ 0x80808080u; }
+fn packed_bytes(bits: u32, zero: f32) -> u32 {
+    return select((bits + (128u - u32(zero)) * 0x01010101u) ^ 0x80808080u, bits, zero == 0.0);
+}
 
 fn packed_nibbles(bits: u32, zero: f32) -> u32 {
     let pairs = (bits & 0xFFu) | ((bits << 8u) & 0xFF0000u);
     return packed_bytes((pairs | (pairs << 4u)) & 0x0F0F0F0Fu, zero);
 }
 
+fn packed_byte_nibbles(bits: u32, shift: u32, zero: f32) -> u32 { return packed_bytes((bits >> shift) & 0x0F0F0F0Fu, zero); }
+
 fn packed_iq4_levels(indices: u32) -> u32 { return packed_bytes(pack4xU8(iq4_bytes(indices)), 128.0); }
 # endmacro
 
 {# Binds the weights `w`, and defines its format's loader over them. #}
-# macro bind(w, source, reads, weight_format)
+# macro bind(w, source, reads)
 {{ reads(w, "array<vec4u>") }}
 fn {{ w }}_word(byte: u32) -> u32 { return {{ w }}[byte / 16u][byte / 4u % 4u]; }
 fn {{ w }}_half(byte: u32) -> u32 { return ({{ w }}_word(byte) >> (byte % 4u * 8u)) & 0xFFFFu; }
-{{ weight_format(source.format).declare(w, source) }}
+{{ (source.format | weight_format).declare(w, source) }}
 # endmacro
 
 {# Quad `i` of the group `g` as weights, given its `terms`. #}

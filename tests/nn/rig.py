@@ -108,3 +108,10 @@ class Rig:
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def to_16_bits(x):
+    """What `matvec` makes of its input when it multiplies in integers."""
+    halves = x.reshape(-1, 16).astype(np.float64)
+    scales = np.abs(halves).max(axis=1, keepdims=True).clip(1e-30) / (127 * 256)
+    return (np.round(halves / scales) * scales).reshape(x.shape)

@@ -8,7 +8,7 @@ from pyweb.nn import ops
 from pyweb.nn.ops.rounding import rounding_reference
 from pyweb.weights.formats import FORMATS
 from pyweb.weights.gguf.blocks import repack
-from tests.nn.rig import FAST_INT8, normal
+from tests.nn.rig import FAST_INT8, normal, to_16_bits
 from tests.support import relative_error
 
 COLS = 512
@@ -60,6 +60,16 @@ def test_products(gpu, trio, rows):
 def test_products_of_8_bit_inputs(gpu, names):
     gpu.workspace.tuning, x = FAST_INT8, normal(0, 33, COLS)
     check(gpu, names, x, rounding_reference(x, 8))
+
+
+@pytest.mark.parametrize(
+    ("device", "trio"),
+    [("naga-subgroups", "k"), ("tint-subgroups", "legacy"), ("naga-subgroups", "iq")],
+    indirect=["device"],
+)
+def test_one_row_in_integers(gpu, trio):
+    gpu.workspace.tuning, x = FAST_INT8, normal(0, 1, COLS)
+    check(gpu, TRIOS[trio], x, to_16_bits(x))
 
 
 def check(gpu, names, x, as_multiplied):

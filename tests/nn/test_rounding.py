@@ -12,7 +12,7 @@ from pyweb.nn.ops.activations import silu
 from pyweb.nn.ops.rounding import rounded, rounding_reference
 from pyweb.weights.formats import F16, Q4TP, Q8
 from pyweb.weights.quantize import encode
-from tests.nn.rig import FAST_INT8, normal, only_on
+from tests.nn.rig import FAST_INT8, normal, only_on, to_16_bits
 from tests.support import relative_error
 
 COLS = 544  # an odd number of groups
@@ -62,6 +62,30 @@ def test_8_bits_before_attention_have_a_scale_for_each_16(gpu):
     found = gpu.run(lambda graph: ops.linear(norm(gpu.input(graph, x)), layer), 70)
     normed = rounding_reference(x, 8, fine=True) / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5)
     assert relative_error(found, normed @ stored(Q4TP, weights).T) < 2e-5
+
+
+@only_on("naga-subgroups", "tint-subgroups")
+@pytest.mark.parametrize(("up_format", "cols"), [(Q4TP, 4192), (Q8, COLS)])
+def test_one_row_in_integers_gated_after_a_norm(gpu, up_format, cols):
+    gpu.workspace.tuning, x, weight = FAST_INT8, normal(0, 1, cols), normal(2, cols)
+    x[0, 5], x[0, 64:96] = 300, 0
+    gate, up = normal(3, 45, cols) / 20, normal(4, 45, cols) / 20
+    norm = ops.RmsNorm(gpu.tensor(weight), 1e-5)
+    sides = ops.Linear(gpu.matrix((Q4TP, gate))), ops.Linear(gpu.matrix((up_format, up)))
+
+    def product(x):
+        return gpu.run(lambda graph: ops.gated(norm(gpu.input(graph, x)), *sides, "silu"), 1)
+
+    normed = to_16_bits(x * weight) / np.sqrt((x * x).mean() + 1e-5)
+    assert relative_error(product(x), silu(normed @ stored(Q4TP, gate).T) * (normed @ stored(up_format, up).T)) < 2e-5
+    assert "in integers" in gpu.launches[0].why
+
+
+@only_on("naga-subgroups")
+def test_one_row_in_integers_keeps_a_nan(gpu):
+    gpu.workspace.tuning, x, layer = FAST_INT8, normal(0, 1, 64), ops.Linear(gpu.matrix((Q8, normal(1, 8, 64))))
+    x[0, 37] = np.nan
+    assert np.isnan(gpu.run(lambda graph: ops.linear(gpu.input(graph, x), layer), 1)).all()
 
 
 @only_on("naga-portable", "tint-portable")

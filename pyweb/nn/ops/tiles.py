@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyweb.host.protocols import Capabilities
-from pyweb.nn.graph import Graph, ceil_div, round_up
+from pyweb.nn.graph import Graph, ceil_div, power_of_two, round_up
 from pyweb.nn.ops.matrix import Matrix
 from pyweb.nn.ops.teams import Teams
 from pyweb.weights.formats import GROUP
@@ -14,6 +14,8 @@ _MAX_SPLITS = 6
 _COST_PER_SPLIT = 0.03
 _MAX_SKINNY_ROWS = 32
 _BUSY_THREADS = 24_000
+_MANY_ROW_THREADS = 160_000
+"""From this many rows of weights times threads for each, a thread can take four rows and a large GPU is still full."""
 _WORTH_ROUNDING = 4 << 20
 """With only 32 rows, a matrix of fewer weights than this gains less from 8 bits than the extra dispatches cost."""
 
@@ -38,6 +40,8 @@ class Variant:
     """Workgroups that share a tile's columns."""
     bits: int = 32
     """The size of an input's numbers. Below 32, they are rounded first."""
+    integers: bool = False
+    """Whether `matvec` rounds its input itself, to 16 bits, and multiplies in integers."""
 
     @property
     def fuses_norm(self) -> bool:
@@ -84,7 +88,7 @@ def choose_variant(graph: Graph, tokens: int, sides: Sequence[Matrix]) -> Varian
     if gpu.kind == "software":
         return _plain(tokens)
     if tokens == 1:
-        return _matvec(gpu, outputs, groups)
+        return _matvec(graph, outputs, sides)
     # Only a plain product can be split, since a gated one needs its whole sums for the activation.
     most = min(max(groups // _MIN_GROUPS_PER_SPLIT, 1), _MAX_SPLITS) if len(sides) == 1 else 1
     if tile := _rounding_tile(graph, tokens, sides):
@@ -105,12 +109,12 @@ def choose_variant(graph: Graph, tokens: int, sides: Sequence[Matrix]) -> Varian
 
 def choose_for_experts(graph: Graph, choices: int, sides: Sequence[Matrix]) -> Variant:
     """A tile holds the choices of one expert, so it is sized for an expert's usual share of them."""
-    gpu, experts, groups = graph.gpu, sides[0].experts, ceil_div(sides[0].cols, GROUP)
+    gpu, experts = graph.gpu, sides[0].experts
     share, outputs = ceil_div(choices, experts), sides[0].expert_rows * len(sides) * min(choices, experts)
     if gpu.kind == "software":
         return _plain(1 if share <= 2 else 8)
     if share <= 2:
-        return _matvec(gpu, outputs, groups)
+        return _matvec(graph, outputs, sides)
     # Experts' shares are uneven, so tiles of half the usual one leave fewest places empty.
     if share >= SHORT_INT8.tokens // 2 and graph.tuning.uses_int8 and _are_quantized(sides):
         return (INT8 if share >= 2 * INT8.tokens else SHORT_INT8).variant(gpu)
@@ -141,17 +145,27 @@ def _plain(tokens: int) -> Variant:
     return Variant("matmul_plain", why, rows, 64, rows, 4, 1, Teams(16, 1, False))
 
 
-def _matvec(gpu: Capabilities, outputs: int, groups: int) -> Variant:
-    """A small matrix is bound by latency, so it gets wide teams whose lanes each have two loads in flight. In a large
+def _matvec(graph: Graph, outputs: int, sides: Sequence[Matrix]) -> Variant:
+    """A matrix of few rows is bound by latency, so many threads share each row, and take it in few passes. In a large
     one each thread takes more rows, so that the input is copied to workgroup memory less often.
 
     Browsers without subgroups clear workgroup memory slowly, so there a pass is short.
     """
-    teams = Teams.of(gpu, threads=128, lanes=32 if gpu.subgroup_size and outputs <= 4096 and groups > 16 else 16)
-    own_outputs = 4 if teams.subgroups and outputs >= 32_768 else 2
-    in_flight = 2 if teams.subgroups and outputs < 16_384 and groups > teams.lanes else 1
-    shape = teams.count * own_outputs, 1, own_outputs, in_flight * teams.lanes
-    return Variant("matvec", f"one row: {teams}", 1, *shape, teams)
+    gpu, one_pass = graph.gpu, max(power_of_two(ceil_div(sides[0].cols, GROUP)), 16)
+    if not gpu.subgroup_size:
+        row_threads = 16
+    elif one_pass <= 32:
+        row_threads = one_pass
+    elif outputs > 4096:
+        row_threads = 16 if outputs >= 16_384 else 32
+    else:
+        row_threads = 128 if one_pass == 128 and gpu.workgroup_bytes >= 32 << 10 else 64
+    teams = Teams.of(gpu, max(128, 2 * row_threads), row_threads)
+    own_outputs = 4 if teams.subgroups and outputs * row_threads >= _MANY_ROW_THREADS else 2
+    integers = teams.subgroups and graph.tuning.uses_int8 and _are_quantized(sides)
+    why = f"one row, in {'integers' if integers else 'f32'}: {teams}"
+    shape = teams.threads // row_threads * own_outputs, 1, own_outputs, row_threads
+    return Variant("matvec", why, 1, *shape, teams, integers=integers)
 
 
 def _skinny(gpu: Capabilities, tokens: int, outputs: int) -> Variant:

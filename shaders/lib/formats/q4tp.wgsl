@@ -22,3 +22,5 @@ fn {{ w }}_terms(g: {{ w }}_Group) -> Terms {
 # endmacro
 
 {% macro quad(g, i) %}nibbles({{ g }}.nibbles[{{ i // 2 }}] >> {{ i % 2 * 16 }}u, 8.0){% endmacro %}
+{% macro word(g, i) %}{{ g }}.nibbles[{{ i }}]{% endmacro %}
+# set interleaved = true
