@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyweb import host, models
-from pyweb.engine.device_check import verify
 from pyweb.engine.engine import Engine
 from pyweb.engine.probes import probes_for
 from pyweb.engine.settings import checked_progress, default_sampling, whole_number
-from pyweb.engine.tuner import can_tune
 from pyweb.engine.vision import Vision
 from pyweb.errors import BadArgument, Unsupported
 from pyweb.host.protocols import Device
@@ -80,8 +78,8 @@ async def load(
         context: The most tokens in a prompt and its answer. The default is the model's own limit, up to 8,192.
         attention: "dense", or "dash" for sparse attention with the pack's routers.
         kv_cache: "f16", or "q8" to round the keys and values further, so that they take half the GPU memory.
-        exact: Never round activations. Otherwise a GPU that gains by it rounds them for prompts and large batches,
-            where the weights are quantized.
+        exact: Never round activations. Otherwise a GPU that gains by it rounds them where the weights are quantized:
+            to 8 bits for prompts and large batches, and to 16 for a single token.
         kv_cache_tokens: The most tokens that the KV cache holds, over all requests. The default, and the least, is
             one full context. More lets more long requests run at once, and keeps more conversations cached.
         progress: Called with `stage, done, total` while the model loads.
@@ -198,10 +196,8 @@ async def _parts(pack: Pack, context: int | None, attention: str, kv_cache: str,
 async def _start(parts: _Parts, device: Device, progress: Progress, exact: bool = False) -> Model:
     pack, network, blueprint, tokenizer = parts
     try:
-        if device.capabilities.kind == "hardware":  # pyweb's own tests run on the software adapters.
-            formats = dict.fromkeys(pack.tensors[name].format for name in blueprint.matrices if name in pack.tensors)
-            await verify(device, probes_for(blueprint, formats, not exact and can_tune(device.capabilities)))
-        engine = await Engine.start(device, network, blueprint, pack.on(device), tokenizer.size, progress, exact)
+        weights, probes = pack.on(device), tuple(probes_for(blueprint, pack.tensors))
+        engine = await Engine.start(device, network, blueprint, weights, tokenizer.size, progress, exact, probes)
     except BaseException:
         await host.stop_downloads(pack.folder)
         raise

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,23 +35,32 @@ class Outcome(NamedTuple):
 
 
 async def verify(device: Device, wanted: Sequence[Probe]) -> None:
-    """Runs the probes that this adapter has not yet passed. If one fails, the device is left with portable kernels."""
-    gpu = device.capabilities
+    """Runs the exact probes that this adapter has not passed. If one fails, it is left with portable kernels."""
+    gpu, wanted = device.capabilities, [probe for probe in wanted if not probe.rounds]
     if not (fault := await _first_fault(device, wanted)):
         return
     if (portable := _portable(gpu)) != gpu:
         device.capabilities = portable
-        if not await _first_fault(device, [probe for probe in wanted if probe.tuning == Tuning()]):
+        if not await _first_fault(device, wanted):
             _LOG.warning("On %s, %s. So slower, portable kernels are used; %s.", gpu.adapter, fault, _REPORT)
             return
     raise DeviceError(f"on {gpu.adapter}, {fault}; update the GPU's driver or use another device, and {_REPORT}")
 
 
+async def trusted(device: Device, tuning: Tuning, wanted: Sequence[Probe]) -> Tuning:
+    """`tuning`, without its 8-bit products if they fail their probes."""
+    if tuning.uses_int8 and (fault := await _first_fault(device, [probe for probe in wanted if probe.rounds])):
+        _LOG.warning("On %s, %s. So products run in f32; %s.", device.capabilities.adapter, fault, _REPORT)
+        return replace(tuning, int8_teraflops=0.0)
+    return tuning
+
+
 async def report(device: Device) -> dict[str, Any]:
     """Times the GPU and runs the probes afresh, for a bug report."""
     gpu = device.capabilities
-    outcomes = await _run_all(device, probes.every_probe(gpu.kind == "hardware", tuner.can_tune(gpu)))
-    errors = [each.error for each in outcomes if each.probe.tuning == Tuning() and np.isfinite(each.error)]
+    wanted = [probe for probe in probes.every_probe(gpu.kind == "hardware") if tuner.can_tune(gpu) or not probe.rounds]
+    outcomes = await _run_all(device, wanted)
+    errors = [each.error for each in outcomes if not each.probe.rounds and np.isfinite(each.error)]
     return {
         "gpu": {name: value for name, value in asdict(gpu).items() if value is not None},
         "tuning": await _timed(device) if tuner.can_tune(gpu) else "none, since this is no hardware GPU with a clock",
@@ -77,12 +86,14 @@ async def _timed(device: Device) -> dict[str, Any] | str:
 
 
 async def _first_fault(device: Device, wanted: Sequence[Probe]) -> str:
-    """Only passes are remembered, so a mended driver is noticed."""
+    """Only passes are remembered, so a mended driver is noticed. pyweb's own tests cover the software adapters."""
+    if device.capabilities.kind != "hardware":
+        return ""
     key = f"check {__version__} {device.capabilities}"
     passed = (await host.recall(key)).splitlines()
     outcomes = await _run_all(device, [probe for probe in wanted if probe.key not in passed])
     if right := [each.probe.key for each in outcomes if not each.fault]:
-        await host.remember(key, "\n".join([*passed, *right]))
+        await host.remember(key, "\n".join([*(await host.recall(key)).splitlines(), *right]))
     return next((f"the check of {each.probe.name} {each.fault}" for each in outcomes if each.fault), "")
 
 
@@ -99,7 +110,11 @@ async def _run_all(device: Device, wanted: Sequence[Probe]) -> list[Outcome]:
             error = float(np.max([*map(_error, found, await _run(cpu, probe, kernels))]))
         return Outcome(probe, error, "" if error <= probe.tolerance else f"gave an error of {error:.1e}", kernels)
 
-    return await asyncio.gather(*map(outcome, wanted))
+    tasks = []
+    for probe in wanted:
+        tasks.append(asyncio.ensure_future(outcome(probe)))
+        await asyncio.sleep(0)  # Its shaders begin to compile before the next probe is recorded.
+    return await asyncio.gather(*tasks)
 
 
 def _error(found: NDArray[Any], expected: NDArray[Any]) -> float:
@@ -110,7 +125,7 @@ def _error(found: NDArray[Any], expected: NDArray[Any]) -> float:
 async def _run(device: Device, probe: Probe, kernels: set[str]) -> list[NDArray[Any]]:
     """The results of each of the probe's steps. The kernels that it ran are added to `kernels`."""
     workspace = Workspace(device)
-    workspace.tuning = probe.tuning
+    workspace.tuning = Tuning(int8_teraflops=float(probe.rounds))
     try:
         step = plain_step(workspace, MAX_SEQUENCES * PAGE)
         describe, graphs = probe.build(probes.Operands(workspace)), []

@@ -5,13 +5,14 @@ import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from pyweb.engine import tuner
+from pyweb.engine import device_check, tuner
 from pyweb.engine.block_manager import BlockManager, Pool
+from pyweb.engine.probes import Probe
 from pyweb.engine.programs import Programs
 from pyweb.engine.runner import Pace, Runner
 from pyweb.engine.scheduler import Batch, Scheduler
@@ -95,8 +96,17 @@ class _Sent(NamedTuple):
 
 
 class Engine:
-    def __init__(self, workspace: Workspace, programs: Programs, blueprint: Blueprint, pace: Pace, exact: bool) -> None:
-        self.workspace, self.programs, self.pace, self._exact = workspace, programs, pace, exact
+    def __init__(
+        self,
+        workspace: Workspace,
+        programs: Programs,
+        blueprint: Blueprint,
+        pace: Pace,
+        exact: bool,
+        probes: tuple[Probe, ...],
+    ) -> None:
+        self.workspace, self.programs, self.pace = workspace, programs, pace
+        self._exact, self._probes = exact, probes
         self.vocabulary = programs.vocabulary
         self.lock = EngineLock()
         kind = workspace.device.capabilities.kind
@@ -122,24 +132,30 @@ class Engine:
         vocabulary: int,
         progress: Progress,
         exact: bool = False,
+        probes: tuple[Probe, ...] = (),
     ) -> "Engine":
-        workspace = Workspace(device)
+        """The GPU is checked with `probes` while the weights arrive and the first programs compile."""
+        workspace, gpu = Workspace(device), device.capabilities
+        checking = asyncio.ensure_future(device_check.verify(device, probes))
         try:
             await upload(workspace, blueprint, weights, progress)
             programs = Programs(workspace, network, blueprint, vocabulary)
-            if tuner.can_tune(device.capabilities) and (tuning := await tuner.recall(device.capabilities)):
-                programs.retune(tuning.exact() if exact else tuning)
+            if tuner.can_tune(gpu) and (tuning := await tuner.recall(gpu)):
+                programs.retune(await device_check.trusted(device, tuning.exact() if exact else tuning, probes))
             progress("compile", 0, 1)
-            # Nearly every request needs these programs, so a device that cannot run them fails the load.
-            if blueprint.embeds:
-                await programs.embed(rows=MAX_SEQUENCES, depth=1)
-            elif not blueprint.transcribes:
-                await programs.decode(rows=1, depth=1)
-                await programs.head(rows=1)
+            with suppress(DeviceError):  # The check may yet choose kernels that do compile.
+                await programs.compile_first()
+            await asyncio.shield(checking)
+            if device.capabilities != gpu:
+                programs.retune(Tuning())
+            await programs.compile_first()
             progress("compile", 1, 1)
-            return cls(workspace, programs, blueprint, await Pace.measure(workspace), exact)
+            return cls(workspace, programs, blueprint, await Pace.measure(workspace), exact, probes)
         except BaseException:
-            workspace.close()  # whoever catches the error may want the memory for a smaller model
+            try:
+                await asyncio.gather(checking, return_exceptions=True)  # Its threads must not meet a closed device.
+            finally:
+                workspace.close()  # whoever catches the error may want the memory for a smaller model
             raise
 
     def start_warm_up(self, sampling: Sampling) -> None:
@@ -158,7 +174,8 @@ class Engine:
         async with self._tuning_lock:
             if self._needs_tuning:
                 tuning = await tuner.tune(self.workspace.device)
-                self.programs.retune(tuning.exact() if self._exact else tuning)
+                tuning = tuning.exact() if self._exact else tuning
+                self.programs.retune(await device_check.trusted(self.workspace.device, tuning, self._probes))
                 self._needs_tuning = False
 
     async def close(self) -> None:

@@ -1,6 +1,6 @@
 """Probes: small programs over fixed random numbers, one for each kind of kernel, which show whether a GPU is right."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,16 +11,21 @@ from numpy.typing import NDArray
 from pyweb.host.protocols import MemoryBlob
 from pyweb.models import Blueprint
 from pyweb.nn import ops
+from pyweb.nn.blueprint import Cache
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace
 from pyweb.nn.ops.attention import KV_CACHE_TYPES
+from pyweb.nn.ops.cross_attention import cross_attention, store_for_cross_attention
+from pyweb.nn.ops.pixels import RESAMPLING, Normalization, filter_taps, mix_rows, patch_rows, resample
 from pyweb.nn.ops.sampler import Sampler, Sampling, Stages, sample
+from pyweb.nn.ops.timestamps import ALLOWED, PICKED, pick_timed
 from pyweb.nn.step import PAGE
-from pyweb.nn.tuning import Tuning
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import F16, F32, FORMATS, Q8, Format
+from pyweb.weights.manifest import StoredTensor
 
 SLOTS = 5 * PAGE
 _COLS, _OUTPUTS, _EXPERTS, _VOCABULARY = 768, 72, 8, 3001
+_PLAIN_HEADS = ops.Heads(1, 1, 64, 0.125, rotated=0)
 _SAMPLINGS = [
     Sampling(repetition_penalty=4.0, logit_bias=((7, 9.0),)),
     *(Sampling(0.8, top_k=5, seed=seed) for seed in (1, 2)),
@@ -36,7 +41,13 @@ class Operands:
         self.workspace, self._random = workspace, np.random.default_rng(0)
 
     def tensor(self, *shape: int, low: float = -1.0) -> Tensor:
-        return self.workspace.allocate(Tensor(shape), self._uniform(low, 1, shape).tobytes())
+        return self.holding(self._uniform(low, 1, shape))
+
+    def holding(self, array: NDArray[Any]) -> Tensor:
+        return self.workspace.allocate(Tensor(array.shape, array.dtype), array.tobytes())
+
+    def words(self, stop: int, *shape: int) -> Tensor:
+        return self.holding(self._random.integers(0, stop, shape, np.uint32))
 
     def rows(self, graph: Graph, width: int) -> Value:
         return graph.view(self.tensor(graph.rows, width))
@@ -80,7 +91,8 @@ class Probe(NamedTuple):
     name: str
     build: Callable[[Operands], Describe]
     steps: tuple[Step, ...]
-    tuning: Tuning = Tuning()
+    rounds: bool = False
+    """Whether it runs the kernels that round their inputs, which a GPU uses only once it has been timed."""
     tolerance: float = 2e-3
     """The most that the error's norm may be of the result's. A wrong kernel's is near 1."""
     batched: bool = False
@@ -95,38 +107,44 @@ class Probe(NamedTuple):
 _ONE, _FEW, _MANY = Step(1, 1), Step(3, 4), Step(33, 128)
 
 
-def probes_for(blueprint: Blueprint, formats: Iterable[Format], rounds: bool) -> list[Probe]:
-    """The probes for a model whose matrices are in `formats`. With `rounds`, its prompts may be rounded to 8 bits."""
-    probes = [probe for format in formats for probe in product_probes(format, rounds)]
-    for cache in blueprint.caches:
-        if isinstance(cache, ops.KvCache):
-            probes.append(attention_probe(cache.heads))
-        elif isinstance(cache, ops.DeltaState):
-            probes.append(DELTA_RULE)
-        else:
-            probes.append(DASH if isinstance(cache, ops.DashRouter) else CONVOLUTION)
-    probes += [EXPERTS] * bool(blueprint.unchosen) + [LAYER_NORM if blueprint.embeds else SAMPLER]
+def probes_for(blueprint: Blueprint, tensors: Mapping[str, StoredTensor]) -> list[Probe]:
+    """The probes for a network with these weights. Attention's come first, since they take longest to compile."""
+    probes = [_cache_probe(cache) for cache in blueprint.caches]
+    if blueprint.transcribes:
+        probes += [attention_probe(_PLAIN_HEADS), SPEECH]
+    for format in dict.fromkeys(tensors[name].format for name in blueprint.matrices if name in tensors):
+        probes += product_probes(format)
+    probes += [EXPERTS] * bool(blueprint.unchosen)
+    probes.append(LAYER_NORM if blueprint.embeds or blueprint.transcribes else SAMPLER)
     return [*{probe.key: probe for probe in probes}.values()]
 
 
-def every_probe(hardware: bool, rounds: bool) -> list[Probe]:
+def every_probe(hardware: bool) -> list[Probe]:
     """A software adapter gets only a few, since it takes minutes to compile them all."""
-    heads = ops.Heads(2, 1, 64, 0.125, 64, ops.HeadNorm(1e-6))
+    heads = replace(_PLAIN_HEADS, queries=2, rotated=64, norm=ops.HeadNorm(1e-6))
     if not hardware:
-        return [*product_probes(Q8, rounds), attention_probe(heads)]
-    products = [probe for format in FORMATS.values() for probe in product_probes(format, rounds)]
+        return [*product_probes(Q8), attention_probe(heads)]
+    products = [probe for format in FORMATS.values() for probe in product_probes(format)]
     attention = [attention_probe(replace(heads, kv_cache=each)) for each in KV_CACHE_TYPES]
-    return [*products, *attention, SAMPLER, LAYER_NORM, EXPERTS, DELTA_RULE, CONVOLUTION, DASH]
+    return [*attention, *products, SAMPLER, LAYER_NORM, EXPERTS, DELTA_RULE, CONVOLUTION, DASH, IMAGES, SPEECH]
 
 
-def product_probes(format: Format, rounds: bool) -> list[Probe]:
+def _cache_probe(cache: Cache) -> Probe:
+    if isinstance(cache, ops.KvCache):
+        return attention_probe(cache.heads)
+    return (
+        DELTA_RULE if isinstance(cache, ops.DeltaState) else DASH if isinstance(cache, ops.DashRouter) else CONVOLUTION
+    )
+
+
+def product_probes(format: Format) -> list[Probe]:
     def build(operands: Operands) -> Describe:
         norm, layer = ops.RmsNorm(operands.tensor(_COLS), 1e-6), operands.linear(format, _OUTPUTS, _COLS)
         return lambda graph: ops.linear(norm(operands.rows(graph, _COLS)), layer)
 
     exact = Probe(f"products of {format.name}", build, (_ONE, _FEW, _MANY))
-    rounded = Probe(f"8-bit products of {format.name}", build, (_MANY,), Tuning(int8_teraflops=1), tolerance=2e-2)
-    return [exact, rounded] if rounds and format.block > 1 else [exact]
+    rounded = Probe(f"8-bit products of {format.name}", build, (_ONE, _MANY), rounds=True, tolerance=2e-2)
+    return [exact, rounded] if format.block > 1 else [exact]
 
 
 def attention_probe(heads: ops.Heads) -> Probe:
@@ -189,9 +207,44 @@ def _dash(operands: Operands) -> Describe:
     return lambda graph: ops.dash_route(operands.rows(graph, 2 * dash.width), router).blocks
 
 
+def _images(operands: Operands) -> Describe:
+    """An image of 24 by 16 pixels is resized to 16 by 16 and cut into patches, whose positions are then added."""
+    source, resized, taps = operands.words(2**32, 24 * 16), operands.words(1, 16 * 16), filter_taps(3, 24, 16)
+    plan = operands.holding(np.array((0, 0, 24, 24, 0, 16, 16, taps.shape[1] - 1), RESAMPLING))
+    origins = operands.holding(np.array([(5 * row, 16) for row in range(_FEW.bucket)], np.uint32))
+    positions, indices = operands.tensor(8, 64), operands.words(8, _FEW.bucket, 4)
+    project = operands.linear(F32, 64, 3 * 8 * 8)
+
+    def describe(graph: Graph) -> Tensor:
+        resample(graph, source, resized, plan, operands.holding(taps), 16, 16)
+        patches = patch_rows(graph.view(origins), resized, 8, 1, Normalization(1 / 255, (0.5,) * 3, (0.5,) * 3))
+        return ops.linear(patches, project, residual=mix_rows(positions, graph.view(indices), operands.rows(graph, 4)))
+
+    return describe
+
+
+def _speech(operands: Operands) -> Describe:
+    """Rows go through a convolution's windows and cross-attention, and are then taken for Whisper's logits."""
+    heads = replace(_PLAIN_HEADS, kv_projections=0)
+    (cache := ops.KvCache(heads, SLOTS)).grow(operands.workspace, SLOTS // PAGE)
+    allowed = operands.holding(np.array([(0, 60, 60, 0)] * _FEW.bucket, ALLOWED))
+    suppressed = operands.words(2, heads.width)
+
+    def describe(graph: Graph) -> Tensor:
+        picked = operands.holding(np.zeros((_FEW.bucket, _FEW.bucket), PICKED))
+        store_for_cross_attention(ops.unfold(operands.rows(graph, heads.width), 2, padding=1), cache)
+        pick_timed(cross_attention(operands.rows(graph, heads.width), cache), suppressed, allowed, picked, 56, 60)
+        # Read as floats, the tokens are next to zero, so it is their log-probabilities that are compared.
+        return Tensor((_FEW.bucket, 2 * _FEW.bucket), np.float32, picked.buffer)
+
+    return describe
+
+
 SAMPLER = Probe("the sampler", _sampler, (Step(len(_SAMPLINGS), 8),), tolerance=0, batched=True)
 LAYER_NORM = Probe("layer norm", _layer_norm, (_MANY,))
 EXPERTS = Probe("experts", _experts, (_ONE, _MANY))
 DELTA_RULE = Probe("the delta rule", _delta_rule, (_MANY, _ONE))
 CONVOLUTION = Probe("short convolutions", _convolution, (_MANY, _ONE))
+IMAGES = Probe("preparing images", _images, (_FEW,))
+SPEECH = Probe("Whisper's own kernels", _speech, (_FEW,))
 DASH = Probe("DASH's routing", _dash, (Step(100, 128), _ONE))

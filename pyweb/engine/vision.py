@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyweb import host
+from pyweb.engine import device_check, probes
 from pyweb.engine.resize import resize
 from pyweb.engine.stage import Stage
 from pyweb.engine.upload import upload
@@ -37,6 +38,7 @@ class Vision:
         self._encoded: WeakValueDictionary[int, Floats] = WeakValueDictionary()
         """The rows that some request still holds, such as one of several answers to the same question."""
         self._locks: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
+        self._probes: list[probes.Probe] = []
         self._closed = False
 
     @cached_property
@@ -74,7 +76,10 @@ class Vision:
             self._progress(stage, done, total)
 
         tower, blueprint = build_tower(self._pack.config, self._pack.image_processor)
+        self._probes = [probes.attention_probe(tower.cache.heads), probes.IMAGES]
+        self._probes += probes.probes_for(blueprint, self._pack.tensors)
         try:
+            await device_check.verify(self.workspace.device, self._probes)
             await upload(self.workspace, blueprint, self._pack.on_demand(), progress)
         except BaseException:
             self.workspace.release()
@@ -88,7 +93,7 @@ class Vision:
         """Each group of tiles is waited for, so that other requests' steps get in between."""
         patches = layout.tiles[0].rows * layout.tiles[0].columns
         together = max(MAX_ROWS // patches, 1) if self.workspace.device.capabilities.kind == "hardware" else 1
-        self.workspace.tuning = self._decoder.tuning
+        self.workspace.tuning = await device_check.trusted(self.workspace.device, self._decoder.tuning, self._probes)
         if tower.rotations:
             self.workspace.enlarge(tower.rotations, patches)
             self.workspace.device.write(tower.rotations.buffer, 0, tower.angles(layout.tiles[0]).tobytes())

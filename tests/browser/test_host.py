@@ -191,7 +191,7 @@ from pyweb.weights.formats import Q8
 device = await host.open_device("gpu")
 device.capabilities, compile = replace(device.capabilities, kind="hardware"), device.compile
 device.compile = lambda name, source, writable: compile(name, source.replace("subgroupShuffleXor", "absent"), writable)
-(probe,) = probes.product_probes(Q8, rounds=False)
+probe, _ = probes.product_probes(Q8)
 result = [device.capabilities.subgroup_size]
 await device_check.verify(device, [probe._replace(steps=probe.steps[:1])])
 result.append(device.capabilities.subgroup_size)
@@ -205,9 +205,9 @@ def test_every_probe_has_a_reference_in_a_tab(python):
     code = """
 from pyweb.engine import device_check, probes
 from pyweb.host.cpu import NumpyDevice
-every = probes.every_probe(hardware=True, rounds=False)
+every = probes.every_probe(hardware=True)
 result = [float(abs(each).sum()) for probe in every for each in await device_check._run(NumpyDevice(), probe, set())]
 """
-    every = probes.every_probe(hardware=True, rounds=False)
+    every = probes.every_probe(hardware=True)
     native = [abs(each).sum() for probe in every for each in finish(device_check._run(NumpyDevice(), probe, set()))]
     assert python.run(code) == pytest.approx(native, rel=1e-4)

@@ -17,7 +17,8 @@ from pyweb.host.native import adapters
 from pyweb.loader import load_pack, open_pack
 from pyweb.nn.tuning import Tuning
 from pyweb.weights.formats import F32, FORMATS, Q8
-from tests.support import DATA, ROOT, TINY
+from tests.nn.rig import FAST_INT8
+from tests.support import DATA, LOGITS_TOLERANCE, ROOT, TINY, relative_error, transformers_logits
 
 FLUSHING = """
 fn flushing(bits: u32) -> vec2f {
@@ -27,7 +28,7 @@ fn flushing(bits: u32) -> vec2f {
 
 
 def one_row(format=Q8):
-    (probe,) = probes.product_probes(format, rounds=False)
+    probe, _ = probes.product_probes(format)
     return [probe._replace(steps=probe.steps[:1])]
 
 
@@ -106,6 +107,37 @@ async def test_a_load_fails_if_the_portable_variant_is_wrong_too(monkeypatch):
         await load_pack(await open_pack(TINY / "llama", "q8"), device)
 
 
+async def test_a_load_outlives_first_programs_that_do_not_compile(monkeypatch):
+    monkeypatch.setattr("pyweb.loader.probes_for", lambda *arguments: one_row())
+    device = await gpu(lambda source: source.replace("subgroupShuffleXor", "unknownFunction"))
+    async with await load_pack(await open_pack(TINY / "llama", "f16"), device) as model:
+        tokens, expected = transformers_logits("llama")
+        assert relative_error(await model.logits(tokens[:1]), expected[:1]) < LOGITS_TOLERANCE
+
+
+async def test_wrong_8_bit_products_are_dropped_alone(caplog):
+    _, probe = probes.product_probes(Q8)
+    wanted = [probe._replace(steps=probe.steps[:1])]
+    assert await device_check.trusted(await gpu(), FAST_INT8, wanted) == FAST_INT8
+    device = await gpu(lambda source: source.replace("* 256 +", "* 128 +"), adapter="spoiled")
+    assert not (await device_check.trusted(device, FAST_INT8, wanted)).uses_int8
+    assert device.capabilities.subgroup_size > 0
+    assert "8-bit products of q8" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("probe", "right", "wrong"),
+    [(probes.IMAGES, "22u", "21u"), (probes.SPEECH, "kind * VALUES", "0u")],
+    ids=["images", "speech"],
+)
+async def test_the_probes_of_images_and_speech_notice_a_fault(probe, right, wrong):
+    faults = []
+    for device in await gpu(), await gpu(lambda source: source.replace(right, wrong)):
+        device.capabilities = replace(device.capabilities, kind="software")  # Its kernels compile faster.
+        faults += [outcome.fault[:13] for outcome in await device_check._run_all(device, [probe])]
+    assert faults == ["", "gave an error"]
+
+
 @pytest.mark.parametrize("name", ["q8", "q6_k", "q4_1"])
 async def test_a_gpu_that_flushes_subnormals_is_right(name, caplog):
     def flushed(source):
@@ -119,7 +151,7 @@ async def test_a_gpu_that_flushes_subnormals_is_right(name, caplog):
 
 
 async def test_every_probe_has_a_reference_that_can_be_compared():
-    for probe in probes.every_probe(hardware=True, rounds=False):
+    for probe in probes.every_probe(hardware=True):
         results = await device_check._run(NumpyDevice(), probe, set())
         assert all(0 < np.linalg.norm(each) < np.inf for each in results), probe.name
 
@@ -138,11 +170,13 @@ async def test_a_sampler_that_ignores_top_p_is_noticed():
         ("qwen3_moe", {"the sampler", "experts"}),
         ("qwen3_5", {"the sampler", "the delta rule"}),
         ("lfm2", {"the sampler", "short convolutions"}),
+        ("whisper", {"layer norm", "Whisper's own kernels"}),
     ],
 )
 def test_a_model_gets_the_probes_of_its_own_layers_and_formats(family, expected):
     _, blueprint = models.build(json.loads((TINY / family / "config.json").read_bytes()))
-    found = [probe.name for probe in probes.probes_for(blueprint, [Q8, F32], rounds=True)]
+    tensors = {name: SimpleNamespace(format=F32 if "embed" in name else Q8) for name in blueprint.matrices}
+    found = [probe.name for probe in probes.probes_for(blueprint, tensors)]
     assert {*found} == {"products of q8", "8-bit products of q8", "products of f32", "attention over f16", *expected}
 
 
