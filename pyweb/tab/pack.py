@@ -11,7 +11,7 @@ from typing import Self, cast
 
 import numpy as np
 
-from pyweb.errors import LoadError
+from pyweb.errors import DeviceError, LoadError
 from pyweb.host.browser import model_files
 from pyweb.host.browser.device import BrowserDevice
 from pyweb.host.protocols import Blob, Device
@@ -22,7 +22,7 @@ from pyweb.tab.kernels import Converter, Job
 from pyweb.tab.planning import PlannedPack
 from pyweb.tab.repository import TabRepository, together
 from pyweb.tab.store import StoredConversion
-from pyweb.weights.formats import F16, F32
+from pyweb.weights.formats import F16, F32, Floats
 from pyweb.weights.manifest import File, Manifest, Shard, Span
 from pyweb.weights.pack import TOKENIZER, Slice
 from pyweb.weights.plan import FileTensor, Indices, Plan
@@ -30,6 +30,8 @@ from pyweb.weights.quantize import check_weights
 
 _SHARDS_AT_ONCE = 4
 _REPORT_SECONDS = 0.1
+_UNDERFLOW = 1e-3
+"""A row of a smaller norm than this may be lost in a format's smallest step."""
 
 
 class ConvertingPack(PlannedPack):
@@ -123,7 +125,7 @@ class ConvertingPack(PlannedPack):
         for span, starts in zip(spans, row_starts, strict=True):
             source, format = self._sources[span.tensor], self.tensors[span.tensor].format
             if format is F32 and not source.verbatim:
-                planes[span.tensor] = [self._vector(span.tensor, starts, ranges, blobs)]
+                planes[span.tensor] = [self._values(span.tensor, starts, ranges, blobs).tobytes()]
             else:
                 jobs[span.tensor] = Job(source.kind, source.verbatim, format, source.cols, starts)
         if jobs:
@@ -134,10 +136,22 @@ class ConvertingPack(PlannedPack):
             for name, largest, own in zip(jobs, out_of_range[:, None], output.planes, strict=True):
                 with self._plan.naming_in_errors(name):
                     check_weights(F16, largest)
-                planes[name] = [converted.slice(start, stop) for start, stop in own]
+                planes[name] = made = [converted.slice(start, stop) for start, stop in own]
+                self._check_last_row(name, made, self._values(name, jobs[name].row_starts[-1:], ranges, blobs))
         return [plane for span in spans for plane in planes[span.tensor]]
 
-    def _vector(self, name: str, starts: Indices, ranges: Sequence[shards.Range], blobs: Sequence[Blob]) -> bytes:
+    def _check_last_row(self, name: str, planes: Sequence[Blob], original: Floats) -> None:
+        """A GPU that converts wrongly must not store a model of noise. Quantizing changes a row by about a tenth."""
+        format = self.tensors[name].format
+        widths = zip(format.row_bytes(original.shape[1]).items(), planes, strict=True)
+        last = {plane: blob.slice(blob.size - size, blob.size).read() for (plane, size), blob in widths}
+        found = format.decode({plane: np.frombuffer(data, np.uint8)[None] for plane, data in last.items()})
+        if not np.linalg.norm(found - original) <= 0.5 * np.linalg.norm(original) + _UNDERFLOW:
+            cause = f"{self._device.capabilities.adapter} converted {name} wrongly"
+            raise DeviceError(f"{cause}; update the GPU's driver, or open a pack that `pyweb convert` made")
+
+    def _values(self, name: str, starts: Indices, ranges: Sequence[shards.Range], blobs: Sequence[Blob]) -> Floats:
+        """The source's rows that begin at `starts`, decoded by NumPy."""
         source, runs = self._sources[name], []
         for run in np.split(starts, np.flatnonzero(np.diff(starts) != source.row_bytes) + 1):
             index = shards.range_at(ranges, int(run[0]))
@@ -146,7 +160,7 @@ class ConvertingPack(PlannedPack):
         values = source.decode(np.frombuffer(b"".join(runs), np.uint8).reshape(len(starts), -1))
         with self._plan.naming_in_errors(name):
             check_weights(F32, values)
-        return values.tobytes()
+        return values
 
 
 def _shard_name(file: File) -> str:

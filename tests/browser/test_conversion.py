@@ -335,6 +335,22 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(python, hub, tmp_path):
     assert "not finite" in error
 
 
+def test_a_gpu_that_converts_wrongly_stores_no_model(python, hub):
+    code = """
+from dataclasses import replace
+from unittest.mock import patch
+from pyweb.nn import wgsl
+def spoiled(*arguments, render=wgsl.render, **constants):
+    shader = render(*arguments, **constants)
+    return replace(shader, source=shader.source.replace("round(steps)", "-round(steps)"))
+with patch.object(wgsl, "render", spoiled):
+    result = await error_of(weights_of(source, quant="q4tp"))
+"""
+    name = published(hub, TINY / "llama")
+    assert "wrongly; update" in python.run(code, source=name)
+    assert_native(weights_of(python, name, quant="q4tp"), TINY / "llama", "q4tp")
+
+
 def test_a_token_opens_a_gated_model_and_goes_only_to_the_hub(python, hub):
     hub.gated.add(name := published(hub, TINY / "llama"))
     assert f"{name} is gated; accept its terms at {hub.url}{name}" in error_of(python, name)
