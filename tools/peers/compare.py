@@ -65,6 +65,7 @@ CASES = [
     *(case for shape in (_SMALL, _LARGE) for case in _cases(shape, "batched", "llama.cpp", "native")),
     *(Case(shape, "q4tp", "native") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
     *(Case(_SMALL, "Q4_0", "native", condition) for condition in ("sampled", "start")),
+    *(Case(shape, "Q4_0", "Chromium", "batched") for shape in (_SMALL, _LARGE)),
     # These are for trying the tool without a GPU.
     *_beside_llama_cpp("tiny"),
     *_cases("tiny", "", "Firefox", "wllama"),
