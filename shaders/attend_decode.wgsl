@@ -1,8 +1,8 @@
 // Flash-decoding. A workgroup takes one row, one chunk of its positions, and query heads that share a KV head. Each team
 // reads its own positions, four at a time, and keeps an online softmax in registers. The prologue is folded in, for
 // decoding, drafts and short prompts. With DASH every row reads different blocks, so its prompts run here too, after a
-// separate prologue. A short context is bound by latency, so there the kernel `prefetches`: it loads each turn's keys
-// and values during the turn before, and the first turn's during the prologue.
+// separate prologue. A short context is bound by latency, so there the kernel `prefetches`: it loads each iteration's
+// keys and values during the one before, and the first's during the prologue.
 # import "lib/teams.wgsl" as team
 # if folded
 # set reads_qkv = true

@@ -27,7 +27,7 @@ fn add_quad_dot(sum: f32, a: vec4f, b: vec4f) -> f32 { return sum + a.x * b.x + 
 
 fn query_start(query: u32, first_head: u32) -> u32 { return (query / GROUP * QUERY_HEADS + first_head + query % GROUP) * QUADS; }
 
-{# These two load what a turn of a loop will stage. They run a turn ahead, so that the arithmetic hides their latency. #}
+{# These two load what a loop's next iteration will stage, so that the arithmetic hides their latency. #}
 # macro fetch_queries_and_keys(declaration, first_quad)
     # for turn in range(0, teams.count * own_queries, teams.threads // 8)
     {{ declaration }} next_query{{ turn }} = queries[query_start(min(first_query + thread / 8u + {{ turn }}u, last_query), first_head) + {{ first_quad }} + thread % 8u];

@@ -17,11 +17,11 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 
     let own = logits[row * {{ logits }}u + expert];
     var rank = 0u;
-    var odds = 0.0;
+    var inverse_share = 0.0;
     for (var other = 0u; other < EXPERTS; other++) {
         let logit = logits[row * {{ logits }}u + other];
         rank += u32(logit > own || (logit == own && other < expert));
-        odds += exp(min(logit - own, 60.0));
+        inverse_share += exp(min(logit - own, 60.0));
     }
-    if rank < CHOSEN { choices[row * CHOSEN + rank] = Choice(expert, 1.0 / odds); }
+    if rank < CHOSEN { choices[row * CHOSEN + rank] = Choice(expert, 1.0 / inverse_share); }
 }

@@ -1,7 +1,7 @@
 // One row of input times a matrix, as in decoding. ROW_THREADS neighbouring threads share a few rows of weights.
 // In each pass the workgroup copies part of the input to workgroup memory, and each thread multiplies one group of it
 // by its rows. The next pass's operands are fetched before this one's arithmetic.
-// The passes must stay a loop: unrolled, a large layer's kernels ran at 0.6 of the speed on an H200.
+// The passes stay a loop, since unrolling them makes a large layer's kernel much slower.
 # import "lib/teams.wgsl" as team
 # import "lib/matvec_" ~ ("int8" if tile.integers else "f32") ~ ".wgsl" as arithmetic
 {{ team.declare(tile.teams, gpu) }}
@@ -85,7 +85,7 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32, exp
     }
     totals *= norm_factor(0.0{% for team in range(tile.teams.count) if eps is not none %} + team_totals[{{ team }}][OWN_OUTPUTS]{% endfor %});
     # else
-    // Browsers without subgroups clear workgroup memory slowly, so the sums go through the array that is there.
+    // Browsers without subgroups clear workgroup memory slowly, so the sums reuse `staged`.
     workgroupBarrier();
     staged[thread] = vec4f(sum0, sum1, squares, 0.0);
     workgroupBarrier();

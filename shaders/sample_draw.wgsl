@@ -2,7 +2,7 @@
 {{ reads("settings", "array<Settings>") }}
 {{ reads("scores", "array<f32>") }}
 # set merges_blocks = true
-{{ writes("draws", "array<Leader>") }}
+{{ writes("draws", "array<Candidate>") }}
 # include "lib/sampler.wgsl"
 # include "lib/radix.wgsl"
 
@@ -16,8 +16,8 @@ fn scramble(bits: u32) -> u32 {
 fn gumbel(bits: u32) -> f32 {
     let u = min((f32(bits) + 0.5) * 0x1p-32f, 0.99999994);
     // The largest noise comes from a tiny u, for which 1 - u rounds to 1, so a series replaces the logarithm there.
-    let wait = select(-log(1.0 - u), u * (1.0 + u * (0.5 + u / 3.0)), u < 0.01);
-    return -log(wait);
+    let exponential = select(-log(1.0 - u), u * (1.0 + u * (0.5 + u / 3.0)), u < 0.01);
+    return -log(exponential);
 }
 
 @compute @workgroup_size(THREADS)
@@ -36,7 +36,7 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
     let index = step.rows[row].position + 1u - settings[seat].prompt_length;
     let stream = scramble(settings[seat].seed_low + scramble(index + scramble(settings[seat].seed_high)));
 
-    var own = Leader(LOWEST, 0u, 0.0, best.broken);
+    var own = Candidate(LOWEST, 0u, 0.0, best.broken);
     for (var first = block.x * THREADS + thread; first < VOCABULARY; first += 4u * BLOCKS * THREADS) {
         let tokens = four_tokens(first);
         let four = four_scores(row, tokens);
@@ -44,7 +44,7 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
             let below_best = gap(four[i], best.score);
             if tokens[i] < VOCABULARY && key_of(four[i]) >= cut && below_best >= log_min_p {
                 let noise = gumbel(scramble(scramble(tokens[i] ^ stream) + scramble(stream)));
-                own = better(own, Leader(below_best + noise, tokens[i], 0.0, 0u));
+                own = better(own, Candidate(below_best + noise, tokens[i], 0.0, 0u));
             }
         }
     }

@@ -13,16 +13,16 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if row >= step.count { return; }
 
     // The softmax is over all the logits, as in Transformers, but only the tokenizer's tokens are ranked.
-    var whole = NOBODY;
-    var own = NOBODY;
+    var whole = NO_CANDIDATE;
+    var own = NO_CANDIDATE;
     for (var first = thread; first < WIDTH; first += 8u * THREADS) {
         # for i in range(8)
         let logit{{ i }} = logits[row * WIDTH + min(first + {{ i }}u * THREADS, WIDTH - 1u)];
         # endfor
         # for i in range(8)
         let token{{ i }} = first + {{ i }}u * THREADS;
-        if token{{ i }} < WIDTH { whole = better(whole, Leader(logit{{ i }}, token{{ i }}, 1.0, 0u)); }
-        if token{{ i }} < VOCABULARY && logit{{ i }} > own.score { own = Leader(logit{{ i }}, token{{ i }}, 0.0, 0u); }
+        if token{{ i }} < WIDTH { whole = better(whole, Candidate(logit{{ i }}, token{{ i }}, 1.0, 0u)); }
+        if token{{ i }} < VOCABULARY && logit{{ i }} > own.score { own = Candidate(logit{{ i }}, token{{ i }}, 0.0, 0u); }
         # endfor
     }
     whole = best_of_workgroup(whole, thread);
@@ -36,11 +36,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             results[at + 2u + 2u * rank] = best.token;
             results[at + 3u + 2u * rank] = bitcast<u32>(best.score - log_total);
         }
-        var next_best = NOBODY;
+        var next_best = NO_CANDIDATE;
         for (var token = best.token % THREADS + thread * THREADS; token < VOCABULARY; token += THREADS * THREADS) {
             let logit = logits[row * WIDTH + token];
             if logit < best.score || (logit == best.score && token > best.token) {
-                next_best = better(next_best, Leader(logit, token, 0.0, 0u));
+                next_best = better(next_best, Candidate(logit, token, 0.0, 0u));
             }
         }
         next_best = best_of_workgroup(next_best, thread);

@@ -4,7 +4,7 @@
 {{ reads("masks", "array<u32>") }}
 {{ writes("tallies", "array<u32>") if penalties }}
 {{ writes("scores", "array<f32>") }}
-{{ writes("leaders", "array<Leader>") }}
+{{ writes("block_bests", "array<Candidate>") }}
 # include "lib/sampler.wgsl"
 
 // `tally` holds the token's count in the reply, then whether the prompt has it, and then the number of its bias.
@@ -26,7 +26,7 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
     inverse_temperature = settings[seat].inverse_temperature;
     clear_next(row, block.x, thread);
     let bits = mask_index(masks[seat]) + EDGE_WORDS;
-    var own = NOBODY;
+    var own = NO_CANDIDATE;
     for (var token = block.x * THREADS + thread; token < VOCABULARY; token += BLOCKS * THREADS) {
         let logit = logits[row * {{ logits_width }}u + token];
         var score = logit;
@@ -42,8 +42,8 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) th
         scores[row * VOCABULARY + token] = score;
         // A compiler may assume that floats are finite, so look at the bits.
         let broken = (bitcast<u32>(logit) & 0x7F800000u) == 0x7F800000u;
-        own = better(own, Leader(score, token, 1.0, u32(broken)));
+        own = better(own, Candidate(score, token, 1.0, u32(broken)));
     }
     let best = best_of_workgroup(own, thread);
-    if thread == 0u { leaders[row * BLOCKS + block.x] = best; }
+    if thread == 0u { block_bests[row * BLOCKS + block.x] = best; }
 }

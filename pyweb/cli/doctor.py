@@ -20,7 +20,8 @@ def doctor(as_json: options.JsonOption = False) -> None:
         for name, value in report.items():
             print(printable(f"{name.replace('_', ' ')}:{_as_text(value)}"))
     if not report.get("agrees_with_numpy", True):
-        raise pyweb.DeviceError("the GPU's results differ from NumPy's; update its driver, or use --device cpu")
+        other = "go on with the portable kernels" if report.get("portable_kernels_agree") else "use --device cpu"
+        raise pyweb.DeviceError(f"the GPU's results differ from NumPy's; update its driver, or {other}")
 
 
 def _as_text(value: object) -> str:

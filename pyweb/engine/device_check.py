@@ -1,4 +1,4 @@
-"""Holds a GPU's kernels to their NumPy references, so that one that pyweb has never met cannot answer with garbage."""
+"""Checks a GPU's kernels against their NumPy references, so that an untested GPU cannot answer with garbage."""
 
 import asyncio
 import logging
@@ -61,7 +61,7 @@ async def report(device: Device) -> dict[str, Any]:
     wanted = [probe for probe in probes.every_probe(gpu.kind == "hardware") if tuner.can_tune(gpu) or not probe.rounds]
     outcomes = await _run_all(device, wanted)
     errors = [each.error for each in outcomes if not each.probe.rounds and np.isfinite(each.error)]
-    return {
+    found = {
         "gpu": {name: value for name, value in asdict(gpu).items() if value is not None},
         "tuning": await _timed(device) if tuner.can_tune(gpu) else "none, since this is no hardware GPU with a clock",
         "kernels": sorted({kernel for each in outcomes for kernel in each.kernels}),
@@ -69,10 +69,14 @@ async def report(device: Device) -> dict[str, Any]:
         "relative_error": max(errors, default=None),
         "agrees_with_numpy": not any(each.fault for each in outcomes),
     }
+    if failed := [each.probe._replace(rounds=False) for each in outcomes if each.fault]:
+        device.capabilities = _portable(gpu)
+        found["portable_kernels_agree"] = not any(each.fault for each in await _run_all(device, failed))
+    return found
 
 
 def _portable(gpu: Capabilities) -> Capabilities:
-    """A GPU without timestamps is never timed, so it gets no kernel that rounds either."""
+    """The same GPU with no optional feature. Without timestamps it is never tuned, so no kernel rounds its inputs."""
     return Capabilities(gpu.adapter, gpu.kind, gpu.compiler, binding_bytes=gpu.binding_bytes)
 
 
@@ -86,8 +90,11 @@ async def _timed(device: Device) -> dict[str, Any] | str:
 
 
 async def _first_fault(device: Device, wanted: Sequence[Probe]) -> str:
-    """Only passes are remembered, so a mended driver is noticed. pyweb's own tests cover the software adapters."""
-    if device.capabilities.kind != "hardware":
+    """Runs the probes that have not passed before, and describes the first failure.
+
+    Only passes are remembered, so that a mended driver is noticed.
+    """
+    if device.capabilities.kind != "hardware":  # pyweb's own tests cover the software adapters.
         return ""
     key = f"check {__version__} {device.capabilities}"
     passed = (await host.recall(key)).splitlines()

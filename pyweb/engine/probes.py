@@ -79,7 +79,7 @@ Describe = Callable[[Graph], Tensor]
 """Records a probe's ops, and returns their result."""
 
 
-class Step(NamedTuple):
+class ProbeStep(NamedTuple):
     """The next `rows` positions of one sequence, in a program for that `bucket` and `depth`."""
 
     rows: int
@@ -90,7 +90,7 @@ class Step(NamedTuple):
 class Probe(NamedTuple):
     name: str
     build: Callable[[Operands], Describe]
-    steps: tuple[Step, ...]
+    steps: tuple[ProbeStep, ...]
     rounds: bool = False
     """Whether it runs the kernels that round their inputs, which a GPU uses only once it has been timed."""
     tolerance: float = 2e-3
@@ -98,13 +98,14 @@ class Probe(NamedTuple):
     batched: bool = False
     """Whether each row is a sequence of its own."""
     shape: object = None
+    """What tells it from another probe of the same name, in the record of passes."""
 
     @property
     def key(self) -> str:
         return f"{self.name} {self.shape}"
 
 
-_ONE, _FEW, _MANY = Step(1, 1), Step(3, 4), Step(33, 128)
+_ONE, _FEW, _MANY = ProbeStep(1, 1), ProbeStep(3, 4), ProbeStep(33, 128)
 
 
 def probes_for(blueprint: Blueprint, tensors: Mapping[str, StoredTensor]) -> list[Probe]:
@@ -240,11 +241,11 @@ def _speech(operands: Operands) -> Describe:
     return describe
 
 
-SAMPLER = Probe("the sampler", _sampler, (Step(len(_SAMPLINGS), 8),), tolerance=0, batched=True)
+SAMPLER = Probe("the sampler", _sampler, (ProbeStep(len(_SAMPLINGS), 8),), tolerance=0, batched=True)
 LAYER_NORM = Probe("layer norm", _layer_norm, (_MANY,))
 EXPERTS = Probe("experts", _experts, (_ONE, _MANY))
 DELTA_RULE = Probe("the delta rule", _delta_rule, (_MANY, _ONE))
 CONVOLUTION = Probe("short convolutions", _convolution, (_MANY, _ONE))
 IMAGES = Probe("preparing images", _images, (_FEW,))
 SPEECH = Probe("Whisper's own kernels", _speech, (_FEW,))
-DASH = Probe("DASH's routing", _dash, (Step(100, 128), _ONE))
+DASH = Probe("DASH's routing", _dash, (ProbeStep(100, 128), _ONE))

@@ -5,7 +5,7 @@ K-quants the `supers` of 8 groups.
 #}
 # from "lib/weights.wgsl" import row_start
 
-{# Item `index` of a row's `plane`, whose items are `size` bytes. One of a single byte may have the next above it. #}
+{# Item `index` of a row's `plane`, whose items are `size` bytes. A one-byte item may come with the next in its upper bits. #}
 {% macro item(w, source, plane, index, size) -%}
 {{ w }}_{{ "word" if size == 4 else "half" }}({{ row_start(source.plane(plane)) }} + ({{ index }}) * {{ size }}u)
 {%- endmacro %}

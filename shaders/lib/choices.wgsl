@@ -1,4 +1,4 @@
-// A row's choice of one expert. Row `r`, which makes `k` of them, has those from `r * k` on, the likeliest first.
+// A row's choice of one expert. With `k` choices a row, those of row `r` begin at `r * k`, the likeliest first.
 struct Choice { expert: u32, probability: f32 }
 const NO_EXPERT = 0xFFFFFFFFu;
 

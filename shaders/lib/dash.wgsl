@@ -10,7 +10,7 @@ fn window_start(position: u32) -> u32 { return max(position + 1u, {{ dash.window
 // The number of blocks that a router may choose from: those that begin before the window.
 fn candidates(position: u32) -> u32 { return (window_start(position) + BLOCK - 1u) / BLOCK; }
 
-// Where the index key of a sequence's position is stored. Divided by BLOCK, it is where its block's summary is.
+// Where the index key of a sequence's position is stored. Dividing that by BLOCK gives its block's summary.
 fn stored_at(start: u32, position: u32) -> u32 {
     return step.pages[(start + position) / {{ PAGE }}u].full * {{ PAGE }}u + position % {{ PAGE }}u;
 }

@@ -27,7 +27,7 @@ fn pack_octet(octet: Octet) -> PackedOctet {
 }
 
 fn unpack_octet(bits: PackedOctet) -> Octet {
-    // The product moves the eight lowest bits into its top byte.
+    // The multiplication gathers the eight bytes' lowest bits in the top byte, which is the scale's code.
     let lowest = (bits.x & 0x01010101u) | ((bits.y & 0x01010101u) << 4u);
     return Octet(unpack4x8snorm(bits.x), unpack4x8snorm(bits.y)) * octet_scale((lowest * 0x01020408u) >> 24u);
 }

@@ -12,14 +12,14 @@ var<private> inverse_temperature = 1.0;
 
 // The best token of a set. `mass` is the set's total probability divided by this token's, and `broken` says that one
 // of its logits was not finite.
-struct Leader { score: f32, token: u32, mass: f32, broken: u32 }
-const NOBODY = Leader(LOWEST, 0u, 0.0, 0u);
+struct Candidate { score: f32, token: u32, mass: f32, broken: u32 }
+const NO_CANDIDATE = Candidate(LOWEST, 0u, 0.0, 0u);
 
 // The logarithm of a token's probability relative to the best token's.
 fn gap(score: f32, best: f32) -> f32 { return max(score - best, -1e18) * inverse_temperature; }
 
 // A tie goes to the lower token.
-fn better(a: Leader, b: Leader) -> Leader {
+fn better(a: Candidate, b: Candidate) -> Candidate {
     let b_wins = b.score > a.score || (b.score == a.score && b.token < a.token);
     let score = max(a.score, b.score);
     # if sums_mass
@@ -27,7 +27,7 @@ fn better(a: Leader, b: Leader) -> Leader {
     # else
     let mass = 0.0;
     # endif
-    return Leader(score, select(a.token, b.token, b_wins), mass, a.broken | b.broken);
+    return Candidate(score, select(a.token, b.token, b_wins), mass, a.broken | b.broken);
 }
 
 {{ writes("next", "array<u32>") if clears }}
@@ -39,32 +39,32 @@ fn clear_next(row: u32, block: u32, thread: u32) {
     # endif
 }
 
-var<workgroup> contenders: array<Leader, THREADS>;
+var<workgroup> candidates: array<Candidate, THREADS>;
 
-// Reduces every thread's leader to the workgroup's best, which each thread gets back.
-fn best_of_workgroup(own: Leader, thread: u32) -> Leader {
+// Reduces every thread's candidate to the workgroup's best, which each thread gets back.
+fn best_of_workgroup(own: Candidate, thread: u32) -> Candidate {
     workgroupBarrier();
-    contenders[thread] = own;
+    candidates[thread] = own;
     # for left in (64, 16, 4, 1) if left < threads
     workgroupBarrier();
     if thread < {{ left }}u {
-        contenders[thread] = better(
-            better(contenders[thread], contenders[thread + {{ left }}u]),
-            better(contenders[thread + {{ 2 * left }}u], contenders[thread + {{ 3 * left }}u]),
+        candidates[thread] = better(
+            better(candidates[thread], candidates[thread + {{ left }}u]),
+            better(candidates[thread + {{ 2 * left }}u], candidates[thread + {{ 3 * left }}u]),
         );
     }
     # endfor
     workgroupBarrier();
-    return contenders[0];
+    return candidates[0];
 }
 
 # if merges_blocks is defined
-{{ reads("leaders", "array<Leader>") }}
+{{ reads("block_bests", "array<Candidate>") }}
 
 // The best of a row's blocks.
-fn best_of_all(row: u32, thread: u32) -> Leader {
-    var own = NOBODY;
-    if thread < BLOCKS { own = leaders[row * BLOCKS + thread]; }
+fn best_of_all(row: u32, thread: u32) -> Candidate {
+    var own = NO_CANDIDATE;
+    if thread < BLOCKS { own = block_bests[row * BLOCKS + thread]; }
     return best_of_workgroup(own, thread);
 }
 # endif

@@ -31,7 +31,8 @@ byId("open-check").onclick = async () => {
     if (problem) throw new Error(problem);
     const site = { ...(await readSite()), application: undefined }; // The check needs none of a script's packages.
     const { report } = await own.request({ type: "start", asks: "check", site }, () => {});
-    show(report.agrees_with_numpy ? "This GPU's results are right." : WRONG, report);
+    const meanwhile = report.portable_kernels_agree ? " Meanwhile, models run on slower kernels that are right." : "";
+    show(report.agrees_with_numpy ? "This GPU's results are right." : WRONG + meanwhile, report);
   } catch (error) {
     if (own === checker) show(sentence(error.message), { problem: error.message });
   } finally {

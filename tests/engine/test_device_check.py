@@ -115,6 +115,16 @@ async def test_a_load_outlives_first_programs_that_do_not_compile(monkeypatch):
         assert relative_error(await model.logits(tokens[:1]), expected[:1]) < LOGITS_TOLERANCE
 
 
+@pytest.mark.parametrize(("right", "portable"), [("total, 2u", True), ("a.w * b.w", False)])
+async def test_a_report_of_a_fault_says_whether_the_portable_kernels_agree(monkeypatch, right, portable):
+    monkeypatch.setattr(probes, "every_probe", lambda hardware: one_row())
+    device = await gpu(
+        lambda source: source.replace(right, right.replace("2", "1").replace("w", "z")), timestamps=False
+    )
+    report = await device_check.report(device)
+    assert (report["agrees_with_numpy"], report["portable_kernels_agree"]) == (False, portable)
+
+
 async def test_wrong_8_bit_products_are_dropped_alone(caplog):
     _, probe = probes.product_probes(Q8)
     wanted = [probe._replace(steps=probe.steps[:1])]

@@ -153,12 +153,8 @@ def compare(options: argparse.Namespace, folder: Path) -> None:
         spans = [
             "{} {:,.5g} ({:,.5g} to {:,.5g})".format(name, result[name], *result[f"{name}_range"]) for name in figures
         ]
-        spans += [
-            f"{name} {result[name]:.3f}"
-            for name in result
-            if name.startswith(("overhead", "rounding", "stall", "warm_"))
-        ]
-        spans += [f"{name} {result[name]}" for name in result if name.endswith(("flash_attention", "warmed_up"))]
+        singles = {name: value for name, value in result.items() if isinstance(value, bool | float)}
+        spans += [f"{name} {value:.3g}" for name, value in singles.items() if name not in figures]
         print(f"{' '.join(case):<48}", *spans, flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))

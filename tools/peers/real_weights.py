@@ -33,7 +33,7 @@ def transformers_logits(hub_id: str) -> tuple[int, list[int], np.ndarray]:
     stored = model.dtype
     for module in model.model.embed_tokens, model.model.norm, model.lm_head:
         module.float()
-    for layer in model.model.layers:
+    for layer in model.model.layers:  # The hooks return None, since a result would replace the layer's input or output.
         layer.register_forward_pre_hook(lambda layer, *_: layer.float() and None)
         layer.register_forward_hook(lambda layer, *_: layer.to(stored) and None)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]

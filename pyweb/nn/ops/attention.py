@@ -24,9 +24,9 @@ _LARGEST_F16 = 65504.0
 _BUSY_WORKGROUPS = 512
 """This many workgroups occupy a large GPU. Splitting a context further only adds to the cost of merging."""
 _BUSY_LARGE_TILES = 256
-"""The same for the largest tile of a prompt, which takes a core to itself."""
+"""This many of a prompt's largest tiles occupy a large GPU, since each takes a core to itself."""
 _THREADS_WITHOUT_SUBGROUPS = 128
-"""Such browsers clear workgroup memory slowly, and a smaller workgroup of decoding has less of it."""
+"""Browsers without subgroups clear workgroup memory slowly, so decoding uses a smaller workgroup there."""
 _MAX_PREFETCHING_OCTETS = 2
 """A lane with more octets of queries than this has no registers left for fetching ahead."""
 _UNSPLIT_POSITIONS = 256
@@ -215,7 +215,7 @@ def _decode(
 
 def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> Value:
     queries = graph.value(graph.rows, heads.queries, heads.octets * 8)
-    # A software adapter prefers lone threads, but would take minutes to compile one that holds a wide head.
+    # On a software adapter one thread takes a whole head, unless that is so wide that compiling would take minutes.
     alone = graph.gpu.kind == "software" and heads.octets <= 16
     teams = Teams.of(graph.gpu, 64, 1 if alone else min(64, power_of_two(heads.octets)))
     grid = (ceil_div(len(kv_heads) * (heads.group + 2 * heads.appends), teams.count), graph.rows)
@@ -253,7 +253,7 @@ def _reach(graph: Graph, heads: Heads) -> int:
 
 
 def _partials_shape(graph: Graph, heads: Heads, chunks: int) -> tuple[int, ...]:
-    """What the chunks of a context leave to be merged: each one's result, and a quad for its softmax."""
+    """The shape of the chunks' partial results: each one's values, then a quad for its softmax's maximum and sum."""
     return graph.rows, heads.queries, chunks, heads.octets * 8 + 4
 
 

@@ -135,9 +135,9 @@ def read_set(dash: DashConfig, query: Floats, summaries: Floats, position: int, 
     return chosen
 
 
-def _entmax(falling: NDArray[np.float64]) -> NDArray[np.float64]:
+def _entmax(descending: NDArray[np.float64]) -> NDArray[np.float64]:
     """entmax-1.5 of sorted scores. Each size of the support gives a threshold, and the largest valid size is right."""
-    halves, sizes = (falling - falling[0]) / 2, np.arange(1, len(falling) + 1)
+    halves, sizes = (descending - descending[0]) / 2, np.arange(1, len(descending) + 1)
     means = np.cumsum(halves) / sizes
     thresholds = means - np.sqrt(np.maximum(1 / sizes - (np.cumsum(halves**2) / sizes - means**2), 0))
     probabilities: NDArray[np.float64] = np.maximum(halves - thresholds[(thresholds <= halves).sum() - 1], 0) ** 2

@@ -49,8 +49,8 @@ def mix_experts(given: Normed, experts: Experts, shared: Value | None = None, re
         return out
 
     count, sides = rows * experts.chosen, (experts.gate, experts.up)
-    rising = choose_for_experts(graph, count, [side.weight for side in sides])
-    x = given if rising.fuses_norm else given.computed()
+    up_variant = choose_for_experts(graph, count, [side.weight for side in sides])
+    x = given if up_variant.fuses_norm else given.computed()
     logits, choices = linear(x, experts.router), graph.value(count, 2)
     shape = {"experts": experts.count, "chosen": experts.chosen, "logits": logits.width, "threads": _THREADS}
     tensors = {"logits": logits, "choices": choices, "shared_result": shared, "residual": residual, "out": out}
@@ -66,9 +66,9 @@ def mix_experts(given: Normed, experts: Experts, shared: Value | None = None, re
         launch_product(x, sides, variant, Epilogue(result, (None,) * len(sides), activation, None), routing)
         return result
 
-    inner = product(x, sides, rising, Routing(tiles(rising.tokens), experts.chosen))
-    falling = choose_for_experts(graph, count, [experts.down.weight])
-    tensors["results"] = product(inner, (experts.down,), falling, Routing(tiles(falling.tokens), 1))
+    inner = product(x, sides, up_variant, Routing(tiles(up_variant.tokens), experts.chosen))
+    down_variant = choose_for_experts(graph, count, [experts.down.weight])
+    tensors["results"] = product(inner, (experts.down,), down_variant, Routing(tiles(down_variant.tokens), 1))
     terms = {"normalized": experts.normalized, "has_shared": shared is not None, "residual": residual is not None}
     grid = ceil_div(width, _THREADS), rows
     graph.launch("experts_mix", grid, tensors, "a thread a number", cols=width, **shape, **terms)

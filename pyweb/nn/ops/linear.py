@@ -40,7 +40,7 @@ class Routing:
     """Which expert and which rows each workgroup of a product takes; see shaders/lib/choices.wgsl."""
 
     tiles: Value
-    """The tiles, or where a workgroup takes one choice, the choices themselves."""
+    """The tiles of choices. If a workgroup takes only one choice, these are the choices themselves."""
     choices_per_input: int
 
 

@@ -35,12 +35,12 @@ Mask = bytes | int
 """A bit for each token that may be chosen, or the only such token."""
 
 _FLOATS = "inverse_temperature", "top_p", "log_min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
-_WHOLES = "greedy", "top_k", "seed_low", "seed_high", "prompt_length", "top_logprobs", "biases"
+_INTEGERS = "greedy", "top_k", "seed_low", "seed_high", "prompt_length", "top_logprobs", "biases"
 _SETTINGS = wgsl.struct(
     "Settings",
     [
         *((name, "<f4") for name in _FLOATS),
-        *((name, "<u4") for name in _WHOLES),
+        *((name, "<u4") for name in _INTEGERS),
         ("biased_tokens", "<u4", MAX_BIASES),
         ("bias_values", "<f4", MAX_BIASES),
     ],
@@ -90,7 +90,7 @@ class Stages(NamedTuple):
 
     @property
     def result_words(self) -> int:
-        """A row's result is its token, and then perhaps its log-probability and pairs of a token and that of it."""
+        """A row's result is its token. With logprobs, its log-probability follows, then each alternative's pair."""
         return 2 + 2 * MAX_LOGPROBS if self.logprobs else 1
 
 
@@ -107,7 +107,7 @@ class Sampler:
         self.masks = workspace.allocate(
             Tensor((MAX_SEQUENCES + MASK_SLOTS * (2 * MASK_EDGES + self._mask_words),), np.uint32)
         )
-        """Each seat's slot, and then each slot's edges, as pairs of a token and a slot, and its bits."""
+        """First each seat's mask slot. Then each slot's edges (a token and the next slot) and a bit for each token."""
         self.results = workspace.allocate(Tensor((RESULT_WORDS,), np.uint32))
         self._tallies = Tensor((0, vocabulary), np.uint32)
         self.store_mask(0, b"\xff" * 4 * self._mask_words, {})
@@ -174,7 +174,7 @@ def sample(logits: Value, sampler: Sampler, stages: Stages) -> None:
     levels = tuple((name, shift, bits) for name in filters for shift, bits in ((21, 11), (10, 11), (0, 10)))
     histograms = {level: graph.value(rows, _HISTOGRAM_WORDS) for level in range(len(levels))}
     tensors = state | {"logits": logits, "scores": graph.value(rows, vocabulary)}
-    tensors |= {"leaders": graph.value(rows, blocks, 4), "draws": graph.value(rows, blocks, 4)}
+    tensors |= {"block_bests": graph.value(rows, blocks, 4), "draws": graph.value(rows, blocks, 4)}
     shape = {"vocabulary": vocabulary, "threads": threads, "blocks": blocks, "logits_width": logits.width}
 
     def launch(kernel: str, grid: tuple[int, ...], level: int | None = None, sums_mass: bool = False) -> None:
@@ -193,7 +193,7 @@ def sample(logits: Value, sampler: Sampler, stages: Stages) -> None:
         launch("sample_narrow", (blocks, rows), level, stages.top_p)
     if stages.draws:
         launch("sample_draw", (blocks, rows), len(levels))
-        tensors["leaders"] = tensors["draws"]
+        tensors["block_bests"] = tensors["draws"]
     launch("sample_pick", (min(rows, MAX_SEQUENCES),))
     if stages.logprobs:
         launch("sample_logprobs", (rows,), sums_mass=True)

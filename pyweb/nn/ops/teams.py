@@ -30,6 +30,6 @@ class Teams:
 
     def __str__(self) -> str:
         if self.lanes == 1:
-            return "lone threads, with no barrier to wait at"
-        means = "subgroups" if self.subgroups else "workgroup memory, for want of subgroups"
+            return "one thread each, with no barriers"
+        means = "subgroups" if self.subgroups else "workgroup memory (no subgroups)"
         return f"teams of {self.lanes} summing through {means}"

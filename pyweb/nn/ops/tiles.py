@@ -12,8 +12,10 @@ from pyweb.weights.formats import GROUP
 _MIN_GROUPS_PER_SPLIT = 8
 _MAX_SPLITS = 6
 _COST_PER_SPLIT = 0.03
+"""The share of a product's time that each split of its columns adds, for merging."""
 _MAX_SKINNY_ROWS = 32
 _BUSY_THREADS = 24_000
+"""From this many results on, a skinny product fills a large GPU without its widest teams."""
 _MANY_ROW_THREADS = 160_000
 """From this many rows of weights times threads for each, a thread can take four rows and a large GPU is still full."""
 _WORTH_ROUNDING = 4 << 20
@@ -146,9 +148,10 @@ def _plain(tokens: int) -> Variant:
 
 
 def _matvec(graph: Graph, outputs: int, sides: Sequence[Matrix]) -> Variant:
-    """A matrix of few rows is bound by latency, so many threads share each row, and take it in few passes. In a large
-    one each thread takes more rows, so that the input is copied to workgroup memory less often.
+    """The variant for one row of input.
 
+    A small matrix is bound by latency, so many threads share each of its rows, and take it in few passes. In a large
+    one each thread takes more rows, so that the input is copied to workgroup memory less often.
     Browsers without subgroups clear workgroup memory slowly, so there a pass is short.
     """
     gpu, one_pass = graph.gpu, max(power_of_two(ceil_div(sides[0].cols, GROUP)), 16)
@@ -169,8 +172,11 @@ def _matvec(graph: Graph, outputs: int, sides: Sequence[Matrix]) -> Variant:
 
 
 def _skinny(gpu: Capabilities, tokens: int, outputs: int) -> Variant:
-    """A large product takes eight rows at a time in narrow teams, which dequantize and sum across lanes least.
-    A smaller one takes wider teams, to have enough threads to occupy a GPU."""
+    """The variant for 2 to 32 rows of input.
+
+    A large product takes eight rows at a time in narrow teams, which dequantize and sum across lanes least.
+    A smaller one takes wider teams, to have enough threads to occupy a GPU.
+    """
     own_tokens, lanes = 4, 16 if outputs * tokens >= _BUSY_THREADS or gpu.workgroup_bytes < 32 << 10 else 32
     if tokens >= 8 and outputs * tokens >= 4 * _BUSY_THREADS:
         own_tokens, lanes = 8, 8

@@ -60,11 +60,11 @@ def pick_timed_reference(
         logprob = own[token] - scores.max() - np.log(np.exp(scores - scores.max()).sum())
         picked[position, index] = token if np.isfinite(own).all() else NOT_FINITE, logprob
 
-        if token < first_time:
+        if token < first_time:  # Text, which more text or a closing timestamp may follow.
             allowed[index] = 0, earliest + (first_text == end), vocabulary, temperature
-        elif first_text == 0:  # It closes a segment.
+        elif first_text == 0:  # It closes a segment, so no text may follow.
             allowed[index] = end, token, vocabulary, temperature
-        else:
+        else:  # It opens a segment, so text must follow.
             allowed[index] = 0, token + 1, 0, temperature
         row["token"], row["position"], row["visible"] = token, position + 1, position + 2
 
