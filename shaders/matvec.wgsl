@@ -1,6 +1,7 @@
 // One row of input times a matrix, as in decoding. ROW_THREADS neighbouring threads share a few rows of weights.
 // In each pass the workgroup copies part of the input to workgroup memory, and each thread multiplies one group of it
 // by its rows. The next pass's operands are fetched before this one's arithmetic.
+// A pass has a whole number of quads for each thread to copy.
 // The passes stay a loop, since unrolling them makes a large layer's kernel much slower.
 # import "lib/teams.wgsl" as team
 # import "lib/matvec_" ~ ("int8" if tile.integers else "f32") ~ ".wgsl" as arithmetic
@@ -46,7 +47,7 @@ fn segment{{ loop.index0 }}(block: u32, token: u32, split: u32, thread: u32, exp
         if first_group > 0u { workgroupBarrier(); }
         # for turn in turns
         {{ arithmetic.stage(formats, "thread + %du" % turn, "input%d * factor%d" % (turn, turn)) }}
-        if thread + {{ turn }}u < ROW_THREADS * 8u { squares = add_dot(squares, input{{ turn }}, input{{ turn }}); }
+        squares = add_dot(squares, input{{ turn }}, input{{ turn }});
         # endfor
         # for w, source in segment.sources
         {% for r in range(own_rows) %}let {{ w }}_{{ r }} = next_{{ w }}_{{ r }}; {% endfor +%}

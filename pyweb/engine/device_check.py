@@ -150,7 +150,7 @@ async def _run(device: Device, probe: Probe, kernels: set[str]) -> list[NDArray[
             program, position = await graph.link(), position + count
             device.write(step.buffer, 0, step_bytes(rows))
             data = await device.read(out.storage, out.nbytes // out.shape[0] * count, [program])
-            results.append(np.frombuffer(data, out.dtype))
+            results.append(np.array(np.frombuffer(data, out.dtype).tolist()))  # A record becomes a row of numbers.
         return results
     finally:
         workspace.release()

@@ -137,8 +137,14 @@ class Engine:
         """The GPU is checked with `probes` while the weights arrive and the first programs compile."""
         workspace, gpu = Workspace(device), device.capabilities
         checking = asyncio.ensure_future(device_check.verify(device, probes))
+
+        def report(stage: str, done: int, total: int) -> None:
+            if checking.done():
+                checking.result()  # A failed check ends the download.
+            progress(stage, done, total)
+
         try:
-            await upload(workspace, blueprint, weights, progress)
+            await upload(workspace, blueprint, weights, report)
             programs = Programs(workspace, network, blueprint, vocabulary)
             if tuner.can_tune(gpu) and (tuning := await tuner.recall(gpu)):
                 programs.retune(await device_check.trusted(device, tuning.exact() if exact else tuning, probes))
@@ -175,7 +181,9 @@ class Engine:
             if self._needs_tuning:
                 tuning = await tuner.tune(self.workspace.device)
                 tuning = tuning.exact() if self._exact else tuning
-                self.programs.retune(await device_check.trusted(self.workspace.device, tuning, self._probes))
+                tuning = await device_check.trusted(self.workspace.device, tuning, self._probes)
+                await self.programs.compile_decoding_for(tuning)
+                self.programs.retune(tuning)
                 self._needs_tuning = False
 
     async def close(self) -> None:

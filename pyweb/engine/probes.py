@@ -24,7 +24,9 @@ from pyweb.weights.formats import F16, F32, FORMATS, Q8, Format
 from pyweb.weights.manifest import StoredTensor
 
 SLOTS = 5 * PAGE
-_COLS, _OUTPUTS, _EXPERTS, _VOCABULARY = 768, 72, 8, 3001
+_COLS = 17 * 256
+"""A row of weights this long takes every product kernel several passes, of which the last is partial."""
+_OUTPUTS, _EXPERTS, _VOCABULARY = 72, 8, 3001
 _PLAIN_HEADS = ops.Heads(1, 1, 64, 0.125, rotated=0)
 _SAMPLINGS = [
     Sampling(repetition_penalty=4.0, logit_bias=((7, 9.0),)),
@@ -144,8 +146,9 @@ def product_probes(format: Format) -> list[Probe]:
         return lambda graph: ops.linear(norm(operands.rows(graph, _COLS)), layer)
 
     exact = Probe(f"products of {format.name}", build, (_ONE, _FEW, _MANY))
-    rounded = Probe(f"8-bit products of {format.name}", build, (_ONE, _MANY), rounds=True, tolerance=2e-2)
-    return [exact, rounded] if format.block > 1 else [exact]
+    integers = Probe(f"16-bit products of {format.name}", build, (_ONE,), rounds=True)
+    rounded = Probe(f"8-bit products of {format.name}", build, (_MANY,), rounds=True, tolerance=2e-2)
+    return [exact, integers, rounded] if format.block > 1 else [exact]
 
 
 def attention_probe(heads: ops.Heads) -> Probe:
@@ -228,15 +231,14 @@ def _speech(operands: Operands) -> Describe:
     """Rows go through a convolution's windows and cross-attention, and are then taken for Whisper's logits."""
     heads = replace(_PLAIN_HEADS, kv_projections=0)
     (cache := ops.KvCache(heads, SLOTS)).grow(operands.workspace, SLOTS // PAGE)
-    allowed = operands.holding(np.array([(0, 60, 60, 0)] * _FEW.bucket, ALLOWED))
-    suppressed = operands.words(2, heads.width)
+    allowed = operands.holding(np.array([(0, 60, 60, 0), (56, 60, 64, 0)] * 2, ALLOWED))
+    suppressed = operands.holding((np.arange(heads.width) % 3 == 0).astype(np.uint32))
 
     def describe(graph: Graph) -> Tensor:
         picked = operands.holding(np.zeros((_FEW.bucket, _FEW.bucket), PICKED))
         store_for_cross_attention(ops.unfold(operands.rows(graph, heads.width), 2, padding=1), cache)
         pick_timed(cross_attention(operands.rows(graph, heads.width), cache), suppressed, allowed, picked, 56, 60)
-        # Read as floats, the tokens are next to zero, so it is their log-probabilities that are compared.
-        return Tensor((_FEW.bucket, 2 * _FEW.bucket), np.float32, picked.buffer)
+        return picked
 
     return describe
 

@@ -1,5 +1,6 @@
 """The programs that a network is recorded into, and the memory that they share."""
 
+import asyncio
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -176,6 +177,14 @@ class Programs:
         elif not self._blueprint.transcribes:
             await self.decode(rows=1, depth=1)
             await self.head(rows=1)
+
+    async def compile_decoding_for(self, tuning: Tuning) -> None:
+        """Compiles a decode step's kernels for a tuning to come, so that a reply that is under way does not stall."""
+        if not (self._blueprint.embeds or self._blueprint.transcribes):
+            graph = Graph(self._workspace, self.step, 1, _SHORTEST_DEPTH)
+            graph.tuning = tuning
+            self._store_logits(self._network.forward(graph))
+            await asyncio.gather(*map(self._workspace.compile, self._workspace.uncompiled(graph.launches)))
 
     def likely(self, stages: Stages) -> Iterator[Recorded]:
         """Records the programs of one chat that samples with `stages`, or those for texts. The shortest come first."""

@@ -39,6 +39,7 @@ class Vision:
         """The rows that some request still holds, such as one of several answers to the same question."""
         self._locks: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
         self._probes: list[probes.Probe] = []
+        self._checked_tuning = self.workspace.tuning
         self._closed = False
 
     @cached_property
@@ -93,7 +94,9 @@ class Vision:
         """Each group of tiles is waited for, so that other requests' steps get in between."""
         patches = layout.tiles[0].rows * layout.tiles[0].columns
         together = max(MAX_ROWS // patches, 1) if self.workspace.device.capabilities.kind == "hardware" else 1
-        self.workspace.tuning = await device_check.trusted(self.workspace.device, self._decoder.tuning, self._probes)
+        if (tuning := self._decoder.tuning) != self._checked_tuning:
+            self.workspace.tuning = await device_check.trusted(self.workspace.device, tuning, self._probes)
+            self._checked_tuning = tuning
         if tower.rotations:
             self.workspace.enlarge(tower.rotations, patches)
             self.workspace.device.write(tower.rotations.buffer, 0, tower.angles(layout.tiles[0]).tobytes())

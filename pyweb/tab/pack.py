@@ -22,7 +22,7 @@ from pyweb.tab.kernels import Converter, Job
 from pyweb.tab.planning import PlannedPack
 from pyweb.tab.repository import TabRepository, together
 from pyweb.tab.store import StoredConversion
-from pyweb.weights.formats import F16, F32, Floats
+from pyweb.weights.formats import F16, F32, Q4TP, Floats
 from pyweb.weights.manifest import File, Manifest, Shard, Span
 from pyweb.weights.pack import TOKENIZER, Slice
 from pyweb.weights.plan import FileTensor, Indices, Plan
@@ -141,12 +141,15 @@ class ConvertingPack(PlannedPack):
         return [plane for span in spans for plane in planes[span.tensor]]
 
     def _check_last_row(self, name: str, planes: Sequence[Blob], original: Floats) -> None:
-        """A GPU that converts wrongly must not store a model of noise. Quantizing changes a row by about a tenth."""
+        """A GPU that converts wrongly must not store a model of noise."""
         format = self.tensors[name].format
         widths = zip(format.row_bytes(original.shape[1]).items(), planes, strict=True)
         last = {plane: blob.slice(blob.size - size, blob.size).read() for (plane, size), blob in widths}
         found = format.decode({plane: np.frombuffer(data, np.uint8)[None] for plane, data in last.items()})
-        if not np.linalg.norm(found - original) <= 0.5 * np.linalg.norm(original) + _UNDERFLOW:
+        tolerance = (
+            0.5 if format is Q4TP else 0.05
+        )  # Four bits change a row by about a tenth, and eight by a hundredth.
+        if not np.linalg.norm(found - original) <= tolerance * np.linalg.norm(original) + _UNDERFLOW:
             cause = f"{self._device.capabilities.adapter} converted {name} wrongly"
             raise DeviceError(f"{cause}; update the GPU's driver, or open a pack that `pyweb convert` made")
 

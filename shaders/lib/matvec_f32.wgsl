@@ -12,7 +12,7 @@ var<workgroup> staged: array<vec4f, max(ROW_THREADS * 9u, {{ "0u" if tile.teams.
 # endmacro
 
 # macro stage(formats, quad, values)
-if {{ quad }} < ROW_THREADS * 8u { staged[({{ quad }}) * 9u / 8u] = {{ values }}; }
+staged[({{ quad }}) * 9u / 8u] = {{ values }};
 # endmacro
 
 # macro read_group(formats, group)

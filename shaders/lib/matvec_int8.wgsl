@@ -31,17 +31,15 @@ fn stage_rounded(quad: u32, values: vec4f) {
     largest = max(largest, subgroupShuffleXor(largest, 1u));
     largest = max(largest, subgroupShuffleXor(largest, 2u));
     let scale = bitcast<f32>(largest) / LARGEST_INPUT;
-    if quad < ROW_THREADS * 8u {
-        staged[quad * 9u / 8u] = split_bytes(values * (1.0 / scale));
-        if quad % 4u == 0u { half_scales[quad / 4u] = scale; }
-    }
+    staged[quad * 9u / 8u] = split_bytes(values * (1.0 / scale));
+    if quad % 4u == 0u { half_scales[quad / 4u] = scale; }
 }
 
 fn stage_sum(quad: u32, values: vec4f) {
     var sum = dot(values, vec4f(1.0));
     sum += subgroupShuffleXor(sum, 1u);
     sum += subgroupShuffleXor(sum, 2u);
-    if quad < ROW_THREADS * 8u && quad % 4u == 0u { half_sums[quad / 4u] = sum; }
+    if quad % 4u == 0u { half_sums[quad / 4u] = sum; }
 }
 
 // Of the eight numbers that two neighbouring threads hold, the first gets those in even places and the second the odd.

@@ -191,7 +191,7 @@ from pyweb.weights.formats import Q8
 device = await host.open_device("gpu")
 device.capabilities, compile = replace(device.capabilities, kind="hardware"), device.compile
 device.compile = lambda name, source, writable: compile(name, source.replace("subgroupShuffleXor", "absent"), writable)
-probe, _ = probes.product_probes(Q8)
+probe, *_ = probes.product_probes(Q8)
 result = [device.capabilities.subgroup_size]
 await device_check.verify(device, [probe._replace(steps=probe.steps[:1])])
 result.append(device.capabilities.subgroup_size)

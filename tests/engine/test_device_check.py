@@ -28,7 +28,7 @@ fn flushing(bits: u32) -> vec2f {
 
 
 def one_row(format=Q8):
-    probe, _ = probes.product_probes(format)
+    probe, *_ = probes.product_probes(format)
     return [probe._replace(steps=probe.steps[:1])]
 
 
@@ -87,9 +87,14 @@ def test_no_workgroup_memory_holds_matrices_which_safari_may_not_compile():
             )
         },
         {"rewrite": lambda source: source.replace("subgroupShuffleXor", "unknownFunction")},
+        {
+            "rewrite": lambda source: source.replace(
+                "first_group += ROW_THREADS", "first_group += 999u * (ROW_THREADS - 16u) + 16u"
+            )
+        },
         {"subgroup_size": 32},
     ],
-    ids=["wrong", "does not compile", "too wide a subgroup"],
+    ids=["wrong", "does not compile", "wrong after one pass", "too wide a subgroup"],
 )
 async def test_a_faulty_tuned_variant_gives_way_to_the_portable_one(fault, caplog):
     device = await gpu(**fault)
@@ -105,6 +110,17 @@ async def test_a_load_fails_if_the_portable_variant_is_wrong_too(monkeypatch):
     device = await gpu(lambda source: source.replace("a.w * b.w", "a.w * b.z"))
     with pytest.raises(pyweb.DeviceError, match=r"products of q8 gave an error .*driver.*pyweb doctor"):
         await load_pack(await open_pack(TINY / "llama", "q8"), device)
+
+
+async def test_a_failed_check_ends_the_download(monkeypatch):
+    async def failing(device, probes):
+        raise pyweb.DeviceError("wrong")
+
+    monkeypatch.setattr(device_check, "verify", failing)
+    reports = []
+    with pytest.raises(pyweb.DeviceError, match="wrong"):
+        await pyweb.load(DATA / "pack_v1", device="gpu", progress=lambda *report: reports.append(report))
+    assert not [stage for stage, done, total in reports if done == total]
 
 
 async def test_a_load_outlives_first_programs_that_do_not_compile(monkeypatch):
@@ -126,19 +142,22 @@ async def test_a_report_of_a_fault_says_whether_the_portable_kernels_agree(monke
 
 
 async def test_wrong_8_bit_products_are_dropped_alone(caplog):
-    _, probe = probes.product_probes(Q8)
-    wanted = [probe._replace(steps=probe.steps[:1])]
+    wanted = probes.product_probes(Q8)[1:2]
     assert await device_check.trusted(await gpu(), FAST_INT8, wanted) == FAST_INT8
-    device = await gpu(lambda source: source.replace("* 256 +", "* 128 +"), adapter="spoiled")
+    device = await gpu(lambda source: source.replace("weights, input.y", "0u, input.y"), adapter="spoiled")
     assert not (await device_check.trusted(device, FAST_INT8, wanted)).uses_int8
     assert device.capabilities.subgroup_size > 0
-    assert "8-bit products of q8" in caplog.text
+    assert "16-bit products of q8" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("probe", "right", "wrong"),
-    [(probes.IMAGES, "22u", "21u"), (probes.SPEECH, "kind * VALUES", "0u")],
-    ids=["images", "speech"],
+    [
+        (probes.IMAGES, "22u", "21u"),
+        (probes.SPEECH, "kind * VALUES", "0u"),
+        (probes.SPEECH, "Picked(best.token", "Picked(best.token + 1u"),
+    ],
+    ids=["images", "cross-attention", "tokens"],
 )
 async def test_the_probes_of_images_and_speech_notice_a_fault(probe, right, wrong):
     faults = []
@@ -187,7 +206,12 @@ def test_a_model_gets_the_probes_of_its_own_layers_and_formats(family, expected)
     _, blueprint = models.build(json.loads((TINY / family / "config.json").read_bytes()))
     tensors = {name: SimpleNamespace(format=F32 if "embed" in name else Q8) for name in blueprint.matrices}
     found = [probe.name for probe in probes.probes_for(blueprint, tensors)]
-    assert {*found} == {"products of q8", "8-bit products of q8", "products of f32", "attention over f16", *expected}
+    assert {*found} == {
+        *(f"{bits}products of q8" for bits in ("", "16-bit ", "8-bit ")),
+        "products of f32",
+        "attention over f16",
+        *expected,
+    }
 
 
 @pytest.mark.parametrize(

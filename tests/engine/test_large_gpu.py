@@ -123,6 +123,7 @@ async def test_a_busy_gpu_is_timed_after_its_first_answer_and_later_prompts_are_
     assert "matmul_int8" not in device.compiled
     while not engine.workspace.tuning.f32_teraflops:
         await asyncio.sleep(warm_up._IDLE_SECONDS)
+    assert not engine.workspace.uncompiled(engine.programs.decode(1, 1).graph.launches)
     await answer(engine, 101)
     assert ("matmul_int8" in device.compiled) != exact
     await engine.close()

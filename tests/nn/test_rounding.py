@@ -105,14 +105,19 @@ def test_rounding_to_f16_keeps_numbers_past_its_range(gpu):
 @only_on("naga-portable")
 def test_unquantized_weights_and_an_exact_tuning_round_nothing(gpu):
     fast = replace(FAST_INT8, matrix_units_teraflops=4)
+    gpu.limit(subgroup_size=8, matrix_units=True)
 
-    def bits(tuning, *formats):
+    def bits(tuning, *formats, rows=128):
         gpu.workspace.tuning = tuning
         weight = gpu.matrix(*((format, normal(0, 8, 64)) for format in formats))
-        return tiles.choose_variant(gpu.graph(128), 128, [weight]).bits
+        variant = tiles.choose_variant(gpu.graph(rows), rows, [weight])
+        return 16 if variant.integers else variant.bits
 
     assert (bits(FAST_INT8, Q8), bits(fast, Q8), bits(fast, Q8, F16), bits(fast.exact(), Q8)) == (8, 16, 32, 32)
     assert bits(replace(FAST_INT8, int8_teraflops=0.8), Q8) == 32  # as on a GPU that only emulates the 8-bit product
+    assert (bits(fast, Q8, rows=1), bits(fast, Q8, F16, rows=1), bits(fast.exact(), Q8, rows=1)) == (16, 32, 32)
+    gpu.limit(subgroup_size=0, matrix_units=False)  # as when a vision tower's check leaves the portable kernels
+    assert (bits(fast, Q8), bits(fast, Q8, rows=1)) == (8, 32)
 
 
 @only_on("naga-subgroups")

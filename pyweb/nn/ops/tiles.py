@@ -135,7 +135,7 @@ def _rounding_tile(graph: Graph, tokens: int, sides: Sequence[Matrix]) -> Tile |
     """The tile of a kernel that rounds its input, if one is allowed and faster. Unquantized weights allow none."""
     if tokens < SHORT_INT8.tokens or not _are_quantized(sides):
         return None
-    if tokens >= UNITS.tokens and graph.tuning.uses_matrix_units:
+    if tokens >= UNITS.tokens and graph.gpu.matrix_units and graph.tuning.uses_matrix_units:
         return UNITS
     if tokens >= INT8.tokens and graph.tuning.uses_int8:
         return INT8
