@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 from playwright.sync_api import expect
 
 from pyweb.server.pins import JINJA, MARKUPSAFE, NUMPY, PYODIDE, PYODIDE_PYTHON, TOKENIZERS
-from pyweb.server.runtime import fetch_runtime
+from pyweb.server.runtime import ensure_runtime, fetch_runtime
 from pyweb.server.wheels import build_wheel, own_wheel
 from tests.browser.harness import PATIENCE_MS, manual_example, serving
 from tests.browser.static_host import static_host
@@ -91,7 +91,7 @@ def write_index(folder, runtime):
 @pytest.fixture(scope="module")
 def notebook(browser, tmp_path_factory):
     folder, runtime = tmp_path_factory.mktemp("notebook"), fetch_runtime()
-    write_distribution(folder / "pyodide", runtime)
+    write_distribution(folder / "pyodide", ensure_runtime())
     write_index(folder / "simple", runtime)
     (folder / "worker.js").write_text(WORKER)
     (folder / "index.html").write_text('<script>worker = new Worker("worker.js", { type: "module" })</script>')

@@ -63,10 +63,13 @@ def test_logits_by_prefill_and_then_by_decoding(python, family):
     tokens, expected = transformers_logits(family)
     code = """
 import pyweb
-async with await pyweb.load(family) as model:
+from pyweb.loader import load_pack, open_pack
+async with await load_pack(await open_pack(family), await pyweb.host.open_device("gpu", features=features)) as model:
     result = (await model.logits(tokens[:30])).tolist() + (await model.logits(tokens[:31], last=1)).tolist()
 """
-    assert relative_error(np.array(python.run(code, family=family, tokens=tokens)), expected[:31]) < LOGITS_TOLERANCE
+    # SwiftShader is slow to compile a wide head for its narrow subgroups, so only tests/nn/test_attention.py does that.
+    found = python.run(code, family=family, tokens=tokens, features=not family.startswith("gemma"))
+    assert relative_error(np.array(found), expected[:31]) < LOGITS_TOLERANCE
 
 
 @pytest.mark.parametrize("name", EMBEDDERS)
