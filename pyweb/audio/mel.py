@@ -16,11 +16,11 @@ _FRAMES_AT_ONCE = 64
 """Few enough to stay in a core's cache."""
 _FLOOR = -10
 _DECADES = 8
-"""What is more than 80 dB below a window's peak is raised to that."""
+"""The spectrogram's range in powers of ten: values more than 80 dB below a window's peak are raised to that level."""
 
 
 def log_mel(samples: Floats, frames: int, bins: int) -> Floats:
-    """`[frames, bins]`. Samples that are too few for the frames are followed by zeros."""
+    """`[frames, bins]`. If the samples do not fill the frames, they are padded with zeros."""
     padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), _FFT // 2, "reflect")
     windows = sliding_window_view(padded, _FFT)[::HOP][:frames]
     logs = np.full((frames, bins), _FLOOR, np.float32)

@@ -78,7 +78,7 @@ class SpeechTokens:
         return [self.start, self.languages[language], self._tasks[translate]] if self.languages else [self.start]
 
     def spans(self, tokens: Sequence[int]) -> tuple[list[Span], int | None]:
-        """A window's segments. If it broke off, an unfinished one is left out, and the time to go on from is given."""
+        """A window's segments, and the time to go on from if decoding broke off. An unfinished segment is left out."""
         spans: list[Span] = []
         for token in tokens:
             if token < self.end:

@@ -39,11 +39,11 @@ async def cut_windows(blocks: AsyncIterable[Floats], longest: int) -> AsyncGener
     """Windows of at most `longest` samples, each of which ends at the quietest moment of its last quarter."""
     held = Window(0, np.zeros(0, np.float32))
     async for block in blocks:
-        held = _without_lead(Window(held.first, np.concatenate([held.samples, block])))
+        held = _without_leading_silence(Window(held.first, np.concatenate([held.samples, block])))
         while len(held.samples) > longest:
             cut = _pause(held.samples[:longest])
             yield Window(held.first, held.samples[:cut])
-            held = _without_lead(held.after(cut))
+            held = _without_leading_silence(held.after(cut))
     yield held
 
 
@@ -58,7 +58,7 @@ def _is_silent(samples: Floats) -> bool:
 
 def _is_steady(samples: Floats, stride: int) -> bool:
     averaged = samples[: len(samples) // stride * stride].reshape(-1, stride).mean(axis=1) if stride > 1 else samples
-    # Differences weaken rumble, whose power wanders by itself.
+    # Taking differences filters out low rumble, whose power varies enough to pass for speech.
     powers = _powers(np.diff(averaged), 5 * _FRAME // stride)
     return len(powers) >= 5 and bool(powers.max() <= _STEADY_RATIO * np.quantile(powers, 0.2))
 
@@ -69,8 +69,8 @@ def _powers(samples: Floats, frame: int = _FRAME) -> Floats:
     return powers
 
 
-def _without_lead(window: Window) -> Window:
-    # Nearly every window is loud at once, which spares measuring the rest.
+def _without_leading_silence(window: Window) -> Window:
+    # Nearly every window has sound in its first second, and then the rest need not be measured.
     if not _is_silent(window.samples[: _LONGEST_LEAD_FRAMES * _FRAME]):
         return window
     silent = int(np.append(_powers(window.samples) > _SILENT_POWER, True).argmax())

@@ -62,7 +62,7 @@ def read_requests(path: Path) -> Iterator[Line]:
 
 
 def recorded(output: BinaryIO, lines: Iterator[Line]) -> Iterator[bytes]:
-    """Yields the whole records of an earlier run, and leaves `output` at their end, without any that a kill cut off."""
+    """Yields the records of an earlier run, and leaves `output` at their end. A half-written last one is removed."""
     output.seek(end := 0)
     for number, record in enumerate(output, 1):
         line, whole = next(lines, None), record.endswith(b"\n")

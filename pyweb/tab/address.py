@@ -54,7 +54,7 @@ def hub_model(source: str, revision: str | None) -> HubModel | None:
             return None
         repository, own, file = (unquote(part or "") for part in match.groups())
         if file and not file.endswith(".gguf"):
-            return None  # A folder inside a repository is read as that of any other host.
+            return None  # A folder inside a repository is treated like a folder at any other URL.
         if own and not is_inner_path(own):
             return None
         if revision and own and revision != own:

@@ -55,13 +55,15 @@ class Job:
 @dataclass(frozen=True)
 class Output:
     buffer: Buffer
-    """It begins with an f32 for each job: the magnitude of a weight that was out of range, or else zero."""
+    """The planes, after an f32 for each job: the magnitude of a weight that was out of range, or else zero."""
     size: int
     planes: list[list[tuple[int, int]]]
     """For each job, the start and the stop of each of its planes."""
 
 
 class Converter:
+    """Runs jobs on a device. It has no `Workspace`, since batches compile at the same time and keep no tensors."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._pipelines: dict[wgsl.Shader, asyncio.Future[Pipeline]] = {}
@@ -91,7 +93,7 @@ class Converter:
                 device.write(stored, start, blob)
             dispatches = []
             for index, job in enumerate(jobs):
-                description = _described(index, job, [start for start, _ in planes[index]])
+                description = _job_bytes(index, job, [start for start, _ in planes[index]])
                 device.write(described := temporary(len(description)), 0, description)
                 for shader, grid in passes[index]:
                     dispatches.append(Dispatch(self._pipelines[shader].result(), [described, stored, out], grid))
@@ -117,7 +119,7 @@ class Converter:
         ]
 
 
-def _described(index: int, job: Job, starts: Sequence[int]) -> bytes:
+def _job_bytes(index: int, job: Job, starts: Sequence[int]) -> bytes:
     """The job as the kernels read it."""
     header, data = np.zeros((), _JOB), [job.row_starts.astype(np.uint32)]
     header["index"], header["rows"], header["cols"] = index, len(job.row_starts), job.cols
@@ -131,9 +133,9 @@ def _described(index: int, job: Job, starts: Sequence[int]) -> bytes:
 
 @functools.cache
 def _bit_tables(kind: BlockType) -> dict[str, NDArray[np.uint32]]:
-    """shaders/repack.wgsl's table for each plane, as `[a block's bytes of it, entries]`.
+    """shaders/repack.wgsl's table for each plane, with a row for each byte that one block gives that plane.
 
-    Repacking only moves bits and inverts some, so the reference reveals all of it on blocks with a single bit set.
+    Repacking only moves or inverts bits, so running the reference on blocks with one bit set shows where each goes.
     """
     size = sum(kind.fields)
     blocks = np.packbits(np.eye(8 * size + 1, 8 * size, -1, np.uint8), axis=1, bitorder="little")  # zeros come first

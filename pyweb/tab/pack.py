@@ -141,14 +141,13 @@ class ConvertingPack(PlannedPack):
         return [plane for span in spans for plane in planes[span.tensor]]
 
     def _check_last_row(self, name: str, planes: Sequence[Blob], original: Floats) -> None:
-        """A GPU that converts wrongly must not store a model of noise."""
+        """Compares a converted row with its source, so that a GPU that converts wrongly stores no broken model."""
         format = self.tensors[name].format
         widths = zip(format.row_bytes(original.shape[1]).items(), planes, strict=True)
         last = {plane: blob.slice(blob.size - size, blob.size).read() for (plane, size), blob in widths}
         found = format.decode({plane: np.frombuffer(data, np.uint8)[None] for plane, data in last.items()})
-        tolerance = (
-            0.5 if format is Q4TP else 0.05
-        )  # Four bits change a row by about a tenth, and eight by a hundredth.
+        # Four bits change a row by about a tenth, and eight by a hundredth.
+        tolerance = 0.5 if format is Q4TP else 0.05
         if not np.linalg.norm(found - original) <= tolerance * np.linalg.norm(original) + _UNDERFLOW:
             cause = f"{self._device.capabilities.adapter} converted {name} wrongly"
             raise DeviceError(f"{cause}; update the GPU's driver, or open a pack that `pyweb convert` made")

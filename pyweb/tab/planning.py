@@ -24,7 +24,7 @@ class PlannedPack(Pack):
     """A pack that is not made yet, and of which only the settings can be read."""
 
     def __init__(self, plan: Plan, folder: Folder, model: HubModel | None) -> None:
-        """`folder` is where it will be stored. `model` is at its commit."""
+        """`folder` is where it will be stored. The revision of `model` must be a commit."""
         self._settings = {name: data for name, data in plan.files.items() if name != TOKENIZER}
         super().__init__(folder, Manifest(plan.name, plan.quant, {}, plan.tensors, []), self._settings)
         self._plan, self._model = plan, model

@@ -48,7 +48,7 @@ class TabRepository:
     def __init__(
         self, name: str, revision: str, files: Mapping[str, ModelFile], explain: Callable[[HttpError], LoadError]
     ) -> None:
-        """`explain` words a failed request for the user."""
+        """`explain` turns a failed request into an error for the user."""
         self.name, self.revision, self._files, self._explain = name, revision, files, explain
         self.files: Collection[str] = files.keys()
         self._whole: dict[str, Blob] = {}
@@ -77,7 +77,7 @@ class TabRepository:
             raise self._explain(error) from None
 
     async def prefetch(self, names: Iterable[str]) -> None:
-        """Fetches at once those of these small files that there are."""
+        """Fetches these small files in parallel, skipping any that the repository lacks."""
         await together(self._fetch_whole(name) for name in names if name in self.files and name not in self._whole)
 
     async def whole_tokenizer(self, definition: bytes) -> Blob:
@@ -89,7 +89,7 @@ class TabRepository:
         return await model_files.with_merges(definition, self._original_tokenizer)
 
     def fetch(self, names: Sequence[str], progress: Progress = no_progress) -> None:
-        """Weights are fetched later, as they are converted."""
+        """Does nothing, since weights are fetched later, as they are converted."""
 
     def read(self, name: str) -> Blob:
         if name not in self._whole:

@@ -74,7 +74,7 @@ async def _open(
         await repository.prefetch((*TEXT_FILES, INDEX))
     conversion = await repository.run(lambda: checked_conversion(repository, gguf, name, quant))
     store = StoredConversion(converted_location(key, repository.revision, conversion.quant, conversion.converter))
-    await store.answer_to({model.revision, repository.revision} if model else {""}, {quant, conversion.quant})
+    await store.mark_for({model.revision, repository.revision} if model else {""}, {quant, conversion.quant})
     if await store.is_whole():
         return await Pack.open(store)
     plan = await repository.run(lambda: plan_of(conversion, name))

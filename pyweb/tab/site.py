@@ -1,4 +1,4 @@
-"""Finds what needs no conversion, or whose version is settled: the site's own models, and packs at a URL."""
+"""Finds the models that a site lists in its site.json, and packs at a URL."""
 
 from contextlib import suppress
 from typing import NamedTuple

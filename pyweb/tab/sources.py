@@ -1,4 +1,4 @@
-"""Lists a model's files on the Hub, under a URL or among those that the visitor picked, and words their errors."""
+"""Lists a model's files on the Hub, under a URL or among those that the visitor picked, and explains their errors."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,7 @@ from pyweb.weights.parsing import MAX_BYTES, check_size, is_inner_path, json_obj
 from pyweb.weights.repository import ADAPTER_CONFIG, DENSE_WEIGHTS, gguf_parts
 
 _MOST_WEIGHT_FILES = 1000
-"""Each costs a request where there is no listing."""
+"""Under a plain URL there is no listing, so each file costs a request of its own."""
 _SET_TOKEN = 'give a token (in Python, as os.environ["HF_TOKEN"])'
 
 

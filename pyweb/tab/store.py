@@ -29,9 +29,9 @@ class StoredConversion:
     def __init__(self, location: str) -> None:
         self.location = location
         self.shards: dict[int, File] = {}
-        """Those that are stored, by their index."""
+        """The shards that are stored already, by their index."""
         self._marks: list[str] = []
-        """The names of the empty files by which `newest` finds it."""
+        """The names of the empty files by which `newest` finds this pack."""
         self._description: dict[str, Any] = {}
         self._cannot_store = False
 
@@ -47,8 +47,8 @@ class StoredConversion:
     async def is_whole(self) -> bool:
         return await self._has(MANIFEST)
 
-    async def answer_to(self, revisions: set[str], quants: set[str]) -> None:
-        """Lets `newest` find it by any of these. Nothing is written for a model until its conversion begins."""
+    async def mark_for(self, revisions: set[str], quants: set[str]) -> None:
+        """Lets `newest` find this pack by any of these. A new pack's marks are written when its conversion begins."""
         self._marks = [_mark(revision, quant) for revision in sorted(revisions) for quant in sorted(quants)]
         if await self.is_whole():
             await self._put_marks()
@@ -112,5 +112,5 @@ class StoredConversion:
 
 
 def _mark(revision: str, quant: str) -> str:
-    """The empty file which says that a pack is the answer to these arguments."""
+    """The name of an empty file in a pack's folder, which says that `load` with these arguments gives that pack."""
     return f"for/{quant}@{quote(revision, safe='')}"

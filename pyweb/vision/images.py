@@ -1,4 +1,4 @@
-"""An image as a caller gives it. Only its header is read at once, since the prefix cache may spare the decoding."""
+"""An image as a caller gives it. At first only its header is read, since one in the prefix cache needs no decoding."""
 
 import base64
 import hashlib
@@ -39,7 +39,7 @@ class Image:
         """Four bytes a pixel, row after row: red, green, blue, and one that means nothing."""
         if not self.is_file:
             return host.as_blob(self.data)
-        with naming(self.name):
+        with naming_in_errors(self.name):
             pixels, *others = [await host.decode_image(each) for each in completions(self.data)]
             if any(other.read() != pixels.read() for other in others):
                 raise damaged("JPEG")
@@ -48,7 +48,7 @@ class Image:
 
 def read_image(given: object, name: str) -> Image:
     """A string is never a path or an address, since it may come from a server's client."""
-    with naming(name):
+    with naming_in_errors(name):
         match given:
             case np.ndarray():
                 return Image(name, *_from_array(given), is_file=False)
@@ -106,7 +106,7 @@ def _from_array(array: np.ndarray) -> tuple[Size, bytes]:
 
 
 @contextmanager
-def naming(name: str) -> Iterator[None]:
+def naming_in_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (BadArgument, Unsupported) as error:

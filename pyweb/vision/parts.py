@@ -12,7 +12,7 @@ from pyweb.errors import BadArgument, Unsupported
 from pyweb.text.limits import MAX_MESSAGES, check_count
 from pyweb.text.messages import IMAGE_MARK
 from pyweb.text.tokenizer import Tokenizer
-from pyweb.vision.images import Image, naming, read_image
+from pyweb.vision.images import Image, naming_in_errors, read_image
 from pyweb.vision.processors import Layout
 from pyweb.vision.towers import Tower
 
@@ -80,7 +80,7 @@ class Placement:
         self._images = [read_image(_source(part), part.name) for part in parts]
         self._layouts: list[Layout] = []
         for part, image in zip(parts, self._images, strict=True):
-            with naming(image.name):
+            with naming_in_errors(image.name):
                 self._layouts.append(tower.processor.layout(image.size, self.token, _max_pixels(part)))
 
     def expand(self, rendered: str) -> str:

@@ -107,7 +107,7 @@ class Idefics3Processor(Processor):
         return Layout((*sizes, Size(tile, tile)), tuple(tiles), f"{text}{around}<global-img>{tokens}{around}")
 
     def _fitted(self, size: Size) -> Size:
-        """The image with the processor's longest edge, and an even shorter one."""
+        """Scales the longer side to the processor's longest edge, and rounds the shorter up to an even number."""
         width, height = _with_longest_edge(size, self._longest)
         if size.width >= size.height:
             size = Size(width, max(height + height % 2, 1))

@@ -21,7 +21,7 @@ _MAX_LAYERS = 1024
 
 
 class Tower:
-    """What the families share. Patches come in the order of the squares that are merged, so merging moves no row."""
+    """The base of all towers. The patches that merge into one token are consecutive rows, so merging moves none."""
 
     processor: Processor
     image_token: int

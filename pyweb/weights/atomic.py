@@ -12,7 +12,7 @@ from pyweb.errors import LoadError
 from pyweb.host.native.files import Unreachable, cache_root
 
 LEFT_BY_FILE_MANAGERS = (".DS_Store", "Thumbs.db", "desktop.ini")
-"""Files that nobody put in a folder on purpose, and which so need not outlast it."""
+"""Files that nobody put in a folder on purpose, so they may be deleted with it."""
 
 
 def is_fixed(folder: Path) -> bool:

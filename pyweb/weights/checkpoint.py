@@ -40,7 +40,7 @@ def has_weights(repository: Repository) -> bool:
 
 
 def is_adapter(repository: Repository) -> bool:
-    """A merged checkpoint may keep its adapter's config, which a reader cannot take off the Hub."""
+    """A merged checkpoint on the Hub may still have its adapter's config, so that file alone does not decide."""
     is_merged = has_weights(repository) and not any(name.startswith("adapter_model.") for name in repository.files)
     return ADAPTER_CONFIG in repository.files and not is_merged
 
@@ -141,7 +141,7 @@ def spellings(tensor: str) -> list[str]:
 
 
 def _stored_names(repository: Repository, tensors: Collection[str], stored: Collection[str]) -> dict[str, list[str]]:
-    """Maps our name for each tensor to the one that this checkpoint uses, or for experts, to those."""
+    """Maps our name for each tensor to this checkpoint's names for it: one, or for experts perhaps several."""
 
     def find(tensor: str) -> list[str]:
         # Of two tied tensors, either may be the one that was saved.

@@ -127,7 +127,7 @@ class Conversion:
         return Plan(self._name, self.quant, files, tensors, sources, self._calibrator)
 
     def _add_vision_tower(self, downloads: bool) -> None:
-        """Text alone must not cost more, nor fail, for a tower. One that would is left out, and images are refused."""
+        """Adds the tower, unless it is missing, unsupported or would take a further download. Text works without it."""
         text_files = weight_files(self._repository, text := self._shapes())
         try:
             wanted = partial(self._wanted, processor=read_image_processor(self._files, self._name))

@@ -16,7 +16,7 @@ _WHOLE = {"gate": _FUSED, "up": _FUSED, "down": ("experts.down_proj", "output_li
 
 
 def expert_tensors(name: str, stored: Collection[str]) -> list[str]:
-    """Those of a checkpoint's tensors that make up the matrix `name`, if that is one of experts."""
+    """The checkpoint's tensors that make up the experts' matrix `name`. For any other name there are none."""
     if not (match := _STACKED.fullmatch(name)):
         return []
     module, side = match.groups()

@@ -148,7 +148,7 @@ class Adapter:
         return next((name for name in spellings(tensor) if name in self._changes), None)
 
     def _patterns(self, name: str) -> list[tuple[re.Pattern[str], Any]]:
-        """They are compiled once, since EVA writes one for each module, which is more than `re` keeps."""
+        """Compiles the patterns once. EVA writes one for each module, which is more than `re`'s own cache holds."""
         patterns = self._config.get(name) or {}
         with suppress(re.error, OverflowError):
             if isinstance(patterns, dict):

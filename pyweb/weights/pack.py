@@ -100,7 +100,7 @@ class Pack:
         return sum(self.manifest.files[shard.file].size for shard in self._shards)
 
     def on_demand(self) -> "Pack":
-        """The same pack, whose `slices` are those that this one's leave out."""
+        """A view of this pack whose `slices` are the tensors that loading leaves out, such as a vision tower's."""
         rest = copy.copy(self)
         rest._shards = [shard for shard in self.manifest.shards if shard not in self._shards]
         return rest

@@ -48,7 +48,7 @@ class FileTensor:
     order: Callable[[int, int], Indices] | None = None
     """Which of the stored rows are the tensor's rows from `start` to `stop`, if not the same ones."""
     adjust: Callable[[Floats], Floats] | None = None
-    """Undoes what was done to the values, which it gets flat."""
+    """Undoes llama.cpp's changes to the values, such as adding 1 to a norm. It takes a flat array."""
 
     @property
     def row_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Makes one `tokenizer.json` of a checkpoint's tokenizer files, which overrule that file as they do in Transformers."""
+"""Merges a checkpoint's other tokenizer files into its `tokenizer.json`, which they overrule as in Transformers."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ _USUAL_CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-r
 _USUAL_CLASSES |= {"mpnet": "MPNetTokenizer"}
 _CLASSLESS = ("granite", "granitemoehybrid", "ministral3", "mistral", "mistral3", "modernbert", "olmo2", "phi3")
 """The model types whose `tokenizer_class` Transformers ignores."""
-_FURTHER = "additional_special_tokens"
+_ADDITIONAL = "additional_special_tokens"
 
 _Json = dict[str, Any]
 
@@ -27,9 +27,10 @@ def reconciled_tokenizer(files: Mapping[str, bytes], model_type: object, model: 
     )
     if config.get("split_special_tokens"):
         raise Unsupported(f"split_special_tokens in {model}/tokenizer_config.json is not supported; set it to false")
-    if "added_tokens_decoder" not in config:  # Only such an old config is overruled, and never in its further tokens.
-        further = config.get(_FURTHER) or special.get(_FURTHER)
-        config |= special | {_FURTHER: further}
+    # special_tokens_map.json overrules only an old config, and never its additional special tokens.
+    if "added_tokens_decoder" not in config:
+        additional = config.get(_ADDITIONAL) or special.get(_ADDITIONAL)
+        config |= special | {_ADDITIONAL: additional}
     try:
         changes = {"added_tokens": _added_tokens(definition, config, added)} | _stages(definition, config, model_type)
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -40,7 +41,7 @@ def reconciled_tokenizer(files: Mapping[str, bytes], model_type: object, model: 
 
 
 def _added_tokens(definition: _Json, config: _Json, added: _Json) -> list[_Json]:
-    """A token that only another file lists is added too. As in Transformers it gets the next id, whatever that says."""
+    """A token that only another file lists is added too. As in Transformers it gets the next id, not that file's."""
     tokens = {token["content"]: token for token in definition.get("added_tokens", ())}
     named = {token["content"]: token for token in _special_tokens(config)}
     if "added_tokens_decoder" in config:
@@ -66,11 +67,11 @@ def _added_tokens(definition: _Json, config: _Json, added: _Json) -> list[_Json]
 
 
 def _special_tokens(config: _Json) -> Iterator[_Json]:
-    """The tokens with a role, such as `pad_token`, and then the further special ones, in Transformers' order."""
+    """The tokens with a role, such as `pad_token`, and then the additional special ones, in Transformers' order."""
     roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     roles += [name for name in config if name.endswith("_token") and name not in roles]
-    extra, further = config.get("extra_special_tokens"), config.get(_FURTHER) or []
-    more = [*extra.values(), *further] if isinstance(extra, dict) else extra or further
+    extra, additional = config.get("extra_special_tokens"), config.get(_ADDITIONAL) or []
+    more = [*extra.values(), *additional] if isinstance(extra, dict) else extra or additional
     for token in *map(config.get, roles), *more:
         if token and isinstance(token, str | dict):  # `add_bos_token` is a flag.
             yield ({"content": token} if isinstance(token, str) else token) | {"special": True}

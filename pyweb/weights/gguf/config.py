@@ -24,7 +24,7 @@ _NEUTRAL = {
     "rope.scaling.yarn_log_multiplier": 0.0,
 }
 _KV_HEADS, _INNER = "attention.head_count_kv", "feed_forward_length"
-"""These may have a number for each layer. Only an architecture that `reads` one lets its layers differ."""
+"""These keys may hold a number for each layer, which may differ only if the architecture `reads` that key."""
 _EXPERTS, _ROTATED = "expert_count", "rope.dimension_count"
 _YARN_EXTRAS = ("yarn_ext_factor", "yarn_attn_factor")
 
@@ -35,7 +35,7 @@ class Architecture(NamedTuple):
     settings: Callable[[Metadata, Json, Factors], Json] = lambda model, config, factors: {}
     """Its own part of the config, given the part that all have."""
     reads: tuple[str, ...] = ()
-    """The keys and RoPE tensors that it reads, and that most others may not have."""
+    """The keys and RoPE tensors that it handles itself. In other architectures, an unusual value of one is refused."""
     interleaved: bool = False
     """Whether llama.cpp permutes its query and key rows, so that RoPE pairs neighbours instead of halves."""
     norm_offset: float = 0.0
@@ -261,7 +261,7 @@ def _qwen35_moe(model: Metadata, config: Json, factors: Factors) -> Json:
 
 
 def _partial_rope(model: Metadata, config: Json) -> Json:
-    """With half a channel more, the family's rounding down cannot lose one."""
+    """The family rounds `head_dim * factor` down, so half a channel is added to keep it from losing a whole one."""
     rotated = model.size(_ROTATED, config["head_dim"])
     return {**config["rope_parameters"], "partial_rotary_factor": min((rotated + 0.5) / config["head_dim"], 1.0)}
 
@@ -297,9 +297,8 @@ ARCHITECTURES = {
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe, (_EXPERTS, _INNER)),
     "qwen35": Architecture("qwen3_5_text", _qwen35, (_ROTATED,), norm_offset=1.0),
     "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35_moe, (_ROTATED, _EXPERTS, _INNER), norm_offset=1.0),
-    "gemma3": Architecture(
-        "gemma3_text", _gemma3, norm_offset=1.0, unused=r"(v|mm)\..*"
-    ),  # the image encoder in Ollama's files
+    # Ollama's files also hold the image encoder.
+    "gemma3": Architecture("gemma3_text", _gemma3, norm_offset=1.0, unused=r"(v|mm)\..*"),
     # Files may keep the checkpoint's key and value weights of the layers that share another's.
     "gemma4": Architecture(
         "gemma4_text", _gemma4, (_KV_HEADS, _INNER, _FREQUENCIES), unused=r"blk\.\d+\.attn_(k|v|k_norm)\.weight"

@@ -80,10 +80,8 @@ class GgufConversion:
         }
 
     def _stored(self, name: str, rows: int, cols: int) -> FileTensor:
-        file, entry = (
-            next(part for part, header in self._headers.items() if name in header.tensors),
-            self._entries[name],
-        )
+        file = next(part for part, header in self._headers.items() if name in header.tensors)
+        entry = self._entries[name]
         return FileTensor(self._repository, [(file, entry.start)], entry.kind, rows, cols)
 
     def _whole_config(self) -> dict[str, Any]:
@@ -139,7 +137,7 @@ def _read_header(repository: Repository, file: str) -> Header:
 
 
 def _json(value: object) -> bytes:
-    """Encodes a long list in pieces. As one string, with an emoji in it, a tokenizer would take 4 bytes a character."""
+    """Encodes long lists in pieces, to save memory: one emoji makes a whole Python string take 4 bytes a character."""
     if isinstance(value, dict) and len(value) <= _ENCODED_AT_ONCE:
         return b"{%b}" % b",".join(b"%b:%b" % (_json(key), _json(item)) for key, item in value.items())
     if isinstance(value, list) and len(value) > _ENCODED_AT_ONCE:

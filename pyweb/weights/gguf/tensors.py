@@ -57,7 +57,7 @@ _MODULES = {
 }
 """llama.cpp's name for each of Transformers' modules, without the layer that it is in."""
 _OWN_ATTENTION_NORM = ("gemma3", "gemma4", "olmo2", "qwen35", "qwen35moe")
-"""The architectures in which llama.cpp does not call `post_attention_layernorm` the feed-forward's norm."""
+"""The architectures in which llama.cpp names `post_attention_layernorm` `post_attention_norm`, and not `ffn_norm`."""
 
 
 @dataclass(frozen=True)
