@@ -126,6 +126,18 @@ async def test_files_that_were_streamed_joined_or_cut_short_lose_nothing(caplog)
     assert len(await read(flac[:-99])) > 4 * RATE and "damaged packet" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("options", "box", "fields"),
+    [({}, b"stsz", (0, 1)), ({"movflags": "frag_keyframe+empty_moov"}, b"trun", (0,))],
+    ids=["whole", "fragmented"],
+)
+async def test_an_mp4_that_claims_too_many_packets_is_refused_before_ffmpeg_opens_it(options, box, fields):
+    data = recorded(tone(440, 48_000), "mp4", "aac", **options)
+    at, claim = data.index(box) + 4, np.array([*fields, 2_000_000], ">u4").tobytes()
+    with pytest.raises(pyweb.BadArgument, match=r"MP4.*claims 2,000,0\d\d packets.*ffmpeg"):
+        await read(data[:at] + claim + data[at + len(claim) :])
+
+
 async def test_a_playlist_opens_no_other_file(tmp_path):
     (tmp_path / "private.wav").write_bytes(encoded(syllables(1)))
     (playlist := tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile private.wav\n")

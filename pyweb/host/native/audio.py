@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from pyweb.errors import Unsupported
+from pyweb.host.native import mp4
 from pyweb.host.protocols import SAMPLE_RATE, Undecodable
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def _blocks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
     except ImportError as error:
         raise Unsupported(f"audio files need PyAV ({error}); run: pip install 'pyweb[audio]'") from None
     try:
+        mp4.check_index(file)
         with av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace") as container:
             if not container.streams.audio:
                 raise Undecodable("it has no sound")
