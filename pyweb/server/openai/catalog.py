@@ -13,6 +13,7 @@ from pyweb.model import Model
 from pyweb.results import Event, Reply
 from pyweb.server.openai.errors import ApiError, invalid
 from pyweb.server.openai.metrics import Meter
+from pyweb.server.openai.protocol import ModelsQuery
 from pyweb.stream import Stream
 from pyweb.text.tokenizer import token_bytes
 from pyweb.weights.pooling import Pooling
@@ -89,6 +90,19 @@ class Catalog(dict[str, ServedModel]):
             message = f"there is no model {name!r:.100} here; use one of {', '.join(self)}"
             raise ApiError(404, "model_not_found", message, "model")
         return self[name]
+
+    def listing(self, query: ModelsQuery) -> dict[str, object]:
+        """One page of the models. With no `order` they come in the order in which they were served."""
+        names = list(self)
+        if query.order:
+            names.sort(key=lambda name: (self[name].created, name), reverse=query.order == "desc")
+        if query.after is not None:
+            if query.after not in self:
+                raise invalid("after", f"names no model here; use one of {', '.join(self)}")
+            names = names[names.index(query.after) + 1 :]
+        page = names[: query.limit]
+        ends = {"first_id": page[0], "last_id": page[-1]} if page else {}
+        return {"object": "list", "data": [self[name].listing() for name in page], "has_more": page != names} | ends
 
     async def ready(self, name: str) -> ServedModel:
         """The model for a request. After a device failure this waits for that model's recovery, and for no other's."""

@@ -43,6 +43,14 @@ class Request(Parameters):
     request_id: Ignored = None
 
 
+class ModelsQuery(Parameters, extra="ignore"):
+    """The query of /v1/models. Other names are let through, since clients add their own, such as `api-version`."""
+
+    after: str | None = None
+    limit: Annotated[Count, Field(strict=False)] | None = None  # A query has only text.
+    order: Literal["asc", "desc"] | None = None
+
+
 class StreamOptions(Parameters):
     include_usage: bool = False
     include_obfuscation: Ignored = None

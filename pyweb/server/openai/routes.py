@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import json
 from collections.abc import AsyncGenerator, Collection
 from functools import partial
 
@@ -20,6 +21,7 @@ from pyweb.server.openai.catalog import Catalog
 from pyweb.server.openai.completions import chat, complete
 from pyweb.server.openai.embeddings import embed
 from pyweb.server.openai.errors import ApiError, as_api_error
+from pyweb.server.openai.protocol import ModelsQuery
 from pyweb.server.openai.rerank import rerank
 from pyweb.server.openai.responses import error_event, respond
 from pyweb.server.openai.runner import Handler, Job, Runner, server_sent, shutting_down
@@ -48,7 +50,8 @@ def body_limit(catalog: Catalog) -> int:
 
 def create_api(runner: Runner, origins: Collection[str] = (), key: str | None = None) -> ASGIApp:
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [served.listing() for served in runner.catalog.values()]})
+        query = ModelsQuery.from_body(json.dumps(dict(request.query_params)).encode())
+        return JSONResponse(runner.catalog.listing(query))
 
     async def show_model(request: Request) -> Response:
         return JSONResponse(runner.catalog.find(request.path_params["name"]).listing())

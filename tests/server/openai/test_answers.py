@@ -24,6 +24,18 @@ def test_models_are_listed_and_found_by_ids_with_slashes(api):
         assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
 
 
+def test_the_client_pages_through_the_models(api):
+    oldest_first = [id for _, id in sorted((model.created, model.id) for model in api.client.models.list())]
+    page = api.client.models.list(limit=3, order="desc", extra_query={"api-version": "1"})
+    assert (len(page.data), page.has_more, page.get_next_page().has_more) == (3, True, False)
+    assert [model.id for model in page] == oldest_first[::-1]
+    assert [model.id for model in api.client.models.list(order="asc", after=oldest_first[0])] == oldest_first[1:]
+    for param, value in {"after": "a/b", "limit": 0, "order": "up"}.items():
+        with pytest.raises(openai.BadRequestError) as caught:
+            api.client.models.list(**{param: value})
+        assert caught.value.param == param
+
+
 def test_a_chat_is_the_models_own_answer(api, alone):
     expected = alone.generate("Why?", **SEEDED)
     answer = strictly(ChatCompletion, api.chat(**SEEDED).json())

@@ -63,7 +63,8 @@ def test_each_parameter_of_the_client_is_classed_once(api):
     assert classed(table_of(protocol.StreamOptions)) == options.__annotations__.keys()
     described = types.shared_params.response_format_json_schema.JSONSchema
     assert classed(table_of(protocol.JsonSchema)) == described.__annotations__.keys()
-    assert (parameters_of(client.models.list), parameters_of(client.models.retrieve)) == (set(), {"model"})
+    assert classed(table_of(protocol.ModelsQuery)) == parameters_of(client.models.list)
+    assert parameters_of(client.models.retrieve) == {"model"}
 
 
 @pytest.mark.parametrize("path", BODIES)
