@@ -150,6 +150,18 @@ async def test_wrong_8_bit_products_are_dropped_alone(caplog):
     assert "16-bit products of q8" in caplog.text
 
 
+@pytest.mark.parametrize("remembered", [False, True], ids=["timed now", "timed before"])
+async def test_a_model_does_without_8_bit_products_that_are_wrong(monkeypatch, caplog, remembered):
+    monkeypatch.setattr("pyweb.loader.probes_for", lambda *arguments: probes.product_probes(Q8)[1:2])
+    monkeypatch.setattr(tuner, "recall", AsyncMock(return_value=FAST_INT8 if remembered else None))
+    monkeypatch.setattr(tuner, "tune", AsyncMock(return_value=FAST_INT8))
+    device = await gpu(lambda source: source.replace("weights, input.y", "0u, input.y"), timestamps=True)
+    async with await load_pack(await open_pack(TINY / "llama", "q8"), device) as model:
+        await model._engine.tune()
+        assert model._engine.workspace.tuning == replace(FAST_INT8, int8_teraflops=0.0)
+    assert "So products run in f32" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("probe", "right", "wrong"),
     [

@@ -55,6 +55,8 @@ async def test_out_of_memory_while_loading(devices, monkeypatch, after):
 
 
 async def test_out_of_memory_as_the_cache_grows_mid_answer_spoils_nothing(devices, monkeypatch):
+    # A batch reserves its pages at once, and its size would otherwise follow the machine's speed.
+    monkeypatch.setattr("pyweb.engine.runner._MAX_STEPS_PER_BATCH", 1)
     async with await pyweb.load(TINY / "qwen3", device="cpu") as fresh:
         expected = await fresh.generate(LONG, **GREEDY)
     assert expected.usage.prompt_tokens < 256 < expected.usage.prompt_tokens + len(expected.token_ids)

@@ -61,6 +61,13 @@ def test_with_8_bit_inputs(gpu, cpu):
     assert [launch.shader.name for launch in products] == ["matmul_int8"] * 2
 
 
+@only_on("naga-subgroups")
+def test_a_few_rows_in_integers(gpu, cpu):
+    gpu.workspace.tuning = FAST_INT8
+    products = check(gpu, cpu, 3, 4, 7, 3, normal(0, 7, HIDDEN) / 8, tolerance=1e-4)
+    assert ["in integers" in launch.why for launch in products] == [True] * 2
+
+
 @only_on("naga-software")
 def test_many_experts_in_more_buffers_than_a_dispatch_can_bind(gpu, cpu):
     gpu.limit(binding_bytes=400_000)
