@@ -138,6 +138,19 @@ async def test_an_mp4_that_claims_too_many_packets_is_refused_before_ffmpeg_open
         await read(data[:at] + claim + data[at + len(claim) :])
 
 
+async def test_a_mov_of_pcm_that_was_cut_short_is_read_though_its_index_lists_every_sample():
+    data = recorded(tone(440, 48_000, 30), "mov", "pcm_s16le")
+    start, index = data.index(b"mdat") + 4, data[data.rindex(b"moov") - 4 :]
+    # The index takes the place of the first samples, so it comes first and its offsets still hold.
+    cut = data[: start - 8] + index + b"\0\0\0\0mdat" + data[start + len(index) : len(data) // 10]
+    assert 2.9 * RATE < len(await read(cut)) < 3.1 * RATE
+    # FFmpeg does take an entry for each sample of a video, or where samples last longer.
+    at = cut.index(b"stts") + 16
+    for forged in cut.replace(b"soun", b"vide"), cut[:at] + (2).to_bytes(4) + cut[at + 4 :]:
+        with pytest.raises(pyweb.BadArgument, match="claims 1,440,000 packets"):
+            await read(forged)
+
+
 async def test_a_playlist_opens_no_other_file(tmp_path):
     (tmp_path / "private.wav").write_bytes(encoded(syllables(1)))
     (playlist := tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile private.wav\n")
