@@ -44,17 +44,21 @@ export async function fitProblem(size, missing = size) {
  *   largest model may not fit; undefined if the visitor need not be asked
  */
 export async function scriptDownload({ packs, remote = [] }) {
+  // A model that the tab converts has a `size` to download, and another that is `kept`.
+  const keptOf = ({ size, kept = size }) => kept;
   const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
   const models = [...packs, ...remote];
-  const largest = Math.max(0, ...models.map(({ size, kept = size }) => kept));
-  const toAsk = async (missing) => {
-    const warning = missing ? await fitProblem(largest, missing) : "";
+  const largest = Math.max(0, ...models.map(keptOf));
+  const toAsk = async (wanted) => {
+    const missing = sum(wanted.map(({ size }) => size));
+    const warning = missing ? await fitProblem(largest, sum(wanted.map(keptOf))) : "";
     return missing > ASK_ABOVE_BYTES || warning ? { missing, warning } : undefined;
   };
   // Most sites need no consent even with nothing stored, which spares fetching their manifests.
-  if (!(await toAsk(sum(models.map(({ size }) => size))))) return undefined;
+  if (!(await toAsk(models))) return undefined;
   // A pack whose manifest cannot be fetched cannot be downloaded either, and the function that loads it will say why.
-  const missingFrom = ({ url }) => packStatus(url).then(({ size, cached }) => size - cached, () => 0);
-  const unconverted = async ({ url, size }) => ((await storedManifest(url)) ? 0 : size);
-  return toAsk(sum(await Promise.all([...packs.map(missingFrom), ...remote.map(unconverted)])));
+  const nothing = { size: 0 };
+  const missingFrom = ({ url }) => packStatus(url).then(({ size, cached }) => ({ size: size - cached }), () => nothing);
+  const unconverted = async (model) => ((await storedManifest(model.url)) ? nothing : model);
+  return toAsk(await Promise.all([...packs.map(missingFrom), ...remote.map(unconverted)]));
 }

@@ -112,6 +112,16 @@ def test_a_smaller_model_that_is_stored_is_offered_though_there_is_no_room_left(
         assert page.evaluate(ask, {"packs": listed[1:]}) is None
 
 
+@pytest.mark.parametrize(("size", "kept", "warns"), [(400e6, 100e6, False), (100e6, 400e6, True)])
+def test_a_script_s_model_from_the_hub_needs_room_for_its_pack_and_not_for_its_download(page, url, size, kept, warns):
+    page.add_init_script("navigator.storage.estimate = async () => ({ quota: 200e6, usage: 0 })")
+    ScriptedPage(page, url)
+    ask = "async (model) => (await import('./pyweb-device.js')).scriptDownload({ packs: [], remote: [model] })"
+    asked = page.evaluate(ask, {"url": url + "converted/", "size": size, "kept": kept})
+    assert bool(asked) == warns
+    assert not warns or (asked["missing"] == size and "room for only 200 MB" in asked["warning"])
+
+
 def test_check_this_device_gives_a_report_though_no_model_has_loaded(page, url):
     pretend_packs_are_large(page, 600e6)
     ChatPage(page, url).button("Check this device").click()
