@@ -11,6 +11,8 @@ from typing import BinaryIO
 from pyweb.errors import BadArgument
 
 MAX_FILE_BYTES = 128 << 20
+_SKIP_CHARACTERS = 1 << 16
+"""The rest of a line that is too long is skipped in pieces this small, since allocating large ones is slow."""
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|meta|script|!--|\?xml)", re.IGNORECASE)
 
 
@@ -58,7 +60,7 @@ def stream_lines(path: Path, max_characters: int) -> Iterator[str]:
             while line := text.readline(max_characters):
                 yield line.removesuffix("\n")
                 while line and not line.endswith("\n"):
-                    line = text.readline(max_characters)
+                    line = text.readline(_SKIP_CHARACTERS)
     except OSError as error:
         raise BadArgument(f"cannot read {path} ({error.strerror}); name a text file") from error
     except UnicodeDecodeError:

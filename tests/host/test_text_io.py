@@ -1,11 +1,12 @@
 import io
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pyweb.errors import BadArgument
-from pyweb.host.text_io import decode_text, read_stream, read_text
+from pyweb.host.text_io import decode_text, read_stream, read_text, stream_lines
 from tests.text.properties import examples
 
 LINES = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff")))
@@ -43,6 +44,19 @@ def test_a_stream_may_reach_its_limit_but_not_pass_it():
     assert len(read_stream(io.BytesIO(b"a" * 2**20), "it", 2**20)) == 2**20
     with pytest.raises(BadArgument, match="it is over 1 MiB"):
         read_stream(io.BytesIO(b"a" * (2**20 + 1)), "it", 2**20)
+
+
+def test_the_rest_of_a_long_line_is_skipped_in_small_pieces(tmp_path):
+    limit = 4 << 20
+    (tmp_path / "lines").write_bytes(b"a" * (3 * limit) + b"\r\nnext")
+    lines = stream_lines(tmp_path / "lines", limit)
+    assert len(next(lines)) == limit
+    tracemalloc.start()
+    try:
+        assert list(lines) == ["next"]
+        assert tracemalloc.get_traced_memory()[1] < limit // 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_name_may_begin_with_a_tilde(tmp_path, monkeypatch):
