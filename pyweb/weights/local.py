@@ -11,7 +11,7 @@ from pyweb.host.protocols import Blob
 from pyweb.results import Progress, no_progress
 from pyweb.weights.gguf.blocks import Bytes
 from pyweb.weights.pack import SETTINGS, TOKENIZER, max_bytes
-from pyweb.weights.parsing import damaged, read_limited
+from pyweb.weights.parsing import check_size, damaged
 from pyweb.weights.repository import ADAPTER_CONFIG, DENSE_WEIGHTS, GGUF_MAGIC, gguf_parts
 
 
@@ -54,8 +54,9 @@ class LocalRepository:
         summary = b""
         for name in self.files:
             if name in (*SETTINGS, TOKENIZER, ADAPTER_CONFIG):
-                data = read_limited(map_file(self.folder / name), str(self.folder / name), max_bytes(name))
-                summary += name.encode() + bytes.fromhex(sha256_hex(data))
+                path = self.folder / name
+                check_size(path.stat().st_size, str(path), max_bytes(name))
+                summary += name.encode() + bytes.fromhex(sha256_hex(path))
             elif ".safetensors" in name:
                 summary += repr((name, *self._stamp(name))).encode()
         return sha256_hex(summary)

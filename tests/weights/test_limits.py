@@ -1,5 +1,6 @@
 """Files past the limits of docs/packs.md are refused before they cost memory."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -7,7 +8,9 @@ import sys
 
 import pytest
 
+from pyweb.host.native.files import unreadable
 from tests.support import DATA, ROOT, TINY
+from tests.weights.support import load, refused
 
 LOAD_EACH = """
 import asyncio, resource, sys
@@ -50,3 +53,14 @@ def test_files_past_a_limit_are_refused_under_a_memory_cap(tmp_path):
     lines = subprocess.check_output([sys.executable, "-c", LOAD_EACH, *expected], cwd=ROOT, env=environment, text=True)
     for line, (name, message) in zip(lines.splitlines(), expected.values(), strict=True):
         assert f"{name} is damaged" in line and message in line
+
+
+def test_a_folders_file_past_its_limit_is_refused_even_if_it_cannot_be_mapped(tmp_path, monkeypatch):
+    def fail(path):
+        raise unreadable(path, OSError(errno.ENOMEM, "Cannot allocate memory"))
+
+    monkeypatch.setattr("pyweb.weights.local.map_file", fail)
+    folder = shutil.copytree(DATA / "adapters" / "plain", tmp_path / "adapter")
+    os.truncate(folder / "adapter_config.json", 17 << 20)
+    with refused("adapter_config.json is damaged.*at most 16 MiB"):
+        load(folder)
