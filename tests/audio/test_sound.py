@@ -90,6 +90,7 @@ async def test_every_kind_of_source_and_a_wav_from_a_pipe(tmp_path):
         (pyweb.File("memo.m4a", b"\0\0\0\x20ftypM4A " + bytes(99)), r"memo.m4a is MP4 \(M4A.*damaged.*ffmpeg"),
         (encoded(np.zeros(9), format="AIFF"), "is AIFF, which pyweb does not decode.*ffmpeg"),
         (recorded(np.zeros(9600), "ipod", "aac").replace(b"stco", b"free"), "most of it does not decode"),
+        (b"\0\0\0\x08ftyp" + b"\0\0\0\x08free" * 1_000_000, "is MP4.*over 1,000,000 boxes"),
         ("a\0.wav", "no such file"),
         (b"fLaC" + bytes(99), "is FLAC, but it is damaged"),
         (encoded(np.zeros(9), rate=1), "rate of 1 Hz"),

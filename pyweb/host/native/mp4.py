@@ -10,6 +10,8 @@ from pyweb.host.protocols import Undecodable
 _CONTAINERS = {b"moov", b"trak", b"mdia", b"minf", b"stbl", b"moof", b"traf"}
 _ALWAYS_ALLOWED = 1_000_000
 """A file that was cut short still has its whole index. This many packets are six hours of AAC."""
+_MAX_BOXES = 1_000_000
+"""A recorder that writes a fragment every second makes this many in a day or two."""
 _PCM_SAMPLES_A_PACKET = 1024
 """The index of uncompressed sound lists every sample, and FFmpeg joins about this many into a packet."""
 
@@ -42,7 +44,9 @@ def _claimed_packets(file: BinaryIO, size: int) -> Iterator[int]:
 def _boxes(file: BinaryIO, size: int) -> Iterator[tuple[bytes, bytes]]:
     """Each box's kind, and the first 16 bytes of its body."""
     position = 0
-    while position + 8 <= size:
+    for _ in range(_MAX_BOXES + 1):
+        if position + 8 > size:
+            return
         file.seek(position)
         length, kind = int.from_bytes(file.read(4)), file.read(4)
         if length == 1:  # The real length follows, in 64 bits.
@@ -51,3 +55,4 @@ def _boxes(file: BinaryIO, size: int) -> Iterator[tuple[bytes, bytes]]:
         yield kind, file.read(16)
         # A length of 0 means the rest of the file.
         position = body if kind in _CONTAINERS else max(body, position + (length or size))
+    raise Undecodable(f"it has over {_MAX_BOXES:,} boxes")
