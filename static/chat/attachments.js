@@ -2,7 +2,8 @@
 
 import { bytes, checkUpload, number } from "../amounts.js";
 import { make } from "../dom.js";
-import { byId, icon, iconButton, saveFile } from "./dom.js";
+import { byId, icon, iconButton } from "./dom.js";
+import { saveFile } from "./files.js";
 import { reportAction } from "./notices.js";
 import { features, info, onState } from "./session.js";
 import { withThumbnail } from "./thumbnails.js";

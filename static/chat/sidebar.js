@@ -2,7 +2,8 @@
 
 import { make } from "../dom.js";
 import * as archive from "./archive.js";
-import { arrange, byId, iconButton, saveFile } from "./dom.js";
+import { arrange, byId, iconButton } from "./dom.js";
+import { saveFile } from "./files.js";
 import { reportAction, setStatus, warn, withdraw } from "./notices.js";
 import { exportFile, importFile } from "./transfer.js";
 import { counted } from "./units.js";

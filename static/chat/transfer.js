@@ -3,7 +3,7 @@
 import { bytes } from "../amounts.js";
 import { dataUrl } from "../dom.js";
 import * as archive from "./archive.js";
-import { readText, saveFile } from "./dom.js";
+import { readText, saveFile } from "./files.js";
 import { decode, encode } from "./format.js";
 
 /** @typedef {import("./format.js").Conversation} Conversation */
