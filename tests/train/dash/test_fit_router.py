@@ -182,9 +182,10 @@ def test_a_source_that_is_no_pack_is_sent_to_convert():
     assert "pyweb convert" in error_of("fit-router", TINY / "llama")
 
 
+@pytest.mark.posix
 def test_the_command_hears_ctrl_c_and_then_reports(tmp_path):
     pack = make_pack(altered("llama", tmp_path / "model", max_position_embeddings=1152), tmp_path / "pack")
-    (text := tmp_path / "text.txt").write_text(TEXT)
+    (text := tmp_path / "text.txt").write_text(TEXT, "utf-8")
     before, arguments = contents(pack), ("fit-router", pack, "--text", text)
     with subprocess.Popen(command(*arguments), stderr=subprocess.PIPE, cwd=ROOT) as process:
         next(line for line in process.stderr if line.startswith(b"Fitting"))
