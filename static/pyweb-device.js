@@ -9,6 +9,9 @@ const MEMORY_SHARE = 0.5;
 /** For a phone or a tablet whose browser does not tell its memory. */
 const ASSUMED_MOBILE_GB = 3;
 
+/** A model's bytes once it is stored. One that the tab converts has a `size` to download, and another that is `kept`. */
+export const keptOf = ({ size, kept = size }) => kept;
+
 /** @returns {Promise<string | null>} why no model can run in this browser, or null if one can */
 export async function supportProblem() {
   if (!isSecureContext) {
@@ -44,8 +47,6 @@ export async function fitProblem(size, missing = size) {
  *   largest model may not fit; undefined if the visitor need not be asked
  */
 export async function scriptDownload({ packs, remote = [] }) {
-  // A model that the tab converts has a `size` to download, and another that is `kept`.
-  const keptOf = ({ size, kept = size }) => kept;
   const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
   const models = [...packs, ...remote];
   const largest = Math.max(0, ...models.map(keptOf));

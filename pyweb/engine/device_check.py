@@ -142,7 +142,7 @@ async def _run(device: Device, probe: Probe, kernels: set[str]) -> list[NDArray[
                 out.store_in(workspace.allocate(Tensor(out.shape)))
         launches = [launch for graph, _ in graphs for launch in graph.launches]
         kernels.update(f"{launch.shader.name}: {launch.why}" for launch in launches)
-        await asyncio.gather(*map(workspace.compile, workspace.uncompiled(launches)))
+        await workspace.compile_all(launches)
         results, position = [], 0
         for (count, _, _), (graph, out) in zip(probe.steps, graphs, strict=True):
             alone = [causal_rows([0], 0, seat * PAGE, seat) for seat in range(count * probe.batched)]

@@ -1,6 +1,5 @@
 """The programs that a network is recorded into, and the memory that they share."""
 
-import asyncio
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -184,7 +183,7 @@ class Programs:
             graph = Graph(self._workspace, self.step, 1, _SHORTEST_DEPTH)
             graph.tuning = tuning
             self._store_logits(self._network.forward(graph))
-            await asyncio.gather(*map(self._workspace.compile, self._workspace.uncompiled(graph.launches)))
+            await self._workspace.compile_all(graph.launches)
 
     def likely(self, stages: Stages) -> Iterator[Recorded]:
         """Records the programs of one chat that samples with `stages`, or those for texts. The shortest come first."""

@@ -161,9 +161,13 @@ class Workspace:
         pipeline = await self.device.compile(shader.name, shader.source, [*shader.buffers.values()])
         self._pipelines[shader.source] = pipeline
 
-    async def dispatches(self, launches: Sequence["Launch"]) -> list[Dispatch]:
-        """Turns launches into the device's dispatches, compiling any new shaders in parallel."""
+    async def compile_all(self, launches: Iterable["Launch"]) -> None:
+        """Compiles the launches' new shaders in parallel."""
         await asyncio.gather(*map(self.compile, self.uncompiled(launches)))
+
+    async def dispatches(self, launches: Sequence["Launch"]) -> list[Dispatch]:
+        """Turns launches into the device's dispatches, compiling any new shaders."""
+        await self.compile_all(launches)
         return [
             Dispatch(self._pipelines[launch.shader.source], [tensor.storage for tensor in launch.tensors], launch.grid)
             for launch in launches

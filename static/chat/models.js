@@ -3,7 +3,7 @@
 import { ASK_ABOVE_BYTES, bytes } from "../amounts.js";
 import { make } from "../dom.js";
 import { root } from "../pack-files.js";
-import { fitProblem } from "../pyweb-device.js";
+import { fitProblem, keptOf } from "../pyweb-device.js";
 import { listStored, packStatus } from "../storage.js";
 import { byId } from "./dom.js";
 import { recall, remember } from "./preferences.js";
@@ -72,7 +72,6 @@ const planOf = (choice) => (choice.isConverted ? planConversion(choice) : planPa
 
 /** @returns {Promise<{label: string, url: string} | undefined>} one that is stored already needs no more room */
 async function largestThatFits(refused) {
-  const keptOf = ({ size, kept = size }) => kept;
   const smaller = [...choices.values()].filter((each) => !each.isAdded && keptOf(each) < keptOf(refused));
   for (const each of smaller.sort((one, other) => keptOf(other) - keptOf(one))) {
     const plan = await planOf(each).catch(console.warn);
