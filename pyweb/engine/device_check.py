@@ -55,11 +55,16 @@ async def trusted(device: Device, tuning: Tuning, wanted: Sequence[Probe]) -> Tu
     return tuning
 
 
+async def is_proven(gpu: Capabilities, tuning: Tuning, wanted: Sequence[Probe]) -> bool:
+    """Whether `trusted` would accept `tuning` without running anything."""
+    return not (tuning.uses_int8 and await _unproven(gpu, [probe for probe in wanted if probe.rounds]))
+
+
 async def report(device: Device) -> dict[str, Any]:
     """Times the GPU and runs the probes afresh, for a bug report."""
     gpu = device.capabilities
     wanted = [probe for probe in probes.every_probe(gpu.kind == "hardware") if tuner.can_tune(gpu) or not probe.rounds]
-    outcomes = await _run_all(device, wanted)
+    outcomes = await _run_all(device, [probe for probe in wanted if probe.runs_on(gpu)])
     errors = [each.error for each in outcomes if not each.probe.rounds and np.isfinite(each.error)]
     found = {
         "gpu": {name: value for name, value in asdict(gpu).items() if value is not None},
@@ -96,12 +101,20 @@ async def _first_fault(device: Device, wanted: Sequence[Probe]) -> str:
     """
     if device.capabilities.kind != "hardware":  # pyweb's own tests cover the software adapters.
         return ""
-    key = f"check {__version__} {device.capabilities}"
-    passed = (await host.recall(key)).splitlines()
-    outcomes = await _run_all(device, [probe for probe in wanted if probe.key not in passed])
+    key = _key(device.capabilities)
+    outcomes = await _run_all(device, await _unproven(device.capabilities, wanted))
     if right := [each.probe.key for each in outcomes if not each.fault]:
         await host.remember(key, "\n".join([*(await host.recall(key)).splitlines(), *right]))
     return next((f"the check of {each.probe.name} {each.fault}" for each in outcomes if each.fault), "")
+
+
+async def _unproven(gpu: Capabilities, wanted: Sequence[Probe]) -> list[Probe]:
+    passed = (await host.recall(_key(gpu))).splitlines()
+    return [probe for probe in wanted if probe.runs_on(gpu) and probe.key not in passed]
+
+
+def _key(gpu: Capabilities) -> str:
+    return f"check {__version__} {gpu}"
 
 
 async def _run_all(device: Device, wanted: Sequence[Probe]) -> list[Outcome]:

@@ -147,7 +147,9 @@ class Engine:
             await upload(workspace, blueprint, weights, report)
             programs = Programs(workspace, network, blueprint, vocabulary)
             if tuner.can_tune(gpu) and (tuning := await tuner.recall(gpu)):
-                programs.retune(await device_check.trusted(device, tuning.exact() if exact else tuning, probes))
+                tuning = tuning.exact() if exact else tuning
+                if await device_check.is_proven(gpu, tuning, probes):  # Otherwise `tune` probes it, in idle time.
+                    programs.retune(tuning)
             progress("compile", 0, 1)
             with suppress(DeviceError):  # The check may yet choose kernels that do compile.
                 await programs.compile_first()
@@ -179,9 +181,9 @@ class Engine:
         """Times the GPU unless that was done before, and records later programs for what it is fast at."""
         async with self._tuning_lock:
             if self._needs_tuning:
-                tuning = await tuner.tune(self.workspace.device)
-                tuning = tuning.exact() if self._exact else tuning
-                tuning = await device_check.trusted(self.workspace.device, tuning, self._probes)
+                device = self.workspace.device
+                tuning = await tuner.recall(device.capabilities) or await tuner.tune(device)
+                tuning = await device_check.trusted(device, tuning.exact() if self._exact else tuning, self._probes)
                 await self.programs.compile_decoding_for(tuning)
                 self.programs.retune(tuning)
                 self._needs_tuning = False

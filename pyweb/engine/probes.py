@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyweb.host.protocols import MemoryBlob
+from pyweb.host.protocols import Capabilities, MemoryBlob
 from pyweb.models import Blueprint
 from pyweb.nn import ops
 from pyweb.nn.blueprint import Cache
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace
 from pyweb.nn.ops.attention import KV_CACHE_TYPES
+from pyweb.nn.ops.attention_kernels import NEAR, ROUNDED_DEPTH, can_round
 from pyweb.nn.ops.cross_attention import cross_attention, store_for_cross_attention
 from pyweb.nn.ops.pixels import RESAMPLING, Normalization, filter_taps, mix_rows, patch_rows, resample
 from pyweb.nn.ops.sampler import Sampler, Sampling, Stages, sample
 from pyweb.nn.ops.timestamps import ALLOWED, PICKED, pick_timed
-from pyweb.nn.step import PAGE
+from pyweb.nn.step import PAGE, USUAL_ROWS
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import F16, F32, FORMATS, Q8, Format
 from pyweb.weights.manifest import StoredTensor
@@ -101,6 +102,7 @@ class Probe(NamedTuple):
     """Whether each row is a sequence of its own."""
     shape: object = None
     """What tells it from another probe of the same name, in the record of passes."""
+    runs_on: Callable[[Capabilities], bool] = lambda gpu: True
 
     @property
     def key(self) -> str:
@@ -112,10 +114,14 @@ _ONE, _FEW, _MANY = ProbeStep(1, 1), ProbeStep(3, 4), ProbeStep(33, 128)
 
 def probes_for(blueprint: Blueprint, tensors: Mapping[str, StoredTensor]) -> list[Probe]:
     """The probes for a network with these weights. Attention's come first, since they take longest to compile."""
+    formats = dict.fromkeys(tensors[name].format for name in blueprint.matrices if name in tensors)
     probes = [_cache_probe(cache) for cache in blueprint.caches]
+    if any(format.block > 1 for format in formats):
+        attention = [cache.heads for cache in blueprint.caches if isinstance(cache, ops.KvCache)]
+        probes += [rounded_attention_probe(heads) for heads in attention if not heads.window]
     if blueprint.transcribes:
         probes += [attention_probe(_PLAIN_HEADS), SPEECH]
-    for format in dict.fromkeys(tensors[name].format for name in blueprint.matrices if name in tensors):
+    for format in formats:
         probes += product_probes(format)
     probes += [EXPERTS] * bool(blueprint.unchosen)
     probes.append(LAYER_NORM if blueprint.embeds or blueprint.transcribes else SAMPLER)
@@ -129,6 +135,7 @@ def every_probe(hardware: bool) -> list[Probe]:
         return [*product_probes(Q8), attention_probe(heads)]
     products = [probe for format in FORMATS.values() for probe in product_probes(format)]
     attention = [attention_probe(replace(heads, kv_cache=each)) for each in KV_CACHE_TYPES]
+    attention.append(rounded_attention_probe(heads))
     return [*attention, *products, SAMPLER, LAYER_NORM, EXPERTS, DELTA_RULE, CONVOLUTION, DASH, IMAGES, SPEECH]
 
 
@@ -160,10 +167,19 @@ def attention_probe(heads: ops.Heads) -> Probe:
         rotations = operands.tensor(SLOTS, heads.rotated // 2, 2) if heads.rotated else None
         norm = operands.tensor(2 * heads.width) if heads.norm else None
         bias = operands.tensor(2 * len(heads.bias_buckets), heads.queries) if heads.bias_buckets else None
-        return lambda graph: ops.attention(operands.rows(graph, heads.projected), cache, rotations, norm, None, bias)
+        attend = partial(ops.attention, rotations=rotations, norm_weight=norm, position_bias=bias, may_round=True)
+        return lambda graph: attend(operands.rows(graph, heads.projected), cache)
 
     steps = _MANY, _MANY._replace(depth=512), _FEW._replace(depth=512), _ONE
     return Probe(f"attention over {heads.kv_cache}", build, steps, shape=heads)
+
+
+def rounded_attention_probe(heads: ops.Heads) -> Probe:
+    """The second step's rows reach past their near positions."""
+    steps = tuple(ProbeStep(rows, USUAL_ROWS, ROUNDED_DEPTH) for rows in (NEAR, SLOTS - NEAR))
+    probe = attention_probe(ops.Heads(1, 1, heads.width, heads.width**-0.5, rotated=0, kv_cache=heads.kv_cache))
+    name = f"8-bit {probe.name}"
+    return probe._replace(name=name, steps=steps, rounds=True, tolerance=2e-2, runs_on=partial(can_round, heads))
 
 
 def _sampler(operands: Operands) -> Describe:

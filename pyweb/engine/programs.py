@@ -1,5 +1,6 @@
 """The programs that a network is recorded into, and the memory that they share."""
 
+import itertools
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -186,24 +187,27 @@ class Programs:
             await self._workspace.compile_all(graph.launches)
 
     def likely(self, stages: Stages) -> Iterator[Recorded]:
-        """Records the programs of one chat that samples with `stages`, or those for texts. The shortest come first."""
+        """Records the programs of one chat that samples with `stages`, or those for texts. The likeliest come first."""
         if self._blueprint.transcribes:
             return
-        embeds, decoded = self._blueprint.embeds, [1, *(1 + drafts for drafts in DRAFT_LENGTHS)]
-        if not embeds:
-            yield from (self.sample(1, each) for each in (stages, Stages()))
-            yield from map(self.copy, sorted({cache.pool for cache in self._blueprint.caches}))
-        depth = _SHORTEST_DEPTH
-        while depth <= _depth_class(self._blueprint.context):
-            for rows in *self._buckets, self.largest_bucket:
-                if embeds:
-                    yield self.embed(max(rows, MAX_SEQUENCES), depth)
-                elif rows <= USUAL_ROWS or depth > USUAL_ROWS:
-                    yield self.prefill(rows, depth)
-            for rows in () if embeds else decoded:
-                yield self.decode(rows, depth, drafts=rows > 1)
-                yield from (self.sample(rows, each) for each in (stages, Stages()))
-            depth *= 2
+        deepest = _depth_class(self._blueprint.context)
+        depths = [_SHORTEST_DEPTH << i for i in range((deepest // _SHORTEST_DEPTH).bit_length())]
+        if self._blueprint.embeds:
+            yield from (self.embed(max(rows, MAX_SEQUENCES), depth) for depth, rows in self._shapes(depths))
+            return
+        yield from (self.sample(1, each) for each in (stages, Stages()))
+        yield from map(self.copy, sorted({cache.pool for cache in self._blueprint.caches}))
+        # A message and its template are rarely as short as 8 tokens.
+        for depth, rows in sorted(self._shapes(depths), key=lambda shape: shape[1] <= 8):
+            if rows <= USUAL_ROWS or depth > USUAL_ROWS:
+                yield self.prefill(rows, depth)
+            yield self.decode(1, depth)
+        for depth, drafts in itertools.product(depths, DRAFT_LENGTHS):
+            yield self.decode(1 + drafts, depth, drafts=True)
+            yield from (self.sample(1 + drafts, each) for each in (stages, Stages()))
+
+    def _shapes(self, depths: list[int]) -> Iterator[tuple[int, int]]:
+        return itertools.product(depths, (*self._buckets, self.largest_bucket))
 
     def _prefill(self, bucket: int, depth: int, images: bool = False) -> Recorded:
         def describe(graph: Graph) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
+from pyweb import host
 from pyweb.engine.programs import Recorded
 from pyweb.errors import Error
 
@@ -12,7 +13,7 @@ _IDLE_SECONDS = 0.2
 
 
 class WarmUp:
-    """Compiles one shader at a time, because in Firefox a request's steps wait for every compilation that has begun.
+    """Compiles a few shaders at a time, and begins none while the model is in use.
 
     `first` runs before any program is recorded, and again if its event loop ended before it did.
     """
@@ -22,7 +23,7 @@ class WarmUp:
     ) -> None:
         self._first: Callable[[], Awaitable[None]] | None = first
         self._idle_seconds = idle_seconds
-        self._work = self._small_jobs(programs)
+        self._jobs, self._exhausted = self._small_jobs(programs), False
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
         self.finished = False
@@ -35,7 +36,7 @@ class WarmUp:
             self._resume_later()
 
     async def stop(self) -> None:
-        """Waits for the shader that is being compiled, since its thread must not be left with a closed device."""
+        """Waits for the shaders that are being compiled, since their threads must not be left with a closed device."""
         self.finished = True
         if self._task and self._loop is asyncio.get_running_loop():
             await asyncio.wait([self._task])
@@ -48,23 +49,35 @@ class WarmUp:
         self._loop.call_later(_IDLE_SECONDS, resume)
 
     async def _run(self) -> None:
-        with suppress(Error):  # The request that needs a faulty program will report it.
-            while not self.finished:
-                if self._idle_seconds() < _IDLE_SECONDS:
-                    self._resume_later()
-                    return
-                if self._first:
-                    await self._first()
-                    self._first = None
-                elif job := next(self._work, None):
-                    await job
-                else:
-                    break
-        self.finished = True
+        if self._first and self._may_go_on():
+            await self._attempt(self._first())
+            self._first = None
+        if not self._first:
+            await asyncio.gather(*(self._take_jobs() for _ in range(host.background_compilers())))
+        self.finished |= self._exhausted
+        if not self.finished:
+            self._resume_later()
 
-    @staticmethod
-    def _small_jobs(programs: Iterator[Recorded]) -> Iterator[Awaitable[None]]:
-        for recorded in programs:
-            yield asyncio.sleep(0)  # Recording it held up the event loop.
-            while shaders := recorded.workspace.uncompiled(recorded.graph.launches):
-                yield recorded.workspace.compile(shaders[0])
+    def _may_go_on(self) -> bool:
+        return not self.finished and self._idle_seconds() >= _IDLE_SECONDS
+
+    async def _take_jobs(self) -> None:
+        while self._may_go_on() and (job := next(self._jobs, None)):
+            await self._attempt(job)
+
+    async def _attempt(self, job: Awaitable[None]) -> None:
+        try:
+            await job
+        except Error:  # The request that needs a faulty program will report it.
+            self.finished = True
+
+    def _small_jobs(self, programs: Iterator[Recorded]) -> Iterator[Awaitable[None]]:
+        begun: set[str] = set()
+        with suppress(Error):
+            for recorded in programs:
+                yield asyncio.sleep(0)  # Recording it held up the event loop.
+                workspace, launches = recorded.workspace, recorded.graph.launches
+                while shaders := [each for each in workspace.uncompiled(launches) if each.source not in begun]:
+                    begun.add(shaders[0].source)
+                    yield workspace.compile(shaders[0])
+        self._exhausted = True

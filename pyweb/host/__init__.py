@@ -1,6 +1,7 @@
 """Devices, files and tokenizers, each behind one interface with a native and a browser implementation."""
 
 import asyncio
+import os
 import sys
 from collections.abc import AsyncGenerator
 from pathlib import Path
@@ -27,6 +28,18 @@ async def open_device(choice: str, *, features: bool = True) -> Device:
     from pyweb.host.native.adapters import open_native_device
 
     return await open_native_device(choice, features)
+
+
+def background_compilers() -> int:
+    """How many shaders may compile at once without holding up the GPU's work or the rest of the computer."""
+    if IN_BROWSER:
+        from js import navigator
+
+        # Firefox compiles on the thread that submits, so a request's steps wait for every compilation that has begun.
+        cores = navigator.hardwareConcurrency if "Chrome/" in navigator.userAgent else 1
+    else:
+        cores = os.cpu_count() or 1
+    return min(max(cores // 2, 1), 8)
 
 
 def open_folder(location: str) -> Folder:

@@ -94,7 +94,9 @@ class Attention:
     def attend(self, qkv: Value, residual: Value | None = None) -> Value:
         """All that follows the projection `qkv`, which is `[rows, (query heads + 2 * KV heads) * head width]`."""
         reads = ops.dash_route(qkv, self.router) if self.router else None
-        attended = ops.attention(qkv, self.cache, self.rotations, self.qk_norm, reads)  # [rows, query heads * width]
+        quantized = self.out.weight.quantized
+        # [rows, query heads * width]
+        attended = ops.attention(qkv, self.cache, self.rotations, self.qk_norm, reads, may_round=quantized)
         return ops.linear(attended, self.out, residual=residual)  # [rows, hidden]
 
 

@@ -13,9 +13,11 @@ const PROJECTED = {{ heads.projected }}u;
 // An octet is eight channels of a head.
 alias Octet = mat2x4f;
 
+// With `near`, one dispatch takes only that many positions back, and another all that come before them.
 fn first_visible(row: Row) -> u32 {
-    # if heads.window
-    return row.start + max(row.position + 1u, {{ heads.window }}u) - {{ heads.window }}u;
+    # set window = near | default(heads.window)
+    # if window
+    return row.start + max(row.position + 1u, {{ window }}u) - {{ window }}u;
     # else
     return row.start;
     # endif

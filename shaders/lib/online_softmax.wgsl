@@ -48,9 +48,11 @@ fn emit(row: u32, head: u32, chunk: u32, quad: u32, result: Partial) {
 }
 # endif
 
-// Shares the slots from `first` to `stop` among the chunks, in whole and aligned strides. Returns the range of `chunk`.
+// Shares the slots from `first` to `stop` among this dispatch's chunks, in whole and aligned strides.
+// Returns the range of `chunk`.
 fn chunk_slots(first: u32, stop: u32, chunk: u32, stride: u32) -> vec2u {
+    const SHARES = {{ own_chunks | default(chunks) }}u;
     let start = first / stride * stride;
-    let share = (stop - start + CHUNKS * stride - 1u) / (CHUNKS * stride) * stride;
+    let share = (stop - start + SHARES * stride - 1u) / (SHARES * stride) * stride;
     return vec2u(start + chunk * share, min(start + (chunk + 1u) * share, stop));
 }

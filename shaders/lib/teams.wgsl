@@ -51,3 +51,14 @@ fn {{ name }}(value: {{ type }}, thread: u32) -> {{ type }} {
 }
 # endif
 # endmacro
+
+{# Defines `name(value)`: the team's maximum, in each of its lanes. It needs subgroups. #}
+# macro maximum(name, type, teams)
+fn {{ name }}(value: {{ type }}) -> {{ type }} {
+    var most = value;
+    # for distance in (1, 2, 4, 8, 16, 32, 64) if distance < teams.lanes
+    most = max(most, subgroupShuffleXor(most, {{ distance }}u));
+    # endfor
+    return most;
+}
+# endmacro

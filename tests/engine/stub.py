@@ -35,8 +35,8 @@ class StubDevice:
 
 
 class _NoWeights:
-    def __init__(self, specs):
-        formats = {"matrix": Q4TP, "table": Q8, "vector": F32}
+    def __init__(self, specs, format):
+        formats = {"matrix": format, "table": Q8, "vector": F32}
         self.tensors = {name: StoredTensor(spec.shape, formats[spec.role]) for name, spec in specs.items()}
 
     async def slices(self, progress):
@@ -44,10 +44,10 @@ class _NoWeights:
             yield piece
 
 
-async def stub_engine(shape, context, layers=None, device=None, exact=False, **options):
+async def stub_engine(shape, context, layers=None, device=None, exact=False, format=Q4TP, **options):
     """`shape` is a config, or the name of one."""
     config = (SHAPES[shape] if isinstance(shape, str) else shape) | ({"num_hidden_layers": layers} if layers else {})
     network, blueprint = models.build(config, context, **options)
-    weights = _NoWeights(blueprint.specs)
+    weights = _NoWeights(blueprint.specs, format)
     device = device or StubDevice()
     return await Engine.start(device, network, blueprint, weights, network.vocabulary, no_progress, exact)

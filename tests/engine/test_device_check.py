@@ -15,6 +15,7 @@ from pyweb.engine import device_check, probes, tuner
 from pyweb.host.cpu import NumpyDevice
 from pyweb.host.native import adapters
 from pyweb.loader import load_pack, open_pack
+from pyweb.nn import ops
 from pyweb.nn.tuning import Tuning
 from pyweb.weights.formats import F32, FORMATS, Q8
 from tests.nn.rig import FAST_INT8
@@ -162,6 +163,27 @@ async def test_a_model_does_without_8_bit_products_that_are_wrong(monkeypatch, c
     assert "So products run in f32" in caplog.text
 
 
+async def test_a_load_does_not_wait_for_the_probes_of_a_remembered_timing(monkeypatch):
+    monkeypatch.setattr("pyweb.loader.probes_for", lambda *arguments: probes.product_probes(Q8)[1:2])
+    monkeypatch.setattr(tuner, "recall", AsyncMock(return_value=FAST_INT8))
+    for at_first in Tuning(), FAST_INT8:  # The second load finds that the probe has passed.
+        async with await load_pack(await open_pack(TINY / "llama", "q8"), await gpu(timestamps=True)) as model:
+            assert model._engine.workspace.tuning == at_first
+            await model._engine.tune()
+            assert model._engine.workspace.tuning == FAST_INT8
+
+
+async def test_8_bit_attention_is_probed_where_it_can_run():
+    def spoiled(source):
+        return source.replace("] + shifts1[", "] - 9.0 * shifts1[")
+
+    wanted = [probes.rounded_attention_probe(ops.Heads(6, 2, 64, 0.125, rotated=64))]
+    assert not (await device_check.trusted(await gpu(spoiled), FAST_INT8, wanted)).uses_int8
+    assert await device_check.trusted(await gpu(), FAST_INT8, wanted) == FAST_INT8
+    await device_check.trusted(without := await gpu(subgroup_size=0), FAST_INT8, wanted)
+    assert without.compiled == []
+
+
 @pytest.mark.parametrize(
     ("probe", "right", "wrong"),
     [
@@ -222,6 +244,7 @@ def test_a_model_gets_the_probes_of_its_own_layers_and_formats(family, expected)
         *(f"{bits}products of q8" for bits in ("", "16-bit ", "8-bit ")),
         "products of f32",
         "attention over f16",
+        *["8-bit attention over f16"] * (family != "whisper"),
         *expected,
     }
 

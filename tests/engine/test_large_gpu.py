@@ -5,11 +5,13 @@ import dataclasses
 
 import pytest
 
+from pyweb import host
 from pyweb.engine import tuner, warm_up
 from pyweb.engine.sequence import Sequence
 from pyweb.nn.ops.sampler import Sampling, Stages
 from pyweb.nn.step import MAX_SEQUENCES, USUAL_ROWS
 from pyweb.nn.tuning import Tuning
+from pyweb.weights.formats import F16, Q4TP
 from tests.engine.stub import LARGE_GPU, StubDevice, stub_engine
 from tests.nn.rig import FAST_INT8
 from tools.common.shapes import SHAPES
@@ -63,6 +65,26 @@ async def test_a_long_prompt_takes_large_steps_only_while_they_are_quick():
     assert await answer(engine, large + 2 * USUAL_ROWS) == [large, USUAL_ROWS, USUAL_ROWS]
 
 
+@pytest.mark.parametrize(
+    ("options", "rows", "depth", "rounds"),
+    [
+        ({}, 129, 2049, True),
+        ({}, 128, 8192, False),
+        ({}, 512, 2048, False),
+        ({"format": F16}, 512, 8192, False),
+        ({"tuning": FAST_INT8.exact()}, 512, 8192, False),
+        ({"gpu": dataclasses.replace(LARGE_GPU, subgroup_size=0)}, 512, 8192, False),
+        ({"gpu": dataclasses.replace(LARGE_GPU, workgroup_bytes=32 << 10)}, 512, 8192, False),
+    ],
+)
+async def test_only_a_long_prompt_of_a_quantized_model_attends_in_8_bits(options, rows, depth, rounds):
+    device = StubDevice(options.get("gpu", LARGE_GPU))
+    engine = await stub_engine("qwen3-0.6b", 8192, layers=1, device=device, format=options.get("format", Q4TP))
+    engine.programs.retune(options.get("tuning", FAST_INT8))
+    await engine.programs.prefill(rows, depth)
+    assert ("attend_int8" in device.compiled) == rounds
+
+
 async def test_a_software_adapter_keeps_small_steps_and_compiles_nothing_ahead():
     engine = await stub_engine("tiny", 8192, device=StubDevice(dataclasses.replace(LARGE_GPU, kind="software")))
     engine.pace.longest_step = 1e6
@@ -89,21 +111,44 @@ async def test_after_a_pause_no_answer_compiles_anything(shape, monkeypatch):
     assert compiled == []
 
 
-async def test_closing_waits_for_the_shader_in_hand_and_ends_the_warm_up(monkeypatch):
+@pytest.mark.parametrize("compilers", [1, 3])
+async def test_the_warm_up_compiles_each_shader_once_and_as_many_at_a_time_as_the_host_allows(monkeypatch, compilers):
     monkeypatch.setattr(warm_up, "_IDLE_SECONDS", 0)
-    engine, events, begun = await stub_engine("tiny", 512), [], asyncio.Event()
+    monkeypatch.setattr(host, "background_compilers", lambda: compilers)
+    engine, begun, running = await stub_engine("tiny", 512), [], set()
+
+    async def compile_slowly(name, source, writable):
+        running.add(source)
+        begun.append((source, len(running)))
+        for _ in range(20):
+            await asyncio.sleep(0)
+        running.remove(source)
+
+    engine.workspace.device.compile = compile_slowly
+    engine.start_warm_up(SAMPLING)
+    while not engine.warm_up.finished:
+        await asyncio.sleep(0)
+    sources, at_once = zip(*begun, strict=True)
+    assert (len(set(sources)), max(at_once), running) == (len(sources), compilers, set())
+
+
+async def test_closing_waits_for_the_shaders_in_hand_and_ends_the_warm_up(monkeypatch):
+    monkeypatch.setattr(warm_up, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr(host, "background_compilers", lambda: 2)
+    engine, events, begun = await stub_engine("tiny", 512), [], []
 
     async def compile_slowly(*shader):
-        begun.set()
+        begun.append(shader)
         for _ in range(20):
             await asyncio.sleep(0)
         events.append("compiled")
 
     engine.workspace.device.compile, engine.workspace.device.close = compile_slowly, lambda: events.append("closed")
     engine.start_warm_up(SAMPLING)
-    await begun.wait()
+    while len(begun) < 2:
+        await asyncio.sleep(0)
     await engine.close()
-    assert events == ["compiled", "closed"]
+    assert events == ["compiled", "compiled", "closed"]
 
 
 @pytest.mark.parametrize("exact", [False, True])

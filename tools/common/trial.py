@@ -154,7 +154,10 @@ async def batched_trial(source: str, counts: list[int], tokens: int, runs: int) 
 
 
 async def stall_trial(source: str, idle_seconds: float) -> dict[str, Any]:
-    """How much longer the first short answer to a prompt of each length takes than later ones, after one pause."""
+    """How much longer the first short answer to a prompt of each length takes than later ones, after one pause.
+
+    The pause lasts until the warm-up ends, or for `idle_seconds` if that is sooner.
+    """
 
     async def answer_seconds(length: int) -> float:
         model._engine.scheduler.blocks.clear()
@@ -163,9 +166,11 @@ async def stall_trial(source: str, idle_seconds: float) -> dict[str, Any]:
         return time.perf_counter() - started
 
     async with await pyweb.load(source, device="gpu") as model:
-        await asyncio.sleep(idle_seconds)
-        warm_up = model._engine.warm_up
-        result: dict[str, Any] = {"warmed_up": bool(warm_up and warm_up.finished), "adapter": model.info.adapter}
+        warm_up, loaded = model._engine.warm_up, time.perf_counter()
+        while warm_up and not warm_up.finished and time.perf_counter() - loaded < idle_seconds:
+            await asyncio.sleep(0.05)
+        result: dict[str, Any] = {"warmed_up": bool(warm_up and warm_up.finished)}
+        result["pause_s"] = time.perf_counter() - loaded
         for length in _STALL_PROMPTS:
             first, *later = [await answer_seconds(length) for _ in range(4)]
             result[f"warm_{length}_s"] = statistics.median(later)

@@ -23,6 +23,7 @@ from tools.common.trial import summarize
 from tools.peers import embedding, gguf_files, llama_cpp, wllama
 
 DEEP = 16_384
+_LONGEST_WARM_UP_SECONDS = 120
 RUNNERS = ["native", "Chromium", "Firefox", "llama.cpp", "wllama"]
 _FIRST_TOKEN = """
 import sys, time, pyweb.sync
@@ -61,7 +62,7 @@ CASES = [
     *_cases(_SMALL, "deep", "llama.cpp", "native"),
     *(Case(_SMALL, "Q4_0", "native", condition) for condition in ("default limits", "Safari's clearing", "exact")),
     *_cases(_SMALL, "", "Firefox", "wllama"),
-    *_cases(_SMALL, "stall", "Chromium", "Firefox"),
+    *(case for condition in ("stall", "warmed up") for case in _cases(_SMALL, condition, "Chromium", "Firefox")),
     *(case for shape in (_SMALL, _LARGE) for case in _cases(shape, "batched", "llama.cpp", "native")),
     *(Case(shape, "q4tp", "native") for shape in ("qwen3.5-0.8b", "gemma-3-1b")),
     *(Case(_SMALL, "Q4_0", "native", condition) for condition in ("sampled", "start")),
@@ -132,8 +133,8 @@ async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[
     job, arguments = trial.trial, (sizes, case.condition)
     if case.condition == "batched":
         job, arguments = trial.batched_trial, batches
-    if case.condition == "stall":
-        job, arguments = trial.stall_trial, (options.idle,)
+    if case.condition in ("stall", "warmed up"):
+        job, arguments = trial.stall_trial, (options.idle if case.condition == "stall" else _LONGEST_WARM_UP_SECONDS,)
     if case.runner == "native":
         result = await job(pack.folder.location, *arguments)
     else:

@@ -5,32 +5,28 @@ is then split into chunks that run in parallel, and their softmaxes are merged, 
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyweb.nn import wgsl
-from pyweb.nn.graph import Graph, Tensor, Value, Workspace, ceil_div, power_of_two
+from pyweb.nn.graph import Tensor, Value, Workspace, ceil_div
 from pyweb.nn.ops.activations import sigmoid
+from pyweb.nn.ops.attention_kernels import (
+    launch_decode,
+    launch_prefill,
+    launch_prefill_rounded,
+    launch_prologue,
+    rounding_pays,
+)
 from pyweb.nn.ops.dash import ReadSet, priors_reference
+from pyweb.nn.ops.heads import Heads
 from pyweb.nn.ops.norm import norm_reference
-from pyweb.nn.ops.teams import Teams
 from pyweb.nn.step import PAGE, Rows, Step, live_rows, sequences_of
 from pyweb.weights.dash import DashConfig
 from pyweb.weights.formats import Floats
 
 _LARGEST_F16 = 65504.0
-_BUSY_WORKGROUPS = 512
-"""This many workgroups occupy a large GPU. Splitting a context further only adds to the cost of merging."""
-_BUSY_LARGE_TILES = 256
-"""This many of a prompt's largest tiles occupy a large GPU, since each takes a core to itself."""
-_THREADS_WITHOUT_SUBGROUPS = 128
-"""Browsers without subgroups clear workgroup memory slowly, so decoding uses a smaller workgroup there."""
-_MAX_PREFETCHING_OCTETS = 2
-"""A lane with more octets of queries than this has no registers left for fetching ahead."""
-_UNSPLIT_POSITIONS = 256
-"""A context this short is not split, which saves the merge's dispatch."""
 _MAX_UNTILED_ROWS = 16
 """Drafts and short chunks of a prompt would leave most of a tile empty, so each of their rows attends alone."""
 _Q8_BIAS = (127 - 15) << 3
@@ -39,82 +35,6 @@ wgsl.share(LARGEST_F16=_LARGEST_F16, Q8_BIAS=_Q8_BIAS)
 
 KV_CACHE_TYPES = {"f16": np.float16, "q8": np.int8}
 """The formats of a KV cache, and what a channel takes in each."""
-
-
-@dataclass(frozen=True)
-class HeadNorm:
-    """RMS normalization of each query and key head, with `offset + weight`."""
-
-    eps: float
-    offset: float = 0.0
-    after_rotation: bool = False
-    values: bool = False
-    """Whether the value heads are normalized too, with no weight."""
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape of an attention layer. A row of its projection is the queries, keys, values and any head gates."""
-
-    queries: int
-    kv: int
-    width: int
-    scale: float
-    rotated: int
-    """How many of a head's first channels RoPE rotates."""
-    norm: HeadNorm | None = None
-    gated: bool = False
-    """Whether each query is followed by a gate, whose sigmoid scales the head's output."""
-    window: int | None = None
-    """How many positions back a token sees, its own included. In an encoder it sees as far ahead."""
-    spare: int = 0
-    """The last columns, which attention skips. A DASH router's projection shares the QKV product."""
-    head_gates: bool = False
-    """Whether each query head has one gate for all its channels."""
-    kv_projections: int = 2
-    """2 for keys and values, 1 if the keys' projection gives the values too, and 0 to read another layer's cache."""
-    temperature: tuple[float, int] | None = None
-    """Llama 4's `(beta, period)`, which scale a query by `1 + beta * log(1 + position // period)`."""
-    bias_buckets: tuple[int, ...] = ()
-    """For a relative position bias, the least distance in each bucket. Keys ahead of the query have a second set."""
-    rope_axes: tuple[int, ...] = ()
-    """For multi-axis RoPE, what turns each pair of channels: 0 is time, 1 an image's row and 2 its column."""
-    kv_cache: str = "f16"
-    """One of `KV_CACHE_TYPES`."""
-
-    @property
-    def appends(self) -> bool:
-        return self.kv_projections > 0
-
-    @property
-    def group(self) -> int:
-        """The query heads that share one KV head (grouped-query attention)."""
-        return self.queries // self.kv
-
-    @property
-    def pool(self) -> str:
-        return "window" if self.window else "full"
-
-    @property
-    def octets(self) -> int:
-        """A head's width in octets: kernels move eight channels at a time, and pad the last octet with zeros."""
-        return ceil_div(self.width, 8)
-
-    @property
-    def query_stride(self) -> int:
-        return self.width * (2 if self.gated else 1)
-
-    @property
-    def first_head_gate(self) -> int:
-        return self.queries * self.query_stride + self.kv_projections * self.kv * self.width
-
-    @property
-    def projected(self) -> int:
-        return self.first_head_gate + self.queries * self.head_gates + self.spare
-
-    def products(self, depth: int) -> int:
-        """The multiplications that one token takes with `depth` tokens in the cache."""
-        return 2 * self.queries * self.width * min(depth, self.window or depth)
 
 
 @dataclass(eq=False)
@@ -156,11 +76,13 @@ def attention(
     norm_weight: Tensor | None = None,
     reads: ReadSet | None = None,
     position_bias: Tensor | None = None,
+    may_round: bool = False,
 ) -> Value:
     """Appends the step's keys and values to `cache`, and attends to all of it, or to `reads`.
 
     `rotations` is `[position, pair, cos or sin]`; `norm_weight` is the queries' weight, then the keys';
     `position_bias` is `[bucket, query head]`.
+    With `may_round`, a long prompt's distant positions may be taken in 8 bits.
     """
     graph, heads = qkv.graph, cache.heads
     assert qkv.width == heads.projected
@@ -176,105 +98,18 @@ def attention(
         if graph.on_cpu and graph.chunked:
             graph.compute(None, append_reference, heads, *inputs.values())
         elif not (graph.on_cpu or folded):
-            tensors["queries"] = _prologue(graph, heads, kv_heads, tensors)
+            tensors["queries"] = launch_prologue(graph, heads, kv_heads, tensors)
         graph.barrier()  # Each chunk of an encoder's long text reads the keys of all the others.
         if graph.on_cpu:
             graph.compute(out, attention_reference, heads, *inputs.values(), dash, blocks, position_bias)
-        elif not (folded or dash):
-            _prefill(graph, heads, kv_heads, tensors)
+        elif folded or dash:
+            launch_decode(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
+        elif may_round and rounding_pays(graph, heads):
+            launch_prefill_rounded(graph, heads, kv_heads, tensors)
         else:
-            _decode(graph, heads, kv_heads, tensors | {"read_set": blocks}, dash)
+            launch_prefill(graph, heads, kv_heads, tensors)
         graph.barrier()  # An encoder's next layer overwrites the cache.
     return out
-
-
-def _decode(
-    graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None], dash: DashConfig | None
-) -> None:
-    lanes = Teams.of(graph.gpu, 256, min(32, power_of_two(heads.octets))).lanes
-    threads = 256 if graph.gpu.subgroup_size else _THREADS_WITHOUT_SUBGROUPS
-    teams = Teams.of(graph.gpu, 32 if graph.gpu.kind == "software" else min(threads, 32 * lanes), lanes)
-    own_octets = ceil_div(heads.octets, teams.lanes)
-    while teams.threads * (own_octets * 32 + 8) + teams.scratch_bytes + heads.width * 8 > graph.gpu.workgroup_bytes:
-        teams = Teams.of(graph.gpu, teams.threads // 2, teams.lanes)
-    reach = dash.rows_read + 3 if dash else _reach(graph, heads)  # a window's start is rounded down to 4
-    unsplit, strides = reach <= _UNSPLIT_POSITIONS, ceil_div(reach, max(teams.count * 4, 64))
-    # Query heads in one workgroup share its reads of the cache, and as many are grouped as registers allow.
-    # A short context has too few workgroups to occupy the GPU, so there each head gets its own.
-    short = (1 if unsplit else strides) * len(kv_heads) * heads.group * graph.rows <= _BUSY_WORKGROUPS
-    max_heads = 1 if short else max(1, 8 // own_octets)
-    together = max(count for count in range(1, max_heads + 1) if heads.group % count == 0)
-    blocks = len(kv_heads) * heads.group // together
-    chunks = 1 if unsplit else min(strides, ceil_div(_BUSY_WORKGROUPS, blocks * graph.rows))
-    why = f"flash-decoding in {chunks} chunk(s): {teams}"
-    variant = {"teams": teams, "together": together, "dash": dash, "folded": "queries" not in tensors}
-    prefetches = graph.decodes and heads.appends and not dash and together * own_octets <= _MAX_PREFETCHING_OCTETS
-    variant |= {"decodes": graph.decodes, "single": graph.rows == 1, "prefetches": prefetches}
-    _split(graph, "attend_decode", (chunks, blocks, graph.rows), tensors, why, heads, kv_heads, **variant)
-
-
-def _prologue(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> Value:
-    queries = graph.value(graph.rows, heads.queries, heads.octets * 8)
-    # On a software adapter one thread takes a whole head, unless that is so wide that compiling would take minutes.
-    alone = graph.gpu.kind == "software" and heads.octets <= 16
-    teams = Teams.of(graph.gpu, 64, 1 if alone else min(64, power_of_two(heads.octets)))
-    grid = (ceil_div(len(kv_heads) * (heads.group + 2 * heads.appends), teams.count), graph.rows)
-    graph.launch(
-        "prologue", grid, tensors | {"queries": queries}, str(teams), heads=heads, kv_heads=kv_heads, teams=teams
-    )
-    return queries
-
-
-def _prefill(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
-    software, memory = graph.gpu.kind == "software", graph.gpu.workgroup_bytes >> 10
-    fits = heads.width in (64, 128, 256) and memory >= 32 and not heads.bias_buckets
-    if fits and not software and _reach(graph, heads) > _UNSPLIT_POSITIONS:
-        # The largest tile needs 42 KiB of workgroup memory, and heads of 256 channels leave no registers for it.
-        large = memory >= 48 and heads.width < 256
-        kernel, teams, own = "attend_tiled", Teams(256 if large else 128, 16, False), 8 if large else 4
-    else:
-        # Narrower teams put more queries in a tile, which pays in a long context, where reading the cache dominates.
-        widest = 8 if _reach(graph, heads) > 1024 and heads.octets <= 16 else 16
-        lanes = min(max(power_of_two(heads.octets), 4), widest)
-        kernel, teams, own = "attend_prefill", Teams(32 if software else 128, lanes, False), 4
-    tiles = ceil_div(graph.rows * heads.group, teams.count * own)
-    busy = _BUSY_LARGE_TILES if own == 8 else 2 * _BUSY_WORKGROUPS
-    wanted = 1 if software else busy // (tiles * len(kv_heads))
-    fitting = graph.gpu.binding_bytes // Tensor(_partials_shape(graph, heads, 1)).nbytes
-    chunks = max(1, min(wanted, fitting, _reach(graph, heads) // _UNSPLIT_POSITIONS))
-    why = f"a prompt: tiles of {teams.count * own} queries in {chunks} chunk(s)"
-    grid3 = (chunks, len(kv_heads), tiles)
-    _split(graph, kernel, grid3, tensors, why, heads, kv_heads, teams=teams, own_queries=own)
-
-
-def _reach(graph: Graph, heads: Heads) -> int:
-    """The most positions that a row attends to."""
-    return min(graph.depth, heads.window or graph.depth)
-
-
-def _partials_shape(graph: Graph, heads: Heads, chunks: int) -> tuple[int, ...]:
-    """The shape of the chunks' partial results: each one's values, then a quad for its softmax's maximum and sum."""
-    return graph.rows, heads.queries, chunks, heads.octets * 8 + 4
-
-
-def _split(
-    graph: Graph,
-    kernel: str,
-    grid: tuple[int, ...],
-    tensors: dict[str, Tensor | None],
-    why: str,
-    heads: Heads,
-    kv_heads: range,
-    **constants: Any,
-) -> None:
-    """Launches an attention kernel over `grid[0]` chunks of the context, and then merges them if there are several."""
-    chunks = grid[0]
-    shape = {"heads": heads, "kv_heads": kv_heads, "chunks": chunks}
-    if chunks > 1:
-        tensors = tensors | {"partials": graph.value(*_partials_shape(graph, heads, chunks))}
-    graph.launch(kernel, grid, tensors, why, **shape, **constants)
-    if chunks > 1:
-        graph.launch("attend_merge", (len(kv_heads) * heads.group, graph.rows), tensors, "a thread a quad", **shape)
 
 
 def attention_reference(

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from pyweb.nn.graph import Value, ceil_div
-from pyweb.nn.ops.attention import Heads, KvCache, append_reference, attention
+from pyweb.nn.ops.attention import KvCache, append_reference, attention
+from pyweb.nn.ops.heads import Heads
 from pyweb.nn.step import Step
 from pyweb.weights.formats import Floats
 

@@ -66,6 +66,10 @@ class Matrix:
     parts: list[Part] = field(default_factory=list)
 
     @property
+    def quantized(self) -> bool:
+        return all(part.format.block > 1 for part in self.parts)
+
+    @property
     def expert_rows(self) -> int:
         return self.rows // self.experts
 

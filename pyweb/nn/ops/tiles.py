@@ -128,7 +128,7 @@ def f32_tiles(gpu: Capabilities) -> list[Tile]:
 
 
 def _are_quantized(sides: Sequence[Matrix]) -> bool:
-    return all(part.format.block > 1 for side in sides for part in side.parts)
+    return all(side.quantized for side in sides)
 
 
 def _rounding_tile(graph: Graph, tokens: int, sides: Sequence[Matrix]) -> Tile | None:
