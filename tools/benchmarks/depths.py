@@ -19,7 +19,7 @@ async def speeds(pack: Path, attention: str, options: argparse.Namespace) -> lis
         expected = await trial.sample_logits(model)
     context = max(options.depths) + 2048
     async with await pyweb.load(pack, device="gpu", attention=attention, context=context) as model:
-        trial.check_logits(attention, await trial.sample_logits(model), expected)
+        trial.check_logits(attention, (await trial.checked(model))["logits"], expected)
         results = []
         for depth in options.depths:
             results.append(await measure(model, options.prompt_tokens, options.tokens, depth))

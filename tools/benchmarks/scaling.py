@@ -22,6 +22,7 @@ def _text(tokens: int) -> str:
 
 
 async def compare(model: pyweb.Model, unit: str, size: int, job: Callable[[int], Awaitable[object]]) -> None:
+    await model._engine.tune()
     seconds = {size: [], 10 * size: []}
     await job(10 * size)  # The KV cache grows before the timing.
     for _ in range(4):

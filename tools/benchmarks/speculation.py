@@ -86,6 +86,7 @@ async def compare(model: pyweb.Model, tasks: dict, samplings: dict, max_tokens: 
         tokens = sum(max(each.usage.completion_tokens - 1, 0) for each in timed)
         return tokens / sum(each.usage.decode_seconds for each in timed)
 
+    await model._engine.tune()
     for kind, sampling in samplings.items():
         for name, prompts in tasks.items():
             off, on = [], []

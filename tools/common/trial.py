@@ -14,6 +14,7 @@ import pyweb
 from pyweb import host
 from pyweb.benchmark import Timer, kv_cache_tokens, measure, profile
 from pyweb.engine.engine import Engine
+from pyweb.engine.settings import default_sampling
 from pyweb.loader import load_pack, open_pack
 from pyweb.nn.ops import Matrix
 from pyweb.nn.tuning import Tuning
@@ -165,7 +166,10 @@ async def stall_trial(source: str, idle_seconds: float) -> dict[str, Any]:
         await read_to_end(model._stream("", prompt, {"max_tokens": 8}, frozenset()))
         return time.perf_counter() - started
 
-    async with await pyweb.load(source, device="gpu") as model:
+    pack, device = await open_pack(source), await host.open_device("gpu")
+    device.capabilities = replace(device.capabilities, matrix_units=False)  # A visitor's browser offers none.
+    async with await load_pack(pack, device) as model:
+        model._engine.start_warm_up(default_sampling(pack.generation_config))
         warm_up, loaded = model._engine.warm_up, time.perf_counter()
         while warm_up and not warm_up.finished and time.perf_counter() - loaded < idle_seconds:
             await asyncio.sleep(0.05)
