@@ -1,6 +1,7 @@
 // A prompt chunk's attention to the positions before its `near` ones, with both products in 8-bit integers, as in
-// SageAttention. The results are partial ones, from chunk 1 on. A team takes two fours of queries. Its lanes split a
-// page's positions to score them, and then each sums one octet of channels.
+// SageAttention. The results are partial ones, from chunk 1 on. A team takes eight queries. Its lanes split a page's
+// positions to score them, and then each sums one octet of channels.
+// Queries and positions are both handled four at a time, and such a group is called a `four`.
 # import "lib/teams.wgsl" as team
 {{ team.declare(teams, gpu) }}
 # include "lib/heads.wgsl"
@@ -75,9 +76,10 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
     for (var row = first_query / GROUP; row <= last_query / GROUP;) {
         let end = end_of_run(row, last_query / GROUP);
         let run = vec2u(max(row * GROUP, first_query), min((end + 1u) * GROUP, last_query + 1u));
+        // `first_visible` is a row's first near position, so its distant ones stop there.
         let distant = vec2u(step.rows[row].start, first_visible(step.rows[end]));
         let span = chunk_slots(distant.x, distant.y, chunk, PAGE);
-        let smoothing = smoothing_for(kv_head, lane, distant, run);
+        let smoothing = smoothing_for(kv_head, thread, distant, run);
         row = end + 1u;
 
         // A vec4f here has one component for each of four queries. Those outside the run repeat one that is in it.
@@ -143,8 +145,8 @@ fn main(@builtin(workgroup_id) workgroup_id: vec3u, place: Place) {
                 # endfor
             }
 
-            // Adding the logarithm of a value's scale to its score moves that scale into its weight. A query's largest
-            // weight in the page is then rounded to 127, which stands for 127 units.
+            // Adding the logarithm of a value's scale to its score moves that scale into its weight. A query's weights in
+            // this page are then scaled so that the largest is 127, and `unit` is the weight that a 1 stands for.
             # for f in (0, 1)
             var most{{ f }} = vec4f(UNSEEN);
             # for t in turns

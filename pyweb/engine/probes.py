@@ -14,7 +14,7 @@ from pyweb.nn import ops
 from pyweb.nn.blueprint import Cache
 from pyweb.nn.graph import Graph, Tensor, Value, Workspace
 from pyweb.nn.ops.attention import KV_CACHE_TYPES
-from pyweb.nn.ops.attention_kernels import NEAR, ROUNDED_DEPTH, can_round
+from pyweb.nn.ops.attention_kernels import MAX_DISTANT_CHUNKS, NEAR, UNROUNDED_DEPTH, can_round
 from pyweb.nn.ops.cross_attention import cross_attention, store_for_cross_attention
 from pyweb.nn.ops.pixels import RESAMPLING, Normalization, filter_taps, mix_rows, patch_rows, resample
 from pyweb.nn.ops.sampler import Sampler, Sampling, Stages, sample
@@ -116,7 +116,7 @@ def probes_for(blueprint: Blueprint, tensors: Mapping[str, StoredTensor]) -> lis
     """The probes for a network with these weights. Attention's come first, since they take longest to compile."""
     formats = dict.fromkeys(tensors[name].format for name in blueprint.matrices if name in tensors)
     probes = [_cache_probe(cache) for cache in blueprint.caches]
-    if any(format.block > 1 for format in formats):
+    if blueprint.context > UNROUNDED_DEPTH and any(format.block > 1 for format in formats):
         attention = [cache.heads for cache in blueprint.caches if isinstance(cache, ops.KvCache)]
         probes += [rounded_attention_probe(heads) for heads in attention if not heads.window]
     if blueprint.transcribes:
@@ -158,13 +158,13 @@ def product_probes(format: Format) -> list[Probe]:
     return [exact, integers, rounded] if format.block > 1 else [exact]
 
 
-def attention_probe(heads: ops.Heads) -> Probe:
+def attention_probe(heads: ops.Heads, slots: int = SLOTS) -> Probe:
     """One KV head of a layer, through the kernels for a short prompt, a long one, drafts and decoding."""
     heads = replace(heads, queries=heads.group, kv=1, spare=0, kv_projections=heads.kv_projections or 2)
 
     def build(operands: Operands) -> Describe:
-        (cache := ops.KvCache(heads, SLOTS)).grow(operands.workspace, SLOTS // PAGE)
-        rotations = operands.tensor(SLOTS, heads.rotated // 2, 2) if heads.rotated else None
+        (cache := ops.KvCache(heads, slots)).grow(operands.workspace, slots // PAGE)
+        rotations = operands.tensor(slots, heads.rotated // 2, 2) if heads.rotated else None
         norm = operands.tensor(2 * heads.width) if heads.norm else None
         bias = operands.tensor(2 * len(heads.bias_buckets), heads.queries) if heads.bias_buckets else None
         attend = partial(ops.attention, rotations=rotations, norm_weight=norm, position_bias=bias, may_round=True)
@@ -175,9 +175,10 @@ def attention_probe(heads: ops.Heads) -> Probe:
 
 
 def rounded_attention_probe(heads: ops.Heads) -> Probe:
-    """The second step's rows reach past their near positions."""
-    steps = tuple(ProbeStep(rows, USUAL_ROWS, ROUNDED_DEPTH) for rows in (NEAR, SLOTS - NEAR))
-    probe = attention_probe(ops.Heads(1, 1, heads.width, heads.width**-0.5, rotated=0, kv_cache=heads.kv_cache))
+    """It has just enough positions to put two distant pages in a chunk."""
+    slots = NEAR + (MAX_DISTANT_CHUNKS + 1) * PAGE
+    steps = tuple(ProbeStep(rows, USUAL_ROWS, 2 * UNROUNDED_DEPTH) for rows in (USUAL_ROWS, slots - USUAL_ROWS))
+    probe = attention_probe(replace(_PLAIN_HEADS, width=heads.width, kv_cache=heads.kv_cache), slots)
     name = f"8-bit {probe.name}"
     return probe._replace(name=name, steps=steps, rounds=True, tolerance=2e-2, runs_on=partial(can_round, heads))
 

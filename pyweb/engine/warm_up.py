@@ -1,12 +1,15 @@
 """Compiles the programs that requests will probably need, while the model is idle, so that no answer stalls for one."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 
 from pyweb import host
 from pyweb.engine.programs import Recorded
 from pyweb.errors import Error
+from pyweb.nn.graph import Workspace
+from pyweb.nn.wgsl import Shader
 
 _IDLE_SECONDS = 0.2
 """A script sends its next request sooner than this, and a person later, so only a person's pauses are used."""
@@ -23,7 +26,9 @@ class WarmUp:
     ) -> None:
         self._first: Callable[[], Awaitable[None]] | None = first
         self._idle_seconds = idle_seconds
-        self._jobs, self._exhausted = self._small_jobs(programs), False
+        self._programs = programs
+        self._queue: deque[tuple[Workspace, Shader]] = deque()
+        self._compiling: set[str] = set()
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
         self.finished = False
@@ -50,34 +55,48 @@ class WarmUp:
 
     async def _run(self) -> None:
         if self._first and self._may_go_on():
-            await self._attempt(self._first())
+            with self._ending_on_failure():
+                await self._first()
             self._first = None
         if not self._first:
-            await asyncio.gather(*(self._take_jobs() for _ in range(host.background_compilers())))
-        self.finished |= self._exhausted
+            await asyncio.wait([asyncio.create_task(self._work()) for _ in range(host.background_compilers())])
         if not self.finished:
             self._resume_later()
+
+    async def _work(self) -> None:
+        with self._ending_on_failure():
+            while self._may_go_on():
+                if self._queue:
+                    await self._compile(*self._queue.popleft())
+                elif recorded := next(self._programs, None):
+                    self._enqueue(recorded)
+                    await asyncio.sleep(0)  # Recording it held up the event loop.
+                else:
+                    self.finished |= not self._compiling
+                    return
+
+    def _enqueue(self, recorded: Recorded) -> None:
+        shaders = recorded.workspace.uncompiled(recorded.graph.launches)
+        self._queue += [(recorded.workspace, shader) for shader in shaders if shader.source not in self._compiling]
+
+    async def _compile(self, workspace: Workspace, shader: Shader) -> None:
+        self._compiling.add(shader.source)
+        try:
+            await workspace.compile(shader)
+        except asyncio.CancelledError:  # The event loop has ended, and the next one tries again.
+            self._queue.appendleft((workspace, shader))
+            raise
+        finally:
+            self._compiling.remove(shader.source)
 
     def _may_go_on(self) -> bool:
         return not self.finished and self._idle_seconds() >= _IDLE_SECONDS
 
-    async def _take_jobs(self) -> None:
-        while self._may_go_on() and (job := next(self._jobs, None)):
-            await self._attempt(job)
-
-    async def _attempt(self, job: Awaitable[None]) -> None:
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
         try:
-            await job
-        except Error:  # The request that needs a faulty program will report it.
+            yield
+        except Exception as error:
             self.finished = True
-
-    def _small_jobs(self, programs: Iterator[Recorded]) -> Iterator[Awaitable[None]]:
-        begun: set[str] = set()
-        with suppress(Error):
-            for recorded in programs:
-                yield asyncio.sleep(0)  # Recording it held up the event loop.
-                workspace, launches = recorded.workspace, recorded.graph.launches
-                while shaders := [each for each in workspace.uncompiled(launches) if each.source not in begun]:
-                    begun.add(shaders[0].source)
-                    yield workspace.compile(shaders[0])
-        self._exhausted = True
+            if not isinstance(error, Error):  # The request that needs a faulty program will report an `Error`.
+                raise

@@ -158,8 +158,9 @@ class Workspace:
         return [shader for source, shader in shaders.items() if source not in self._pipelines]
 
     async def compile(self, shader: wgsl.Shader) -> None:
-        pipeline = await self.device.compile(shader.name, shader.source, [*shader.buffers.values()])
-        self._pipelines[shader.source] = pipeline
+        if shader.source not in self._pipelines:
+            pipeline = await self.device.compile(shader.name, shader.source, [*shader.buffers.values()])
+            self._pipelines[shader.source] = pipeline
 
     async def compile_all(self, launches: Iterable["Launch"]) -> None:
         """Compiles the launches' new shaders in parallel."""

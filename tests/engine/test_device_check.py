@@ -20,6 +20,7 @@ from pyweb.nn.tuning import Tuning
 from pyweb.weights.formats import F32, FORMATS, Q8
 from tests.nn.rig import FAST_INT8
 from tests.support import DATA, LOGITS_TOLERANCE, ROOT, TINY, relative_error, transformers_logits
+from tools.common.shapes import SHAPES
 
 FLUSHING = """
 fn flushing(bits: u32) -> vec2f {
@@ -173,9 +174,16 @@ async def test_a_load_does_not_wait_for_the_probes_of_a_remembered_timing(monkey
             assert model._engine.workspace.tuning == FAST_INT8
 
 
+@pytest.mark.parametrize(("context", "format", "probed"), [(2049, Q8, True), (2048, Q8, False), (2049, F32, False)])
+def test_8_bit_attention_is_probed_only_for_a_model_that_may_use_it(context, format, probed):
+    _, blueprint = models.build(SHAPES["tiny"], context)
+    found = probes.probes_for(blueprint, {name: SimpleNamespace(format=format) for name in blueprint.matrices})
+    assert ("8-bit attention over f16" in [probe.name for probe in found]) == probed
+
+
 async def test_8_bit_attention_is_probed_where_it_can_run():
     def spoiled(source):
-        return source.replace("] + shifts1[", "] - 9.0 * shifts1[")
+        return source.replace("page += PAGE", "page += 1000u * PAGE")
 
     wanted = [probes.rounded_attention_probe(ops.Heads(6, 2, 64, 0.125, rotated=64))]
     assert not (await device_check.trusted(await gpu(spoiled), FAST_INT8, wanted)).uses_int8
@@ -237,14 +245,13 @@ async def test_a_sampler_that_ignores_top_p_is_noticed():
     ],
 )
 def test_a_model_gets_the_probes_of_its_own_layers_and_formats(family, expected):
-    _, blueprint = models.build(json.loads((TINY / family / "config.json").read_bytes()))
+    _, blueprint = models.build(json.loads((TINY / family / "config.json").read_bytes()), 64)
     tensors = {name: SimpleNamespace(format=F32 if "embed" in name else Q8) for name in blueprint.matrices}
     found = [probe.name for probe in probes.probes_for(blueprint, tensors)]
     assert {*found} == {
         *(f"{bits}products of q8" for bits in ("", "16-bit ", "8-bit ")),
         "products of f32",
         "attention over f16",
-        *["8-bit attention over f16"] * (family != "whisper"),
         *expected,
     }
 

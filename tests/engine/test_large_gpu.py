@@ -85,6 +85,16 @@ async def test_only_a_long_prompt_of_a_quantized_model_attends_in_8_bits(options
     assert ("attend_int8" in device.compiled) == rounds
 
 
+async def test_attending_in_8_bits_fits_a_binding_when_the_cache_is_split_unevenly():
+    device = StubDevice(dataclasses.replace(LARGE_GPU, binding_bytes=128 << 20))
+    engine = await stub_engine("qwen3-0.6b", 36_000, layers=1, device=device)
+    engine.programs.retune(FAST_INT8)
+    await engine.programs.prefill(USUAL_ROWS, 4096)
+    assert [len(part) for part in engine.programs._blueprint.caches[0].parts] == [7, 1]
+    assert "attend_int8" in device.compiled
+    assert overhead_mb(engine) <= 150
+
+
 async def test_a_software_adapter_keeps_small_steps_and_compiles_nothing_ahead():
     engine = await stub_engine("tiny", 8192, device=StubDevice(dataclasses.replace(LARGE_GPU, kind="software")))
     engine.pace.longest_step = 1e6
@@ -172,6 +182,27 @@ async def test_a_busy_gpu_is_timed_after_its_first_answer_and_later_prompts_are_
     await answer(engine, 101)
     assert ("matmul_int8" in device.compiled) != exact
     await engine.close()
+
+
+def test_shaders_that_were_compiling_when_the_event_loop_ended_are_compiled_in_the_next(monkeypatch):
+    async def load():
+        engine, begun = await stub_engine("tiny", 512), asyncio.Event()
+        engine.workspace.device.compile = lambda *shader: begun.set() or asyncio.sleep(1e6)
+        engine.start_warm_up(SAMPLING)
+        await begun.wait()
+        return engine
+
+    async def go_on():
+        del engine.workspace.device.compile
+        engine.warm_up.follow()
+        while not engine.warm_up.finished:
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(warm_up, "_IDLE_SECONDS", 0)
+    engine = asyncio.run(load())
+    asyncio.run(go_on())
+    for recorded in engine.programs.likely(Stages.of([SAMPLING])):
+        assert not engine.workspace.uncompiled(recorded.graph.launches)
 
 
 def test_the_timing_goes_on_in_the_next_event_loop(monkeypatch):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pyweb.nn import ops
-from pyweb.nn.ops import Heads
-from pyweb.nn.ops.attention_kernels import NEAR, ROUNDED_DEPTH, can_round
+from pyweb.nn.ops import Heads, attention_kernels
+from pyweb.nn.ops.attention_kernels import NEAR, UNROUNDED_DEPTH, can_round
 from pyweb.nn.step import PAGE, USUAL_ROWS, causal_rows
 from tests.nn.rig import FAST_INT8, normal, only_on
 
@@ -15,6 +15,11 @@ NARROW, WIDE = Heads(3, 1, 64, 0.125, rotated=0), Heads(4, 2, 128, 0.09, rotated
 PAGES = [7, 2, 9, 0, 15, 11, 5, 1, 13, 8, 3, 14, 6, 4, 12, 10]
 # Each of four operands is rounded with an error of about 0.7% of its size.
 TOLERANCE = 3e-2
+
+
+@pytest.fixture(autouse=True)
+def several_pages_in_a_chunk(monkeypatch):
+    monkeypatch.setattr(attention_kernels, "MAX_DISTANT_CHUNKS", 2)
 
 
 def row_errors(gpu, cpu, heads, steps):
@@ -29,7 +34,7 @@ def row_errors(gpu, cpu, heads, steps):
             def describe(graph, rig=rig, qkv=qkv, cache=cache):
                 return ops.attention(rig.input(graph, qkv), cache, None, may_round=True)
 
-            result = rig.run(describe, rows, USUAL_ROWS, ROUNDED_DEPTH)
+            result = rig.run(describe, rows, USUAL_ROWS, 2 * UNROUNDED_DEPTH)
         results.append(result)
     assert "attend_int8" in [launch.shader.name for launch in gpu.launches]
     found, expected = results
@@ -51,7 +56,7 @@ def test_three_sequences_in_one_step(gpu, cpu, heads):
 
 
 @only_on("naga-subgroups")
-@pytest.mark.parametrize("oddity", ["large key channels", "constant key channels", "a sink", "zeros"])
+@pytest.mark.parametrize("oddity", ["large key channels", "constant key channels", "a sink", "a rare channel", "zeros"])
 def test_what_real_heads_have_costs_no_precision(gpu, cpu, oddity):
     qkv = normal(0, 500, NARROW.projected)
     queries, keys, values = qkv.reshape(500, -1, 64)[:, :3], qkv[:, 192:256], qkv[:, 256:]
@@ -65,6 +70,9 @@ def test_what_real_heads_have_costs_no_precision(gpu, cpu, oddity):
         queries[..., 0] = 8
         keys[:, 0], keys[0, 0] = keys[:, 0] / 8, 9
         values[0] *= 1e-3
+    elif oddity == "a rare channel":  # Only one key has it, which the queries look for and the sample misses.
+        keys[:, 5], keys[101, 5] = 0, 1
+        queries[:] = queries / 2 + keys[101] * 0.8
     else:
         queries[..., :8] = keys[:, 4:12] = values[1:100] = 0
     errors = row_errors(gpu, cpu, NARROW, [(causal_rows([0] * 500, 0), qkv)])
@@ -78,7 +86,7 @@ def test_it_compiles_in_chromium(gpu):
     gpu.limit(subgroup_size=8)
     gpu.workspace.tuning = FAST_INT8
     (cache := ops.KvCache(NARROW, PAGE)).grow(gpu.workspace, 1)
-    graph = gpu.graph(USUAL_ROWS, ROUNDED_DEPTH)
+    graph = gpu.graph(USUAL_ROWS, 2 * UNROUNDED_DEPTH)
     ops.attention(gpu.input(graph, normal(0, 1, NARROW.projected)), cache, None, may_round=True)
     gpu.link(graph)
     assert "attend_int8" in [launch.shader.name for launch in gpu.launches]

@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import pyweb
 from pyweb.loader import open_pack
@@ -24,6 +25,7 @@ from tools.peers import embedding, gguf_files, llama_cpp, wllama
 
 DEEP = 16_384
 _LONGEST_WARM_UP_SECONDS = 120
+_NO_SHADER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
 RUNNERS = ["native", "Chromium", "Firefox", "llama.cpp", "wllama"]
 _FIRST_TOKEN = """
 import sys, time, pyweb.sync
@@ -140,7 +142,8 @@ async def run(case: Case, model: Prepared, options: argparse.Namespace) -> dict[
     else:
         call = f"import json\njson.dumps(await {job.__name__}({pack.name!r}, *{arguments}))"
         browser = os.environ["FIREFOX"] if case.runner == "Firefox" else None
-        result = chromium.run_python(Path(trial.__file__).read_text() + call, [pack], browser=browser)
+        with patch.dict(os.environ, _NO_SHADER_CACHE if job is trial.stall_trial else {}):
+            result = chromium.run_python(Path(trial.__file__).read_text() + call, [pack], browser=browser)
     error = trial.check_logits(str(case), result.pop("logits"), model.logits)
     return result | {"error": error, "weight_bytes": pack.size}
 

@@ -20,8 +20,9 @@ _MAX_PREFETCHING_OCTETS = 2
 """A lane with more octets of queries than this has no registers left for fetching ahead."""
 _UNSPLIT_POSITIONS = 256
 """A context this short is not split, which saves the merge's dispatch."""
-ROUNDED_DEPTH = 4096
-"""From this depth of program on, attending in 8 bits gains more than its extra dispatches cost."""
+UNROUNDED_DEPTH = 2048
+"""Up to this many positions, attending in 8 bits gains less than its extra dispatches cost."""
+MAX_DISTANT_CHUNKS = 8
 NEAR = 256
 """The latest positions are never rounded. They get much of the attention, and rounding them costs ten times the KL."""
 _INT8_WORKGROUP_BYTES = {64: 26 << 10, 128: 43 << 10}
@@ -80,8 +81,7 @@ def launch_prefill(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[st
     tiles = ceil_div(graph.rows * heads.group, teams.count * own)
     busy = _BUSY_LARGE_TILES if own == 8 else 2 * _BUSY_WORKGROUPS
     wanted = 1 if software else busy // (tiles * len(kv_heads))
-    fitting = graph.gpu.binding_bytes // Tensor(_partials_shape(graph, heads, 1)).nbytes
-    chunks = max(1, min(wanted, fitting, _reach(graph, heads) // _UNSPLIT_POSITIONS))
+    chunks = max(1, min(wanted, _fitting_chunks(graph, heads), _reach(graph, heads) // _UNSPLIT_POSITIONS))
     why = f"a prompt: tiles of {teams.count * own} queries in {chunks} chunk(s)"
     grid3 = (chunks, len(kv_heads), tiles)
     _split(graph, kernel, grid3, tensors, why, heads, kv_heads, teams=teams, own_queries=own)
@@ -89,19 +89,21 @@ def launch_prefill(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[st
 
 def can_round(heads: Heads, gpu: Capabilities) -> bool:
     memory = _INT8_WORKGROUP_BYTES.get(heads.width, math.inf)
-    return memory <= gpu.workgroup_bytes and heads.octets <= gpu.subgroup_size and not heads.window
+    plain = not (heads.window or heads.bias_buckets)
+    return plain and memory <= gpu.workgroup_bytes and heads.octets <= gpu.subgroup_size
 
 
 def rounding_pays(graph: Graph, heads: Heads) -> bool:
-    large = graph.rows >= USUAL_ROWS and graph.depth >= ROUNDED_DEPTH
-    return large and graph.tuning.uses_int8 and can_round(heads, graph.gpu)
+    large = graph.rows >= USUAL_ROWS and graph.depth > UNROUNDED_DEPTH
+    return large and graph.tuning.uses_int8 and can_round(heads, graph.gpu) and _fitting_chunks(graph, heads) > 1
 
 
 def launch_prefill_rounded(graph: Graph, heads: Heads, kv_heads: range, tensors: dict[str, Tensor | None]) -> None:
     """The first chunk is each row's near positions, in f32. The others share the distant ones, in 8 bits."""
     near, far = Teams(128, heads.octets, False), Teams.of(graph.gpu, PAGE // 4 * heads.octets, heads.octets)
     near_tiles, far_tiles = (ceil_div(graph.rows * heads.group, size) for size in (near.count * 4, far.count * 8))
-    chunks = 1 + max(1, _BUSY_LARGE_TILES // (far_tiles * len(kv_heads)))
+    wanted = min(max(_BUSY_LARGE_TILES // (far_tiles * heads.kv), 1), MAX_DISTANT_CHUNKS)
+    chunks = min(1 + wanted, _fitting_chunks(graph, heads))
     tensors = tensors | {"partials": graph.value(*_partials_shape(graph, heads, chunks))}
     for kernel, teams, own_chunks, tiles, why in (
         ("attend_prefill", near, 1, near_tiles, "a long prompt's near positions"),
@@ -120,6 +122,10 @@ def _reach(graph: Graph, heads: Heads) -> int:
 def _partials_shape(graph: Graph, heads: Heads, chunks: int) -> tuple[int, ...]:
     """The shape of the chunks' partial results: each one's values, then a quad for its softmax's maximum and sum."""
     return graph.rows, heads.queries, chunks, heads.octets * 8 + 4
+
+
+def _fitting_chunks(graph: Graph, heads: Heads) -> int:
+    return graph.gpu.binding_bytes // Tensor(_partials_shape(graph, heads, 1)).nbytes
 
 
 def _split(
