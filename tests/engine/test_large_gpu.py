@@ -187,7 +187,13 @@ async def test_a_busy_gpu_is_timed_after_its_first_answer_and_later_prompts_are_
 def test_shaders_that_were_compiling_when_the_event_loop_ended_are_compiled_in_the_next(monkeypatch):
     async def load():
         engine, begun = await stub_engine("tiny", 512), asyncio.Event()
-        engine.workspace.device.compile = lambda *shader: begun.set() or asyncio.sleep(1e6)
+
+        async def compile_until_the_page_copy(name, source, writable):
+            if name == "copy_page":  # No later program has this shader.
+                begun.set()
+                await asyncio.sleep(1e6)
+
+        engine.workspace.device.compile = compile_until_the_page_copy
         engine.start_warm_up(SAMPLING)
         await begun.wait()
         return engine
