@@ -68,7 +68,7 @@ class Operands:
             return self._uniform(-0.1, 0.1, size // 4)
         if format is F16 or name == "ladder":
             return self._uniform(-0.1, 0.1, size // 2).astype(np.float16)
-        if format.block == 1:  # A bf16 number is the upper half of an f32 one.
+        if not format.quantized:  # A bf16 number is the upper half of an f32 one.
             return self._uniform(-0.1, 0.1, size // 2).view(np.uint16)[1::2]
         if name == ("supers" if "supers" in format.row_bytes(_COLS) else "scales"):
             return self._uniform(1e-5, 1.2e-4, size // 2).astype(np.float16)  # Half of these are subnormal.
@@ -116,7 +116,7 @@ def probes_for(blueprint: Blueprint, tensors: Mapping[str, StoredTensor]) -> lis
     """The probes for a network with these weights. Attention's come first, since they take longest to compile."""
     formats = dict.fromkeys(tensors[name].format for name in blueprint.matrices if name in tensors)
     probes = [_cache_probe(cache) for cache in blueprint.caches]
-    if blueprint.context > UNROUNDED_DEPTH and any(format.block > 1 for format in formats):
+    if blueprint.context > UNROUNDED_DEPTH and any(format.quantized for format in formats):
         attention = [cache.heads for cache in blueprint.caches if isinstance(cache, ops.KvCache)]
         probes += [rounded_attention_probe(heads) for heads in attention if not heads.window]
     if blueprint.transcribes:
@@ -155,7 +155,7 @@ def product_probes(format: Format) -> list[Probe]:
     exact = Probe(f"products of {format.name}", build, (_ONE, _FEW, _MANY))
     integers = Probe(f"16-bit products of {format.name}", build, (_ONE,), rounds=True)
     rounded = Probe(f"8-bit products of {format.name}", build, (_MANY,), rounds=True, tolerance=2e-2)
-    return [exact, integers, rounded] if format.block > 1 else [exact]
+    return [exact, integers, rounded] if format.quantized else [exact]
 
 
 def attention_probe(heads: ops.Heads, slots: int = SLOTS) -> Probe:

@@ -45,6 +45,10 @@ class Format:
     block: int = GROUP
     """The number of columns is a multiple of this."""
 
+    @property
+    def quantized(self) -> bool:
+        return self.block > 1
+
     def empty(self, rows: int, cols: int) -> Planes:
         return {name: np.empty((rows, width), np.uint8) for name, width in self.row_bytes(cols).items()}
 

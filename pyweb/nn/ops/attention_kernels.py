@@ -105,12 +105,11 @@ def launch_prefill_rounded(graph: Graph, heads: Heads, kv_heads: range, tensors:
     wanted = min(max(_BUSY_LARGE_TILES // (far_tiles * heads.kv), 1), MAX_DISTANT_CHUNKS)
     chunks = min(1 + wanted, _fitting_chunks(graph, heads))
     tensors = tensors | {"partials": graph.value(*_partials_shape(graph, heads, chunks))}
-    for kernel, teams, own_chunks, tiles, why in (
-        ("attend_prefill", near, 1, near_tiles, "a long prompt's near positions"),
-        ("attend_int8", far, chunks - 1, far_tiles, f"a long prompt's distant positions, in 8 bits: {far}"),
-    ):
-        shape = {"heads": heads, "kv_heads": kv_heads, "chunks": chunks, "own_chunks": own_chunks}
-        graph.launch(kernel, (own_chunks, len(kv_heads), tiles), tensors, why, **shape, teams=teams, near=NEAR)
+    shared = {"heads": heads, "kv_heads": kv_heads, "chunks": chunks, "near": NEAR}
+    grid, why = (1, len(kv_heads), near_tiles), "a long prompt's near positions"
+    graph.launch("attend_prefill", grid, tensors, why, **shared, teams=near, own_chunks=1)
+    grid, why = (chunks - 1, len(kv_heads), far_tiles), f"a long prompt's distant positions, in 8 bits: {far}"
+    graph.launch("attend_int8", grid, tensors, why, **shared, teams=far, own_chunks=chunks - 1)
     _merge(graph, tensors, heads, kv_heads, chunks)
 
 

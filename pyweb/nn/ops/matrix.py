@@ -67,7 +67,7 @@ class Matrix:
 
     @property
     def quantized(self) -> bool:
-        return all(part.format.block > 1 for part in self.parts)
+        return all(part.format.quantized for part in self.parts)
 
     @property
     def expert_rows(self) -> int:
